@@ -1,0 +1,26 @@
+"""Run Ray Train and Ray Tune from Apache Airflow. Retry the task, and training resumes.
+
+Exports load on first use, so that a Ray cluster can import this package without Airflow.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .operators import XTrainOperator
+    from .results import download_checkpoint, read_metrics
+
+__version__ = "0.1.0"
+__all__ = ["XTrainOperator", "download_checkpoint", "read_metrics"]
+
+_HOMES = {
+    "XTrainOperator": "operators",
+    "download_checkpoint": "results",
+    "read_metrics": "results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""What a run is: its spec, its journal and the decisions drawn from them. No Airflow, Ray or torch."""

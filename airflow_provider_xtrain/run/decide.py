@@ -1,0 +1,106 @@
+"""What a try does, as one pure function."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from .spec import Spec
+from .state import NO_TRIAL, State
+from .values import Json
+
+Action = Literal["start", "return", "new_generation", "refuse", "wait", "attach", "replace", "resume"]
+Job = Literal["live", "gone", "unreachable"]
+"""What is known of the newest attempt's job. A fresh heartbeat makes it live even if the cluster does not answer."""
+
+
+@dataclass(frozen=True)
+class Try:
+    """One execution of the task by Airflow."""
+
+    spec: Spec
+    fingerprint: str
+    number: int = 1
+    clears: int = 0
+    """`max_tries - retries`: it holds still over automatic retries, and jumps when the task is cleared."""
+
+    on_change: str = "fail"
+    may_change: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    reason: str
+    """One sentence for the task's log."""
+
+
+def decide(state: State, job: Job, this: Try) -> Decision:
+    """The first rule that fits wins."""
+    attempt = state.attempt
+    if attempt is None or state.spec is None:
+        return Decision("start", "Starting: nothing is stored for this run yet.")
+    if delivered := state.delivered:
+        if this.clears == delivered["clears"] and this.number > delivered["try_number"]:
+            return Decision("return", f"Returning the result again: try {delivered['try_number']} finished training.")
+        return Decision("new_generation", "Starting a new generation: this run had finished, and it stays as it is.")
+    if changed := _decide_on_changes(state.spec, this):
+        return changed
+    if state.result is not None:
+        return Decision("return", f"Returning the result: attempt {attempt.number} finished while nobody watched.")
+    if attempt.ending:
+        return Decision("resume", f"{_resuming(state)}: attempt {attempt.number} ended ({attempt.ending.headline()}).")
+    if job == "unreachable":
+        return Decision("wait", f"Waiting for the cluster to answer: attempt {attempt.number} may still be training.")
+    if job == "gone":
+        return Decision("resume", f"{_resuming(state)}: the job of attempt {attempt.number} is gone.")
+    if attempt.fingerprint == this.fingerprint:
+        return Decision("attach", f"Attaching to attempt {attempt.number}: its job {attempt.job_id} is still running.")
+    return Decision(
+        "replace", f"{_resuming(state)}: attempt {attempt.number} runs other code or settings, and is being stopped."
+    )
+
+
+def _decide_on_changes(stored: Spec, this: Try) -> Decision | None:
+    fixed = _differences(stored.search(), this.spec.search())
+    free = _differences(stored.identity(), this.spec.identity())
+    free = {key: text for key, text in free.items() if not _is_exempt(key, this.may_change)}
+    if not fixed and (not free or this.on_change == "resume"):
+        return None
+    changes = list({**fixed, **free}.values())
+    listed = "; ".join(changes[:10]) + (f"; and {len(changes) - 10} more" if len(changes) > 10 else "")
+    if this.on_change == "restart":
+        return Decision("new_generation", f"Starting a new generation, as on_change='restart' asks: {listed}.")
+    if fixed:
+        way_out = "A sweep's search cannot change midway. Undo the change"
+    else:
+        keys = [key.removeprefix("config.") for key in free][:10]
+        way_out = f"Undo the change, or go on from the checkpoints with may_change={keys} or on_change='resume'"
+    return Decision(
+        "refuse",
+        f"This run was started with other settings: {listed}. {way_out}, or start over with on_change='restart'.",
+    )
+
+
+def _differences(old: Json, new: Json) -> dict[str, str]:
+    def show(values: Json, key: str) -> str:
+        value = values.get(key)
+        whole = isinstance(value, float) and value.is_integer()  # a form sends 1.0 back as 1
+        return json.dumps(int(value) if whole else value, sort_keys=True) if key in values else "unset"  # type: ignore[arg-type]
+
+    pairs = {key: (show(old, key), show(new, key)) for key in {**old, **new}}
+    return {key: f"{key} was {was[:200]}, is {now[:200]}" for key, (was, now) in pairs.items() if was != now}
+
+
+def _is_exempt(key: str, may_change: Sequence[str]) -> bool:
+    names = [*may_change, *(f"config.{name}" for name in may_change)]
+    return any(key == name or key.startswith(f"{name}.") for name in names)
+
+
+def _resuming(state: State) -> str:
+    if state.trials:
+        finished = sum(trial.status == "finished" for trial in state.trials.values())
+        return f"Resuming the sweep, with {finished} of {len(state.trials)} started trials finished"
+    if kept := state.kept(NO_TRIAL):
+        return f"Resuming from step {kept[-1].step}"
+    return "Starting again, as no checkpoint was committed"

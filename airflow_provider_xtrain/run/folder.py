@@ -1,0 +1,46 @@
+"""One generation of a run, as a folder in storage."""
+
+from __future__ import annotations
+
+import re
+
+from .journal import Journal, entry_key
+from .store import Access
+
+_GENERATION = re.compile(r"gen-(\d+)")
+
+
+class Run:
+    def __init__(self, uri: str, access: Access) -> None:
+        self.uri = uri
+        self.access = access
+        self.store = access.open(uri)
+        self.journal = Journal(self.store)
+
+    @classmethod
+    def newest(cls, task_uri: str, access: Access) -> Run:
+        """The task instance's open generation, which may have no entry yet."""
+        numbers = (_GENERATION.fullmatch(name) for name in access.open(task_uri).names())
+        run = cls(f"{task_uri}/gen-{max((int(found[1]) for found in numbers if found), default=1)}", access)
+        return run.successor() if run.journal.read().closed else run
+
+    @classmethod
+    def find(cls, uri: str, access: Access) -> Run:
+        """The generation at a `run_uri`, or the newest one of a task instance's folder."""
+        run = cls(uri, access)
+        return run if run.exists() else cls.newest(uri, access)
+
+    def exists(self) -> bool:
+        return self.store.read(entry_key(1)) is not None
+
+    def successor(self) -> Run:
+        task_uri, _, name = self.uri.rpartition("/")
+        return Run(f"{task_uri}/gen-{int(name.removeprefix('gen-')) + 1}", self.access)
+
+    def uri_of(self, path: str) -> str:
+        return f"{self.uri}/{path}"
+
+
+def attempt_path(attempt: int, name: str) -> str:
+    """Attempts never share a folder, so a stale job cannot overwrite a live one's files."""
+    return f"attempts/{attempt}/{name}"

@@ -1,0 +1,125 @@
+"""Signs of life between a job and those who watch it. Stopping is decided from them without comparing clocks."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+
+from .ending import Ending
+from .folder import attempt_path
+from .store import Store
+from .values import Json, encode
+
+RENEW_EVERY = 5.0
+RELEASE_GRACE = 20.0
+"""Long enough for a watcher that still cares to renew, and for a cleared task's next try to attach."""
+
+
+def _read(store: Store, key: str) -> Json:
+    with suppress(ValueError):
+        return dict(json.loads(store.read(key) or b""))
+    return {}
+
+
+def read_heartbeat(store: Store, attempt: int) -> Json:
+    """`time`, `seconds` since the job began, and how many `log_chunks` it wrote. Empty before the first beat."""
+    return _read(store, attempt_path(attempt, "heartbeat.json"))
+
+
+def write_heartbeat(store: Store, attempt: int, seconds: float, log_chunks: int) -> None:
+    beat = {"time": time.time(), "seconds": round(seconds, 1), "log_chunks": log_chunks}
+    store.write(attempt_path(attempt, "heartbeat.json"), encode(beat))
+
+
+def _mark_key(attempt: int, number: int) -> str:
+    return attempt_path(attempt, f"watchers/{number:06d}.json")
+
+
+class Mark:
+    """One watcher's sign that it wants the job to go on. A later watcher's mark has a higher number."""
+
+    def __init__(self, store: Store, attempt: int, deadline: float | None = None) -> None:
+        self._store = store
+        self._attempt = attempt
+        self._deadline = deadline
+        self._released = False
+        self._lock = threading.RLock()  # a renewal under way must not land after the release
+        earlier = len(store.names(attempt_path(attempt, "watchers")))
+        self.log_chunk: int = _read(store, _mark_key(attempt, earlier)).get("log_chunk", 0)
+        """How much of the job's log was shown, by this watcher and those before it."""
+        self.number = earlier + 1
+        while not self._claim():
+            self.number += 1
+
+    def renew(self) -> None:
+        with self._lock:
+            self._store.write(_mark_key(self._attempt, self.number), self._content())
+
+    def release(self) -> None:
+        self._released = True
+        self.renew()
+
+    def _claim(self) -> bool:
+        key, content = _mark_key(self._attempt, self.number), self._content()
+        return self._store.create(key, content) or self._store.read(key) == content
+
+    def _content(self) -> bytes:
+        left = None if self._deadline is None else self._deadline - time.time()
+        return encode(
+            {"nonce": uuid.uuid4().hex, "released": self._released, "seconds_left": left, "log_chunk": self.log_chunk}
+        )
+
+
+class Audience:
+    """The job's view of the marks."""
+
+    def __init__(
+        self, store: Store, attempt: int, orphan_timeout: float | None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._store = store
+        self._attempt = attempt
+        self._orphan_timeout = orphan_timeout
+        self._clock = clock
+        self._marks: dict[int, Json] = {}
+        self._changed = clock()
+        self._deadline: float | None = None
+
+    def reason_to_stop(self) -> Ending | None:
+        """Look at the marks again."""
+        while first_look := _read(self._store, _mark_key(self._attempt, len(self._marks) + 1)):
+            self._note(len(self._marks) + 1, first_look)
+        newest = len(self._marks)
+        if newest:
+            self._look(newest)
+        if self._clock() - self._changed > 2 * RENEW_EVERY:  # an older watcher may be the one still at work
+            for number in range(1, newest):
+                self._look(number)
+        reason = self._judge(newest)
+        return Ending("stopped", reason, watcher=newest) if reason else None
+
+    def _judge(self, newest: int) -> str | None:
+        now = self._clock()
+        if self._deadline is not None and now >= self._deadline:
+            return "the task's execution_timeout passed"
+        if self._marks.get(newest, {}).get("released") and now - self._changed >= RELEASE_GRACE:
+            return "its task was marked, cleared or timed out in Airflow"
+        if self._orphan_timeout is not None and now - self._changed >= max(self._orphan_timeout, 2 * RENEW_EVERY):
+            return f"nobody watched it for {self._orphan_timeout:g} s (orphan_timeout)"
+        return None
+
+    def _look(self, number: int) -> None:
+        mark = _read(self._store, _mark_key(self._attempt, number))
+        if mark and mark != self._marks[number]:
+            self._note(number, mark)
+
+    def _note(self, number: int, mark: Json) -> None:
+        self._marks[number] = mark
+        if number == len(self._marks):
+            self._changed = self._clock()
+            self._deadline = None if mark["seconds_left"] is None else self._clock() + mark["seconds_left"]
+        elif not mark["released"]:
+            self._changed = self._clock()

@@ -1,0 +1,84 @@
+"""What a try hands back: the result of a finished run, or the story of a failed attempt."""
+
+from .ending import Cause, Ending
+from .errors import FencedError, InputError, XTrainError
+from .folder import Run
+from .state import NO_TRIAL, Attempt, State
+from .values import Json
+
+SAME_FAILURE_LIMIT = 3
+_PATHS = ("checkpoint", "best_checkpoint", "trials_table", "artifacts")
+
+_RESUMES = "A retry, or clearing the task, resumes from the last checkpoint."
+_ADVICE: dict[Cause, str] = {
+    "user_error": "Fix the code if need be. " + _RESUMES,
+    "out_of_memory": "Ask for more memory or use less. " + _RESUMES,
+    "stall": "Look at the stacks above, or raise stall_timeout. " + _RESUMES,
+    "unschedulable": "Ask for less, add nodes, or raise schedule_timeout. " + _RESUMES,
+}
+
+
+def result_of(run: Run) -> Json:
+    """A finished run's result, with the paths in it as URIs."""
+    state = run.journal.state
+    assert state.result is not None
+    found = {key: run.uri_of(value) if key in _PATHS and value else value for key, value in state.result.items()}
+    return {"run_uri": run.uri, **found, "attempt_count": len(state.attempts)}
+
+
+def deliver(run: Run, try_number: int, clears: int) -> Json:
+    """Note who took the result, which tells a later retry from a later clear."""
+    run.journal.append(lambda _: {"kind": "delivered", "try_number": try_number, "clears": clears})
+    return result_of(run)
+
+
+def stopped_for_earlier_try(state: State, number: int, first_mark: int) -> bool:
+    """Whether this try attached to a job that was already stopping, which should not cost it a retry."""
+    ending = state.attempts[number - 1].ending
+    return ending is not None and ending.watcher is not None and ending.watcher < first_mark
+
+
+def failure_of(state: State, number: int) -> XTrainError:
+    """The error for an attempt that ended unfinished. An `InputError` spends no retries."""
+    ending = state.attempts[number - 1].ending
+    assert ending is not None
+    if state.closed or len(state.attempts) > number:
+        return FencedError(f"Attempt {number} is over ({ending.headline()}), and another try has taken the run over.")
+    advice = "Mend that, then clear the task." if ending.permanent else _ADVICE.get(ending.cause, _RESUMES)
+    if stuck := _is_stuck(state.attempts):
+        advice = (
+            f"That is {SAME_FAILURE_LIMIT} attempts in a row with this error at this step, so no more retries are "
+            "spent on it. Fix the cause and clear the task: it resumes from the last checkpoint."
+        )
+    detail = f"\n{ending.detail.rstrip()}\n" if ending.detail else ""
+    story = f"Attempt {number} did not finish.{detail}\nCause: {ending.summary()}\n{advice}"
+    return InputError(story) if ending.permanent or stuck else XTrainError(story)
+
+
+def _is_stuck(attempts: list[Attempt]) -> bool:
+    def signature(attempt: Attempt) -> tuple[object, ...]:
+        ending = attempt.ending or Ending("lost", "")
+        return ending.cause, ending.message, ending.step, attempt.fingerprint
+
+    last = [signature(attempt) for attempt in attempts[-SAME_FAILURE_LIMIT:]]
+    return len(last) == SAME_FAILURE_LIMIT and len(set(last)) == 1 and last[0][0] == "user_error"
+
+
+def record_ending(run: Run, attempt: int, ending: Ending) -> None:
+    """End an attempt, which also fences its job. The first ending stands."""
+    run.journal.append(
+        lambda state: {"kind": "outcome", "attempt": attempt, **vars(ending)} if state.is_live(attempt) else None
+    )
+
+
+def record_restart(run: Run, attempt: int, ending: Ending, trial: str = NO_TRIAL) -> bool:
+    """Spend one of the restarts that `max_failures` allows, if any is left for such an ending."""
+
+    def draft(state: State) -> Json | None:
+        assert state.spec is not None
+        used = sum(restart["trial"] == trial for restart in state.attempts[-1].restarts)
+        if not ending.allows_restart(state.spec.max_failures, used):
+            return None
+        return {"kind": "restart", "trial": trial, "cause": ending.cause, "message": ending.headline()}
+
+    return run.journal.append_as(attempt, draft) is not None

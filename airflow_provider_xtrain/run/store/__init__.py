@@ -1,0 +1,38 @@
+"""Storage behind one small interface: S3, a folder, or any fsspec filesystem."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .base import Source, Store
+from .folder import FolderStore
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+__all__ = ["Access", "Source", "Store"]
+
+
+@dataclass(frozen=True)
+class Access:
+    """How this process reaches storage."""
+
+    s3_client: Callable[[], S3Client] | None = None
+    """Asked at every request, so that credentials can be renewed. None: boto3's own chain."""
+
+    patience: float = 300.0
+    """Seconds for which an outage is waited out."""
+
+    def open(self, uri: str) -> Store:
+        """The store rooted at a URI that `clean_uri` has spelled."""
+        if uri.startswith("s3://"):
+            from .s3 import S3Store, default_client
+
+            return S3Store(uri, self.s3_client or default_client, self.patience)
+        if "://" in uri:
+            from .other import FsspecStore
+
+            return FsspecStore(uri)
+        return FolderStore(uri)

@@ -1,0 +1,103 @@
+"""What a run needs of its storage."""
+
+import hashlib
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import IO, Any
+
+from ..errors import InputError
+
+Source = Callable[[], IO[bytes]]
+"""Opens the bytes to upload. It is called again when an upload starts over."""
+
+BLOCK = 1 << 20
+
+
+class Store(ABC):
+    """Files under one root. Keys are relative, with `/` between folders. Failures are `XTrainError`s."""
+
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+
+    @abstractmethod
+    def read(self, key: str) -> bytes | None:
+        """The file's bytes, or None if it does not exist."""
+
+    @abstractmethod
+    def write(self, key: str, data: bytes) -> None:
+        """Replace the file in one step."""
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Write the file only if it is absent. False may also mean that our own write's reply was lost."""
+
+    @abstractmethod
+    def names(self, folder: str = "", after: str = "") -> list[str]:
+        """The files and folders directly in a folder that sort after `after`, in order."""
+
+    @abstractmethod
+    def files(self, folder: str = "") -> dict[str, int]:
+        """The size of every file at any depth of a folder, by its path from there."""
+
+    @abstractmethod
+    def delete(self, folder: str) -> None:
+        """Remove a folder and all in it, if it exists."""
+
+    @abstractmethod
+    def upload(self, key: str, source: Source, size: int) -> "Tally":
+        """Stream a file in, and tally the bytes that went."""
+
+    @abstractmethod
+    def download(self, key: str, target: Source) -> "Tally | None":
+        """Stream a file out, and tally the bytes that came. None if it does not exist."""
+
+    def check_create_once(self) -> None:
+        """Refuse a store on which two writers could both win one journal slot."""
+        self.create(".create-once", b"first")
+        if self.create(".create-once", b"second") or self.read(".create-once") != b"first":
+            raise InputError(
+                f"The storage at {self.uri} ignores conditional writes (create-if-absent): it overwrote a file "
+                "that it had to refuse. A stale job could then damage a run. Use AWS S3, a current SeaweedFS or "
+                "MinIO, or a shared folder."
+            )
+
+
+class Tally(io.RawIOBase):
+    """Passes a stream through, counting and hashing it. It cannot seek, so every byte passes once, in order."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._hash = hashlib.sha256()
+        self.size = 0
+
+    @property
+    def sha256(self) -> str:
+        return self._hash.hexdigest()
+
+    def readable(self) -> bool:
+        return True
+
+    def writable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._stream.read(size)
+        self._count(data)
+        return data
+
+    def write(self, data: Any) -> int:
+        self._stream.write(data)
+        self._count(data)
+        return len(data)
+
+    def _count(self, data: bytes) -> None:
+        self._hash.update(data)
+        self.size += len(data)
+
+
+def pour(source: IO[bytes], target: IO[bytes]) -> Tally:
+    tally = Tally(source)
+    while block := tally.read(BLOCK):
+        target.write(block)
+    return tally

@@ -1,0 +1,93 @@
+"""A folder that every machine shares."""
+
+import errno
+import io
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from ..errors import InputError, StorageError
+from .base import Source, Store, Tally, pour
+
+_DRAFT = ".xtrain-draft-"
+_HOPELESS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOTSUP, errno.ENAMETOOLONG)
+
+
+class FolderStore(Store):
+    def read(self, key: str) -> bytes | None:
+        with self._explained(), suppress(FileNotFoundError):
+            return Path(self.uri, key).read_bytes()
+        return None
+
+    def write(self, key: str, data: bytes) -> None:
+        self.upload(key, lambda: io.BytesIO(data), len(data))
+
+    def create(self, key: str, data: bytes) -> bool:
+        with self._explained(), self._draft(key, io.BytesIO(data)) as (draft, _), suppress(FileExistsError):
+            os.link(draft, Path(self.uri, key))  # unlike O_EXCL, a link never shows a half-written file
+            return True
+        return False
+
+    def names(self, folder: str = "", after: str = "") -> list[str]:
+        with self._explained(), suppress(FileNotFoundError):
+            found = os.listdir(Path(self.uri, folder))
+            return sorted(name for name in found if name > after and not name.startswith(_DRAFT))
+        return []
+
+    def files(self, folder: str = "") -> dict[str, int]:
+        root = Path(self.uri, folder)
+        with self._explained():
+            paths = (Path(parent, name) for parent, _, names in os.walk(root, followlinks=True) for name in names)
+            return {
+                path.relative_to(root).as_posix(): path.stat().st_size
+                for path in sorted(paths)
+                if path.is_file() and not path.name.startswith(_DRAFT)
+            }
+
+    def delete(self, folder: str) -> None:
+        with self._explained(), suppress(FileNotFoundError):
+            shutil.rmtree(Path(self.uri, folder))
+
+    def upload(self, key: str, source: Source, size: int) -> Tally:
+        with self._explained(), source() as stream, self._draft(key, stream) as (draft, tally):
+            draft.replace(Path(self.uri, key))
+        return tally
+
+    def download(self, key: str, target: Source) -> Tally | None:
+        with self._explained():
+            try:
+                stream = Path(self.uri, key).open("rb")  # noqa: SIM115
+            except FileNotFoundError:
+                return None
+            with stream, target() as sink:
+                return pour(stream, sink)
+
+    @contextmanager
+    def _draft(self, key: str, stream: IO[bytes]) -> Iterator[tuple[Path, Tally]]:
+        """The bytes, safe on disk beside their final name."""
+        draft = Path(self.uri, key).with_name(_DRAFT + uuid.uuid4().hex)
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                tally = pour(stream, file)
+                file.flush()
+                os.fsync(file.fileno())
+            yield draft, tally
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in _HOPELESS:
+                raise InputError(
+                    f"Cannot use the folder {self.uri}: {error}. It must be writable by Airflow and by the cluster, "
+                    "on a filesystem with hard links."
+                ) from error
+            raise StorageError(f"Cannot use the folder {self.uri}: {error}") from error

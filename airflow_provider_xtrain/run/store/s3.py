@@ -1,0 +1,173 @@
+"""S3 and the servers that speak its protocol."""
+
+from __future__ import annotations
+
+import logging
+import random
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import boto3
+from boto3.s3.transfer import TransferConfig
+from botocore import exceptions as boto
+from botocore.config import Config
+from s3transfer.exceptions import RetriesExceededError  # type: ignore[import-untyped,unused-ignore]
+
+from ..errors import InputError, StorageError, XTrainError
+from .base import BLOCK, Source, Store, Tally
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+CLIENT_CONFIG = Config(
+    connect_timeout=10, read_timeout=60, max_pool_connections=32, retries={"mode": "standard", "total_max_attempts": 2}
+)
+_PART = 8 << 20
+_ABSENT = ("NoSuchKey", "404")
+_PASSING_CODES = ("ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "SlowDown", "NoSuchUpload")
+_PASSING_ERRORS = (
+    boto.ConnectionError,
+    boto.HTTPClientError,
+    boto.IncompleteReadError,
+    boto.CredentialRetrievalError,
+    RetriesExceededError,
+)
+
+
+@cache
+def default_client() -> S3Client:
+    return boto3.Session().client("s3", config=CLIENT_CONFIG)
+
+
+class S3Store(Store):
+    def __init__(self, uri: str, client: Callable[[], S3Client], patience: float) -> None:
+        super().__init__(uri)
+        self._bucket, _, self._root = uri.removeprefix("s3://").partition("/")
+        self._client = client
+        self._patience = patience
+
+    def read(self, key: str) -> bytes | None:
+        return self._request(lambda s3: s3.get_object(**self._at(key))["Body"].read(), unless=_ABSENT)
+
+    def write(self, key: str, data: bytes) -> None:
+        self._request(lambda s3: s3.put_object(**self._at(key), Body=data))
+
+    def create(self, key: str, data: bytes) -> bool:
+        taken = ("PreconditionFailed", "412")
+        return self._request(lambda s3: s3.put_object(**self._at(key), Body=data, IfNoneMatch="*"), taken) is not None
+
+    def names(self, folder: str = "", after: str = "") -> list[str]:
+        prefix = self._prefix(folder)
+        pages = self._list(Prefix=prefix, Delimiter="/", **({"StartAfter": prefix + after} if after else {}))
+        paths = [item["Key"] for page in pages for item in page.get("Contents", [])]
+        paths += [item["Prefix"] for page in pages for item in page.get("CommonPrefixes", [])]
+        return sorted(name for name in {path[len(prefix) :].rstrip("/") for path in paths} if name > after)
+
+    def files(self, folder: str = "") -> dict[str, int]:
+        prefix = self._prefix(folder)
+        items = (item for page in self._list(Prefix=prefix) for item in page.get("Contents", []))
+        return {item["Key"][len(prefix) :]: item["Size"] for item in items if not item["Key"].endswith("/")}
+
+    def delete(self, folder: str) -> None:
+        for page in self._list(Prefix=self._prefix(folder)):
+            if keys := [{"Key": item["Key"]} for item in page.get("Contents", [])]:
+                self._delete(keys)
+
+    def upload(self, key: str, source: Source, size: int) -> Tally:
+        def send(s3: S3Client) -> Tally:
+            with source() as stream:
+                tally: Any = Tally(stream)
+                if size <= _PART:
+                    s3.put_object(**self._at(key), Body=tally.read())
+                else:
+                    s3.upload_fileobj(tally, **self._at(key), Config=_transfer(size))
+            return tally  # type: ignore[no-any-return]
+
+        tally = self._request(send)
+        assert tally is not None
+        return tally
+
+    def download(self, key: str, target: Source) -> Tally | None:
+        def fetch(s3: S3Client) -> Tally:
+            with target() as stream:
+                tally: Any = Tally(stream)
+                s3.download_fileobj(**self._at(key), Fileobj=tally, Config=_transfer(0))
+            return tally  # type: ignore[no-any-return]
+
+        return self._request(fetch, unless=_ABSENT)
+
+    def _at(self, key: str) -> Any:
+        return {"Bucket": self._bucket, "Key": self._prefix("") + key}
+
+    def _prefix(self, folder: str) -> str:
+        return "".join(f"{part}/" for part in (self._root, folder) if part)
+
+    def _list(self, **query: Any) -> list[Any]:
+        def pages(s3: S3Client) -> list[Any]:
+            return list(s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, **query))
+
+        return self._request(pages) or []
+
+    def _delete(self, keys: Any) -> None:
+        reply = self._request(lambda s3: s3.delete_objects(Bucket=self._bucket, Delete={"Objects": keys}))
+        if refusals := reply and reply.get("Errors"):
+            raise StorageError(f"S3 would not delete {refusals[0]['Key']}: {refusals[0]['Code']}.")
+
+    def _request(self, send: Callable[[S3Client], T], unless: tuple[str, ...] = ()) -> T | None:
+        """Send until it works or patience ends. None if S3 answers with one of the codes in `unless`."""
+        deadline, pause = None, 0.2
+        while True:
+            try:
+                return send(self._client())
+            except (boto.ClientError, boto.BotoCoreError, RetriesExceededError) as error:
+                if _code(error) in unless:
+                    return None
+                if not _passes(error):
+                    raise self._explain(error) from error
+                if deadline is None and self._patience:
+                    log.warning("S3 is failing (%s). Trying again for %d s.", error, self._patience)
+                deadline = deadline or time.monotonic() + self._patience
+                if time.monotonic() >= deadline:
+                    raise StorageError(f"S3 did not answer for {self.uri}: {error}") from error
+            except OSError as error:
+                raise StorageError(f"A local file for {self.uri} failed: {error}") from error
+            time.sleep(pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, 5)
+
+    def _explain(self, error: Exception) -> XTrainError:
+        code = _code(error)
+        if code == "NoSuchBucket":
+            return InputError(f"The bucket {self._bucket!r} does not exist. Create it, or correct `storage`.")
+        if code in ("NotImplemented", "501"):
+            return InputError(f"The server of {self.uri} lacks conditional writes (If-None-Match). Upgrade it.")
+        refused = code in ("AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "403")
+        if refused or isinstance(error, (boto.NoCredentialsError, boto.PartialCredentialsError)):
+            return InputError(
+                f"No access to {self.uri}: {error}. Airflow uses `aws_conn_id`. The cluster uses its own identity, "
+                "unless forward_credentials=True. Both need to get, put, list and delete there."
+            )
+        return StorageError(f"S3 refused a request for {self.uri}: {error}")
+
+
+def _code(error: Exception) -> str | None:
+    return error.response.get("Error", {}).get("Code") if isinstance(error, boto.ClientError) else None
+
+
+def _passes(error: Exception) -> bool:
+    """Whether waiting may help."""
+    if isinstance(error, boto.ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        return status in (408, 429, 500, 502, 503, 504) or _code(error) in _PASSING_CODES
+    return isinstance(error, _PASSING_ERRORS) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
+
+
+def _transfer(size: int) -> TransferConfig:
+    """Parts large enough to stay under S3's 10,000, and few enough in flight to bound memory."""
+    config = TransferConfig(multipart_chunksize=max(_PART, size // 9_000), max_concurrency=4, io_chunksize=BLOCK)
+    config.max_in_memory_upload_chunks = 4
+    return config

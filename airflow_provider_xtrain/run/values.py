@@ -1,0 +1,138 @@
+"""Plain JSON values: the only kind that crosses between Airflow, the cluster and storage."""
+
+import dataclasses
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from .errors import InputError
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+MAX_DEPTH = 32
+MAX_CONFIG_BYTES = 1 << 20
+MAX_METRICS = 10_000
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+
+
+def encode(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), default=vars).encode()
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=vars).encode()).hexdigest()
+
+
+def build(kind: type[T], fields: Mapping[str, Any]) -> T:
+    """Make a dataclass from JSON, ignoring the keys that a later release may have added."""
+    known = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in fields.items() if name in known})
+
+
+def flatten(nested: Mapping[str, Any], separator: str = "/") -> Json:
+    flat: Json = {}
+    for key, value in nested.items():
+        if isinstance(value, Mapping) and value:
+            flat.update({f"{key}{separator}{inner}": leaf for inner, leaf in flatten(value, separator).items()})
+        else:
+            flat[key] = value
+    return flat
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Json:
+    merged = dict(base)
+    for key, value in over.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both else value
+    return merged
+
+
+def strict_json(value: Any, name: str) -> Any:
+    """A copy of an argument that JSON carries unchanged, or an error that names the part it cannot."""
+    copy = _strict(value, name, depth=0)
+    if (size := len(encode(copy))) > MAX_CONFIG_BYTES:
+        raise InputError(
+            f"{name} takes {size:,} bytes as JSON, and the limit is {MAX_CONFIG_BYTES:,}. "
+            "Put the data in storage and pass its URI."
+        )
+    return copy
+
+
+def _strict(value: Any, where: str, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise InputError(f"{where.partition('[')[0]} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+    if isinstance(value, Mapping):
+        if odd := [key for key in value if not isinstance(key, str)]:
+            raise InputError(f"{where} has the key {odd[0]!r}, which JSON would turn into text. Use string keys.")
+        return {key: _strict(item, f"{where}[{key!r}]", depth + 1) for key, item in value.items()}
+    if isinstance(value, (list, tuple, range)):
+        return [_strict(item, f"{where}[{index}]", depth + 1) for index, item in enumerate(value)]
+    if hasattr(value, "tolist"):
+        return _strict(value.tolist(), where, depth + 1)
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    raise InputError(
+        f"{where} is a {type(value).__name__}, which cannot travel as JSON. "
+        "Use text, numbers, booleans, None, lists and dicts."
+    )
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """Whatever training code gave, as strict JSON. NaN and infinities become text, which XCom can hold."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else json.dumps(float(value))
+    if value is None or isinstance(value, int):
+        return value
+    if depth <= MAX_DEPTH:
+        if isinstance(value, Mapping):
+            return {str(key): plain(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            return [plain(item, depth + 1) for item in value]
+        if hasattr(value, "tolist") and not isinstance(value, type):
+            return plain(value.tolist(), depth + 1)
+    return str(value)
+
+
+def revive(value: Any) -> Any:
+    """Undo what `plain` did to numbers that are not finite."""
+    if isinstance(value, dict):
+        return {key: revive(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [revive(item) for item in value]
+    return float(value) if value in _NOT_FINITE else value
+
+
+def plain_metrics(metrics: Any) -> Json:
+    if not isinstance(metrics, Mapping):
+        raise InputError(f"Metrics must be a dict such as {{'loss': 0.3}}, not a {type(metrics).__name__}.")
+    cleaned: Json = plain(metrics)
+    if (count := _weigh(cleaned)) > MAX_METRICS:
+        raise InputError(
+            f"One report holds the equal of {count:,} metric values, and the limit is {MAX_METRICS:,}. "
+            "Save arrays and long texts as files of the checkpoint."
+        )
+    return cleaned
+
+
+def _weigh(value: Any) -> int:
+    if isinstance(value, (dict, list)):
+        return sum(map(_weigh, value.values() if isinstance(value, dict) else value))
+    return 1 + len(value) // 100 if isinstance(value, str) else 1
+
+
+def finite(metrics: Mapping[str, Any], name: str | None) -> float | None:
+    """The named metric (`a/b` when nested) if it can be ranked."""
+    value = flatten(metrics).get(name or "")
+    return float(value) if isinstance(value, (int, float)) and math.isfinite(value) else None
+
+
+def describe(metrics: Mapping[str, Any], most: int = 8) -> str:
+    """Metrics in one short line."""
+    pairs = [
+        f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={str(value)[:40]}"
+        for name, value in flatten(metrics).items()
+    ]
+    return " ".join(pairs[:most]) + (" …" if len(pairs) > most else "")
