@@ -1,0 +1,30 @@
+"""The address of a cluster's dashboard, which serves the Jobs API."""
+
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..run.errors import InputError
+
+DASHBOARD_PORT = 8265
+_OTHER_PORTS = {6379: "Ray's GCS", 10001: "Ray Client"}
+
+
+def clean_address(given: Any, name: str = "ray_address", port: int | None = None) -> str:
+    """`http(s)://host[:port][/prefix]`. A bare host means plain HTTP on the dashboard's usual port."""
+    text = given.strip() if isinstance(given, str) else ""
+    if "@" in text:
+        raise InputError(f"{name} holds credentials, which would end up in logs. Put the token in the connection.")
+    try:
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        port = url.port or port or (None if "://" in text else DASHBOARD_PORT)
+    except ValueError:
+        url = urlsplit("")
+    if not url.hostname or " " in url.netloc:
+        raise InputError(f"{name} must be the Ray dashboard's address, such as 'http://head:8265', not {given!r}.")
+    host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname
+    if url.scheme not in ("http", "https") or port in _OTHER_PORTS:
+        other = _OTHER_PORTS.get(port or 0, "another protocol")
+        raise InputError(
+            f"{name} {text!r} is an address for {other}. Give the dashboard address: 'http://{host}:{DASHBOARD_PORT}'."
+        )
+    return f"{url.scheme}://{host}{f':{port}' if port else ''}{url.path.rstrip('/')}"

@@ -1,0 +1,102 @@
+"""Code, zipped for the cluster. Equal files give an equal name, because Ray never rereads a name that it knows."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from ..run.errors import InputError
+
+MAX_BYTES = 95 << 20  # Ray's dashboard takes 100 MiB
+MAX_FILES = 50_000
+IGNORE_FILES = (".gitignore", ".rayignore")
+LEFT_OUT = (".git", ".hg", ".env", ".env.*", "*.pyc", "__pycache__/", ".*_cache/", ".tox/", "node_modules/")
+
+_PACKAGE = Path(__file__).parent.parent
+_TRAVELS = ("__init__.py", "loop", "run", "runtime")
+
+_Rules = list[tuple[str, GitIgnoreSpec]]
+
+
+@dataclass(frozen=True)
+class Package:
+    digest: str
+    data: bytes
+
+    @property
+    def name(self) -> str:
+        return f"_ray_pkg_xtrain{self.digest[:32]}.zip"
+
+    @property
+    def uri(self) -> str:
+        return f"gcs://{self.name}"
+
+
+@cache
+def runtime_package() -> Package:
+    """Our own cluster side. It travels with each job, so the two sides never differ in version."""
+    sources = (path for path in _PACKAGE.rglob("*.py") if path.relative_to(_PACKAGE).parts[0] in _TRAVELS)
+    return _zip({path.relative_to(_PACKAGE.parent).as_posix(): path for path in sources})
+
+
+def module_package(name: str, source: str) -> Package:
+    return _zip({f"{name}.py": source.encode()})
+
+
+def code_package(folder: Path, excludes: Sequence[str] = ()) -> Package:
+    if not folder.is_dir():
+        raise InputError(f"code_dir {folder} is not a folder. A relative code_dir starts at the DAG file's folder.")
+    rules = [("", GitIgnoreSpec.from_lines([*LEFT_OUT, *excludes]))]
+    files: dict[str, Path] = {}
+    for name, path in _walk(folder, "", rules, above=()):
+        files[name] = path
+        if len(files) > MAX_FILES:
+            raise InputError(f"code_dir {folder} holds over {MAX_FILES:,} files, as in {name}. Use a .rayignore file.")
+    if not files:
+        raise InputError(f"code_dir {folder} holds no file to ship. Check its {' and '.join(IGNORE_FILES)}.")
+    sizes = {name: path.stat().st_size for name, path in files.items()}
+    if (total := sum(size + 2 * len(name) + 100 for name, size in sizes.items())) > MAX_BYTES:
+        largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
+        raise InputError(
+            f"code_dir {folder} holds {total / 2**20:,.0f} MiB, and the limit is {MAX_BYTES >> 20} MiB. The largest: "
+            f"{', '.join(f'{name} ({sizes[name] / 2**20:,.1f} MiB)' for name in largest)}. "
+            "List data in a .rayignore file, and read it from storage."
+        )
+    return _zip(files)
+
+
+def _walk(folder: Path, prefix: str, rules: _Rules, above: tuple[Path, ...]) -> Iterator[tuple[str, Path]]:
+    is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir()
+    if folder.resolve() in above or (prefix and is_environment):
+        return
+    for ignore_file in filter(Path.is_file, (folder / name for name in IGNORE_FILES)):
+        lines = ignore_file.read_text("utf-8-sig", errors="replace").splitlines()
+        rules = [*rules, (prefix, GitIgnoreSpec.from_lines(lines))]
+    for path in sorted(folder.iterdir()):
+        name = prefix + path.name + ("/" if path.is_dir() else "")
+        verdicts = (spec.check_file(name.removeprefix(base)).include for base, spec in reversed(rules))
+        if next((verdict for verdict in verdicts if verdict is not None), False):
+            continue
+        if path.is_dir():
+            yield from _walk(path, name, rules, (*above, folder.resolve()))
+        elif path.is_file():
+            yield name, path
+
+
+def _zip(files: Mapping[str, Path | bytes]) -> Package:
+    buffer, digest = io.BytesIO(), hashlib.sha256()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, file in sorted(files.items()):
+            content = file if isinstance(file, bytes) else file.read_bytes()
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (0o755 if isinstance(file, Path) and file.stat().st_mode & 0o100 else 0o644) << 16
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=1)
+            digest.update(f"{name}\0{len(content)}\0".encode() + content)
+    return Package(digest.hexdigest(), buffer.getvalue())

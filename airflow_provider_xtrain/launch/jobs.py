@@ -1,0 +1,157 @@
+"""A client for Ray's Jobs API."""
+
+from __future__ import annotations
+
+import logging
+import ssl
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import httpx
+
+from ..run.errors import InputError, XTrainError
+from ..run.values import Json
+from .bundle import Package
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class UnreachableError(XTrainError):
+    """The cluster gave no usable answer, which does not mean that its jobs are dead."""
+
+
+@dataclass(frozen=True)
+class Job:
+    status: str
+    message: str = ""
+    exit_code: int | None = None
+
+    @property
+    def live(self) -> bool:
+        return self.status in ("PENDING", "RUNNING")
+
+
+class Jobs:
+    """Each method asks once. Wrap it in `patiently` to wait out an outage."""
+
+    def __init__(self, address: str, token: str | None = None, verify: bool | str = True, page: str = "") -> None:
+        self.address = address
+        self._page = (page or address).rstrip("/")
+        self._headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+        self._http = _client(verify, local=urlsplit(address).hostname in ("127.0.0.1", "localhost", "::1"))
+
+    def page(self, job_id: str) -> str:
+        return f"{self._page}/#/jobs/{job_id}"
+
+    def version(self) -> Json:
+        reply = self._ask("GET", "/api/version", also=(404,))
+        if "ray_version" not in (about := _json(reply)):
+            raise UnreachableError(
+                f"{self.address} answers, but not as a Ray dashboard (HTTP {reply.status_code}). "
+                "Check the port and any path prefix."
+            )
+        return about
+
+    def find(self, job_id: str) -> Job | None:
+        """None only when Ray itself says that it has no such job: a proxy's 404 is an outage."""
+        reply = self._ask("GET", f"/api/jobs/{job_id}", also=(404,))
+        if reply.status_code == 404 and f"Job {job_id} does not exist" in reply.text:
+            return None
+        if "status" not in (job := _json(reply)):
+            raise UnreachableError(f"{self.address} answered {reply.status_code}, and the answer is not Ray's.")
+        return Job(job["status"], job.get("message") or "", job.get("driver_exit_code"))
+
+    def any_live(self) -> bool:
+        return any(Job(job["status"]).live for job in self._ask("GET", "/api/jobs/").json())
+
+    def submit(self, request: Json) -> None:
+        """Safe to repeat: Ray refuses an id that it has, and then the job is ours."""
+        try:
+            self._ask("POST", "/api/jobs/", json=request)
+        except UnreachableError:
+            if self.find(request["submission_id"]) is None:
+                raise
+
+    def stop(self, job_id: str) -> None:
+        self._ask("POST", f"/api/jobs/{job_id}/stop", also=(404,))
+
+    def upload(self, package: Package) -> None:
+        path = f"/api/packages/gcs/{package.name}"
+        if self._ask("GET", path, also=(404,)).status_code == 404:
+            self._ask("PUT", path, content=package.data, timeout=300)
+            self._ask("GET", path)  # only a GET keeps Ray from collecting it before the job starts
+
+    def resources(self) -> dict[str, float]:
+        """What the live nodes have, in all."""
+        nodes = _json(self._ask("GET", "/api/v0/nodes?limit=10000")).get("data", {}).get("result", {}).get("result", [])
+        total: dict[str, float] = {}
+        for node in nodes:
+            for name, amount in node["resources_total"].items() if node["state"] == "ALIVE" else ():
+                total[name] = total.get(name, 0) + amount
+        return total
+
+    def _ask(self, method: str, path: str, also: tuple[int, ...] = (), **options: Any) -> httpx.Response:
+        try:
+            reply = self._http.request(method, self.address + path, headers=self._headers, **options)
+        except httpx.HTTPError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise InputError(
+                    f"The certificate of {self.address} is not trusted: {error}. Set the connection's CA bundle."
+                ) from None
+            raise UnreachableError(f"No answer from {self.address}: {type(error).__name__}: {error}") from None
+        status = reply.status_code
+        if reply.is_success or status in also:
+            return reply
+        if status in (401, 403):
+            raise InputError(f"{self.address} refused access (HTTP {status}). {self._token_advice(status)}")
+        # Ray's answer to a bad submission quotes the request, with any secret in its environment.
+        said = "" if method == "POST" and "env_vars" in reply.text else reply.text.strip()[-500:]
+        if status >= 500 or status in (404, 408, 429):
+            raise UnreachableError(f"{self.address} answered {status} to {method} {path}: {said}")
+        if reply.is_redirect:
+            raise InputError(f"{self.address} redirects to {reply.headers['location']}. Give the final address.")
+        raise InputError(f"{self.address} refused {method} {path} (HTTP {status}): {said}")
+
+    def _token_advice(self, status: int) -> str:
+        if not self._headers:
+            return "Put the cluster's token (RAY_AUTH_TOKEN) in the connection's Token field."
+        if status == 403:
+            return "The connection's token is wrong: use the cluster's RAY_AUTH_TOKEN."
+        return "If the cluster runs without token auth, empty the connection's Token field."
+
+
+def patiently(ask: Callable[[], T], patience: float) -> T:
+    """Ask again, for up to `patience` seconds, while the cluster is unreachable."""
+    deadline, pause = time.monotonic() + patience, 0.25
+    while True:
+        try:
+            return ask()
+        except UnreachableError as error:
+            if time.monotonic() >= deadline:
+                raise UnreachableError(f"{error} Gave up after {patience:g} s. Check the cluster's address.") from None
+            if pause == 1:
+                log.warning("%s Trying again for up to %g s.", error, patience)
+        time.sleep(pause)
+        pause = min(pause * 2, 5)
+
+
+def _json(reply: httpx.Response) -> Json:
+    try:
+        return dict(reply.json())
+    except (ValueError, TypeError):
+        return {}
+
+
+@cache
+def _client(verify: bool | str, local: bool) -> httpx.Client:
+    """Shared, as a TLS context costs about a megabyte and a triggerer may watch hundreds of jobs."""
+    try:
+        context = ssl.create_default_context(cafile=verify) if isinstance(verify, str) else verify
+    except OSError as error:
+        raise InputError(f"Cannot read the CA bundle {verify}: {error}. It must exist on every Airflow host.") from None
+    return httpx.Client(verify=context, trust_env=not local, timeout=httpx.Timeout(30, connect=5))

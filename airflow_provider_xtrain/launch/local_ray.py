@@ -1,0 +1,110 @@
+"""A Ray cluster on this machine that listens on, and talks to, loopback only."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from .jobs import Jobs, UnreachableError
+from .processes import Service, free_ports
+
+
+def ray_is_installed() -> bool:
+    try:
+        return find_spec("ray") is not None
+    except (ImportError, ValueError):
+        return False
+
+
+class LocalRay:
+    def __init__(
+        self, folder: Path, options: Sequence[str] = (), env: Mapping[str, str] | None = None, python: str = ""
+    ) -> None:
+        self.token = secrets.token_hex(16)
+        self._gcs_port, self._dashboard_port = free_ports(2)
+        self.address = f"http://127.0.0.1:{self._dashboard_port}"
+        self.jobs = Jobs(self.address, self.token)
+        self.nodes: list[Service] = []
+        """The head first."""
+        self._folder = folder
+        self._options = options
+        self._python = python or sys.executable
+        self._env = dict(os.environ if env is None else env)
+        self._temp = ""
+
+    def __enter__(self) -> LocalRay:
+        try:
+            self.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        # Ray puts sockets in here, and their paths may not exceed 107 bytes.
+        self._temp = tempfile.mkdtemp(prefix="xray", dir="/tmp")
+        head = self._start_node(
+            "--head",
+            f"--port={self._gcs_port}",
+            f"--dashboard-port={self._dashboard_port}",
+            "--dashboard-host=127.0.0.1",
+            f"--ray-client-server-port={free_ports(1)[0]}",
+            f"--temp-dir={self._temp}",
+            "--disable-usage-stats",
+            *self._options,
+        )
+        head.wait_until(self._answers)
+
+    def add_node(self, *options: str) -> Service:
+        return self._start_node(f"--address=127.0.0.1:{self._gcs_port}", *options)
+
+    def stop(self) -> None:
+        while self.nodes:
+            self.nodes.pop().stop(grace=1)
+        shutil.rmtree(self._temp, ignore_errors=True)
+
+    def _start_node(self, *options: str) -> Service:
+        command = [self._python, "-m", "ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.1"]
+        # Port 0 lets the system choose: Ray's fixed defaults would clash with another Ray on this machine.
+        command += [f"--dashboard-agent-listen-port={free_ports(1)[0]}", "--min-worker-port=0", "--max-worker-port=0"]
+        self.nodes.append(Service([*command, *options], self.environment(), self._folder / "ray.log"))
+        return self.nodes[-1]
+
+    def environment(self) -> dict[str, str]:
+        """The variables of Ray's own processes."""
+        # Without this file in its HOME, Ray's dashboard asks cloud metadata addresses where it runs,
+        # even with usage statistics off. Training code gets the real HOME back from XTRAIN_REAL_HOME.
+        home = self._folder / "home"
+        home.mkdir(parents=True, exist_ok=True)
+        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+        inherited = {name: value for name, value in self._env.items() if not name.startswith(_NOT_INHERITED)}
+        return inherited | {
+            "HOME": str(home),
+            "XTRAIN_REAL_HOME": str(Path.home()),
+            "PATH": os.pathsep.join([str(Path(self._python).parent), self._env.get("PATH", os.defpath)]),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": self.token,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        }
+
+    def _answers(self) -> bool:
+        try:
+            return bool(self.jobs.version())
+        except UnreachableError:
+            return False
+
+
+# Airflow's variables hold its secrets, and without bytecode Ray's start can time out.
+_NOT_INHERITED = ("AIRFLOW", "_AIRFLOW", "RAY_ADDRESS", "PYTHONDONTWRITEBYTECODE")

@@ -1,0 +1,372 @@
+"""The meeting point of an attempt's workers: it pairs their reports and commits their checkpoints.
+
+It runs as one Ray actor beside the driver, but is plain asyncio and imports no Ray.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ..run.checkpoints import Stored
+from ..run.chunks import flush_interval
+from ..run.ending import Ending
+from ..run.errors import DamagedCheckpointError, InputError, StorageError, XTrainError, suggest
+from ..run.folder import Run, attempt_path
+from ..run.history import Row, step_of
+from ..run.result import record_restart
+from ..run.state import Checkpoint, Manifest
+from ..run.values import Json, describe, flatten
+from .books import Books
+from .group import Group, Place, Report, Seat, Start
+from .process import ACCESS
+
+T = TypeVar("T")
+
+PROGRESS_EVERY = 10.0
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What one rank brings to a `report()`."""
+
+    metrics: Json
+    files: dict[str, int] | None
+    """The size of each file of its checkpoint."""
+
+    asked_for_checkpoint: bool
+
+
+@dataclass(frozen=True)
+class Status:
+    news: list[str]
+    waiting: float
+    """Seconds since any worker held resources."""
+
+    silences: dict[str, tuple[float, list[Place]]]
+    """Seconds since each running trial last made progress, and where its ranks are."""
+
+    step: int | None
+
+
+class Ledger:
+    def __init__(self, run_uri: str, attempt: int) -> None:
+        self._books = Books(Run(run_uri, ACCESS), attempt)
+        self._spec = self._books.spec
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="xtrain-books")
+        self._janitor = ThreadPoolExecutor(1, thread_name_prefix="xtrain-janitor")
+        self._janitor.submit(self._books.delete, self._books.strays())
+        self._groups: dict[str, Group] = {}
+        self._placed: dict[str, tuple[float, Any]] = {}
+        self._mail: dict[str, asyncio.Queue[Report]] = defaultdict(asyncio.Queue)
+        self._news: list[str] = []
+        self._said: set[str] = set()
+        self._metric_names: set[str] = set()
+        self._step: int | None = None
+        self._began = self._busy_at = self._flushed_at = time.monotonic()
+        self._shown_at = 0.0
+
+    # For workers, in the order they call.
+
+    async def join(self, seat: Seat, place: Place) -> Start | None:
+        """The first checkpoint to try, or None to train from nothing."""
+        if seat.trial not in self._groups or self._groups[seat.trial].token != seat.token:
+            self._dismiss(seat.trial)
+            self._groups[seat.trial] = Group(seat)
+        group = self._group(seat)
+
+        async def conclude(places: list[Place]) -> Start | None:
+            group.places = places
+            group.starts = await self._write(lambda: self._starts(group))
+            if not group.starts:
+                await self._begin(group, None)
+            return next(iter(group.starts), None)
+
+        return await group.meet("join", seat.rank, place, conclude)
+
+    async def checked(self, seat: Seat, uri: str, problem: str | None) -> Start:
+        """The same start if every rank found it sound, else the next to try."""
+        group = self._group(seat)
+
+        async def conclude(problems: list[str | None]) -> Start:
+            if not (problem := next(filter(None, problems), None)):
+                await self._begin(group, group.starts[0])
+                return group.starts[0]
+            self._tell(group, f"A checkpoint is damaged: {problem}")
+            group.damaged.append(group.starts.pop(0))
+            if not group.starts:
+                raise DamagedCheckpointError(
+                    f"No sound checkpoint is left ({len(group.damaged)} tried): {problem} Training will not start "
+                    "from zero in silence. Restore the files, or trigger a new DAG run to start over."
+                )
+            return group.starts[0]
+
+        return await group.meet(uri, seat.rank, problem, conclude)
+
+    async def log(self, seat: Seat, lines: list[tuple[int, float, Json]]) -> None:
+        group = self._group(seat)
+        group.progressed = time.monotonic()
+        for step, at, metrics in lines:
+            self._note(group, Row(step, metrics, at, self._books.attempt, group.trial))
+
+    async def report(self, seat: Seat, call: int, offer: Offer) -> Report:
+        group = self._group(seat)
+
+        async def conclude(offers: list[Offer]) -> Report:
+            group.index += 1
+            owners = self._share_out(offers)
+            name = "-".join(filter(None, (group.trial, f"{group.index:06d}", uuid.uuid4().hex[:6])))
+            row = Row(
+                step_of(offers[0].metrics, group.index),
+                offers[0].metrics,
+                time.time(),
+                self._books.attempt,
+                group.trial,
+                group.index,
+                round(time.monotonic() - group.clock_zero, 3),
+                attempt_path(self._books.attempt, f"checkpoints/{name}") if owners else None,
+            )
+            if group.checkpoint and not group.reported and not any(one.asked_for_checkpoint for one in offers):
+                self._tell(
+                    group,
+                    f"WARNING: there is a checkpoint of step {group.checkpoint.step}, but the function reported "
+                    "without calling get_checkpoint(). It has STARTED OVER. Load the checkpoint when it begins.",
+                )
+            group.reported = True
+            self._note(group, row)
+            report = Report(row, [one.metrics for one in offers], owners)
+            if owners:
+                group.in_flight[call] = report
+            return report
+
+        return await group.meet(("report", call), seat.rank, offer, conclude)
+
+    async def barrier(self, seat: Seat, key: object) -> None:
+        await self._group(seat).meet(key, seat.rank, None, lambda _: asyncio.sleep(0))
+
+    async def uploaded(self, seat: Seat, call: int, files: Manifest | str, strict: bool) -> Checkpoint:
+        """Commit, once every rank has sent its checksums. A rank whose upload failed sends the reason."""
+        group = self._group(seat)
+
+        async def conclude(parts: list[Any]) -> Checkpoint:
+            row = group.in_flight[call].row
+            assert row.checkpoint is not None
+            assert row.index is not None
+            try:
+                if failure := next((part for part in parts if isinstance(part, str)), None):
+                    raise StorageError(f"The checkpoint of step {row.step} could not be saved. {failure}")
+                manifest = {name: about for part in parts for name, about in part.items()}
+                checkpoint = Checkpoint(
+                    row.checkpoint, manifest, row.metrics, row.step, row.index, row.seconds, row.trial, group.origin
+                )
+                self._janitor.submit(self._books.delete, await self._write(lambda: self._books.commit(checkpoint)))
+            finally:
+                del group.in_flight[call]
+            group.checkpoint = checkpoint
+            if not group.trial:
+                self._shown_at = time.monotonic()
+                self._tell(group, f"Committed the checkpoint of step {row.step}: {describe(row.metrics)}")
+            if strict:
+                self._check_metric()
+            return checkpoint
+
+        return await group.meet(("uploaded", call), seat.rank, files, conclude)
+
+    async def hand_over(self, seat: Seat, call: int, report: Report) -> None:
+        """Pass a report to `take`, and wait until it has been dealt with."""
+        group = self._group(seat)
+
+        async def conclude(_: list[None]) -> None:
+            group.parked = True
+            self._mail[group.trial].put_nowait(report)
+            await self._mail[group.trial].join()
+            group.parked = False
+
+        await group.meet(("hand over", call), seat.rank, None, conclude)
+
+    async def listen(self, seat: Seat, timeout: float) -> bool:
+        """Whether a checkpoint is wanted at once, because the job is stopping or a node is going away."""
+        group = self._group(seat)
+        group.listens = True
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(group.notice.wait(), timeout)
+        return group.notice.is_set()
+
+    async def kept(self, seat: Seat) -> list[Checkpoint]:
+        return self._books.state.kept(seat.trial)
+
+    async def returned(self, seat: Seat) -> None:
+        group = self._group(seat)
+        group.returned(seat.rank)
+        if group.starts and group.starts[0].checkpoint is None and group.last is None:
+            raise InputError(
+                "The function started from resume_from_checkpoint and returned without reporting anything. It "
+                "probably took the upstream's epoch count for its own. When os.environ['XTRAIN_START'] is 'warm', "
+                "load the weights only."
+            )
+        if group.reported:
+            self._check_metric()
+
+    async def failed(self, trial: str, ending: Ending, token: str | None = None) -> None:
+        """The first failure is the cause, and later ones are its effects."""
+        group = self._groups.get(trial)
+        if group and token in (None, group.token) and group.failure is None:
+            group.failure = ending
+
+    # For those who run workers.
+
+    async def placed(self, trial: str, reservation: Any = None) -> None:
+        """A trial has its resources, and its workers are starting."""
+        self._placed[trial] = time.monotonic(), reservation
+
+    async def take(self, trial: str, done_with_last: bool) -> Report:
+        if done_with_last:
+            self._mail[trial].task_done()
+        return await self._mail[trial].get()
+
+    async def dismiss(self, trial: str) -> tuple[Ending | None, Row | None]:
+        """A trial's workers are gone, or about to be. Returns their first failure and their last row."""
+        self._placed.pop(trial, None)
+        group = self._dismiss(trial)
+        return (group.failure, group.last) if group else (None, None)
+
+    async def vacate(self, trial: str) -> None:
+        """Nobody takes this trial's reports any more."""
+        self._mail.pop(trial, None)
+        await self.dismiss(trial)
+
+    async def reservation(self, trial: str) -> Any:
+        return self._placed.get(trial, (0, None))[1]
+
+    async def restart(self, trial: str, ending: Ending) -> bool:
+        allowed = await self._write(lambda: record_restart(self._books.run, self._books.attempt, ending, trial))
+        if allowed:
+            if ending.cause in ("user_error", "storage", "out_of_memory"):
+                self._news.append(ending.detail)
+            self._news.append(f"Restarting {f'trial {trial}' if trial else 'the workers'}: {ending.headline()}.")
+        return allowed
+
+    # For the job's watchdog.
+
+    async def status(self, draining_nodes: list[str]) -> Status:
+        now = time.monotonic()
+        if now - self._flushed_at > flush_interval(now - self._began):
+            self._flushed_at = now
+            self._writer.submit(self._books.flush)
+        if self._placed:
+            self._busy_at = now
+        silences: dict[str, tuple[float, list[Place]]] = {
+            trial: (now - since, []) for trial, (since, _) in self._placed.items() if trial not in self._groups
+        }
+        for trial, group in self._groups.items():
+            if any(place.node in draining_nodes for place in group.places):
+                group.notice.set()
+            if not group.parked and not (group.failure and group.failure.cause == "stall"):
+                silences[trial] = now - group.progressed, group.places
+        news, self._news = self._news, []
+        return Status(news, now - self._busy_at, silences, self._step)
+
+    async def wind_down(self, grace: float) -> None:
+        """Let checkpoints in flight commit, and give each `Loop` the chance of a last one."""
+        owed = [
+            (group, group.index + 1 if group.listens else _newest_in_flight(group)) for group in self._groups.values()
+        ]
+        for group, _ in owed:
+            group.notice.set()
+        give_up = time.monotonic() + grace
+        while time.monotonic() < give_up and any(self._owes(group, index) for group, index in owed):
+            await asyncio.sleep(0.05)
+
+    async def close(self, sweep: bool) -> None:
+        await self._write(self._books.flush)
+        strays = await self._write(self._books.strays) if sweep else []
+        await asyncio.wrap_future(self._janitor.submit(self._books.delete, strays))
+
+    def _owes(self, group: Group, index: int) -> bool:
+        return self._groups.get(group.trial) is group and (group.checkpoint.index if group.checkpoint else 0) < index
+
+    def _group(self, seat: Seat) -> Group:
+        group = self._groups.get(seat.trial)
+        if group is None or group.token != seat.token:
+            raise XTrainError("These workers were replaced.")
+        return group
+
+    def _dismiss(self, trial: str) -> Group | None:
+        if group := self._groups.pop(trial, None):
+            group.disband()
+        return group
+
+    async def _write(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._writer.submit(work))
+
+    def _starts(self, group: Group) -> list[Start]:
+        """The run's own progress always wins over `resume_from_checkpoint`."""
+        if own := self._books.state.kept(group.trial):
+            group.origin = own[-1].origin
+            return self._offer(own[::-1])
+        if self._spec.resume_from_checkpoint:
+            return [Start(Stored.find(self._spec.resume_from_checkpoint, ACCESS))]
+        return []
+
+    def _offer(self, checkpoints: list[Checkpoint]) -> list[Start]:
+        return [Start(Stored(self._books.run.uri_of(one.path), one.files), one) for one in checkpoints]
+
+    async def _begin(self, group: Group, start: Start | None) -> None:
+        if damaged := [one.checkpoint for one in group.damaged if one.checkpoint]:
+            entry = {"kind": "damaged", "trial": damaged[0].trial, "paths": [one.path for one in damaged]}
+            await self._write(lambda: self._books.append(entry))
+        group.checkpoint = checkpoint = start.checkpoint if start else None
+        group.clock_zero = time.monotonic() - (checkpoint.seconds if checkpoint else 0)
+        if checkpoint:
+            group.index = checkpoint.index
+            self._metric_names.update(flatten(checkpoint.metrics))
+            self._tell(group, f"Loaded and verified the checkpoint of step {checkpoint.step}.")
+        elif start:
+            self._tell(group, f"Starting warm from {start.stored.uri}")
+        resumed = checkpoint.path if checkpoint else None
+        self._books.note(
+            {"resumed": resumed, "trial": group.trial, "time": time.time(), "attempt": self._books.attempt}
+        )
+
+    def _note(self, group: Group, row: Row) -> None:
+        self._books.note(row)
+        group.last = row
+        if self._spec.metric and self._spec.metric not in self._metric_names:
+            self._metric_names.update(flatten(row.metrics))
+        if not group.trial:
+            self._step = row.step
+            if not row.checkpoint and time.monotonic() - self._shown_at > PROGRESS_EVERY:
+                self._shown_at = time.monotonic()
+                self._tell(group, f"Step {row.step}: {describe(row.metrics)}")
+
+    def _share_out(self, offers: list[Offer]) -> dict[str, int]:
+        """Ranks often save the same file. The lowest rank's is kept, so that each has one checksum."""
+        owners: dict[str, int] = {}
+        for rank, offer in enumerate(offers):
+            for name, size in (offer.files or {}).items():
+                owner = owners.setdefault(name, rank)
+                if size != (offers[owner].files or {})[name] and name not in self._said:
+                    self._said.add(name)
+                    self._news.append(
+                        f"WARNING: ranks {owner} and {rank} both saved {name}, with different content. Only rank "
+                        f"{owner}'s is kept. Put the rank in the name of each shard."
+                    )
+        return owners
+
+    def _check_metric(self) -> None:
+        if (metric := self._spec.metric) and metric not in self._metric_names:
+            raise InputError(f"The metric {metric!r} was never reported. {suggest(metric, self._metric_names)}")
+
+    def _tell(self, group: Group, news: str) -> None:
+        self._news.append(f"Trial {group.trial}: {news}" if group.trial else news)
+
+
+def _newest_in_flight(group: Group) -> int:
+    return max((report.row.index or 0 for report in group.in_flight.values()), default=0)

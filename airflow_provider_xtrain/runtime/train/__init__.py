@@ -1,0 +1,1 @@
+"""Running a function on a group of Ray Train workers."""

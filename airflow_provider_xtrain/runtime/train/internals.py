@@ -1,0 +1,135 @@
+"""All that we use of Ray Train's private parts. Importing this checks that they fit this Ray.
+
+Ray starts a controller actor, and helper actors for clean-up, preemption and datasets. Each is a process that
+imports Ray and often torch. The controller runs here instead, in the calling thread, and does the helpers' jobs.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from ...run.errors import InputError
+
+try:
+    from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+    from ray.train.v2._internal.execution import train_fn_utils
+    from ray.train.v2._internal.execution.controller.controller import TrainController
+    from ray.train.v2._internal.execution.preemption import PreemptionWatcher
+    from ray.train.v2._internal.execution.worker_group import WorkerGroup
+
+    _NEEDED = (
+        train_fn_utils.set_train_fn_utils,
+        TrainController._run_control_loop_iteration,
+        TrainController.worker_group_cls,
+        WorkerGroup._create_workers,
+    )
+except (ImportError, AttributeError) as error:
+    raise InputError(f"This provider does not fit Ray {ray.__version__} ({error}). Use Ray 2.61.") from None
+
+_SETTINGS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the actor; its logic runs in a thread here
+    "RAY_TRAIN_ENABLE_CONTROLLER_STRUCTURED_LOGGING": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it shows each printed line twice
+}
+# These print tracebacks of Ray's and our plumbing, between which the user's own would be hard to find.
+for _name in ("util", "callbacks.backend_setup"):
+    logging.getLogger(f"ray.train.v2._internal.{_name}").disabled = True
+_running: set[Any] = set()
+
+
+def replace_function_utils(make: Callable[[Any], Any]) -> None:
+    """In a worker: route `ray.train.report` and its kin through what `make` builds around Ray's own."""
+    train_fn_utils.set_train_fn_utils(make(train_fn_utils.get_train_fn_utils()))
+
+
+@dataclass
+class Hooks:
+    placed: Callable[[Any], None]
+    """Given the placement group, once the cluster has granted it."""
+
+    leaving: Callable[[list[tuple[Any, str]]], None]
+    """Given each rank's actor and node, just before they are killed."""
+
+    cancel: threading.Event = field(default_factory=threading.Event)
+
+
+def fit(trainer: Any, hooks: Hooks) -> None:
+    """`trainer.fit()`, with its controller in this thread."""
+    for name, value in _SETTINGS.items():
+        os.environ.setdefault(name, value)
+    if ray.get_runtime_context().get_actor_id() is None:
+        # Workers are handed the controller's actor, only for a call that we answer ourselves.
+        type(ray.get_runtime_context()).current_actor = None
+
+    def control(callbacks: list[Any], **arguments: Any) -> Any:
+        needless = (PlacementGroupCleanerCallback,) + (() if trainer.datasets else (DatasetsCallback,))
+        return asyncio.run(_control(hooks, [one for one in callbacks if not isinstance(one, needless)], arguments))
+
+    trainer._initialize_and_run_controller = control
+    trainer.fit()
+
+
+def withdraw_requests() -> None:
+    """Before this process exits midway: else the autoscaler keeps nodes for it for three more minutes."""
+    for controller in list(_running):
+        controller._scaling_policy._cancel_resource_request()
+
+
+async def _control(hooks: Hooks, callbacks: list[Any], arguments: dict[str, Any]) -> Any:
+    controller = TrainController(callbacks=callbacks, **arguments)
+    controller.worker_group_cls = _worker_group(hooks)
+    _running.add(controller)
+    try:
+        while not controller.get_state().is_terminal():
+            if hooks.cancel.is_set():
+                if controller.get_worker_group():
+                    controller._shutdown_worker_group()
+                controller._scaling_policy._cancel_resource_request()
+                return controller._build_result()
+            await controller._run_control_loop_iteration()
+        await controller.run()  # only its closing hooks are left
+        return controller.get_result()
+    finally:
+        _running.discard(controller)
+
+
+def _worker_group(hooks: Hooks) -> type:
+    class Group(WorkerGroup):  # type: ignore[misc]
+        _preemption: Any = None
+
+        def _create_workers(self, num_workers: int, placement_group: Any, *rest: Any, **named: Any) -> Any:
+            hooks.placed(placement_group)
+            return super()._create_workers(num_workers, placement_group, *rest, **named)
+
+        def _start(self) -> None:
+            super()._start()
+            ranks = defaultdict(list)
+            for rank, worker in enumerate(self.get_workers()):
+                ranks[worker.metadata.node_id].append(rank)
+            actors = {rank: worker.actor for rank, worker in enumerate(self.get_workers())}
+            self._preemption = PreemptionWatcher(ranks, poll_interval_s=1.0, worker_actors_by_rank=actors)
+
+        def shutdown(self) -> None:
+            if self._preemption:
+                self._preemption._stop_event.set()
+            try:
+                hooks.leaving([(worker.actor, worker.metadata.node_id) for worker in self.get_workers()])
+            finally:
+                super().shutdown()
+
+    return Group
+
+
+def ping(worker_actor: Any) -> Any:
+    return worker_actor.get_metadata.remote()

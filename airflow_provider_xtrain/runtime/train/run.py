@@ -1,0 +1,45 @@
+"""A training, from its checks to its result, with restarts between."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+
+from ...run.checkpoints import Stored
+from ...run.ending import Ending
+from ...run.folder import Run, attempt_path
+from ...run.retention import ranked
+from ...run.state import NO_TRIAL
+from ...run.values import Json
+from ..brief import Brief
+from ..datasets import read_datasets
+from ..process import ACCESS
+from .worker import load_function
+from .workers import Workers
+
+
+def run_training(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> Json | Ending:
+    spec = brief.spec
+    load_function(spec.entrypoint)  # what can be wrong with the input fails here, before any GPU is taken
+    if spec.resume_from_checkpoint and not run.journal.state.kept():
+        Stored.find(spec.resume_from_checkpoint, ACCESS)
+    datasets = read_datasets(spec.datasets)
+    while True:
+        workers = Workers(brief, datasets)
+        workers_wanted()
+        deque(workers.run(), maxlen=0)
+        if workers.ending is None:
+            break
+        if not brief.ask("restart", NO_TRIAL, workers.ending):
+            return workers.ending
+
+    kept = run.journal.read().kept(NO_TRIAL)
+    latest = kept[-1] if kept else None
+    best = next(iter(ranked(kept, spec)), latest)
+    last = workers.last_row or latest
+    return {
+        "checkpoint": latest and latest.path,
+        "best_checkpoint": best and best.path,
+        "metrics": last.metrics if last else {},
+        **({"artifacts": attempt_path(brief.attempt, "artifacts")} if spec.keep_artifacts else {}),
+    }
