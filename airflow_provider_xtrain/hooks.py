@@ -1,0 +1,177 @@
+"""From Airflow's connections and configuration to a cluster and a storage."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseHook, conf
+from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.sdk.log import mask_secret
+
+from .launch.address import clean_address
+from .launch.cluster import Cluster, Remote
+from .launch.embedded import Embedded
+from .launch.jobs import Jobs
+from .launch.local_ray import ray_is_installed
+from .launch.s3_settings import S3Settings
+from .run.arguments import flag
+from .run.errors import InputError, XTrainError
+from .run.location import clean_uri
+from .run.store import Access
+from .run.store.s3 import CLIENT_CONFIG
+
+if TYPE_CHECKING:
+    from airflow.sdk import Connection
+
+DEFAULT_CONN_ID = "xtrain_default"
+_AWS_CONNECTION_LIFE = 600.0
+
+
+class XTrainHook(BaseHook):
+    """A connection to a Ray cluster's dashboard."""
+
+    conn_name_attr = "ray_conn_id"
+    default_conn_name = DEFAULT_CONN_ID
+    conn_type = "xtrain"
+    hook_name = "Ray cluster (xtrain)"
+
+    def __init__(self, ray_conn_id: str = DEFAULT_CONN_ID) -> None:
+        super().__init__()
+        self.ray_conn_id = ray_conn_id
+
+    def get_conn(self) -> Jobs:
+        return _jobs(self.get_connection(self.ray_conn_id), address=None)
+
+    def test_connection(self) -> tuple[bool, str]:
+        from .launch.launcher import check_ray_version
+
+        try:
+            jobs = self.get_conn()
+            check_ray_version(version := jobs.version()["ray_version"])
+            jobs.find("xtrain-connection-test")  # the version may be open to all; this needs the token
+        except XTrainError as error:
+            return False, str(error)
+        return True, f"Ray {version} answers at {jobs.address}."
+
+
+@dataclass(frozen=True)
+class ClusterRef:
+    """Names a cluster without its secrets, so that a trigger can find it again."""
+
+    conn_id: str | None = None
+    address: str | None = None
+    embedded_on: str | None = None
+
+    @classmethod
+    def choose(cls, conn_id: str | None, address: str | None) -> ClusterRef:
+        conn_id = conn_id or DEFAULT_CONN_ID
+        address = None if address is None else clean_address(address)
+        try:
+            BaseHook.get_connection(conn_id)
+        except AirflowNotFoundException:
+            if conn_id == DEFAULT_CONN_ID and address:
+                return cls(address=address)
+            if conn_id == DEFAULT_CONN_ID and ray_is_installed():
+                return cls(embedded_on=socket.gethostname())
+            raise InputError(
+                f"The connection {conn_id!r} is not defined. Add one of type 'xtrain' with the Ray dashboard's "
+                "address. To train on this machine instead, leave ray_conn_id unset and install the extra [ray]."
+            ) from None
+        return cls(conn_id, address)
+
+    def open(self) -> Cluster:
+        if self.conn_id:
+            return Remote(_jobs(BaseHook.get_connection(self.conn_id), self.address))
+        if self.address:
+            return Remote(Jobs(self.address))
+        return Embedded(_home() / "ray", self.embedded_on)
+
+
+def _jobs(connection: Connection, address: str | None) -> Jobs:
+    extra = connection.extra_dejson
+    verify = extra.get("verify_tls") is None or flag(extra["verify_tls"], "verify_tls")
+    page = "" if address else extra.get("browser_address") or ""
+    if address is None:
+        host = connection.host or ""
+        if connection.schema in ("http", "https") and "://" not in host:
+            host = f"{connection.schema}://{host}"
+        address = clean_address(host, f"The host of connection {connection.conn_id!r}", connection.port)
+    return Jobs(address, connection.password, verify and (extra.get("ca_bundle") or True), page)
+
+
+def _home() -> Path:
+    return Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser() / "xtrain"
+
+
+def setting(name: str, fallback: float) -> float:
+    return float(conf.get("xtrain", name, fallback=None) or fallback)
+
+
+def choose_storage(given: str | None, embedded: bool) -> str:
+    if storage := given or conf.get("xtrain", "storage", fallback=None):
+        return clean_uri(storage)
+    if embedded:
+        return str(_home() / "runs")
+    raise InputError(
+        "No storage is set. Pass storage='s3://bucket/prefix', or set `storage` in the [xtrain] section of "
+        "Airflow's configuration. The cluster must be able to reach it."
+    )
+
+
+def access(aws_conn_id: str | None, patience: float | None = None) -> Access:
+    patience = setting("outage_timeout", 300) if patience is None else patience
+    return Access((lambda: s3_settings(aws_conn_id).client) if aws_conn_id else None, patience)
+
+
+_known: dict[str, tuple[float, S3Settings]] = {}
+_known_lock = threading.Lock()
+
+
+def s3_settings(aws_conn_id: str | None) -> S3Settings:
+    """Shared within the process, and read again now and then: keys may be rotated during a long training."""
+    if not aws_conn_id:
+        return S3Settings.from_environment()
+    with _known_lock:
+        read_at, settings = _known.get(aws_conn_id, (0.0, None))
+        if settings is None or time.monotonic() - read_at > _AWS_CONNECTION_LIFE:
+            try:
+                settings = _read_aws_connection(aws_conn_id)
+            except InputError:
+                if settings is None:  # else Airflow's API is away, which looks the same as a missing connection
+                    raise
+            _known[aws_conn_id] = time.monotonic(), settings
+        return settings
+
+
+def _read_aws_connection(conn_id: str) -> S3Settings:
+    try:
+        from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
+    except ImportError:
+        raise InputError("aws_conn_id needs Airflow's Amazon provider: install the extra [amazon].") from None
+    try:
+        BaseHook.get_connection(conn_id)  # Amazon's hook would fall back to other credentials in silence
+    except AirflowNotFoundException:
+        raise InputError(f"The connection {conn_id!r} is not defined. Add it, or set aws_conn_id=None.") from None
+    hook: Any = AwsBaseHook(aws_conn_id=conn_id, client_type="s3")
+    session = hook.get_session()
+    client = session.client(
+        "s3",
+        endpoint_url=hook.conn_config.get_service_endpoint_url("s3"),
+        verify=hook.verify,
+        config=CLIENT_CONFIG.merge(hook.config),
+    )
+    return S3Settings(session, client)
+
+
+def storage_variables(aws_conn_id: str | None, forward_credentials: bool) -> dict[str, str]:
+    settings = s3_settings(aws_conn_id)
+    keys = settings.keys() if forward_credentials else {}
+    for secret in keys.values():
+        mask_secret(secret)
+    return {**settings.whereabouts(), **keys}

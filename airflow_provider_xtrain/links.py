@@ -1,0 +1,21 @@
+"""The button on a task's page that opens its job in Ray's dashboard."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from airflow.sdk import BaseOperator, BaseOperatorLink
+
+if TYPE_CHECKING:
+    from airflow.sdk.types import TaskInstanceKey
+
+
+class RayJobLink(BaseOperatorLink):
+    """Airflow asks for a link only when a task ends, so the operator also pushes it to `xcom_key` at the start."""
+
+    @property
+    def name(self) -> str:
+        return "Ray job"
+
+    def get_link(self, operator: BaseOperator, *, ti_key: TaskInstanceKey) -> str:
+        return getattr(operator, "_job_page", "")

@@ -1,0 +1,64 @@
+"""For downstream tasks: fetch what a training produced. Needs neither Ray nor torch."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .run import history
+from .run.arguments import checkpoint_uri
+from .run.checkpoints import Stored
+from .run.errors import InputError
+from .run.folder import Run
+from .run.location import clean_uri
+from .run.store import Access
+from .run.values import revive
+
+
+def download_checkpoint(
+    checkpoint: str | Mapping[str, Any], target: str | os.PathLike[str] | None = None, *, aws_conn_id: str | None = None
+) -> Path:
+    """Download a checkpoint, verify it against its commit, and return its folder.
+
+    `checkpoint` is a URI, or a task's or sensor's result. `target` must be empty or absent; the default is a new
+    temporary folder. If anything is wrong, this raises and leaves no partial files.
+    """
+    access = _access(aws_conn_id)
+    stored = Stored.find(checkpoint_uri(checkpoint, "checkpoint"), access)
+    folder = Path(tempfile.mkdtemp(prefix="checkpoint-")) if target is None else Path(target).expanduser()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder. Download to a new one, so that no file is overwritten.")
+    try:
+        stored.download(access, folder)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return folder
+
+
+def read_metrics(run: str | Mapping[str, Any], *, aws_conn_id: str | None = None) -> list[dict[str, Any]]:
+    """The metric history of a `run_uri` or a result, without the steps that were lost and trained again.
+
+    Each row holds the reported metrics and `step`; in a sweep, also `trial_id`.
+    """
+    uri = clean_uri(run.get("run_uri") if isinstance(run, Mapping) else run, "run")
+    found = Run.find(uri, _access(aws_conn_id))
+    if not found.exists():
+        raise InputError(f"There is no run at {uri}. Pass a task's result, or its `run_uri`.")
+    return [
+        {"step": row.step, **({"trial_id": trial} if trial else {}), **revive(row.metrics)}
+        for trial, rows in history.surviving(history.read_lines(found)).items()
+        for row in rows
+    ]
+
+
+def _access(aws_conn_id: str | None) -> Access:
+    if aws_conn_id is None:
+        return Access()
+    from .hooks import access
+
+    return access(aws_conn_id)

@@ -1,0 +1,69 @@
+"""Waiting in the triggerer. Everything that can block runs on threads, never on its event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from .run.errors import XTrainError
+from .run.values import Json, build
+
+if TYPE_CHECKING:
+    from .launch.watcher import Watcher
+
+T = TypeVar("T")
+
+# Our own, so that a slow cluster cannot starve other providers' triggers of the loop's threads.
+_THREADS = ThreadPoolExecutor(16, thread_name_prefix="xtrain")
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    """With the caller's context, by which Airflow knows whose log a line belongs in."""
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, contextvars.copy_context().run, work)
+
+
+class XTrainTrigger(BaseTrigger):
+    """Watches an attempt, and wakes the task when it ends. The task reads the outcome from the journal."""
+
+    def __init__(self, watch: Json, cluster: Json, aws_conn_id: str | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._kwargs: Json = {"watch": watch, "cluster": cluster, "aws_conn_id": aws_conn_id}
+        self._watcher: Watcher | None = None
+        self._lock = threading.Lock()
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{__name__}.{type(self).__name__}", self._kwargs
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            watcher = await _in_thread(self._open)
+            while not await _in_thread(watcher.poll):
+                await asyncio.sleep(watcher.pause)
+        except XTrainError as error:
+            yield TriggerEvent({"trouble": str(error), "watched": self._watcher is not None})
+        else:
+            yield TriggerEvent({})
+
+    async def on_kill(self) -> None:
+        """Only lets go. Airflow also calls this late, or after a failover, so the job decides whether to stop."""
+        await _in_thread(lambda: self._open().mark.release())
+
+    def _open(self) -> Watcher:
+        from .hooks import ClusterRef, access
+        from .launch.watcher import Watch, Watcher
+        from .run.folder import Run
+
+        with self._lock:
+            if self._watcher is None:
+                watch = build(Watch, self._kwargs["watch"])
+                # No patience here: the watcher waits out an outage between polls, without holding a thread.
+                run = Run(watch.run_uri, access(self._kwargs["aws_conn_id"], patience=0))
+                cluster = build(ClusterRef, self._kwargs["cluster"]).open()
+                self._watcher = Watcher(watch, run, cluster, lambda line: self.log.info("%s", line))
+            return self._watcher

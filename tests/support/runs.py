@@ -1,0 +1,87 @@
+"""Runs and ranks without a cluster: the real journal, ledger and reporter, with threads for workers."""
+
+import asyncio
+import tempfile
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.store import Access
+from airflow_provider_xtrain.runtime.brief import Brief
+from airflow_provider_xtrain.runtime.group import Seat
+from airflow_provider_xtrain.runtime.ledger import Ledger
+from airflow_provider_xtrain.runtime.reporter import Reporter
+
+
+def new_run(folder):
+    return Run.newest(str(folder), Access())
+
+
+def claim(run, spec=None, fingerprint="same", try_number=1):
+    """Begin the next attempt, and return its number."""
+
+    def draft(state):
+        number = len(state.attempts) + 1
+        return {
+            "kind": "claim",
+            "attempt": number,
+            "job_id": f"job-{number}",
+            "cluster": "http://127.0.0.1:9",
+            "spec": spec or Spec("train:main"),
+            "code": "code",
+            "fingerprint": fingerprint,
+            "try_number": try_number,
+        }
+
+    return run.journal.append(draft)["attempt"]
+
+
+class Job:
+    """A new attempt of a run in a folder, with its ledger on a thread."""
+
+    def __init__(self, run, spec=None, ledger=Ledger):
+        self.run = run
+        self.attempt = claim(run, spec)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._ledger = ledger(run.uri, self.attempt)
+        state = run.journal.state
+        self.brief = Brief(run.uri, state.run_id, self.attempt, state.spec, self.ask)
+
+    def ask(self, method, *arguments):
+        return asyncio.run_coroutine_threadsafe(getattr(self._ledger, method)(*arguments), self._loop).result(30)
+
+    def news(self):
+        return "\n".join(self.ask("status", []).news)
+
+    def train(self, function, ranks=1, trial=""):
+        """Call `function(reporter)` on each rank. Returns what each returned, or the `Ending` of what it raised."""
+        token = uuid.uuid4().hex
+
+        def work(rank):
+            reporter = Reporter(self.brief, Seat(trial, token, rank, ranks), "node")
+            try:
+                reporter.begin()
+                value = function(reporter)
+                reporter.finish()
+                return value
+            except Exception as error:
+                return reporter.fail(error)
+            finally:
+                reporter.close()
+
+        with ThreadPoolExecutor(ranks) as pool:
+            outcomes = list(pool.map(work, range(ranks)))
+        self.ask("close", False)
+        return outcomes
+
+
+def report(reporter, metrics, **files):
+    """Report a checkpoint of text files, in a folder that is gone right after."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in files.items():
+            Path(folder, name).write_text(str(text))
+        reporter.report(metrics, folder)
