@@ -19,7 +19,7 @@ class Sweep:
     scheduler: Json | None = None
     max_concurrent_trials: int | None = None
     resources_per_trial: dict[str, float] | None = None
-    stop: dict[str, float] | None = None
+    stop: dict[str, float] | str | None = None
     time_budget: float | None = None
     fail_fast: bool = False
     errored_trials: str = "resume"
