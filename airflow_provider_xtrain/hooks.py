@@ -20,7 +20,7 @@ from .launch.embedded import Embedded
 from .launch.jobs import Jobs
 from .launch.local_ray import ray_is_installed
 from .launch.s3_settings import S3Settings
-from .run.arguments import flag
+from .run.arguments import flag, number
 from .run.errors import InputError, XTrainError
 from .run.location import clean_uri
 from .run.store import Access
@@ -98,11 +98,17 @@ def _jobs(connection: Connection, address: str | None) -> Jobs:
     verify = extra.get("verify_tls") is None or flag(extra["verify_tls"], "verify_tls")
     page = "" if address else extra.get("browser_address") or ""
     if address is None:
-        host = connection.host or ""
-        if connection.schema in ("http", "https") and "://" not in host:
-            host = f"{connection.schema}://{host}"
-        address = clean_address(host, f"The host of connection {connection.conn_id!r}", connection.port)
+        address = clean_address(_host(connection), f"The host of connection {connection.conn_id!r}", connection.port)
     return Jobs(address, connection.password, verify and (extra.get("ca_bundle") or True), page)
+
+
+def _host(connection: Connection) -> str:
+    """Airflow takes a connection given as a URI apart: its scheme becomes the type, and its path the schema."""
+    host, schema = (connection.host or "").strip(), connection.schema or ""
+    scheme = next((one for one in (schema, connection.conn_type) if one in ("http", "https")), None)
+    if scheme and "://" not in host:
+        host = f"{scheme}://{host}"
+    return host if schema in ("", "http", "https") else f"{host.rstrip('/')}/{schema}"
 
 
 def _home() -> Path:
@@ -110,7 +116,7 @@ def _home() -> Path:
 
 
 def setting(name: str, fallback: float) -> float:
-    return float(conf.get("xtrain", name, fallback=None) or fallback)
+    return number(conf.get("xtrain", name, fallback=None) or fallback, f"[xtrain] {name} in Airflow's configuration")
 
 
 def choose_storage(given: str | None, embedded: bool) -> str:
@@ -142,8 +148,8 @@ def s3_settings(aws_conn_id: str | None) -> S3Settings:
         if settings is None or time.monotonic() - read_at > _AWS_CONNECTION_LIFE:
             try:
                 settings = _read_aws_connection(aws_conn_id)
-            except InputError:
-                if settings is None:  # else Airflow's API is away, which looks the same as a missing connection
+            except Exception:
+                if settings is None:  # else Airflow's API is away, which may look the same as a missing connection
                     raise
             _known[aws_conn_id] = time.monotonic(), settings
         return settings

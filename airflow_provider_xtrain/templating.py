@@ -38,14 +38,14 @@ class TypedTemplates(BaseOperator):
         seen_oids: set[int] | None = None,
     ) -> Any:
         if isinstance(content, str):
-            if is_settled(content):
+            if is_settled(content) or id(content) in (seen_oids or ()):  # `expand` values are data, not templates
                 return content
             if lone := _LONE_EXPRESSION.fullmatch(content):
                 evaluate = (jinja_env or self.get_template_env()).compile_expression(lone[1], undefined_to_none=False)
                 value = evaluate(**context)
                 if value is None and "xcom_pull" in content:
                     self._missing_upstream = content
-                if value is None or isinstance(value, (bool, int, float, str, list, dict)):
+                if value is None or isinstance(value, (bool, int, float, str, list, tuple, dict)):
                     return value
         rendered = super().render_template(content, context, jinja_env, seen_oids)
         if rendered is None and isinstance(content, XComArg):

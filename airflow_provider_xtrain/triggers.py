@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from .run.errors import XTrainError
+from .run.errors import StorageError, XTrainError
 from .run.values import Json, build
 
 if TYPE_CHECKING:
@@ -21,11 +22,24 @@ T = TypeVar("T")
 
 # Our own, so that a slow cluster cannot starve other providers' triggers of the loop's threads.
 _THREADS = ThreadPoolExecutor(16, thread_name_prefix="xtrain")
+_RELEASE_PATIENCE = 20.0  # Airflow gives `on_kill` 30 s
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
     """With the caller's context, by which Airflow knows whose log a line belongs in."""
     return await asyncio.get_running_loop().run_in_executor(_THREADS, contextvars.copy_context().run, work)
+
+
+async def _despite_outage(work: Callable[[], T], patience: float) -> T:
+    give_up, pause = time.monotonic() + patience, 0.1
+    while True:
+        try:
+            return await _in_thread(work)
+        except StorageError:
+            if time.monotonic() >= give_up:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, 5)
 
 
 class XTrainTrigger(BaseTrigger):
@@ -42,7 +56,7 @@ class XTrainTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         try:
-            watcher = await _in_thread(self._open)
+            watcher = await _despite_outage(self._open, self._kwargs["watch"]["patience"])
             while not await _in_thread(watcher.poll):
                 await asyncio.sleep(watcher.pause)
         except XTrainError as error:
@@ -52,7 +66,7 @@ class XTrainTrigger(BaseTrigger):
 
     async def on_kill(self) -> None:
         """Only lets go. Airflow also calls this late, or after a failover, so the job decides whether to stop."""
-        await _in_thread(lambda: self._open().mark.release())
+        await _despite_outage(lambda: self._open().mark.release(), _RELEASE_PATIENCE)
 
     def _open(self) -> Watcher:
         from .hooks import ClusterRef, access

@@ -14,6 +14,8 @@ def clean_address(given: Any, name: str = "ray_address", port: int | None = None
     text = given.strip() if isinstance(given, str) else ""
     if "@" in text:
         raise InputError(f"{name} holds credentials, which would end up in logs. Put the token in the connection.")
+    if text in ("auto", "local"):
+        raise InputError(f"{name} {text!r} is for ray.init(). Give the dashboard address, such as 'http://head:8265'.")
     try:
         url = urlsplit(text if "://" in text else f"http://{text}")
         port = url.port or port or (None if "://" in text else DASHBOARD_PORT)

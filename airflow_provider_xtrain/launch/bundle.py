@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import io
+import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -53,7 +55,14 @@ def module_package(name: str, source: str) -> Package:
 def code_package(folder: Path, excludes: Sequence[str] = ()) -> Package:
     if not folder.is_dir():
         raise InputError(f"code_dir {folder} is not a folder. A relative code_dir starts at the DAG file's folder.")
-    rules = [("", GitIgnoreSpec.from_lines([*LEFT_OUT, *excludes]))]
+    patterns = [*LEFT_OUT, *([excludes] if isinstance(excludes, str) else excludes or ())]
+    try:
+        return _zip(_files_to_ship(folder, [("", _parse(patterns))]))
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot pack code_dir {folder}: {error}. Mend that file, or list it in .rayignore.") from None
+
+
+def _files_to_ship(folder: Path, rules: _Rules) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for name, path in _walk(folder, "", rules, above=()):
         files[name] = path
@@ -69,7 +78,16 @@ def code_package(folder: Path, excludes: Sequence[str] = ()) -> Package:
             f"{', '.join(f'{name} ({sizes[name] / 2**20:,.1f} MiB)' for name in largest)}. "
             "List data in a .rayignore file, and read it from storage."
         )
-    return _zip(files)
+    return files
+
+
+def _parse(lines: Iterable[str]) -> GitIgnoreSpec:
+    """As git does, skip a line that is no pattern."""
+    spec = GitIgnoreSpec.from_lines([])
+    for line in lines:
+        with suppress(ValueError, re.error):
+            spec += GitIgnoreSpec.from_lines([line])
+    return spec
 
 
 def _walk(folder: Path, prefix: str, rules: _Rules, above: tuple[Path, ...]) -> Iterator[tuple[str, Path]]:
@@ -78,7 +96,7 @@ def _walk(folder: Path, prefix: str, rules: _Rules, above: tuple[Path, ...]) -> 
         return
     for ignore_file in filter(Path.is_file, (folder / name for name in IGNORE_FILES)):
         lines = ignore_file.read_text("utf-8-sig", errors="replace").splitlines()
-        rules = [*rules, (prefix, GitIgnoreSpec.from_lines(lines))]
+        rules = [*rules, (prefix, _parse(lines))]
     for path in sorted(folder.iterdir()):
         name = prefix + path.name + ("/" if path.is_dir() else "")
         verdicts = (spec.check_file(name.removeprefix(base)).include for base, spec in reversed(rules))
@@ -98,5 +116,5 @@ def _zip(files: Mapping[str, Path | bytes]) -> Package:
             entry = zipfile.ZipInfo(name)
             entry.external_attr = (0o755 if isinstance(file, Path) and file.stat().st_mode & 0o100 else 0o644) << 16
             archive.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=1)
-            digest.update(f"{name}\0{len(content)}\0".encode() + content)
+            digest.update(f"{name}\0{entry.external_attr}\0{len(content)}\0".encode() + content)
     return Package(digest.hexdigest(), buffer.getvalue())

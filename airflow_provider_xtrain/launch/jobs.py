@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import ssl
 import time
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from .bundle import Package
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
+
+_STATUSES = ("PENDING", "RUNNING", "STOPPED", "SUCCEEDED", "FAILED")
 
 
 class UnreachableError(XTrainError):
@@ -42,7 +45,9 @@ class Jobs:
     def __init__(self, address: str, token: str | None = None, verify: bool | str = True, page: str = "") -> None:
         self.address = address
         self._page = (page or address).rstrip("/")
-        self._headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+        if not re.fullmatch(r"[ -~]*", token := (token or "").strip()):  # httpx's own error would quote the token
+            raise InputError("The connection's token holds a line break or a non-ASCII character. Enter it again.")
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._http = _client(verify, local=urlsplit(address).hostname in ("127.0.0.1", "localhost", "::1"))
 
     def page(self, job_id: str) -> str:
@@ -62,7 +67,7 @@ class Jobs:
         reply = self._ask("GET", f"/api/jobs/{job_id}", also=(404,))
         if reply.status_code == 404 and f"Job {job_id} does not exist" in reply.text:
             return None
-        if "status" not in (job := _json(reply)):
+        if (job := _json(reply)).get("status") not in _STATUSES:  # proxies' errors have a "status" too
             raise UnreachableError(f"{self.address} answered {reply.status_code}, and the answer is not Ray's.")
         return Job(job["status"], job.get("message") or "", job.get("driver_exit_code"))
 
@@ -113,7 +118,7 @@ class Jobs:
         said = "" if method == "POST" and "env_vars" in reply.text else reply.text.strip()[-500:]
         if status >= 500 or status in (404, 408, 429):
             raise UnreachableError(f"{self.address} answered {status} to {method} {path}: {said}")
-        if reply.is_redirect:
+        if reply.has_redirect_location:
             raise InputError(f"{self.address} redirects to {reply.headers['location']}. Give the final address.")
         raise InputError(f"{self.address} refused {method} {path} (HTTP {status}): {said}")
 

@@ -45,8 +45,12 @@ class Launcher:
             if state.closed:
                 self.run = self.run.successor()
                 continue
+            attempts = len(state.attempts)
             job, lost = self._look_at_job(state)
-            decision = decide(self.run.journal.read(), job, self._try)
+            state = self.run.journal.read()  # a job that was just found gone may have had its last word meanwhile
+            if state.closed or len(state.attempts) != attempts:  # what was found is not about the newest attempt
+                continue
+            decision = decide(state, job, self._try)
             if decision.action == "refuse":
                 raise InputError(decision.reason)
             if decision != told:
@@ -78,9 +82,10 @@ class Launcher:
         return ("live", None) if job and job.live else ("gone", ending_of(job))
 
     def _close(self, state: State) -> None:
-        live = state.attempt if state.is_live(len(state.attempts)) else None
-        self.run.journal.append(lambda now: None if now.closed else {"kind": "closed"})
-        if live:
+        before = len(state.attempts)
+        live = state.attempt if state.is_live(before) else None
+        entry = {"kind": "closed"}
+        if self.run.journal.append(lambda now: None if now.closed or len(now.attempts) != before else entry) and live:
             with suppress(XTrainError):  # it is fenced, and exits by itself when it notices
                 self._cluster.connect().stop(live.job_id)
 

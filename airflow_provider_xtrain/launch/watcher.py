@@ -56,7 +56,8 @@ class Watcher:
         self._clock = clock
         self._log = Chunks(run.store, watch.attempt, "log")
         self._next_look = self._next_renewal = clock()
-        self._storage_answered = self._last_sign = clock()
+        self._storage_answered = clock()
+        self._silent_since: float | None = None
         self._heartbeat: float | None = None
         self._trouble: str | None = None
 
@@ -77,7 +78,7 @@ class Watcher:
         except StorageError as error:
             if self._clock() - self._storage_answered > self._watch.patience:
                 raise
-            self._last_sign = self._clock()  # the job cannot show life while its storage is away
+            self._silent_since = None  # the job cannot show life while its storage is away
             self._complain(f"Waiting for the storage: {error}")
             return False
         return ended
@@ -96,10 +97,7 @@ class Watcher:
 
     def _find_fault(self, attempt: Attempt) -> Ending | None:
         """An ending that the job cannot record itself."""
-        heartbeat = read_heartbeat(self._run.store, attempt.number).get("time")
-        if heartbeat != self._heartbeat:
-            self._heartbeat, self._last_sign = heartbeat, self._clock()
-        silence = self._clock() - self._last_sign
+        silence = self._silence(attempt)
         try:
             job = self._cluster.find(attempt.job_id)
         except UnreachableError as error:
@@ -111,13 +109,23 @@ class Watcher:
             return ending_of(job)
         self._trouble = None
         if job.status == "PENDING":
-            self._last_sign = self._clock()
+            self._silent_since = None
             return self._pending_too_long(attempt, job)
         if silence > self._watch.patience:
             with suppress(UnreachableError):
                 self._cluster.connect().stop(attempt.job_id)
             return Ending("lost", f"its job wrote no heartbeat for {silence:.0f} s")
         return None
+
+    def _silence(self, attempt: Attempt) -> float:
+        """Seconds for which the job was seen to be silent. The time before the look that found it so is not known."""
+        heartbeat = read_heartbeat(self._run.store, attempt.number).get("time")
+        if heartbeat != self._heartbeat:
+            self._heartbeat, self._silent_since = heartbeat, None
+            return 0.0
+        if self._silent_since is None:
+            self._silent_since = self._clock()
+        return self._clock() - self._silent_since
 
     def _pending_too_long(self, attempt: Attempt, job: Job) -> Ending | None:
         spec = self._run.journal.state.spec
@@ -158,7 +166,7 @@ def ending_of(job: Job | None) -> Ending:
         return Ending("stopped", "its job was stopped through Ray")
     detail = shorten(job.message, 8_000)
     if job.exit_code == NO_STORAGE_EXIT_CODE:
-        return Ending("storage", detail.strip().splitlines()[-1], permanent=True)
+        return Ending("storage", detail.strip().rpartition("\n")[2] or "the job cannot reach it", permanent=True)
     if "runtime_env setup failed" in job.message:
         return Ending("bad_input", "Ray could not set up the job's runtime_env", detail)
     return Ending("crashed", f"its driver ended ({job.status}, exit code {job.exit_code}) with no word", detail)

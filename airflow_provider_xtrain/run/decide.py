@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from .spec import Spec
 from .state import NO_TRIAL, State
@@ -44,7 +44,8 @@ def decide(state: State, job: Job, this: Try) -> Decision:
         if this.clears == delivered["clears"] and this.number > delivered["try_number"]:
             return Decision("return", f"Returning the result again: try {delivered['try_number']} finished training.")
         return Decision("new_generation", "Starting a new generation: this run had finished, and it stays as it is.")
-    if changed := _decide_on_changes(state.spec, this):
+    changed = _decide_on_changes(state.spec, this)
+    if changed and (changed.action != "refuse" or _has_work_to_protect(state, job)):
         return changed
     if state.result is not None:
         return Decision("return", f"Returning the result: attempt {attempt.number} finished while nobody watched.")
@@ -59,6 +60,12 @@ def decide(state: State, job: Job, this: Try) -> Decision:
     return Decision(
         "replace", f"{_resuming(state)}: attempt {attempt.number} runs other code or settings, and is being stopped."
     )
+
+
+def _has_work_to_protect(state: State, job: Job) -> bool:
+    """Without any, a corrected `entrypoint` or `config` is simply taken: that is how a misspelling is mended."""
+    running = state.is_live(len(state.attempts)) and job != "gone"
+    return running or state.result is not None or bool(state.trials) or any(state.checkpoints.values())
 
 
 def _decide_on_changes(stored: Spec, this: Try) -> Decision | None:
@@ -84,12 +91,19 @@ def _decide_on_changes(stored: Spec, this: Try) -> Decision | None:
 
 def _differences(old: Json, new: Json) -> dict[str, str]:
     def show(values: Json, key: str) -> str:
-        value = values.get(key)
-        whole = isinstance(value, float) and value.is_integer()  # a form sends 1.0 back as 1
-        return json.dumps(int(value) if whole else value, sort_keys=True) if key in values else "unset"  # type: ignore[arg-type]
+        return json.dumps(_as_a_form_sends(values[key]), sort_keys=True) if key in values else "unset"
 
     pairs = {key: (show(old, key), show(new, key)) for key in {**old, **new}}
     return {key: f"{key} was {was[:200]}, is {now[:200]}" for key, (was, now) in pairs.items() if was != now}
+
+
+def _as_a_form_sends(value: Any) -> Any:
+    """Airflow's trigger form sends 1.0 back as 1."""
+    if isinstance(value, dict):
+        return {key: _as_a_form_sends(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_a_form_sends(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _is_exempt(key: str, may_change: Sequence[str]) -> bool:

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from .errors import FencedError, InputError, StorageError
+from .errors import FencedError, InputError, StorageError, XTrainError
 from .state import State
 from .store import Store
 from .values import Json, encode
@@ -31,6 +31,7 @@ class Journal:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._state: State | None = None
+        self._snapshot_length = 0
         self._lock = threading.RLock()
 
     @property
@@ -56,7 +57,12 @@ class Journal:
         """Put the draft's entry in the next free slot, and return it."""
         with self._lock:
             state, nonce = self.state, uuid.uuid4().hex
-            while (fields := draft(state)) is not None:
+            while True:
+                if (fields := draft(state)) is None:
+                    seen = state.length
+                    if self.read().length == seen:  # a write proves the state current; writing nothing does not
+                        return None
+                    continue
                 data = encode({"format": FORMAT, "id": nonce, "time": round(time.time(), 3), **fields})
                 slot = state.length + 1
                 entry = json.loads(data) if self._store.create(entry_key(slot), data) else self._entry(slot)
@@ -67,13 +73,12 @@ class Journal:
                     self._save_snapshot(state)
                     return entry
                 self.read()
-            return None
 
     def append_as(self, attempt: int, draft: Draft) -> Json | None:
         """Append on behalf of an attempt. Raises `FencedError` unless it is the live one."""
 
         def fenced(state: State) -> Json | None:
-            if not state.is_live(attempt):
+            if not state.is_live(attempt) and not self.read().is_live(attempt):
                 raise FencedError(f"Attempt {attempt} has ended or was replaced, so it may write no more.")
             fields = draft(state)
             return fields and {"attempt": attempt, **fields}
@@ -102,6 +107,7 @@ class Journal:
 
     def _load(self) -> State:
         state = self._load_snapshot() or State()
+        self._snapshot_length = state.length
         # Listed before reading: whatever is listed must then be reachable, or an entry between was deleted.
         names = self._store.names("journal", after=f"{state.length:06d}.json")
         last = max((int(name[:-5]) for name in names if name.endswith(".json") and name[:-5].isdigit()), default=0)
@@ -127,8 +133,9 @@ class Journal:
     def _save_snapshot(self, state: State) -> None:
         # A large state is saved more rarely, so that the cost per entry stays flat.
         size = len(state.trials) + sum(map(len, state.checkpoints.values()))
-        if state.length % (SNAPSHOT_EVERY * (1 + size // 200)) == 0:
-            with suppress(StorageError):
+        if state.length - self._snapshot_length >= SNAPSHOT_EVERY * (1 + size // 200):
+            self._snapshot_length = state.length
+            with suppress(XTrainError):  # the entry is committed, whatever becomes of this
                 self._store.write(SNAPSHOT, encode({"format": FORMAT, "sha256": _sha256(state), "state": state}))
 
 

@@ -20,7 +20,7 @@ def clean_uri(given: Any, name: str = "storage") -> str:
     if not match:
         return _clean_folder(text, name)
     scheme, rest = match["scheme"].lower(), match["rest"]
-    if re.match(r"[^/]*:[^/]*@", rest):
+    if re.match(r"[^/]*:([^/]*|(?!\d*/).*)@", rest):  # AWS's secret keys hold slashes
         raise InputError(f"{name} holds a password, which would end up in logs. Use a connection or the environment.")
     if scheme == "file":
         from urllib.parse import unquote

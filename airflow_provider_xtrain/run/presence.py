@@ -85,7 +85,7 @@ class Audience:
         self._orphan_timeout = orphan_timeout
         self._clock = clock
         self._marks: dict[int, Json] = {}
-        self._changed = clock()
+        self._changed = self._looked = clock()
         self._deadline: float | None = None
 
     def reason_to_stop(self) -> Ending | None:
@@ -98,8 +98,15 @@ class Audience:
         if self._clock() - self._changed > 2 * RENEW_EVERY:  # an older watcher may be the one still at work
             for number in range(1, newest):
                 self._look(number)
+        self._forgive_blind_time()
         reason = self._judge(newest)
         return Ending("stopped", reason, watcher=newest) if reason else None
+
+    def _forgive_blind_time(self) -> None:
+        """While the storage was away nobody could renew, so that silence is no sign."""
+        now = self._clock()
+        self._changed = min(now, self._changed + max(0.0, now - self._looked - RENEW_EVERY))
+        self._looked = now
 
     def _judge(self, newest: int) -> str | None:
         now = self._clock()
@@ -118,8 +125,9 @@ class Audience:
 
     def _note(self, number: int, mark: Json) -> None:
         self._marks[number] = mark
-        if number == len(self._marks):
+        newest = len(self._marks)
+        if number == newest or not mark["released"]:
             self._changed = self._clock()
+        # The deadline is that of whoever watches. A late `on_kill` may leave the newest mark, with an old try's.
+        if not mark["released"] and (number == newest or self._marks[newest]["released"]):
             self._deadline = None if mark["seconds_left"] is None else self._clock() + mark["seconds_left"]
-        elif not mark["released"]:
-            self._changed = self._clock()

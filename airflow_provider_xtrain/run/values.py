@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -64,6 +65,11 @@ def strict_json(value: Any, name: str) -> Any:
 def _strict(value: Any, where: str, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise InputError(f"{where.partition('[')[0]} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+    if (count := _length(value)) > MAX_CONFIG_BYTES:
+        raise InputError(
+            f"{where} holds {count:,} values, and the limit is {MAX_CONFIG_BYTES:,} bytes as JSON. "
+            "Put the data in storage and pass its URI."
+        )
     if isinstance(value, Mapping):
         if odd := [key for key in value if not isinstance(key, str)]:
             raise InputError(f"{where} has the key {odd[0]!r}, which JSON would turn into text. Use string keys.")
@@ -80,6 +86,14 @@ def _strict(value: Any, where: str, depth: int) -> Any:
     )
 
 
+def _length(value: Any) -> int:
+    """How many values a list or an array holds, found without copying them."""
+    if isinstance(value, (list, tuple, range)):
+        return len(value)
+    shape = getattr(value, "shape", None)
+    return math.prod(shape) if isinstance(shape, tuple) and hasattr(value, "tolist") else 1
+
+
 def plain(value: Any, depth: int = 0) -> Any:
     """Whatever training code gave, as strict JSON. NaN and infinities become text, which XCom can hold."""
     if isinstance(value, float):
@@ -88,12 +102,17 @@ def plain(value: Any, depth: int = 0) -> Any:
         return value
     if depth <= MAX_DEPTH:
         if isinstance(value, Mapping):
-            return {str(key): plain(item, depth + 1) for key, item in value.items()}
+            return {_text(key): plain(item, depth + 1) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
             return [plain(item, depth + 1) for item in value]
         if hasattr(value, "tolist") and not isinstance(value, type):
             return plain(value.tolist(), depth + 1)
-    return str(value)
+    return _text(value)
+
+
+def _text(value: Any) -> str:
+    """Without the characters that PostgreSQL refuses in an XCom."""
+    return str(value).encode(errors="replace").decode().replace("\0", "")
 
 
 def revive(value: Any) -> Any:
@@ -108,25 +127,29 @@ def revive(value: Any) -> Any:
 def plain_metrics(metrics: Any) -> Json:
     if not isinstance(metrics, Mapping):
         raise InputError(f"Metrics must be a dict such as {{'loss': 0.3}}, not a {type(metrics).__name__}.")
-    cleaned: Json = plain(metrics)
-    if (count := _weigh(cleaned)) > MAX_METRICS:
+    if (count := _weigh(metrics)) > MAX_METRICS:
         raise InputError(
             f"One report holds the equal of {count:,} metric values, and the limit is {MAX_METRICS:,}. "
             "Save arrays and long texts as files of the checkpoint."
         )
-    return cleaned
+    return plain(metrics)  # type: ignore[no-any-return]
 
 
-def _weigh(value: Any) -> int:
-    if isinstance(value, (dict, list)):
-        return sum(map(_weigh, value.values() if isinstance(value, dict) else value))
-    return 1 + len(value) // 100 if isinstance(value, str) else 1
+def _weigh(value: Any, depth: int = 0) -> int:
+    """Before anything is converted, so that a tensor reported by mistake is refused at once."""
+    if isinstance(value, (int, float)):
+        return 1
+    if (count := _length(value)) > MAX_METRICS or hasattr(value, "tolist"):
+        return count
+    if isinstance(value, (Mapping, list, tuple)) and depth <= MAX_DEPTH:
+        return sum(_weigh(item, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value)) or 1
+    return 1 + len(str(value)) // 100
 
 
 def finite(metrics: Mapping[str, Any], name: str | None) -> float | None:
     """The named metric (`a/b` when nested) if it can be ranked."""
     value = flatten(metrics).get(name or "")
-    return float(value) if isinstance(value, (int, float)) and math.isfinite(value) else None
+    return float(value) if isinstance(value, (int, float)) and abs(value) <= sys.float_info.max else None
 
 
 def describe(metrics: Mapping[str, Any], most: int = 8) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import IO, Any
@@ -55,7 +56,8 @@ class Store(ABC):
     def check_create_once(self) -> None:
         """Refuse a store on which two writers could both win one journal slot."""
         self.create(".create-once", b"first")
-        if self.create(".create-once", b"second") or self.read(".create-once") != b"first":
+        second = uuid.uuid4().bytes  # unlike what an earlier check left, before the store was upgraded
+        if self.create(".create-once", second) or self.read(".create-once") == second:
             raise InputError(
                 f"The storage at {self.uri} ignores conditional writes (create-if-absent): it overwrote a file "
                 "that it had to refuse. A stale job could then damage a run. Use AWS S3, a current SeaweedFS or "

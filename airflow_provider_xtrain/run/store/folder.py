@@ -29,6 +29,7 @@ class FolderStore(Store):
     def create(self, key: str, data: bytes) -> bool:
         with self._explained(), self._draft(key, io.BytesIO(data)) as (draft, _), suppress(FileExistsError):
             os.link(draft, Path(self.uri, key))  # unlike O_EXCL, a link never shows a half-written file
+            _sync(draft.parent)  # what this entry drops is deleted next, so it must survive a power cut
             return True
         return False
 
@@ -41,7 +42,8 @@ class FolderStore(Store):
     def files(self, folder: str = "") -> dict[str, int]:
         root = Path(self.uri, folder)
         with self._explained():
-            paths = (Path(parent, name) for parent, _, names in os.walk(root, followlinks=True) for name in names)
+            walk = os.walk(root, onerror=_raise_unless_absent, followlinks=True)
+            paths = (Path(parent, name) for parent, _, names in walk for name in names)
             return {
                 path.relative_to(root).as_posix(): path.stat().st_size
                 for path in sorted(paths)
@@ -91,3 +93,18 @@ class FolderStore(Store):
                     "on a filesystem with hard links."
                 ) from error
             raise StorageError(f"Cannot use the folder {self.uri}: {error}") from error
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    """By itself `os.walk` skips a folder that it cannot read, and a checkpoint would lack those files."""
+    if not isinstance(error, (FileNotFoundError, NotADirectoryError)):
+        raise error
+
+
+def _sync(folder: Path) -> None:
+    with suppress(OSError):  # some filesystems cannot sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

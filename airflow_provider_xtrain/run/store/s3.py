@@ -6,6 +6,7 @@ import logging
 import random
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,9 +15,10 @@ from boto3.s3.transfer import TransferConfig
 from botocore import exceptions as boto
 from botocore.config import Config
 from s3transfer.exceptions import RetriesExceededError  # type: ignore[import-untyped,unused-ignore]
+from urllib3.exceptions import HTTPError
 
 from ..errors import InputError, StorageError, XTrainError
-from .base import BLOCK, Source, Store, Tally
+from .base import BLOCK, Source, Store, Tally, pour
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -28,14 +30,16 @@ CLIENT_CONFIG = Config(
     connect_timeout=10, read_timeout=60, max_pool_connections=32, retries={"mode": "standard", "total_max_attempts": 2}
 )
 _PART = 8 << 20
-_ABSENT = ("NoSuchKey", "404")
-_PASSING_CODES = ("ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "SlowDown", "NoSuchUpload")
+_ABSENT = ("NoSuchKey",)
+"""Not a bare 404. That is a proxy whose store is away, and must not pass for a lost checkpoint."""
+_PASSING_CODES = ("ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "SlowDown", "NoSuchUpload", "404")
 _PASSING_ERRORS = (
     boto.ConnectionError,
     boto.HTTPClientError,
     boto.IncompleteReadError,
     boto.CredentialRetrievalError,
     RetriesExceededError,
+    HTTPError,  # botocore lets a TLS error in mid-reply through as it is
 )
 
 
@@ -94,7 +98,11 @@ class S3Store(Store):
 
     def download(self, key: str, target: Source) -> Tally | None:
         def fetch(s3: S3Client) -> Tally:
-            with target() as stream:
+            reply: Any = s3.get_object(**self._at(key))
+            with closing(reply["Body"]) as body, target() as stream:
+                if reply["ContentLength"] <= _PART:
+                    return pour(body, stream)
+                body.close()  # parts in parallel are faster
                 tally: Any = Tally(stream)
                 s3.download_fileobj(**self._at(key), Fileobj=tally, Config=_transfer(0))
             return tally  # type: ignore[no-any-return]
@@ -124,7 +132,7 @@ class S3Store(Store):
         while True:
             try:
                 return send(self._client())
-            except (boto.ClientError, boto.BotoCoreError, RetriesExceededError) as error:
+            except (boto.ClientError, boto.BotoCoreError, RetriesExceededError, HTTPError) as error:
                 if _code(error) in unless:
                     return None
                 if not _passes(error):

@@ -1,0 +1,131 @@
+"""Reaching a cluster: addresses, tokens, TLS and connections."""
+
+import ipaddress
+import json
+import ssl
+import subprocess
+from datetime import datetime, timedelta, timezone
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from airflow_provider_xtrain import hooks
+from airflow_provider_xtrain.launch.address import clean_address
+from airflow_provider_xtrain.launch.bundle import module_package
+from airflow_provider_xtrain.launch.jobs import Jobs
+from airflow_provider_xtrain.launch.order import Order
+from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.spec import Spec
+from tests.support.fake_ray import FakeRay
+
+
+@pytest.mark.parametrize(
+    ("given", "clean"),
+    [
+        ("head", "http://head:8265"),
+        (" head:8000/ ", "http://head:8000"),
+        ("HTTP://Head:8265/#/jobs", "http://head:8265"),
+        ("https://proxy/ray/a/", "https://proxy/ray/a"),
+        ("[::1]:8265", "http://[::1]:8265"),
+    ],
+)
+def test_addresses_are_cleaned(given, clean):
+    assert clean_address(given) == clean
+
+
+@pytest.mark.parametrize("given", ["ray://head:10001", "head:6379", "auto", "", None, "head:port", "a b"])
+def test_a_wrong_address_gets_the_dashboards_named(given):
+    with pytest.raises(InputError, match="http://head:8265"):
+        clean_address(given)
+
+
+def test_credentials_in_an_address_are_refused_unquoted():
+    with pytest.raises(InputError) as raised:
+        clean_address("https://me:marker-secret@head")
+    assert "marker-secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "given", "advice"),
+    [
+        ("right", None, "Put the cluster's token"),
+        ("right", "marker-secret", "token is wrong"),
+        (None, "marker-secret", "empty the connection's Token"),
+        ("right", "marker-secret\nmore", "line break"),
+        ("right", "marker-secret…", "non-ASCII"),
+    ],
+)
+def test_a_wrong_token_fails_at_once_with_the_fix(wanted, given, advice):
+    with FakeRay(wanted) as ray, pytest.raises(InputError, match=advice) as raised:
+        Jobs(ray.address, given).find("job")
+    assert "marker-secret" not in str(raised.value)
+
+
+def test_a_package_is_uploaded_once_and_pinned():
+    with FakeRay() as ray:
+        for _ in range(2):
+            Jobs(ray.address).upload(module_package("train", "x = 1"))
+    assert [method for method, _ in ray.requests] == ["GET", "PUT", "GET", "GET"]
+
+
+def test_a_run_uri_stays_text_in_the_jobs_shell(tmp_path):
+    uri = '/runs/it\'s "$HOME"; echo x `id`'
+    order = Order(Spec("a:b"), runtime_env={"py_executable": "printf '%s\\n'"})
+    printed = subprocess.check_output(order.request(uri, 3, "job")["entrypoint"], shell=True, text=True, cwd=tmp_path)
+    assert printed.splitlines()[-2:] == [uri, "3"]
+
+
+@pytest.fixture
+def private_ca(tmp_path):
+    """A server's TLS context for 127.0.0.1, and the file that vouches for it."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(timezone.utc)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "private")])
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    (tmp_path / "ca.pem").write_bytes(certificate.public_bytes(pem))
+    (tmp_path / "key").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "ca.pem", tmp_path / "key")
+    return context, str(tmp_path / "ca.pem")
+
+
+def try_connection(monkeypatch, connection):
+    text = connection if isinstance(connection, str) else json.dumps({"conn_type": "xtrain", **connection})
+    monkeypatch.setenv("AIRFLOW_CONN_CLUSTER", text)
+    return hooks.XTrainHook("cluster").test_connection()
+
+
+def test_https_with_a_private_ca_a_path_prefix_and_a_token(monkeypatch, private_ca):
+    with FakeRay("token", "/ray/a", private_ca[0]) as ray:
+        fields = {"host": f"{ray.address}/", "password": "token\n"}
+        assert "Set the connection's CA bundle" in try_connection(monkeypatch, fields)[1]
+        assert "Cannot read the CA" in try_connection(monkeypatch, {**fields, "extra": {"ca_bundle": "/absent"}})[1]
+        assert try_connection(monkeypatch, {**fields, "extra": {"ca_bundle": private_ca[1]}})[0]
+        assert try_connection(monkeypatch, {**fields, "extra": {"verify_tls": "False"}})[0]
+        assert try_connection(monkeypatch, f"https://:token@127.0.0.1:{ray.port}/ray/a?verify_tls=false")[0]
+
+
+def test_a_missing_path_prefix_is_hinted_at(monkeypatch):
+    with FakeRay(prefix="/ray") as ray:
+        assert "path prefix" in try_connection(monkeypatch, {"host": "127.0.0.1", "port": ray.port})[1]
+
+
+def test_a_named_connection_that_is_missing_never_means_the_embedded_ray():
+    with pytest.raises(InputError, match="'absent' is not defined"):
+        hooks.ClusterRef.choose("absent", None)
+    with pytest.raises(InputError, match="'absent' is not defined"):
+        hooks.s3_settings("absent")
+
+
+def test_a_bad_setting_is_named(monkeypatch):
+    monkeypatch.setenv("AIRFLOW__XTRAIN__OUTAGE_TIMEOUT", "5m")
+    with pytest.raises(InputError, match=r"\[xtrain\] outage_timeout"):
+        hooks.access(None)

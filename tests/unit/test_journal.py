@@ -1,0 +1,198 @@
+"""Races and crashes are in tests/support/contracts.py, which runs on each kind of storage."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_xtrain.run.ending import Ending
+from airflow_provider_xtrain.run.errors import FencedError, InputError
+from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.journal import SNAPSHOT, SNAPSHOT_EVERY, Journal, entry_key
+from airflow_provider_xtrain.run.result import record_ending
+from airflow_provider_xtrain.run.spec import Spec, Sweep
+from airflow_provider_xtrain.run.state import State
+from airflow_provider_xtrain.run.store import Access
+from tests.support.contracts import commit
+from tests.support.runs import claim, new_run
+from tests.support.taps import Tapped
+
+
+@pytest.fixture
+def run(tmp_path):
+    run = new_run(tmp_path)
+    claim(run)
+    return run
+
+
+def reopened(run):
+    return Run(run.uri, Access())
+
+
+def edit(run, number, **fields):
+    path = Path(run.uri, entry_key(number))
+    path.write_text(json.dumps({**json.loads(path.read_text()), **fields}))
+
+
+@pytest.mark.parametrize(
+    "fence",
+    [
+        claim,
+        lambda run: run.journal.append(lambda _: {"kind": "closed"}),
+        lambda run: record_ending(run, 1, Ending("lost", "gone")),
+    ],
+)
+def test_a_fenced_attempt_writes_nothing(run, fence):
+    fence(reopened(run))
+    with pytest.raises(FencedError):
+        commit(run, 1, step=1)
+    assert reopened(run).journal.read().length == 2
+
+
+def test_someone_elses_entry_is_taken_into_account_and_does_not_fence(run):
+    reopened(run).journal.append(lambda _: {"kind": "pin", "path": "a"})
+    assert run.journal.append_as(1, lambda state: {"kind": "note", "pins": state.pins})["pins"] == ["a"]
+
+
+def test_an_old_view_is_no_reason_to_write_nothing(run):
+    first, second = reopened(run), reopened(run)
+    first.journal.read(), second.journal.read()
+    claim(run)
+    commit(first, 2, step=1)
+    record_ending(second, 2, Ending("lost", "gone"))
+    assert run.journal.read().attempt.ending.cause == "lost"
+
+
+def test_the_first_ending_stands(run):
+    record_ending(reopened(run), 1, Ending("user_error", "first"))
+    record_ending(run, 1, Ending("lost", "second"))
+    assert reopened(run).journal.read().attempt.ending.message == "first"
+
+
+@pytest.mark.parametrize("harm", ["none", "missing", "old", "cut", "empty", "altered", "other shape", "newer"])
+def test_the_snapshot_changes_no_answer(run, harm):
+    path, versions = Path(run.uri, SNAPSHOT), []
+    for step in range(2 * SNAPSHOT_EVERY + 3):
+        commit(run, 1, step)
+        versions += [path.read_text()] if path.exists() else []
+    text = versions[-1]
+    assert text != versions[0]
+    harmed = {
+        "old": versions[0],
+        "cut": text[:-40],
+        "empty": "",
+        "altered": text.replace("train:main", "other:main"),
+        "other shape": "[1]",
+        "newer": text.replace('"format":1', '"format":2'),
+    }
+    path.unlink() if harm == "missing" else path.write_text(harmed.get(harm, text))
+    assert reopened(run).journal.read() == run.journal.state
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_snapshot_holds_all_that_the_entries_do(run, seed):
+    chance = random.Random(seed)
+    spec = Spec("a:b", {"x": [1.5, None, "é"]}, [1, 2], sweep=Sweep({"lr": {"uniform": [0, 1]}}))
+    others = [
+        {"kind": "pin", "path": "p"},
+        {"kind": "prune", "unpinned": ["p"], "dropped": ["attempts/1/checkpoints/1"]},
+        {"kind": "damaged", "trial": "", "paths": ["attempts/1/checkpoints/2"]},
+        {"kind": "trial", "trial": "t1", "status": "errored", "params": {"lr": 0.1}, "error": "no"},
+        {"kind": "restart", "trial": "", "cause": "crashed", "message": "m"},
+        {"kind": "outcome", "cause": "stall", "message": "m", "rank": 1},
+        {"kind": "result", "result": {"checkpoint": None}},
+        {"kind": "delivered", "try_number": 2, "clears": 1},
+    ]
+    for step in range(SNAPSHOT_EVERY):
+        if not run.journal.state.is_live(attempt := len(run.journal.state.attempts)):
+            claim(run, spec)
+        elif chance.random() < 0.4:
+            commit(run, attempt, step)
+        else:
+            run.journal.append(lambda _: chance.choice(others))
+    replayed, access = State(), Tapped()
+    for entry in run.journal.entries():
+        replayed.apply(entry)
+    assert Run(run.uri, access).journal.read() == replayed
+    assert ("read", entry_key(1)) not in access.requests
+
+
+def test_a_missing_entry_is_not_taken_for_the_end(run):
+    for step in range(3):
+        commit(run, 1, step)
+    Path(run.uri, entry_key(3)).unlink()
+    with pytest.raises(InputError, match=r"000003.json is missing"):
+        reopened(run).journal.read()
+
+
+def test_a_damaged_entry_is_named(run, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    Path(run.uri, entry_key(1)).write_text('{"format":')
+    with pytest.raises(InputError, match=r"000001.json is damaged"):
+        reopened(run).journal.read()
+
+
+def test_a_newer_format_is_refused(run):
+    edit(run, 1, format=2)
+    with pytest.raises(InputError, match="Upgrade airflow-provider-xtrain"):
+        reopened(run).journal.read()
+
+
+def test_unknown_keys_and_kinds_are_ignored(run):
+    commit(run, 1, step=1)
+    run.journal.append(lambda _: {"kind": "from the future"})
+    edit(run, 1, colour="red", spec={"entrypoint": "train:main", "colour": "red"})
+    edit(run, 2, colour="red")
+    assert reopened(run).journal.read() == run.journal.state
+
+
+def test_a_closed_generation_is_followed_by_the_next(tmp_path):
+    for generation in range(1, 12):
+        run = new_run(tmp_path)
+        assert run.uri == f"{tmp_path}/gen-{generation}"
+        claim(run)
+        run.journal.append(lambda _: {"kind": "closed"})
+
+
+class InMemory(dict):
+    """Enough of a store for a journal too long to write to disk in a test."""
+
+    reads = 0
+
+    def read(self, key):
+        self.reads += 1
+        return self.get(key)
+
+    def write(self, key, data):
+        self[key] = data
+
+    def create(self, key, data):
+        return self.setdefault(key, data) is data
+
+    def names(self, folder, after):
+        return sorted(name for key in self if key.startswith(folder) and (name := key.split("/")[1]) > after)
+
+
+def test_requests_to_resume_and_to_poll_do_not_grow_with_ten_thousand_checkpoints(tmp_path):
+    run, store = new_run(tmp_path), InMemory()
+    run.journal = Journal(store)
+    claim(run)
+    for step in range(10_017):
+        commit(run, 1, step)
+    store.reads, reader = 0, Journal(store)
+    assert reader.read().kept()[-1].step == 10_016
+    assert store.reads <= SNAPSHOT_EVERY + 3
+    store.reads = 0
+    reader.read()
+    assert store.reads == 1
+
+
+def test_snapshots_keep_up_with_a_growing_sweep(monkeypatch):
+    monkeypatch.setattr("airflow_provider_xtrain.run.journal.SNAPSHOT_EVERY", 100)
+    store = InMemory()
+    journal = Journal(store)
+    for number in range(6000):
+        entry = {"kind": "trial", "trial": str(number // 2), "status": "running", "params": {}}
+        journal.append(lambda _: entry)  # noqa: B023
+    assert json.loads(store[SNAPSHOT])["state"]["length"] > 4000

@@ -1,0 +1,202 @@
+import itertools
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_xtrain.launch.bundle import module_package
+from airflow_provider_xtrain.launch.cluster import Remote
+from airflow_provider_xtrain.launch.jobs import Jobs, UnreachableError
+from airflow_provider_xtrain.launch.launcher import Launcher
+from airflow_provider_xtrain.launch.order import Order
+from airflow_provider_xtrain.run.decide import Try
+from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.presence import write_heartbeat
+from airflow_provider_xtrain.run.result import deliver
+from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.store import Access
+from tests.support.contracts import commit
+from tests.support.fake_ray import FakeRay
+from tests.support.proxy import Proxy
+from tests.support.runs import new_run
+from tests.support.taps import WRITES, Crash, Tapped
+
+ORDER = Order(Spec("train:main", {"lr": 0.1}), module_package("train", "1"))
+NEW_CODE = replace(ORDER, code=module_package("train", "2"))
+NEW_CONFIG = replace(ORDER, spec=Spec("train:main", {"lr": 0.2}))
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+
+
+@pytest.fixture
+def ray():
+    with FakeRay() as ray:
+        yield ray
+
+
+def launch(folder, jobs, order=ORDER, access=None, **this):
+    jobs = jobs if isinstance(jobs, Jobs) else Jobs(jobs.endpoint)
+    run = Run.newest(str(folder), access or Access(patience=30))
+    return Launcher(run, Remote(jobs), order, Try(order.spec, order.fingerprint, **this)).launch(print)
+
+
+def finish(folder):
+    run = new_run(folder)
+    run.journal.append_as(run.journal.read().attempt.number, lambda _: {"kind": "result", "result": {}})
+    return run
+
+
+def may_commit(folder, ray):
+    """The live jobs that the journal would accept a commit from. It must know every job."""
+    states = [Run(str(path), Access()).journal.read() for path in Path(folder).glob("gen-*")]
+    claims = {one.job_id: state.is_live(one.number) for state in states for one in state.attempts}
+    assert set(ray.jobs) <= set(claims)
+    return [job_id for job_id in ray.live() if claims[job_id]]
+
+
+def prepare(situation, folder, ray):
+    """Brings a run into a situation, and returns the arguments of the try that meets it."""
+    if situation != "nothing":
+        first = launch(folder, ray)
+        commit(new_run(folder), 1, step=5)
+    if situation == "failed":
+        ray.end(first.job_id)
+    if situation == "head restarted":
+        ray.restart_head()
+    if situation == "cleared after success":
+        deliver(finish(folder), 1, 0)
+    return {
+        "new code": {"order": NEW_CODE},
+        "restart": {"order": NEW_CONFIG, "on_change": "restart"},
+        "cleared after success": {"clears": 1},
+    }.get(situation, {})
+
+
+@pytest.mark.parametrize(
+    "situation", ["nothing", "running", "failed", "head restarted", "new code", "restart", "cleared after success"]
+)
+def test_a_crash_after_any_write_or_request_ends_with_one_known_job(tmp_path, ray, situation):
+    for last in itertools.count(1):
+        folder, steps, crashed = tmp_path / str(last), itertools.count(1), True
+        ray.restart_head()
+        this, jobs = prepare(situation, folder, ray), Jobs(ray.address)
+
+        def step(answer=None, steps=steps, last=last):
+            if next(steps) == last:
+                raise Crash
+            return answer
+
+        jobs._ask = lambda *arguments, ask=jobs._ask, step=step, **options: step(ask(*arguments, **options))
+        access = Tapped(after=lambda method, _, step=step: method in WRITES and step())
+        with suppress(Crash):
+            launch(folder, jobs, access=access, number=2, **this)
+            crashed = False
+        survivors = may_commit(folder, ray)
+        assert len(survivors) <= 1
+
+        attempt = launch(folder, ray, number=3, **this)
+        assert may_commit(folder, ray) == [attempt.job_id]
+        assert attempt.fingerprint == this.get("order", ORDER).fingerprint
+        if survivors and "order" not in this:
+            assert survivors == [attempt.job_id]
+        if situation != "nothing":
+            assert [one.step for one in Run(f"{folder}/gen-1", Access()).journal.read().kept()] == [5]
+        assert not (folder / "gen-3").exists()
+        if not crashed:
+            break
+    assert last > 2
+
+
+@pytest.mark.parametrize("meanwhile", ["resumes", "restarts"])
+def test_a_try_that_another_overtakes_attaches_to_the_others_job(tmp_path, ray, meanwhile):
+    ray.end(launch(tmp_path, ray).job_id)
+    this = {"order": NEW_CONFIG, "on_change": "restart"} if meanwhile == "restarts" else {}
+    jobs, others = Jobs(ray.address), []
+
+    def find(job_id, real=jobs.find):
+        job = real(job_id)
+        others.extend([] if others else [launch(tmp_path, ray, **this)])
+        return job
+
+    jobs.find = find
+    assert launch(tmp_path, jobs, **this).job_id == others[0].job_id
+    assert may_commit(tmp_path, ray) == [others[0].job_id]
+
+
+def test_a_job_that_finishes_while_it_is_being_replaced_gives_its_result(tmp_path, ray):
+    launch(tmp_path, ray)
+    jobs = Jobs(ray.address)
+    jobs.stop = lambda _: finish(tmp_path)
+    assert launch(tmp_path, jobs, NEW_CODE) is None
+    assert len(ray.jobs) == 1
+
+
+def test_a_result_is_returned_without_the_cluster(tmp_path, ray):
+    launch(tmp_path, ray)
+    finish(tmp_path)
+    with ray.outage():
+        assert launch(tmp_path, ray, number=2) is None
+
+
+def test_a_refused_try_changes_nothing(tmp_path, ray):
+    first, access = launch(tmp_path, ray), Tapped()
+    with pytest.raises(InputError, match=r"config\.lr"):
+        launch(tmp_path, ray, NEW_CONFIG, access)
+    assert not [request for request in access.requests if request[0] in WRITES]
+    assert ray.live() == [first.job_id]
+
+
+@pytest.mark.parametrize("fault", ["throttle", "reset", "lose_reply", "not_found"])
+@pytest.mark.parametrize("where", [{}, {"method": "POST"}, {"method": "PUT"}])
+def test_a_failing_jobs_api_is_waited_out_and_one_job_is_submitted(tmp_path, ray, fault, where):
+    with Proxy(ray.endpoint) as proxy:
+        broken = proxy.fail(fault, times=3, **where)
+        attempt = launch(tmp_path, proxy)
+    assert broken.hits
+    assert (attempt.number, list(ray.jobs)) == (1, [attempt.job_id])
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [(503, ""), (404, "404 page not found"), (404, {"kind": "Status", "status": "Failure"}), (200, "<html>Log in")],
+)
+def test_a_proxys_answer_does_not_pass_for_a_lost_job(tmp_path, ray, answer):
+    first = launch(tmp_path, ray)
+    ray.next_answers = [answer] * 5
+    assert launch(tmp_path, ray).job_id == first.job_id
+    assert len(ray.jobs) == 1
+
+
+def test_an_unreachable_cluster_is_not_dead_and_a_heartbeat_means_alive(tmp_path, ray):
+    first = launch(tmp_path, ray)
+    with ray.outage():
+        with pytest.raises(UnreachableError):
+            launch(tmp_path, ray, access=Access(patience=0))
+        write_heartbeat(new_run(tmp_path).store, 1, 1, 0)
+        assert launch(tmp_path, ray, access=Access(patience=0)).job_id == first.job_id
+
+
+def test_an_old_ray_is_refused_before_anything_is_claimed(tmp_path, ray):
+    ray.version = "2.9.3"
+    with pytest.raises(InputError, match="Upgrade the cluster"):
+        launch(tmp_path, ray)
+    assert not new_run(tmp_path).exists()
+
+
+def test_a_refused_submission_ends_the_attempt_and_quotes_no_secret(tmp_path, ray):
+    ray.on_submit = lambda job: (400, f"TypeError: bad runtime_env {job['runtime_env']}"[:400])
+    with pytest.raises(InputError) as raised:
+        launch(tmp_path, ray, replace(ORDER, storage_variables={"AWS_SECRET_ACCESS_KEY": "marker-secret"}))
+    assert new_run(tmp_path).journal.read().attempt.ending.cause == "bad_input"
+    assert "marker-secret" not in str(raised.value) + json.dumps(list(new_run(tmp_path).journal.entries()))
+
+
+def test_renewed_keys_do_not_replace_a_job(tmp_path, ray):
+    tries = [launch(tmp_path, ray, replace(ORDER, storage_variables={"AWS_SESSION_TOKEN": key})) for key in "ab"]
+    assert tries[0].job_id == tries[1].job_id
