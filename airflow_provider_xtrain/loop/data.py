@@ -1,0 +1,162 @@
+"""One rank's share of a DataLoader's epoch, from any position in it.
+
+The order of an epoch and the randomness of each batch follow from one seed. So a position is one number, nothing
+before it is read again, and it does not matter how far the loader's workers had read ahead.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
+
+from ..run.errors import InputError
+from .randomness import derive, seeded
+from .trees import map_leaves
+
+
+@dataclass
+class Cursor:
+    """How far all ranks together are in an epoch, in samples, or in batches if the loader has a batch sampler."""
+
+    taken: int = 0
+    length: int = 0
+
+
+class Feed:
+    def __init__(self, loader: DataLoader[Any], rank: int, size: int) -> None:
+        _check(loader)
+        self.loader = loader
+        self._rank, self._size = rank, size
+        batches = loader.batch_sampler
+        self._even = batches if type(batches) is BatchSampler else None
+        self._sampler: Any = (
+            loader.sampler if batches is None else self._even.sampler if self._even is not None else batches
+        )
+        if not isinstance(self._sampler, Sized):
+            raise InputError(f"The loader's {type(self._sampler).__name__} has no length. Give it a __len__.")
+        self._plan = _Plan()
+        reader = _Reader(loader)
+        self._inner: DataLoader[Any] = DataLoader(
+            reader,
+            batch_size=None,
+            sampler=self._plan,
+            collate_fn=_unchanged,
+            worker_init_fn=reader.start_worker,
+            generator=torch.Generator(),  # or each epoch's start would draw from the global one
+            num_workers=loader.num_workers,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+            multiprocessing_context=loader.multiprocessing_context,
+            prefetch_factor=loader.prefetch_factor,
+            persistent_workers=loader.persistent_workers,
+        )
+
+    def batches(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[tuple[Cursor, Any]]:
+        """This rank's batches after the cursor, each with the cursor after it. All ranks get equally many."""
+        order = self._order(derive(seed, epoch), epoch)
+        if cursor.taken and cursor.length != len(order):
+            warnings.warn(
+                f"The epoch had {cursor.length:,} items when the checkpoint was saved, and has {len(order):,} now. "
+                "The rest of this epoch may skip or repeat samples.",
+                stacklevel=3,
+            )
+        stride = self._size * (self._even.batch_size if self._even is not None else 1)
+        whole_only = self._even is not None and self._even.drop_last
+        starts = range(cursor.taken, len(order) - (stride - 1 if whole_only else 0), stride)
+        if not starts and not cursor.taken:
+            raise InputError(
+                f"The loader gives no batch: it has {len(order)} items, and one step of all workers takes {stride}. "
+                "Check the data set, lower batch_size, or turn drop_last off."
+            )
+        self._plan.tasks = (
+            (derive(seed, epoch, start, self._rank), self._share(order, start, stride)) for start in starts
+        )
+        for batch, start in zip(self._inner, starts, strict=True):
+            yield Cursor(min(start + stride, len(order)), len(order)), batch
+
+    def _order(self, seed: int, epoch: int) -> list[Any]:
+        for sampler in _nested(self._sampler):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+            if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+                generator.manual_seed(seed)
+        with seeded(seed):
+            return list(self._sampler)
+
+    def _share(self, order: list[Any], start: int, stride: int) -> Any:
+        items = order[start : start + stride]
+        items += [order[index % len(order)] for index in range(-len(items) % self._size)]
+        return items[self._rank :: self._size] if self._even is not None else items[self._rank]
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(_: object, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=True)
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return batch if device.type == "cpu" else map_leaves(move, batch)
+
+
+class _Plan:
+    """A sampler whose content is replaced each epoch, so that persistent workers can stay."""
+
+    tasks: Iterator[tuple[int, Any]]
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        yield from self.tasks
+
+
+class _Reader(Dataset[Any]):
+    """Reads and collates one whole batch, under that batch's seed."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
+        self._start_worker = loader.worker_init_fn
+        self._batched = loader.batch_sampler is not None
+
+    def __getitem__(self, task: tuple[int, Any]) -> Any:
+        seed, indices = task
+        with seeded(seed):
+            if not self._batched:
+                return self._collate(self._dataset[indices])
+            if read_many := getattr(self._dataset, "__getitems__", None):
+                return self._collate(read_many(indices))
+            return self._collate([self._dataset[index] for index in indices])
+
+    def start_worker(self, worker: int) -> None:
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)  # the user's code expects its own there
+        if self._start_worker:
+            self._start_worker(worker)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _nested(sampler: Any) -> Iterator[Any]:
+    while sampler is not None:
+        yield sampler
+        sampler = getattr(sampler, "sampler", None)
+
+
+def _check(loader: Any) -> None:
+    kind = type(loader).__name__
+    by_itself = "Iterate over it directly inside loop.epochs(): the training then resumes from an epoch's start."
+    if kind == "_WrappedDataLoader":
+        raise InputError("Leave out prepare_data_loader(): loop.batches() shards the loader and moves its batches.")
+    if not isinstance(loader, DataLoader):
+        raise InputError(f"loop.batches() takes a torch DataLoader, not a {kind}. {by_itself}")
+    if isinstance(loader.dataset, IterableDataset):
+        raise InputError(f"An IterableDataset cannot be sharded or entered in the middle. {by_itself}")
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        raise InputError(f"{kind} has an __iter__ of its own, which Loop would bypass. Pass a plain DataLoader.")
+    samplers = (*_nested(loader.sampler), *_nested(loader.batch_sampler))
+    if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
+        raise InputError("loop.batches() shards the loader itself. Replace its DistributedSampler with shuffle=True.")

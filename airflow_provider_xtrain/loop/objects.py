@@ -1,0 +1,225 @@
+"""The user's objects, and the files of a checkpoint that hold them.
+
+NAME.pt          each object's state, as rank 0 has it
+NAME.part-R.pt   rank R's shards of it, and the optimizer's tensors that rank R uploads for all
+rank.R.pt        what is rank R's alone: generators, buffers, unapplied gradients, and other objects' states
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..run.errors import InputError, suggest
+from . import modules, randomness
+from .pieces import Pieces, Puzzle, is_sharded, name_of, shard_of, stand_in
+from .trees import Where, map_tensors, tensors_of
+
+_GRADIENTS = ".gradients"
+"""Ends the name under which an optimizer's unapplied gradients are kept."""
+
+
+class Objects:
+    def __init__(self, objects: Mapping[str, Any], rank: int, size: int) -> None:
+        _check(objects)
+        self._all = dict(objects)
+        self._rank, self._size = rank, size
+        self.modules = {name: one for name, one in objects.items() if isinstance(one, nn.Module)}
+        self._optimizers = {name: one for name, one in objects.items() if isinstance(one, Optimizer)}
+        self.stepped: set[str] = set()
+        """The optimizers that have stepped since this was cleared."""
+        stepped = self.stepped  # the hooks must not keep the other objects alive
+        for name, optimizer in self._optimizers.items():
+            optimizer.register_step_post_hook(lambda *_, name=name: stepped.add(name))  # type: ignore[misc]
+
+    @property
+    def device(self) -> torch.device:
+        if parameter := next(([one] for module in self.modules.values() for one in module.parameters()), None):
+            return parameter[0].device
+        return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else randomness.CPU
+
+    @property
+    def accumulating(self) -> bool:
+        return bool(self._optimizers) and not self.stepped
+
+    def contents(self) -> dict[str, Any]:
+        """What this rank saves, by file name. The tensors are the live ones."""
+        files: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        owners = self._share_out()
+        for name, one in self._all.items():
+            state = self._split(name, _state_of(one), owners.get(name), files)
+            if self._rank == 0:
+                files[f"{name}.pt"] = state
+            elif name in self.modules:
+                own[name] = {key: state[key] for key in modules.buffers_of(one) if key in state}
+            elif name not in self._optimizers:
+                own[name] = state
+        for name, optimizer in self._optimizers.items():
+            if name not in self.stepped:
+                gradients = [parameter.grad for parameter in _parameters(optimizer)]
+                own[name + _GRADIENTS] = self._split(name + _GRADIENTS, gradients, None, files)
+        files[f"rank.{self._rank}.pt"] = {"objects": own, "random": randomness.capture(self.device)}
+        return files
+
+    def resume(self, folder: Path, saved_size: int) -> None:
+        if missing := [name for name in self._all if not (folder / f"{name}.pt").exists()]:
+            raise InputError(
+                f"The checkpoint has no {missing[0]!r}. {suggest(missing[0], _names_in(folder))} "
+                "To add an object, start a new run, with this one as its resume_from_checkpoint."
+            )
+        own = _read(folder / f"rank.{self._rank % saved_size}.pt", trusted=True)["objects"]
+        for name in self._all:
+            state = _read(folder / f"{name}.pt", trusted=True)
+            if name in self.modules:
+                state.update(own.get(name, {}))
+            elif name not in self._optimizers:
+                state = own.get(name, state)
+            self._load(folder, name, state, "Undo the change to it, or start a new run.")
+        for name, optimizer in self._optimizers.items():
+            puzzle = _puzzle(folder, name + _GRADIENTS)
+            pairs = zip(_parameters(optimizer), own.get(name + _GRADIENTS, ()), strict=False)
+            for index, (parameter, saved) in enumerate(pairs):
+                if saved is not None:
+                    parameter.grad = puzzle.restore((index,), saved, parameter).to(parameter.device, copy=True)
+            if name + _GRADIENTS not in own:
+                self.stepped.add(name)
+
+    def resume_generators(self, folder: Path, seed_if_new: int) -> None:
+        if (path := folder / f"rank.{self._rank}.pt").exists():
+            randomness.restore(_read(path, trusted=True)["random"], self.device)
+        else:
+            randomness.reseed(seed_if_new, self.device)
+
+    def choose(self, names: Iterable[str] | None) -> list[str]:
+        """The objects that a warm start loads."""
+        chosen = list(self.modules) if names is None else [names] if isinstance(names, str) else list(names)
+        if unknown := [name for name in chosen if name not in self._all]:
+            raise InputError(
+                f"warm_start names {unknown[0]!r}, which Loop was not given. {suggest(unknown[0], self._all)}"
+            )
+        return chosen
+
+    def start_warm(self, folder: Path, names: list[str]) -> None:
+        advice = (
+            "Name the objects to load with Loop(..., warm_start=[...]). With warm_start=[], load what you need from "
+            "ray.train.get_checkpoint() yourself, when os.environ['XTRAIN_START'] is 'warm'."
+        )
+        for name in names:
+            if not (path := folder / f"{name}.pt").exists():
+                held = ", ".join(sorted(one.name for one in folder.iterdir())[:20])
+                raise InputError(f"resume_from_checkpoint has no {path.name}. It holds: {held}. {advice}")
+            try:
+                state = _read(path, trusted=False)
+            except Exception as error:
+                raise InputError(
+                    f"{path.name} of resume_from_checkpoint is not a state_dict that torch.load reads with "
+                    f"weights_only=True. {advice}"
+                ) from error
+            self._load(folder, name, state, advice)
+
+    def _share_out(self) -> dict[str, list[int]]:
+        """Who uploads the state of each optimizer's parameters. Rank 0 has the weights to upload already."""
+        if self._size == 1:
+            return {}
+        loads = [0] * self._size
+        loads[0] = sum(one.numel() for module in self.modules.values() for one in module.parameters())
+        owners: dict[str, list[int]] = {name: [] for name in self._optimizers}
+        for name, optimizer in self._optimizers.items():
+            for parameter in _parameters(optimizer):
+                owners[name].append(owner := loads.index(min(loads)))
+                loads[owner] += 2 * parameter.numel()  # as Adam keeps
+        return owners
+
+    def _split(self, name: str, state: Any, owners: list[int] | None, files: dict[str, Any]) -> Any:
+        """The state less what goes in pieces. This rank's pieces are added to the files."""
+        pieces: Pieces = {}
+
+        def split(where: Where, tensor: torch.Tensor) -> torch.Tensor:
+            if is_sharded(tensor):
+                pieces.update(shard_of(where, tensor))
+            elif owners and _is_of_a_parameter(where) and tensor.dim() and owners[where[1]]:
+                if owners[where[1]] == self._rank:
+                    pieces[name_of(where)] = [0] * tensor.dim(), tensor
+            else:
+                return tensor
+            return stand_in(tensor)
+
+        rest = map_tensors(split, state)
+        if pieces:
+            files[f"{name}.part-{self._rank}.pt"] = pieces
+        return rest
+
+    def _load(self, folder: Path, name: str, state: Any, advice: str) -> None:
+        one, puzzle = self._all[name], _puzzle(folder, name)
+        now = tensors_of(_state_of(one))
+        parameters = _parameters(one) if name in self._optimizers else []
+
+        def restore(where: Where, saved: torch.Tensor) -> torch.Tensor:
+            like = parameters[where[1]] if parameters and _is_of_a_parameter(where) else now.get(where)
+            tensor = puzzle.restore(where, saved, like)
+            if name in self.modules:
+                return tensor
+            # Others keep the tensors they are given, which must not stay tied to the file.
+            return tensor.to(now[where].device if where in now else tensor.device, copy=True)
+
+        try:
+            state = map_tensors(restore, state)
+            if name in self.modules:
+                modules.load_weights(one, state)
+            else:
+                one.load_state_dict(state)
+        except (RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
+            if isinstance(error, (InputError, torch.OutOfMemoryError)) or "CUDA" in str(error):
+                raise
+            raise InputError(
+                f"The checkpoint's {name!r} does not fit this {type(one).__name__}. {advice}\n{error}"
+            ) from error
+
+
+def _state_of(one: Any) -> Any:
+    return modules.weights_of(one) if isinstance(one, nn.Module) else one.state_dict()
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _is_of_a_parameter(where: Where) -> bool:
+    return len(where) > 2 and where[0] == "state" and isinstance(where[1], int)
+
+
+def _read(path: Path, trusted: bool) -> Any:
+    """A run's own checkpoints may hold any object. One from elsewhere may not run code."""
+    return torch.load(path, map_location="cpu", mmap=True, weights_only=not trusted)
+
+
+def _puzzle(folder: Path, name: str) -> Puzzle:
+    return Puzzle(_read(path, trusted=False) for path in sorted(folder.glob(f"{name}.part-*.pt")))
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [path.stem for path in folder.glob("*.pt") if "." not in path.stem]
+
+
+def _check(objects: Any) -> None:
+    if not isinstance(objects, Mapping):
+        raise InputError(f"Loop takes a dict such as {{'model': model}}, not a {type(objects).__name__}.")
+    for name, one in objects.items():
+        if not isinstance(name, str) or not re.fullmatch(r"[\w-]{1,100}", name, re.ASCII):
+            raise InputError(f"{name!r} will name a file. Use letters, digits, _ and -.")
+        if not all(callable(getattr(one, method, None)) for method in ("state_dict", "load_state_dict")):
+            raise InputError(
+                f"{name!r} is a {type(one).__name__}. Loop saves objects with state_dict() and load_state_dict()."
+            )
+        kinds = {type(part).__name__ for part in (one.modules() if isinstance(one, nn.Module) else [one])}
+        if refused := kinds & {"FullyShardedDataParallel", "ZeroRedundancyOptimizer"}:
+            raise InputError(
+                f"{name!r} uses {refused.pop()}, which hides its shards. Use torch.distributed.fsdp.fully_shard."
+            )

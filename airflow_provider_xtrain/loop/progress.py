@@ -1,0 +1,44 @@
+"""How far a training is: the `loop.json` of a checkpoint."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..run.errors import InputError
+from ..run.values import Json, build, encode, plain_metrics, revive
+from .data import Cursor
+
+FILE = "loop.json"
+FORMAT = 1
+
+
+@dataclass
+class Progress:
+    seed: int
+    workers: int
+    step: int = 0
+    epoch: int = 0
+    """The one under way, which is also how many have ended."""
+
+    cursor: Cursor = field(default_factory=Cursor)
+    ended_early: bool = False
+    metrics: Json = field(default_factory=dict)
+    """The latest value of everything logged."""
+
+    def encode(self) -> bytes:
+        return encode({"format": FORMAT, **vars(self), "metrics": plain_metrics(self.metrics)})
+
+    @classmethod
+    def read(cls, folder: Path) -> Progress:
+        try:
+            fields = json.loads((folder / FILE).read_bytes())
+        except (FileNotFoundError, ValueError):
+            raise InputError(
+                f"The checkpoint to resume from has no readable {FILE}, so Loop did not write it. Start a new run. "
+                "To keep the weights, give it this checkpoint as resume_from_checkpoint."
+            ) from None
+        if fields["format"] > FORMAT:
+            raise InputError("The checkpoint was written by a newer Loop. Upgrade airflow-provider-xtrain.")
+        return build(cls, {**fields, "cursor": build(Cursor, fields["cursor"]), "metrics": revive(fields["metrics"])})

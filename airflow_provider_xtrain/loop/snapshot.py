@@ -1,0 +1,139 @@
+"""`torch.save` at the cost of one copy in memory.
+
+torch lays the file out with gaps where the tensors' bytes belong. The tensors are copied into buffers that the next
+snapshot uses again, and whoever reads the file is handed the layout and the buffers in turn.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import IO, Any
+
+import torch
+
+from ..run.store import Source
+
+
+class Snapshot:
+    """One file's content. It stays as it is until the next `take`."""
+
+    def __init__(self) -> None:
+        self._buffers: list[_Buffer] = []
+
+    def take(self, state: Any) -> tuple[Source, int]:
+        spare: dict[object, list[_Buffer]] = defaultdict(list)
+        for buffer in reversed(self._buffers):
+            spare[buffer.form].append(buffer)
+        copied: dict[object, tuple[torch.Tensor, _Buffer]] = {}  # holds each source, so its address is not reused
+
+        class Pickler(pickle.Pickler):
+            def reducer_override(self, value: Any) -> Any:
+                if type(value) is not torch.Tensor or not _is_plain(value):
+                    return NotImplemented
+                form = _form(value)
+                same = value.data_ptr(), value.is_conj(), value.is_neg(), form  # tied weights are stored once
+                if same not in copied:
+                    copied[same] = value, spare[form].pop() if spare[form] else _Buffer(value)
+                return copied[same][1].recipe
+
+        layout = _Layout()
+        pickling: Any = SimpleNamespace(__name__="pickle", Pickler=Pickler)
+        with torch.serialization.skip_data():
+            torch.save(state, layout, pickle_module=pickling)  # type: ignore[arg-type]
+        self._buffers = [buffer for _, buffer in copied.values()]
+        if (blocks := layout.filled([buffer.bytes for buffer in self._buffers if buffer.bytes.nbytes])) is None:
+            # Quantized tensors and some subclasses hand torch their storage directly.
+            self._buffers, whole = [], io.BytesIO()
+            torch.save(state, whole)
+            return file_of([whole.getbuffer()])
+        _copy(list(copied.values()))
+        return file_of(blocks)
+
+
+def file_of(blocks: list[memoryview]) -> tuple[Source, int]:
+    def source() -> IO[bytes]:
+        return io.BufferedReader(_Blocks(blocks))
+
+    return source, sum(block.nbytes for block in blocks)
+
+
+class _Buffer:
+    def __init__(self, like: torch.Tensor) -> None:
+        self.form = _form(like)
+        with torch.inference_mode(False):
+            self.tensor = torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
+            self.bytes = (
+                torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.tensor.untyped_storage()).numpy().data
+            )
+        self.recipe = self.tensor.__reduce_ex__(2)
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
+
+
+@torch.no_grad()
+def _copy(pairs: list[tuple[torch.Tensor, _Buffer]]) -> None:
+    devices = {tensor.device for tensor, _ in pairs if tensor.is_cuda}
+    for device in devices:
+        torch.cuda.synchronize(device)  # another stream may still be writing
+    for tensor, buffer in pairs:
+        buffer.tensor.copy_(tensor, non_blocking=tensor.is_cuda)
+    for device in devices:
+        torch.cuda.synchronize(device)
+
+
+class _Layout:
+    """What torch writes, and the sizes of the gaps that it leaves."""
+
+    def __init__(self) -> None:
+        self._parts: list[bytearray | int] = []
+
+    def write(self, data: bytes) -> int:
+        if self._parts and isinstance(self._parts[-1], bytearray):
+            self._parts[-1] += data
+        else:
+            self._parts.append(bytearray(data))
+        return len(data)
+
+    def seek(self, distance: int, whence: int) -> None:
+        assert whence == os.SEEK_CUR
+        if distance:
+            self._parts.append(distance)
+
+    def flush(self) -> None:
+        """torch.save calls it."""
+
+    def filled(self, contents: list[memoryview]) -> list[memoryview] | None:
+        """None if the contents do not fit the gaps."""
+        if [part for part in self._parts if isinstance(part, int)] != [content.nbytes for content in contents]:
+            return None
+        rest = iter(contents)
+        return [next(rest) if isinstance(part, int) else memoryview(part) for part in self._parts]
+
+
+class _Blocks(io.RawIOBase):
+    def __init__(self, blocks: Iterable[memoryview]) -> None:
+        self._blocks = deque(block for block in blocks if block.nbytes)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        if not self._blocks:
+            return 0
+        block = self._blocks.popleft()
+        count = min(len(target), len(block))
+        target[:count] = block[:count]
+        if count < len(block):
+            self._blocks.appendleft(block[count:])
+        return count

@@ -1,0 +1,35 @@
+"""Nested dicts, lists and tuples, as states and batches are."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+
+Where = tuple[Any, ...]
+"""The keys and indices that lead to a leaf."""
+
+
+def map_leaves(change: Callable[[Where, Any], Any], tree: Any, where: Where = ()) -> Any:
+    """A copy of the containers, with their types and attributes: a module's state keeps versions in one."""
+    if isinstance(tree, MutableMapping):
+        changed = copy.copy(tree)
+        for key, value in tree.items():
+            changed[key] = map_leaves(change, value, (*where, key))
+        return changed
+    if type(tree) in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
+        items = [map_leaves(change, value, (*where, index)) for index, value in enumerate(tree)]
+        return getattr(tree, "_make", type(tree))(items)
+    return change(where, tree)
+
+
+def map_tensors(change: Callable[[Where, torch.Tensor], Any], tree: Any) -> Any:
+    return map_leaves(lambda where, leaf: change(where, leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+
+def tensors_of(tree: Any) -> dict[Where, torch.Tensor]:
+    found: dict[Where, torch.Tensor] = {}
+    map_tensors(found.setdefault, tree)
+    return found
