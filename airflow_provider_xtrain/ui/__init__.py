@@ -1,0 +1,1 @@
+"""The Training tab: an Airflow plugin, one endpoint and a page."""

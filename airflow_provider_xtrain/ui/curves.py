@@ -1,0 +1,172 @@
+"""A run's metric history, folded line by line into what the page draws."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from ..run.state import NO_TRIAL
+from ..run.values import Json, flatten
+from .series import Series
+
+MOST_METRICS = 32
+MOST_TRIALS = 1000
+MOST_POINTS = 2000
+MOST_TRIAL_POINTS = 120
+_MOST_LOST = 10
+_MOST_RESUMES = 500
+_COUNTERS = ("step", "global_step", "epoch")
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    row: int
+    step: int
+    time: float
+    attempt: int
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Workers started again."""
+
+    time: float
+    attempt: int
+    saved: Moment
+    """What they went on from."""
+
+    reached: Moment
+    """How far those before them had come."""
+
+
+class Track:
+    """The history of a training, or of one trial."""
+
+    def __init__(self, is_trial: bool) -> None:
+        self._most_points = MOST_TRIAL_POINTS if is_trial else MOST_POINTS
+        self._most_saved = 20 if is_trial else 5000
+        self.series: dict[str, Series] = {}
+        self.lost: deque[dict[str, Series]] = deque(maxlen=0 if is_trial else _MOST_LOST)
+        """Stretches that no checkpoint had saved, and that were trained again."""
+        self.saved: dict[str, Moment] = {}
+        self.resumes: deque[Resume] = deque(maxlen=0 if is_trial else _MOST_RESUMES)
+        self.steps_rise = True
+        self.counts_steps = False
+        """Whether `step` is the training's own count of steps, and not one of epochs or reports."""
+        self.counts_epochs = False
+        self.paces: dict[str, Pace] = {"step": Pace(), "epoch": Pace()}
+        self.rows = 0
+        self._last: Json | None = None
+        self._began = 0.0
+
+    @property
+    def last(self) -> Moment | None:
+        line = self._last
+        return Moment(self.rows, line["step"], line["time"], line["attempt"]) if line else None
+
+    def add(self, line: Json, numbers: dict[str, float]) -> None:
+        step = line["step"]
+        if self._last and step < self._last["step"]:
+            self.steps_rise = False
+        self.rows += 1
+        self._last = line
+        for name, value in numbers.items():
+            if (series := self.series.get(name)) is None:
+                series = self.series[name] = Series(self._most_points)
+            series.add(self.rows, step, value)
+        if path := line["checkpoint"]:
+            self.saved[path] = Moment(self.rows, step, line["time"], line["attempt"])
+            if len(self.saved) > self._most_saved:
+                del self.saved[next(iter(self.saved))]
+        self._count(line)
+
+    def resume(self, line: Json) -> None:
+        """The same rule as `history.surviving`."""
+        reached, path = self.last, line["resumed"]
+        if reached:
+            saved = Moment(0, 0, self._began, reached.attempt) if path is None else self.saved.get(path, reached)
+            self.resumes.append(Resume(line["time"], line["attempt"], saved, reached))
+            if lost := {name: part for name, one in self.series.items() if (part := one.cut(saved.row))}:
+                self.lost.append(lost)
+            self.saved = {name: one for name, one in self.saved.items() if one.row <= saved.row}
+            if path in self.saved:  # to go back here again loses only what is trained from now on
+                self.saved[path] = Moment(saved.row, saved.step, line["time"], line["attempt"])
+            self.rows = saved.row
+            self._last = {**line, "step": saved.step}
+        self._began = line["time"]
+        for pace in self.paces.values():
+            pace.first = None
+
+    def _count(self, line: Json) -> None:
+        metrics, is_report = line["metrics"], line["index"] is not None
+        epoch = metrics.get("epoch")
+        if not is_report or "step" in metrics or "global_step" in metrics:
+            self.counts_steps = True
+            self.paces["step"].note(line["time"], line["step"], False)
+        if type(epoch) in (int, float):
+            self.counts_epochs = True
+            self.paces["epoch"].note(line["time"], epoch, is_report and not self.counts_steps)
+
+
+class Pace:
+    """How far a counter has come, and how fast since the workers last started."""
+
+    def __init__(self) -> None:
+        self.first: tuple[float, float] | None = None
+        self.last: tuple[float, float] | None = None
+        self._offset = 0
+
+    def note(self, time: float, count: float, ends_a_unit: bool) -> None:
+        if self.last is None and count == 0 and ends_a_unit:
+            self._offset = 1  # the report of epoch 0 says that one epoch is done
+        count += self._offset
+        if self.first is None or self.last is None or count != self.last[1]:
+            self.last = time, count
+            self.first = self.first or self.last
+
+    def per_second(self) -> float | None:
+        if self.first and self.last and self.last[0] > self.first[0] and self.last[1] > self.first[1]:
+            return (self.last[1] - self.first[1]) / (self.last[0] - self.first[0])
+        return None
+
+
+class Curves:
+    def __init__(self, first_metric: str | None = None) -> None:
+        self.tracks: dict[str, Track] = {}
+        self.names: dict[str, None] = {first_metric: None} if first_metric else {}
+        """The metrics that have curves, in the order they came."""
+        self.left_out = False
+        """Whether there were more metrics or trials than are kept."""
+
+    def add(self, line: Json) -> None:
+        if (track := self.tracks.get(line["trial"])) is None:
+            if len(self.tracks) >= MOST_TRIALS:
+                self.left_out = True
+                return
+            track = self.tracks[line["trial"]] = Track(line["trial"] != NO_TRIAL)
+        if "resumed" in line:
+            track.resume(line)
+        else:
+            track.add(line, self._numbers(line["metrics"]))
+
+    def _numbers(self, metrics: Json) -> dict[str, float]:
+        numbers = {}
+        for name, value in metrics.items():
+            if type(value) is dict and value:
+                numbers.update(self._numbers(flatten({name: value})))
+            elif name not in _COUNTERS and (number := value if type(value) is float else _number(value)) is not None:
+                if name in self.names or len(self.names) < MOST_METRICS:
+                    self.names[name] = None
+                    numbers[name] = number
+                else:
+                    self.left_out = True
+        return numbers
+
+
+def _number(value: Any) -> float | None:
+    if type(value) is int:
+        return float(value) if value.bit_length() < 1024 else math.inf
+    return float(value) if value in _NOT_FINITE else None

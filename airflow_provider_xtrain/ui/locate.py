@@ -1,0 +1,74 @@
+"""From a task instance to its run. Anyone who may write an XCom can forge the pointer, so it is checked."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from .. import hooks
+from ..run.errors import InputError, XTrainError
+from ..run.folder import Run
+from ..run.location import clean_uri, task_uri
+from ..run.store import Access
+
+PATIENCE = 0.0
+"""The page asks again in a moment, and a request that waits holds one of the API server's threads."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int = -1
+
+
+@dataclass(frozen=True)
+class Task:
+    identity: Identity
+    state: str | None
+    pointer: Any
+    """The XCom `xtrain_run`, which each new try and each clear deletes."""
+
+
+@dataclass(frozen=True)
+class Place:
+    run_uri: str
+    aws_conn_id: str | None = None
+
+    def open(self) -> Run:
+        return Run(self.run_uri, _access(self.aws_conn_id))
+
+
+def pointed_at(task: Task) -> Place | None:
+    """The place that the task published, if it is a generation in this task instance's own folder."""
+    if not isinstance(task.pointer, dict):
+        return None
+    uri, conn_id = task.pointer.get("run_uri"), task.pointer.get("aws_conn_id")
+    own = re.escape(task_uri("", **vars(task.identity)))
+    if not isinstance(uri, str) or not re.fullmatch(rf"[^\0]+{own}/gen-[0-9]+", uri) or ".." in uri.split("/"):
+        return None
+    if not isinstance(conn_id, str | None) or clean_uri(uri, "The run's URI") != uri:
+        return None
+    if not uri.startswith(("/", "s3://")) and not uri.startswith(f"{_default_storage()}/"):
+        # An fsspec URL can name any host and any protocol, which an XCom must not choose for the API server.
+        raise InputError(
+            "This tab reads S3, folders, and whatever `storage` in the [xtrain] section of Airflow's configuration "
+            "names. This run is elsewhere: set that option to its storage, or use `xtrain show`."
+        )
+    return Place(uri, conn_id)
+
+
+def in_default_storage(identity: Identity) -> Place | None:
+    """A guess for a task without a pointer. Most such tasks are no trainings, so a failure here is not news."""
+    with suppress(XTrainError):
+        return Place(Run.newest(task_uri(_default_storage(), **vars(identity)), _access(None)).uri)
+    return None
+
+
+def _default_storage() -> str:
+    return hooks.choose_storage(None, embedded=True)
+
+
+def _access(aws_conn_id: str | None) -> Access:
+    return hooks.access(aws_conn_id, PATIENCE)

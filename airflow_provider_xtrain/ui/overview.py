@@ -1,0 +1,190 @@
+"""All that the page shows of a run, as JSON of a bounded size."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ..run.retention import ranked, score
+from ..run.spec import Spec
+from ..run.state import NO_TRIAL, Attempt, Checkpoint, State
+from ..run.values import Json, flatten, plain
+from .curves import MOST_METRICS, MOST_TRIALS, Curves, Resume, Track
+from .follower import Follower
+from .progress import progress
+from .series import Series
+
+SILENT_AFTER = 60.0
+MOST_CHECKPOINTS = 100
+MOST_ATTEMPTS = 50
+MOST_DRAWN_TRIALS = 40
+DRAWN_TRIALS = 8
+_LONGEST_TEXT = 200
+
+
+def overview(follower: Follower, wanted_trials: Sequence[str] | None = None) -> Json:
+    state, curves, now = follower.run.journal.state, follower.curves, time.time()
+    spec = state.spec
+    assert spec is not None
+    trials = _trials(state, spec, curves) if spec.sweep else None
+    drawn = [NO_TRIAL]
+    if trials is not None:
+        wanted = [one["id"] for one in trials[:DRAWN_TRIALS]] if wanted_trials is None else wanted_trials
+        drawn = [name for name in dict.fromkeys(wanted) if name in state.trials][:MOST_DRAWN_TRIALS]
+    tracks = {name: curves.tracks[name] for name in drawn if name in curves.tracks}
+    training = curves.tracks.get(NO_TRIAL)
+    resumes = list(training.resumes) if training else []
+    return {
+        "uri": follower.run.uri,
+        "now": now,
+        "status": _status(follower, now),
+        "loading": not follower.caught_up,
+        "left_out": curves.left_out,
+        "damaged_chunks": follower.damaged_chunks,
+        "entrypoint": spec.entrypoint,
+        "workers": spec.num_workers,
+        "use_gpu": spec.use_gpu,
+        "metric": spec.metric,
+        "metric_mode": spec.metric_mode,
+        "step": last.step if training and (last := training.last) else None,
+        "progress": progress(state, curves, now) if follower.caught_up else None,
+        "attempts": [_attempt(one, resumes) for one in state.attempts[-MOST_ATTEMPTS:]],
+        "checkpoints": _checkpoints(follower, spec),
+        "checkpoint_count": len(state.kept()),
+        "trials": trials,
+        "trial_count": len(state.trials),
+        "drawn": drawn,
+        **_charts(state, curves, tracks),
+    }
+
+
+def _status(follower: Follower, now: float) -> str:
+    attempt = follower.run.journal.state.attempts[-1]
+    if attempt.ending:
+        return attempt.ending.cause if attempt.ending.cause in ("finished", "stopped") else "failed"
+    if not follower.heartbeat:
+        return "starting"
+    return "silent" if now - follower.heartbeat["time"] > SILENT_AFTER else "running"
+
+
+def _attempt(attempt: Attempt, resumes: list[Resume]) -> Json:
+    setbacks = [one for one in resumes if one.reached.attempt == attempt.number]
+    restarts, later = [], [*(one["time"] for one in attempt.restarts[1:]), math.inf]
+    for restart, until in list(zip(attempt.restarts, later, strict=False))[-MOST_ATTEMPTS:]:
+        own = (one for one in setbacks if one.attempt == attempt.number and restart["time"] - 1e-3 <= one.time < until)
+        restarts.append({**restart, "cost": _cost(next(own, None))})
+    return {
+        "number": attempt.number,
+        "try_number": attempt.try_number,
+        "started": attempt.started,
+        "ended": attempt.ended,
+        "ending": attempt.ending and vars(attempt.ending),
+        "cost": _cost(next((one for one in setbacks if one.attempt > attempt.number), None)),
+        "restarts": restarts,
+    }
+
+
+def _cost(resume: Resume | None) -> Json | None:
+    """Known once workers have started again: the work that no checkpoint had saved, and the pause after it."""
+    if resume is None:
+        return None
+    return {
+        "resumed_from": resume.saved.step if resume.saved.row else None,
+        "lost_steps": max(resume.reached.step - resume.saved.step, 0),
+        "lost_seconds": max(resume.reached.time - resume.saved.time, 0),
+        "idle_seconds": max(resume.time - resume.reached.time, 0),
+    }
+
+
+def _checkpoints(follower: Follower, spec: Spec) -> list[Json]:
+    """The best, and then a training's from the newest on, or a sweep's by merit."""
+    state = follower.run.journal.state
+    kept = state.kept()
+    by_merit = ranked(kept, spec)
+    best = by_merit[0].path if by_merit else None
+    order = {one.path: one for one in [*(by_merit if spec.sweep else []), *reversed(kept)]}
+    shown = [one for place, one in enumerate(order.values()) if place < MOST_CHECKPOINTS or one.path == best]
+
+    def tags(one: Checkpoint) -> list[str]:
+        holds = {
+            "best": one.path == best,
+            "latest": not spec.sweep and one is kept[-1],
+            "pinned": one.path in state.pins,
+        }
+        return [tag for tag in holds if holds[tag]]
+
+    return [
+        {
+            "uri": follower.run.uri_of(one.path),
+            "trial": one.trial,
+            "step": one.step,
+            "value": _short(flatten(one.metrics).get(spec.metric or "")),
+            "bytes": sum(file["size"] for file in one.files.values()),
+            "tags": tags(one),
+        }
+        for one in shown
+    ]
+
+
+def _trials(state: State, spec: Spec, curves: Curves) -> list[Json]:
+    """Best first. The journal has a trial's metrics once it has ended, and until then the history has them."""
+    rows = []
+    for trial in state.trials.values():
+        metrics, iterations = flatten(trial.metrics), trial.iterations
+        if (track := curves.tracks.get(trial.id)) and (trial.status == "running" or not metrics):
+            metrics |= {name: plain(one.values[-1]) for name, one in track.series.items() if one.values}
+            iterations = max(iterations, track.rows)
+        rows.append(
+            {
+                "id": trial.id,
+                "status": trial.status,
+                "iterations": iterations,
+                "error": trial.error and trial.error[:2000],
+                "params": {name: _short(one) for name, one in list(flatten(trial.params, ".").items())[:MOST_METRICS]},
+                "metrics": {name: _short(metrics[name]) for name in curves.names if name in metrics},
+            }
+        )
+
+    def merit(row: Json) -> tuple[bool, float]:
+        value = score(row["metrics"], spec)
+        return row["status"] != "errored", -math.inf if value is None else value
+
+    return sorted(rows, key=merit, reverse=True)[:MOST_TRIALS]
+
+
+def _charts(state: State, curves: Curves, tracks: dict[str, Track]) -> Json:
+    by_step = all(track.steps_rise for track in tracks.values())
+    by_epoch = by_step and any(track.counts_epochs and not track.counts_steps for track in tracks.values())
+
+    def line(series: Series) -> Json:
+        values = [value if math.isfinite(value) else None for value in series.values]
+        return {"x": list(map(int, series.steps if by_step else series.rows)), "y": values}
+
+    def chart(name: str) -> Json:
+        found = {trial: series for trial, track in tracks.items() if (series := track.series.get(name))}
+        return {
+            "name": name,
+            "lines": [{"trial": trial, **line(series)} for trial, series in found.items()],
+            "lost": [line(lost[name]) for track in tracks.values() for lost in track.lost if name in lost],
+            "last": plain(found[NO_TRIAL].values[-1]) if NO_TRIAL in found and found[NO_TRIAL].values else None,
+        }
+
+    marks = []
+    if track := tracks.get(NO_TRIAL):
+        for one in track.resumes:
+            label = "restart" if one.attempt == one.reached.attempt else f"attempt {one.attempt}"
+            marks.append({"kind": "resume", "x": one.saved.step if by_step else one.saved.row, "label": label})
+        for kept in state.kept(NO_TRIAL)[-MOST_CHECKPOINTS:]:
+            if by_step or kept.path in track.saved:
+                marks.append({"kind": "checkpoint", "x": kept.step if by_step else track.saved[kept.path].row})
+    return {
+        "axis": "epoch" if by_epoch else "step" if by_step else "report",
+        "charts": [one for one in map(chart, curves.names) if one["lines"]],
+        "marks": marks,
+    }
+
+
+def _short(value: Any) -> Any:
+    """A value for a table's cell."""
+    value = plain(value)
+    return value if value is None or isinstance(value, int | float) else str(value)[:_LONGEST_TEXT]

@@ -1,0 +1,190 @@
+"""The page and its endpoint, without the rest of Airflow. test_logins.py has them inside it."""
+
+import socket
+import threading
+from urllib.parse import urlencode
+
+import pytest
+import uvicorn
+from playwright.sync_api import expect
+
+from airflow_provider_xtrain.run.ending import Ending
+from airflow_provider_xtrain.run.location import task_uri
+from airflow_provider_xtrain.run.spec import Spec, Sweep
+from airflow_provider_xtrain.ui.app import PERMISSIONS, app
+from airflow_provider_xtrain.ui.database import read_task
+from airflow_provider_xtrain.ui.locate import Identity, Task
+from tests.browser import stories
+from tests.support.browser import chart, screenshot
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture(scope="module")
+def address():
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        wait_for(lambda: server.started)
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server.should_exit = True
+        thread.join()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return task_uri(str(tmp_path), "models", "nightly", "train")
+
+
+@pytest.fixture
+def show(address, page, tmp_path):
+    """Opens the page on a story's run. The test fails if the page throws."""
+    errors = []
+    page.on("pageerror", lambda error: errors.append(error.stack))
+
+    def show(story, state="running"):
+        identity = Identity("models", "nightly", "train" if story else "other")
+        task = Task(identity, state, story and {"run_uri": story.run.uri, "aws_conn_id": None})
+        app.dependency_overrides = {read_task: lambda: task, **dict.fromkeys(PERMISSIONS, lambda: None)}
+        page.goto(f"{address}/?{urlencode({**vars(identity), 'map_index': '{MAP_INDEX}'})}")
+
+    yield show
+    app.dependency_overrides = {}
+    assert errors == []
+
+
+def in_both_themes(page, name):
+    page.set_viewport_size({"width": 1100, "height": 600})
+    for theme, ink in (("light", "rgb(24, 33, 47)"), ("dark", "rgb(232, 237, 245)")):
+        page.emulate_media(color_scheme=theme)
+        expect(page.locator("body")).to_have_css("color", ink)
+        screenshot(page, f"{name}-{theme}", full_page=True)
+
+
+def column(page, place):
+    return page.locator(f"#trials tbody td:nth-child({place})").all_inner_texts()
+
+
+def test_a_training_shows_its_progress_and_what_each_interruption_cost(page, show, folder):
+    show(stories.training(folder))
+    expect(page.locator("#summary")).to_contain_text("8,150 of 12,000About 58 min left")
+    expect(page.locator("tr.restart .cost > *")).to_have_text(
+        ["11 min 26 s", "Resumed from step 2,000", "640 steps trained again"]
+    )
+    expect(page.locator("tr.attempt").first).to_contain_text("780 steps trained again")
+    expect(page.locator("#key")).to_contain_text("Lost, trained again")
+    in_both_themes(page, "training")
+
+
+def test_a_failure_shows_the_error_and_where_a_retry_resumes(page, show, folder):
+    show(stories.failure(folder), "failed")
+    expect(page.locator("#failure")).to_contain_text("Attempt 1 failed: user error on rank 3 after step 4,370")
+    expect(page.locator("#failure")).to_contain_text("resumes from step 4,000")
+    expect(page.locator("figure", has_text="NaN")).to_have_count(1)
+    page.locator("#failure summary").click()
+    expect(page.locator("#failure pre")).to_be_visible()
+    in_both_themes(page, "failure")
+
+
+def test_a_sweeps_trials_sort_by_any_column(page, show, folder):
+    show(stories.sweep(folder))
+    expect(page.locator("#summary")).to_contain_text("10 of 16")
+    accuracies = [float(text) for text in column(page, 4)[:-1]]
+    assert accuracies == sorted(accuracies, reverse=True)
+    in_both_themes(page, "sweep")
+    for descending in (False, True):
+        page.get_by_role("button", name="width").click()
+        widths = [int(text) for text in column(page, 6)]
+        assert widths == sorted(widths, reverse=descending)
+        assert set(widths) == {64, 128, 256}
+
+
+def test_only_ticked_trials_are_drawn(page, show, folder):
+    show(stories.sweep(folder))
+    expect(page.locator("#trials input:checked")).to_have_count(8)
+    for name in [box.get_attribute("aria-label") for box in page.locator("#trials input:checked").all()]:
+        page.get_by_label(name).uncheck()
+    expect(page.locator("#key")).to_contain_text("No trial is ticked")
+    page.get_by_label("Draw 7c1e4_00004").check()
+    expect(chart(page, "loss")).to_have_attribute("aria-label", "loss up to epoch 3")
+
+
+def test_the_curve_grows_without_a_reload_and_keeps_its_zoom(page, show, folder):
+    story = stories.training(folder)
+    show(story)
+    box = chart(page, "loss").locator(".u-over").bounding_box()
+    middle = box["y"] + 50
+
+    def step_at_right_edge():
+        page.mouse.move(box["x"] + box["width"] - 2, middle, steps=2)
+        return int(page.locator("figure:has(h3:text-is('loss')) .readout span").inner_text()[5:].replace(",", ""))
+
+    page.mouse.move(box["x"] + 10, middle)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] / 2, middle, steps=4)
+    page.mouse.up()
+    story.report(9000, {"step": 9000, "loss": 2.0})
+    story.flush()
+    expect(chart(page, "loss")).to_have_attribute("aria-label", "loss up to step 9000")
+    assert 3500 < step_at_right_edge() < 4500
+    page.mouse.dblclick(box["x"] + 100, middle)
+    assert step_at_right_edge() == 9000
+
+
+def test_a_checkpoints_uri_is_copied_whole(page, show, folder):
+    story = stories.failure(folder)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    show(story)
+    page.locator("#checkpoints .copy").first.click()
+    expect(page.locator("#checkpoints .copy").first).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == story.run.uri_of(story.run.journal.state.kept()[-1].path)
+
+
+def test_what_users_wrote_stays_text(page, show, folder):
+    markup = "<i id=made>x</i>"
+    story = stories.Story(folder, Spec(markup, metric=markup, sweep=Sweep()))
+    story.claim()
+    story.append("trial", trial=markup, status="errored", params={markup: markup}, error=markup)
+    story.report(1, {markup: 1.0}, trial=markup, save=True)
+    story.append("restart", trial=markup, cause="crashed", message=markup)
+    story.end(Ending("user_error", markup, markup))
+    show(story)
+    for section in ("summary", "failure", "charts", "trials", "attempts", "checkpoints"):
+        expect(page.locator(f"#{section}")).to_contain_text(markup)
+    expect(page.locator("#made")).to_have_count(0)
+
+
+def test_a_logarithmic_scale_bears_values_that_it_cannot_show(page, show, folder):
+    story = stories.Story(folder, Spec("train:main"))
+    story.claim()
+    for step, value in enumerate([1.0, 0.0, -1.0, float("inf"), 1e-9], start=1):
+        story.report(step, {"some": value, "none": float("nan"), "negative": -1})
+    story.flush()
+    show(story)
+    expect(page.locator("figure")).to_have_count(3)
+    for button in page.get_by_role("button", name="log", exact=True).all():
+        button.click()
+        expect(button).to_have_attribute("aria-pressed", "true")
+    expect(page.locator("figure canvas")).to_have_count(3)
+
+
+def test_a_job_that_has_not_reported_says_so(page, show, folder):
+    story = stories.Story(folder, Spec("train:main"))
+    story.claim()
+    show(story)
+    expect(page.locator("#key")).to_contain_text("No metrics have been reported")
+
+
+def test_another_kind_of_task_has_an_empty_state(page, show):
+    show(None, "success")
+    expect(page.locator("#empty")).to_contain_text("This task has no training")
+
+
+def test_the_last_data_stays_while_airflow_is_away(page, show, folder):
+    show(stories.training(folder))
+    expect(chart(page, "loss")).to_be_visible()
+    page.route("**/api/**", lambda route: route.abort())
+    expect(page.get_by_role("alert")).to_have_text("Airflow does not answer.")
+    expect(chart(page, "loss")).to_be_visible()
+    page.unroute("**/api/**")
+    expect(page.get_by_role("alert")).to_be_hidden()

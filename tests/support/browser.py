@@ -1,0 +1,98 @@
+"""Chromium, and a user's moves in Airflow's UI."""
+
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+from playwright.sync_api import expect, sync_playwright
+
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+PATIENCE_MS = 60_000
+
+
+@contextmanager
+def chromium():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    assert path, "The browser tests need `chromium` on PATH."
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=QUIET)
+        yield browser
+        browser.close()
+
+
+def new_page(browser, width=1500, height=1000, **options):
+    """A page with cookies of its own."""
+    page = browser.new_page(viewport={"width": width, "height": height}, locale="en-US", timezone_id="UTC", **options)
+    page.set_default_timeout(PATIENCE_MS)
+    return page
+
+
+def screenshot(page, name, **options):
+    """Saved only if XTRAIN_SCREENSHOTS names a folder."""
+    if folder := os.environ.get("XTRAIN_SCREENSHOTS"):
+        page.mouse.move(0, 0)
+        page.screenshot(path=Path(folder, f"{name}.png"), animations="disabled", **options)
+
+
+def task_page(airflow, dag_id, run_id, task_id, map_index=None):
+    mapped = "" if map_index is None else f"/mapped/{map_index}"
+    return f"{airflow.url}/dags/{dag_id}/runs/{quote(run_id, safe='')}/tasks/{task_id}{mapped}"
+
+
+def log_in(page, airflow, name, password):
+    page.goto(airflow.url)
+    page.locator("input[name=username]").fill(name)
+    page.locator("input[name=password]").fill(password)
+    page.get_by_role("button", name="Sign in").click()
+    expect(page.get_by_role("link", name="Dags").first).to_be_visible()
+
+
+def trigger_from_form(page, airflow, dag_id, fields):
+    """Fill in Airflow's trigger form, where `fields` has values by their titles. Returns the new run's id."""
+    page.goto(f"{airflow.url}/dags/{dag_id}")
+    page.get_by_role("button", name="Trigger").first.click()
+    dialog = page.get_by_role("dialog")
+    for title, value in fields.items():
+        field = dialog.get_by_role("group").filter(has_text=title).last.locator("input")
+        field.fill(str(value))
+        field.blur()
+    with page.expect_response(lambda reply: reply.request.method == "POST" and reply.url.endswith("/dagRuns")) as sent:
+        dialog.get_by_role("button", name="Trigger").click()
+    assert sent.value.ok, sent.value.text()
+    return sent.value.json()["dag_run_id"]
+
+
+def clear_task(page):
+    """On a task instance's page."""
+    page.get_by_role("button", name="Clear Task Instance").click()
+    with page.expect_response(_is_real_clear) as sent:
+        page.get_by_role("dialog").get_by_role("button", name="Confirm").click()
+    assert sent.value.ok, sent.value.text()
+    expect(page.get_by_role("dialog")).to_have_count(0)
+
+
+def _is_real_clear(reply):
+    return reply.url.endswith("/clearTaskInstances") and not reply.request.post_data_json["dry_run"]
+
+
+def open_training_tab(page):
+    """On a task instance's page. Returns the tab's frame."""
+    page.get_by_role("link", name="Training", exact=True).click()
+    return page.frame_locator("iframe[title=Training]")
+
+
+def chart(tab, metric):
+    """Its label says how far it goes: `loss up to epoch 12`."""
+    return tab.locator(f"figure:has(h3:text-is('{metric}')) [role=img]")

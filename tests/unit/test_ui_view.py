@@ -1,0 +1,225 @@
+"""What the Training tab is told about a run."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from airflow_provider_xtrain.run.chunks import Chunks
+from airflow_provider_xtrain.run.ending import Ending
+from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.history import read_lines, surviving
+from airflow_provider_xtrain.run.location import task_uri
+from airflow_provider_xtrain.run.spec import Spec, Sweep
+from airflow_provider_xtrain.run.store.folder import FolderStore
+from airflow_provider_xtrain.ui.curves import MOST_METRICS, MOST_POINTS
+from airflow_provider_xtrain.ui.follower import Follower
+from airflow_provider_xtrain.ui.locate import Identity, Task
+from airflow_provider_xtrain.ui.series import Series
+from airflow_provider_xtrain.ui.viewer import Viewer
+from tests.browser.stories import Story
+from tests.support.runs import Job, new_run, report
+
+IDENTITY = Identity("models", "manual__2026-01-01T00:00:00+00:00", "train")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return task_uri(str(tmp_path), **vars(IDENTITY))
+
+
+def task_of(uri, identity=IDENTITY):
+    return Task(identity, "running", {"run_uri": uri, "aws_conn_id": None})
+
+
+def view(run, viewer=None, trials=None):
+    """As the page gets it."""
+    viewer = viewer or Viewer()
+    while (answer := viewer.view(task_of(run.uri), trials)["run"])["loading"]:
+        pass
+    return json.loads(json.dumps(answer, allow_nan=False))
+
+
+def started(folder, **spec):
+    story = Story(folder, Spec("train:main", **spec))
+    story.claim()
+    story.start_workers()
+    return story
+
+
+def told(story, rows):
+    for step, metrics in rows:
+        story.report(step, metrics)
+    story.flush()
+    return view(story.run)
+
+
+def test_steps_that_were_trained_again_are_apart_from_the_curve(folder):
+    def first(reporter):
+        report(reporter, {"step": 1, "loss": 9.0}, state=1)
+        reporter.report({"step": 2, "loss": 8.0})
+        reporter.report({"step": 3, "loss": 7.0})
+
+    run = new_run(folder)
+    Job(run).train(first)
+    Job(run).train(lambda reporter: report(reporter, {"step": 2, "loss": 6.0}, state=2))
+    shown = view(run)
+    [chart] = shown["charts"]
+    assert chart["lines"][0]["y"] == [row.metrics["loss"] for row in surviving(read_lines(run))[""]] == [9, 6]
+    assert chart["lost"] == [{"x": [1, 2, 3], "y": [9, 8, 7]}]
+    assert {"kind": "resume", "x": 1, "label": "attempt 2"} in shown["marks"]
+    assert [(one["step"], one["tags"]) for one in shown["checkpoints"]] == [(2, ["latest"]), (1, [])]
+
+
+def test_each_interruption_is_charged_only_its_own_time(folder):
+    story = started(folder)
+    story.report(1, {"loss": 1}, seconds=10, save=True)
+    story.report(2, {"loss": 1}, seconds=10)
+    story.append("restart", trial="", cause="crashed", message="crashed: a worker died")
+    story.start_workers(after=5)
+    story.report(2, {"loss": 1}, seconds=12)
+    story.end(Ending("lost", "gone"))
+    story.claim()
+    story.start_workers(after=100)
+    story.flush()
+    first, second = view(story.run)["attempts"]
+    same = {"resumed_from": 1, "lost_steps": 1}
+    assert first["restarts"][0]["cost"] == pytest.approx({**same, "lost_seconds": 10, "idle_seconds": 5})
+    assert first["cost"] == pytest.approx({**same, "lost_seconds": 12, "idle_seconds": 100})
+    assert second["cost"] is None
+
+
+@pytest.mark.parametrize(
+    ("config", "counter", "first", "expected"),
+    [
+        ({"epochs": 10}, "epoch", 1, {"unit": "epoch", "done": 4, "total": 10, "seconds_left": 6}),
+        ({"num_epochs": 10}, "epoch", 0, {"unit": "epoch", "done": 4, "total": 10, "seconds_left": 6}),
+        ({"max_steps": 100, "epochs": 3}, "step", 1, {"unit": "step", "done": 4, "total": 100, "seconds_left": 96}),
+        ({"max_steps": 100}, "epoch", 1, None),
+        ({"epochs": 10}, "batch", 1, None),
+        ({"epochs": True, "steps": -1}, "epoch", 1, None),
+    ],
+)
+def test_progress_is_known_only_where_a_total_meets_its_counter(folder, config, counter, first, expected):
+    shown = told(started(folder, config=config), [(count, {counter: count}) for count in range(first, first + 4)])
+    assert shown["progress"] == (expected and pytest.approx(expected))
+
+
+def test_only_numbers_get_curves_and_those_not_finite_are_gaps(folder):
+    metrics = {"val": {"loss": float("nan"), "none": {}}, "huge": 10**400, "name": "x", "flag": True, "list": [1]}
+    charts = told(started(folder), [(1, metrics)])["charts"]
+    assert [(one["name"], one["lines"][0]["y"], one["last"]) for one in charts] == [
+        ("val/loss", [None], "NaN"),
+        ("huge", [None], "Infinity"),
+    ]
+
+
+def test_steps_that_go_backwards_are_drawn_in_the_order_of_their_reports(folder):
+    shown = told(started(folder), [(step, {"step": step, "loss": 1}) for step in (5, 9, 5)])
+    assert (shown["axis"], shown["charts"][0]["lines"][0]["x"]) == ("report", [1, 2, 3])
+
+
+def test_the_ranking_metric_keeps_its_curve_among_too_many(folder):
+    shown = told(started(folder, metric="m99"), [(1, {f"m{number}": 1 for number in range(100)})])
+    assert (shown["charts"][0]["name"], len(shown["charts"]), shown["left_out"]) == ("m99", MOST_METRICS, True)
+
+
+def test_a_long_series_stays_small_and_keeps_its_ends_spikes_and_gaps():
+    series, odd = Series(MOST_POINTS), {777: 50.0, 54_321: -50.0, 99_999: float("inf")}
+    for row in range(1, 200_001):
+        series.add(row, row, odd.get(row, row % 7 / 7))
+    assert len(series.rows) <= MOST_POINTS
+    assert {1, 200_000, *odd} <= set(series.steps)
+    assert max(after - before for before, after in zip(series.steps, series.steps[1:], strict=False)) < 2000
+
+
+def test_a_refresh_reads_only_new_chunks(folder, monkeypatch):
+    story, viewer, read, keys = started(folder), Viewer(), FolderStore.read, []
+    for step in (1, 2, 3):
+        story.report(step, {"loss": step}, save=True)
+    view(story.run, viewer)
+    story.report(4, {"loss": 4}, save=True)
+    monkeypatch.setattr(FolderStore, "read", lambda self, key: keys.append(key) or read(self, key))
+    assert view(story.run, viewer)["charts"][0]["lines"][0]["y"] == [1, 2, 3, 4]
+    assert min(key for key in keys if "metrics" in key).endswith("000004.jsonl")
+
+
+def test_a_long_history_is_read_over_several_refreshes(folder):
+    story = started(folder)
+    for step in (1, 2):
+        story.report(step, {"loss": step}, save=True)
+    follower, seen = Follower(story.run), []
+    while not follower.caught_up:
+        follower.refresh(seconds=0)
+        seen.append(follower.curves.tracks[""].rows)
+    assert seen == [1, 2, 2]
+
+
+def test_a_damaged_chunk_is_counted_and_the_rest_is_drawn(folder):
+    story = started(folder)
+    Chunks(story.run.store, 1, "metrics").append(b'{"step": 1, "met')
+    shown = told(story, [(2, {"loss": 2})])
+    assert (shown["damaged_chunks"], shown["charts"][0]["lines"][0]["x"]) == (1, [2])
+
+
+def test_a_job_whose_heartbeat_is_old_is_silent(folder):
+    story = started(folder)
+    assert view(story.run)["status"] == "running"
+    story.run.store.write("attempts/1/heartbeat.json", json.dumps({"time": story.now - 120}).encode())
+    assert view(story.run)["status"] == "silent"
+
+
+def test_a_sweep_ranks_running_trials_too_and_draws_those_asked_for(folder):
+    story = started(folder, metric="loss", sweep=Sweep(num_samples=6))
+    for trial, loss, status in [("a", 3.0, "finished"), ("b", 1.0, "errored"), ("c", 2.0, "running")]:
+        story.report(1, {"loss": loss}, trial=trial)
+        metrics = {} if status == "running" else {"loss": loss}
+        story.append("trial", trial=trial, status=status, params={"net": {"rate": float("inf")}}, metrics=metrics)
+    shown = view(story.run, trials=["a", "unknown"])
+    assert [trial["id"] for trial in shown["trials"]] == ["c", "a", "b"]
+    assert shown["trials"][0]["params"] == {"net.rate": "Infinity"}
+    assert [line["trial"] for line in shown["charts"][0]["lines"]] == ["a"]
+    assert (shown["progress"]["done"], shown["progress"]["total"]) == (2, 6)
+
+
+def test_a_run_that_replaces_a_deleted_one_does_not_inherit_its_curves(folder):
+    story, viewer = started(folder), Viewer()
+    story.report(1, {"old": 1}, save=True)
+    view(story.run, viewer)
+    shutil.rmtree(folder)
+    assert viewer.view(task_of(story.run.uri))["run"] is None
+    started(folder).report(1, {"new": 1}, save=True)
+    assert [chart["name"] for chart in view(story.run, viewer)["charts"]] == ["new"]
+
+
+def test_the_run_stays_in_view_while_its_xcom_is_cleared(folder):
+    run, viewer = started(folder).run, Viewer()
+    view(run, viewer)
+    assert viewer.view(Task(IDENTITY, "queued", None))["run"]["uri"] == run.uri
+
+
+def test_without_an_xcom_the_default_storage_is_looked_at(folder, tmp_path, monkeypatch):
+    run = started(folder).run
+    assert Viewer().view(Task(IDENTITY, None, None))["run"] is None
+    monkeypatch.setenv("AIRFLOW__XTRAIN__STORAGE", str(tmp_path))
+    assert Viewer().view(Task(IDENTITY, None, None))["run"]["uri"] == run.uri
+
+
+@pytest.mark.parametrize("other", [{"dag_id": "odels"}, {"run_id": "other"}, {"task_id": "rain"}, {"map_index": 0}])
+def test_an_xcom_that_names_another_task_instances_run_is_ignored(folder, other):
+    assert Viewer().view(task_of(started(folder).run.uri, replace(IDENTITY, **other)))["run"] is None
+
+
+@pytest.mark.parametrize("pointer", ["text", [], {}, {"run_uri": 3}, {"run_uri": "{uri}", "aws_conn_id": []}])
+def test_an_xcom_of_another_shape_is_ignored(folder, pointer):
+    pointer = json.loads(json.dumps(pointer).replace("{uri}", started(folder).run.uri))
+    assert Viewer().view(Task(IDENTITY, None, pointer))["run"] is None
+
+
+def test_an_xcom_cannot_choose_an_fsspec_filesystem(monkeypatch):
+    run = started(task_uri("memory://tab", **vars(IDENTITY))).run
+    with pytest.raises(InputError, match=r"\[xtrain\]"):
+        view(run)
+    monkeypatch.setenv("AIRFLOW__XTRAIN__STORAGE", "memory://tab")
+    assert view(run)["uri"] == run.uri
