@@ -1,0 +1,123 @@
+"""What `Loop` costs a training step, without a cluster: `python -m benchmarks.loop_stall [MiB ...]`.
+
+The reporter, the ledger and the journal are the real ones, on a temporary folder. The ledger runs on a thread, so a
+stall here lacks the one call to an actor that it has on Ray.
+"""
+
+import json
+import multiprocessing
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from statistics import median
+
+import psutil
+import torch
+from torch.utils.data import DataLoader
+
+from airflow_provider_xtrain.loop import Loop
+from airflow_provider_xtrain.loop.trees import tensors_of
+from airflow_provider_xtrain.run.ending import Ending
+from airflow_provider_xtrain.run.spec import Spec
+from tests.support.runs import Job, new_run
+
+WIDTH = 512
+"""A layer then has 1 MiB of weights. With its bias and Adam's state, that is 3 MiB in 8 tensors."""
+
+
+def measure(sizes_mib=(256, 2560), repeats=5):
+    """Medians. Each size gets a new process, so that its memory is its own."""
+    return {
+        "log_seconds": _apart(_log_cost),
+        "checkpoints": {size: _apart(_checkpoint_cost, size, repeats) for size in sizes_mib},
+    }
+
+
+def _apart(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_in_a_run, function, *arguments).result()
+
+
+def _in_a_run(function, *arguments):
+    torch.set_num_threads(1)  # as in a Ray worker with one CPU
+    with tempfile.TemporaryDirectory() as folder:
+        job = Job(new_run(folder), Spec("benchmark:train", keep_checkpoints=1))
+        (outcome,) = job.train(lambda reporter: function(reporter, *arguments))
+    if isinstance(outcome, Ending):
+        raise RuntimeError(outcome.detail or outcome.message)
+    return outcome
+
+
+def _log_cost(_):
+    loop, loss, costs = Loop({}), torch.ones((), requires_grad=True) * 2, []
+    for _ in loop.epochs(1):
+        for _ in loop.batches(DataLoader(range(5000))):
+            began = time.perf_counter()
+            loop.log(loss=loss, lr=0.1)
+            costs.append(time.perf_counter() - began)
+    return median(costs)
+
+
+def _checkpoint_cost(reporter, size_mib, repeats):
+    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(round(size_mib / 3))))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(1, WIDTH)).sum().backward()
+    optimizer.step()
+    tensors = tensors_of([model.state_dict(), optimizer.state_dict()]).values()
+    size = sum(tensor.nbytes for tensor in tensors)
+    copy = _one_copy(size, repeats)
+
+    stalls, left = [], None
+    with _Peak() as peak:
+        loop = Loop({"model": model, "optimizer": optimizer}, every_steps=1)
+        for _ in loop.epochs(1):
+            for _ in loop.batches(DataLoader(range(repeats + 2))):
+                if left:
+                    stalls.append(time.perf_counter() - left)
+                reporter.wait()  # checkpoints are further apart than an upload is long
+                optimizer.step()
+                left = time.perf_counter()
+    return {
+        "state_bytes": size,
+        "tensors": len(tensors),
+        "copy_seconds": copy,
+        "first_stall_seconds": stalls[0],
+        "stall_seconds": median(stalls[1:]),
+        "stall_per_copy": median(stalls[1:]) / copy,
+        "extra_memory_per_state": peak.extra / size,
+    }
+
+
+def _one_copy(size, repeats):
+    """Between two contiguous blocks that the process has already touched."""
+    source, target, costs = torch.ones(size, dtype=torch.uint8), torch.zeros(size, dtype=torch.uint8), []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        target.copy_(source)
+        costs.append(time.perf_counter() - began)
+    return median(costs)
+
+
+class _Peak:
+    """How far resident memory rises."""
+
+    def __enter__(self):
+        self.extra, self._over = 0, threading.Event()
+        self._watcher = threading.Thread(target=self._watch, args=(psutil.Process().memory_info().rss,))
+        self._watcher.start()
+        return self
+
+    def __exit__(self, *_):
+        self._over.set()
+        self._watcher.join()
+
+    def _watch(self, before):
+        process = psutil.Process()
+        while not self._over.wait(0.02):
+            self.extra = max(self.extra, process.memory_info().rss - before)
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure([int(size) for size in sys.argv[1:]]) if sys.argv[1:] else measure(), indent=2))

@@ -1,0 +1,106 @@
+"""FSDP2, and more than two ranks."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from airflow_provider_xtrain.loop import Loop
+from airflow_provider_xtrain.loop.trees import map_tensors
+from airflow_provider_xtrain.run.spec import Spec
+from tests.loop.support import attempt, attempt_on, kill_after_commit, make_model, newest, same, succeeded, train
+from tests.support.runs import new_run
+
+
+def sharded(model, shape=None):
+    shape = shape or (torch.distributed.get_world_size(),)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def compiled(model):
+    return torch.compile(DistributedDataParallel(model), backend="eager")
+
+
+def _assert_a_kill_changes_nothing(tmp_path, ranks, points=(3, 6), **options):
+    run = partial(train, length=20 * ranks, epochs=2, every_steps=1, **options)
+    expected = succeeded(attempt_on(ranks, new_run(tmp_path / "calm"), run))
+    rough = new_run(tmp_path / "rough")
+    for point in points:
+        assert attempt_on(ranks, rough, partial(run, die_at=point, die=kill_after_commit)) == [None] * ranks
+    for (weights, seen), (undisturbed, _) in zip(succeeded(attempt_on(ranks, rough, run)), expected, strict=True):
+        assert min(seen) == points[-1]
+        assert same(weights, undisturbed)
+
+
+def test_fsdp_resumes_exactly(tmp_path):
+    _assert_a_kill_changes_nothing(tmp_path, 2, wrap=sharded, accumulate=2)
+
+
+def test_replicated_shards_resume_exactly(tmp_path):
+    _assert_a_kill_changes_nothing(tmp_path, 4, points=(3,), wrap=partial(sharded, shape=(2, 2)))
+
+
+def test_three_ddp_ranks_add_gradients_in_the_same_order_after_a_kill(tmp_path):
+    _assert_a_kill_changes_nothing(tmp_path, 3)
+
+
+def test_compiled_ddp_resumes_exactly(tmp_path):
+    _assert_a_kill_changes_nothing(tmp_path, 2, points=(3,), wrap=compiled)
+
+
+def _loaded(wrap):
+    """The weights and Adam's state as Loop restores them, after which training must work."""
+    model = make_model()
+    parallel = wrap(model)
+    optimizer = torch.optim.AdamW(parallel.parameters())
+    Loop({"model": parallel, "optimizer": optimizer})
+    state = {"weights": dict(model.named_parameters()), "adam": optimizer.state_dict()["state"]}
+    whole = map_tensors(lambda _, one: getattr(one, "full_tensor", one.clone)().tolist(), state)
+    parallel(torch.randn(2, 4)).sum().backward()
+    optimizer.step()
+    return whole
+
+
+def _unwrapped(model):
+    return model
+
+
+def test_shards_load_on_any_worker_count(tmp_path):
+    run = new_run(tmp_path)
+    (weights, _), _ = succeeded(attempt_on(2, run, partial(train, epochs=1, wrap=sharded)))
+    expected, _ = succeeded(attempt_on(2, run, partial(_loaded, sharded)))
+    assert expected["weights"]["0.weight"] == weights["0.weight"].tolist()
+    assert len(expected["adam"]) == 6
+    assert succeeded(attempt_on(3, run, partial(_loaded, sharded))) == [expected] * 3
+    assert attempt(run, partial(_loaded, _unwrapped)) == expected
+
+
+def test_a_ddp_checkpoint_loads_into_shards(tmp_path):
+    run = new_run(tmp_path / "ddp")
+    succeeded(attempt_on(2, run, partial(train, epochs=1)))
+    expected = attempt(run, partial(_loaded, _unwrapped))
+    assert succeeded(attempt_on(2, run, partial(_loaded, sharded))) == [expected] * 2
+    warm = Spec("train:main", resume_from_checkpoint=str(newest(run)))
+    (weights, _), _ = succeeded(attempt_on(2, new_run(tmp_path / "warm"), partial(_warm, sharded), warm))
+    assert weights["0.weight"].tolist() == expected["weights"]["0.weight"]
+
+
+def _warm(wrap):
+    model = wrap(make_model())
+    list(Loop({"model": model}).epochs(1))
+    return {name: one.full_tensor().detach().numpy() for name, one in model.named_parameters()}, None
+
+
+def test_the_manuals_recipe_joins_shards_with_plain_torch(tmp_path):
+    run = new_run(tmp_path)
+    (weights, _), _ = succeeded(attempt_on(2, run, partial(train, epochs=1, wrap=sharded)))
+    manual = (Path(__file__).parents[3] / "docs" / "loop.md").read_text()
+    (recipe,) = [code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "part-" in code]
+    exec(recipe, {"torch": torch, "folder": newest(run), "model": (model := make_model())})
+    assert same({name: one.numpy() for name, one in model.state_dict().items()}, weights)
