@@ -123,10 +123,11 @@ class Journal:
 
     def _load_snapshot(self) -> State | None:
         """The snapshot only saves reading: a missing, old or damaged one changes no answer."""
-        with suppress(ValueError, KeyError, TypeError):
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
             snapshot = json.loads(self._store.read(SNAPSHOT) or b"")
-            if snapshot["format"] == FORMAT and snapshot["sha256"] == _sha256(snapshot["state"]):
-                state = State.from_json(snapshot["state"])
+            state = State.from_json(snapshot["state"])
+            # Summed as this release reads it: one that knew other fields may have skipped what entries say.
+            if snapshot["format"] == FORMAT and snapshot["sha256"] == _sha256(state):
                 return state if self._store.read(entry_key(state.length)) else None
         return None
 
@@ -139,5 +140,5 @@ class Journal:
                 self._store.write(SNAPSHOT, encode({"format": FORMAT, "sha256": _sha256(state), "state": state}))
 
 
-def _sha256(state: State | Json) -> str:
+def _sha256(state: State) -> str:
     return hashlib.sha256(encode(state)).hexdigest()

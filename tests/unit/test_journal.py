@@ -2,6 +2,7 @@
 
 import json
 import random
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from airflow_provider_xtrain.run.result import record_ending
 from airflow_provider_xtrain.run.spec import Spec, Sweep
 from airflow_provider_xtrain.run.state import State
 from airflow_provider_xtrain.run.store import Access
+from airflow_provider_xtrain.run.values import encode
 from tests.support.contracts import commit
 from tests.support.runs import claim, new_run
 from tests.support.taps import Tapped
@@ -116,6 +118,15 @@ def test_a_snapshot_holds_all_that_the_entries_do(run, seed):
         replayed.apply(entry)
     assert Run(run.uri, access).journal.read() == replayed
     assert ("read", entry_key(1)) not in access.requests
+
+
+def test_the_snapshot_of_a_release_that_knew_fewer_entries_is_not_trusted(run):
+    for _ in range(SNAPSHOT_EVERY):
+        run.journal.append(lambda _: {"kind": "pin", "path": "p"})
+    state = json.loads(run.store.read(SNAPSHOT))["state"]
+    del state["pins"]
+    run.store.write(SNAPSHOT, encode({"format": 1, "sha256": sha256(encode(state)).hexdigest(), "state": state}))
+    assert reopened(run).journal.read() == run.journal.state
 
 
 def test_a_missing_entry_is_not_taken_for_the_end(run):
