@@ -7,6 +7,7 @@ with Proxy(s3.endpoint) as proxy:  # clients use proxy.endpoint
 """
 
 import http.client
+import os
 import socket
 import struct
 import sys
@@ -16,6 +17,10 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from urllib.parse import urlsplit
+
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 
 _CANNED = {
     "throttle": (503, b"<Error><Code>SlowDown</Code><Message>Reduce your request rate.</Message></Error>"),
@@ -191,9 +196,18 @@ class Proxy(LoopbackServer):
         return None
 
     def _forward(self, exchange):
-        dropped = (*_PER_HOP, "if-none-match") if self.ignores_conditions else _PER_HOP
-        headers = {name: value for name, value in exchange.headers.items() if name.lower() not in dropped}
+        headers = {name: value for name, value in exchange.headers.items() if name.lower() not in _PER_HOP}
+        if self.ignores_conditions and headers.pop("If-None-Match", None):
+            headers = _signed_again(exchange, headers)
         with closing(http.client.HTTPConnection(self._target.hostname, self._target.port, timeout=300)) as upstream:
             upstream.request(exchange.command, exchange.path, exchange.body or None, headers)
             response = upstream.getresponse()
             return response, response.read()
+
+
+def _signed_again(exchange, headers):
+    """The client's signature covered the header that was stripped. The keys are the tests' own."""
+    request = AWSRequest(exchange.command, f"http://{headers['Host']}{exchange.path}", headers, exchange.body)
+    keys = Credentials(os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"])
+    S3SigV4Auth(keys, "s3", os.environ["AWS_DEFAULT_REGION"]).add_auth(request)
+    return dict(request.headers)

@@ -1,0 +1,307 @@
+"""The ledger and the reporters of an attempt, and what a downstream task gets from them."""
+
+import errno
+import math
+import random
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_xtrain import download_checkpoint, read_metrics
+from airflow_provider_xtrain.run.errors import DamagedCheckpointError, InputError
+from airflow_provider_xtrain.run.retention import to_drop
+from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.state import Checkpoint
+from airflow_provider_xtrain.run.store.folder import FolderStore
+from tests.support.runs import Job, new_run, report
+from tests.support.waiting import wait_for
+
+RANKED = Spec("train:main", metric="loss")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return new_run(tmp_path / "task")
+
+
+def saving(*steps, losses=None):
+    def train(reporter):
+        reporter.start_folder()
+        for step in steps:
+            report(reporter, {"step": step, "loss": (losses or {}).get(step, 1.0)}, model=f"weights {step}")
+
+    return train
+
+
+def contents(folder):
+    return folder and {path.name: path.read_text() for path in Path(folder).iterdir()}
+
+
+def start_of(reporter):
+    return contents(reporter.start_folder())
+
+
+def kept(run):
+    return [one.step for one in run.journal.read().kept()]
+
+
+def newest(run):
+    return run.uri_of(run.journal.read().kept()[-1].path)
+
+
+def on_disk(run):
+    return {str(path.relative_to(run.uri)) for path in Path(run.uri).glob("attempts/*/checkpoints/*")}
+
+
+def before_each_upload(monkeypatch, action):
+    upload = FolderStore.upload
+
+    def tapped(store, key, source, size):
+        if "/checkpoints/" in key:
+            action(key)
+        return upload(store, key, source, size)
+
+    monkeypatch.setattr(FolderStore, "upload", tapped)
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_every_rank_resumes_with_the_shards_of_all(run, background):
+    def train(reporter):
+        report(reporter, {"rank": (rank := reporter.seat.rank)}, model="same", **{f"shard{rank}": rank})
+
+    assert Job(run, Spec("a:b", background_upload=background)).train(train, ranks=3) == [None] * 3
+    assert run.journal.read().kept()[0].metrics == {"rank": 0}
+    assert Job(run).train(start_of, ranks=2) == [{"model": "same", "shard0": "0", "shard1": "1", "shard2": "2"}] * 2
+
+
+def test_rank_zero_need_not_be_the_one_that_saves(run):
+    Job(run).train(lambda one: report(one, {}, model="1") if one.seat.rank else one.report({}), ranks=2)
+    assert contents(newest(run)) == {"model": "1"}
+
+
+@pytest.mark.parametrize(
+    "shards",
+    [
+        ("a", "bb"),
+        pytest.param(("a", "b"), marks=pytest.mark.xfail(strict=True, reason="the ledger compares sizes only")),
+    ],
+)
+def test_shards_under_one_name_get_a_warning(run, shards):
+    job = Job(run)
+    job.train(lambda one: report(one, {}, shard=shards[one.seat.rank]), ranks=2)
+    assert "both saved shard" in job.news()
+
+
+def test_the_folder_may_be_overwritten_as_soon_as_report_returns(run, tmp_path, monkeypatch):
+    overwritten = threading.Event()
+    before_each_upload(monkeypatch, lambda _: overwritten.wait(10))
+
+    def train(reporter):
+        (folder := tmp_path / "save").mkdir()
+        (folder / "model").write_text("reported")
+        reporter.report({}, folder)
+        (folder / "model").write_text("later")
+        committed = kept(run)
+        overwritten.set()
+        return committed
+
+    assert Job(run).train(train) == [[]]
+    assert contents(newest(run)) == {"model": "reported"}
+
+
+def test_what_was_reported_is_committed_before_an_exception_is_acted_on(run, monkeypatch):
+    job = Job(run)
+    before_each_upload(monkeypatch, lambda _: wait_for(lambda: job._ledger._groups[""].failure, every=0.005))
+
+    def train(reporter):
+        saving(1)(reporter)
+        raise ValueError("boom")
+
+    assert [ending.message for ending in job.train(train, ranks=2)] == ["ValueError: boom"] * 2
+    assert kept(run) == [1]
+
+
+def test_only_one_checkpoint_is_in_flight(run):
+    def train(reporter):
+        behind = []
+        for step in range(1, 8):
+            saving(step)(reporter)
+            behind.append(step - max(kept(run), default=0))
+        return max(behind)
+
+    assert Job(run).train(train)[0] <= 1
+
+
+def test_a_full_disk_on_one_rank_commits_nothing_and_earlier_checkpoints_stay_sound(run, monkeypatch):
+    def train(reporter):
+        for step in (1, 2):
+            report(reporter, {"step": step}, **{f"shard{reporter.seat.rank}": step})
+
+    def full(key):
+        if "/000002-" in key and key.endswith("shard1"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    before_each_upload(monkeypatch, full)
+    for ending in Job(run).train(train, ranks=2):
+        assert (ending.cause, "No space left" in ending.message) == ("storage", True)
+    assert len(on_disk(run)) == 2
+    assert Job(run).train(start_of) == [{"shard0": "1", "shard1": "1"}]
+    assert on_disk(run) == {run.journal.read().kept()[0].path}
+
+
+HARMS = {
+    "cut": lambda folder: Path(folder, "model").write_text("wei"),
+    "altered": lambda folder: Path(folder, "model").write_text("weights X"),
+    "deleted": shutil.rmtree,
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, harm):
+    Job(run).train(saving(1, 2))
+    HARMS[harm](newest(run))
+    job = Job(run)
+    assert job.train(start_of, ranks=2) == [{"model": "weights 1"}] * 2
+    assert "damaged" in job.news()
+    assert kept(run) == [1]
+
+
+def test_with_no_sound_checkpoint_every_attempt_fails_until_the_files_are_back(run):
+    Job(run).train(saving(1))
+    HARMS["cut"](newest(run))
+    for _ in range(2):
+        [ending] = Job(run).train(start_of)
+        assert (ending.permanent, "No sound checkpoint" in ending.message) == (True, True)
+    Path(newest(run), "model").write_text("weights 1")
+    assert Job(run).train(start_of) == [{"model": "weights 1"}]
+
+
+def test_the_best_the_last_two_and_pinned_checkpoints_stay(run):
+    Job(run, RANKED).train(saving(1))
+    first = run.journal.read().kept()[0]
+    run.journal.append(lambda _: {"kind": "pin", "path": first.path})
+    Job(run, RANKED).train(saving(2, 3, 4, 5, 6, losses={2: -math.inf, 3: 0.1, 4: math.nan}))
+    assert kept(run) == [1, 3, 5, 6]
+    assert on_disk(run) == {one.path for one in run.journal.read().kept()}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_retention_never_drops_the_best_or_the_latest(seed):
+    chance = random.Random(seed)
+    for keep in (None, 1, 2, 5):
+        spec = Spec("a:b", metric="m", metric_mode=chance.choice(["min", "max"]), keep_checkpoints=keep)
+        some, scores = [], {}
+        for step in range(30):
+            value = chance.choice(["NaN", None, chance.random(), chance.random()])
+            scores |= {step: value} if isinstance(value, float) else {}
+            some.append(Checkpoint(str(step), {}, {"m": value}, step, step))
+            dropped = to_drop(some, spec)
+            some = [one for one in some if one.path not in dropped]
+            best = {"min": min, "max": max}[spec.metric_mode](scores, key=scores.get, default=step)
+            assert {step, best} <= {one.step for one in some}
+            assert min(step + 1, keep or 2) <= len(some) <= max(keep or 3, 2)
+
+
+def test_a_stale_job_commits_nothing_and_deletes_nothing(run):
+    stale = Job(run)
+
+    def train(reporter):
+        saving(1, 2)(reporter)
+        reporter.wait()
+        Job(run).train(saving(3))
+        saving(10, 11, 12)(reporter)
+
+    [ending] = stale.train(train)
+    stale.ask("close", True)
+    assert (ending.cause, kept(run)) == ("stopped", [2, 3])
+    assert {one.path for one in run.journal.read().kept()} <= on_disk(run)
+
+
+@pytest.fixture
+def warm(tmp_path):
+    upstream = new_run(tmp_path / "upstream")
+    Job(upstream).train(saving(9))
+    return Spec("train:main", resume_from_checkpoint=newest(upstream))
+
+
+def test_a_warm_start_serves_only_until_the_run_has_a_checkpoint(run, warm):
+    def train(reporter):
+        saving(1)(reporter)
+        return reporter.is_warm, start_of(reporter)
+
+    assert Job(run, warm).train(train) == [(True, {"model": "weights 9"})]
+    assert Job(run, warm).train(train) == [(False, {"model": "weights 1"})]
+
+
+def test_a_warm_start_that_reports_nothing_fails(run, warm):
+    assert "without reporting anything" in Job(run, warm).train(start_of)[0].message
+
+
+def test_a_damaged_warm_start_fails(run, warm):
+    HARMS["altered"](warm.resume_from_checkpoint)
+    assert Job(run, warm).train(saving(1))[0].permanent
+
+
+@pytest.mark.parametrize(("train", "warned"), [(saving(2), False), (lambda one: one.report({}), True)])
+def test_starting_over_gets_a_loud_warning(run, train, warned):
+    Job(run).train(saving(1))
+    job = Job(run)
+    job.train(train)
+    assert ("STARTED OVER" in job.news()) is warned
+
+
+def test_a_misspelt_metric_fails_early_and_keeps_the_checkpoint(run):
+    [ending] = Job(run, Spec("a:b", metric="los")).train(saving(1, 2, 3))
+    assert (ending.permanent, "Did you mean 'loss'?" in ending.message, kept(run)) == (True, True, [1])
+
+
+@pytest.mark.xfail(strict=True, reason="the ledger wants the metric by the first commit")
+def test_a_metric_that_is_computed_every_few_epochs_is_not_taken_for_a_misspelling(run):
+    def train(reporter):
+        report(reporter, {"epoch": 1, "train_error": 1.0}, model=1)
+        report(reporter, {"epoch": 2, "train_error": 0.5, "accuracy": 0.9}, model=2)
+
+    assert Job(run, Spec("a:b", metric="accuracy")).train(train) == [None]
+
+
+def test_uneven_reports_fail_and_do_not_hang(run):
+    outcomes = Job(run).train(lambda one: one.report({}) if one.seat.rank else None, ranks=2)
+    assert "the same number of times" in outcomes[1].message
+
+
+def test_the_history_leaves_out_steps_that_were_trained_again(run):
+    def first(reporter):
+        saving(1)(reporter)
+        reporter.report({"step": 2, "loss": 99})
+
+    Job(run).train(first)
+    Job(run).train(saving(2, losses={2: math.inf}))
+    rows = [{"step": 1, "loss": 1.0}, {"step": 2, "loss": math.inf}]
+    assert read_metrics({"run_uri": run.uri}) == read_metrics(str(Path(run.uri).parent)) == rows
+
+
+def test_reading_metrics_where_no_run_is_says_so(tmp_path):
+    with pytest.raises(InputError, match="no run at"):
+        read_metrics(str(tmp_path))
+
+
+def test_a_download_is_verified_and_overwrites_nothing(run, tmp_path):
+    Job(run).train(saving(1))
+    assert contents(download_checkpoint({"checkpoint": newest(run)}, tmp_path / "a")) == {"model": "weights 1"}
+    with pytest.raises(InputError, match="not an empty folder"):
+        download_checkpoint(newest(run), tmp_path / "a")
+    HARMS["altered"](newest(run))
+    with pytest.raises(DamagedCheckpointError):
+        download_checkpoint(newest(run), tmp_path / "b")
+    assert not (tmp_path / "b").exists()
+
+
+def test_only_a_checkpoint_can_be_downloaded(run, tmp_path):
+    Job(run).train(saving(1))
+    run.store.write("attempts/1/checkpoints/half/model", b"wei")
+    wrong = {run.uri_of("attempts/1/checkpoints/half"): "never committed", run.uri: "whole run", "/absent": "no check"}
+    for uri, complaint in wrong.items():
+        with pytest.raises(InputError, match=complaint):
+            download_checkpoint(uri, tmp_path / "target")

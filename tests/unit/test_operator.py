@@ -1,0 +1,191 @@
+"""The operator with Airflow's real rendering, a fake Jobs API and a stand-in for the task instance."""
+
+import json
+import subprocess
+import sys
+from importlib.resources import files
+from pathlib import Path
+from types import SimpleNamespace
+
+import jinja2
+import jsonschema
+import pytest
+from airflow.sdk import DAG, BaseOperator
+from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
+
+from airflow_provider_xtrain import XTrainOperator
+from airflow_provider_xtrain.provider import get_provider_info
+from airflow_provider_xtrain.run.errors import InputError, XTrainError
+from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.store import Access
+from tests.support.fake_ray import FakeRay
+
+PARAMS = {"lr": 0.001, "n": 2, "on": False, "code": "007", "layers": [1, 2], "nothing": None}
+
+
+class Instance(SimpleNamespace):
+    dag_id, run_id, task_id, map_index, try_number, max_tries = "dag", "manual:1", "train", -1, 1, 0
+
+    def xcom_push(self, key, value):
+        self.pushed = {**getattr(self, "pushed", {}), key: value}
+
+    def xcom_pull(self, *_, **__):
+        return None
+
+
+def rendered(task):
+    context = {"params": PARAMS, "ti": Instance(task=task, map_index=0), "task": task}
+    context |= {"dag": task.dag, "dag_run": SimpleNamespace(conf={})}
+    task.render_template_fields(context)
+    return context["task"]
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_templates_keep_their_types_and_text_stays_text(native, mapped):
+    config = {name: f"{{{{ params.{name} }}}}" for name in PARAMS}
+    text = {"literal": "007", "shell": "$HOME '; rm x\n", "file": "a.json"}
+    arguments = {
+        "task_id": "train",
+        "params": PARAMS,
+        "config": {**config, **text, "name": "run-{{ params.n }}"},
+        "num_workers": "{{ (1, params.n) }}",
+        "use_gpu": " {{ params.on }}",
+    }
+    with DAG("dag", render_template_as_native_obj=native):
+        if mapped:
+            task = XTrainOperator.partial(**arguments).expand(entrypoint=["a:b"])
+        else:
+            task = XTrainOperator(**arguments, entrypoint="a:b")
+    clean = rendered(task)._arguments()
+    assert json.dumps(clean["config"]) == json.dumps({**PARAMS, **text, "name": "run-2"})
+    assert (clean["num_workers"], clean["use_gpu"]) == ([1, 2], False)
+
+
+def test_values_expanded_from_upstream_are_data_and_not_templates():
+    task, value = XTrainOperator(task_id="train", entrypoint="a:b"), "{{ params.n }}"
+    assert task.render_template(value, {"params": PARAMS}, seen_oids={id(value)}) == value
+
+
+def test_a_misspelt_template_fails():
+    with DAG("dag"):
+        task = XTrainOperator(task_id="train", entrypoint="a:b", config={"lr": "{{ params.rl }}"})
+    with pytest.raises(jinja2.UndefinedError):
+        rendered(task)
+
+
+@pytest.mark.parametrize("how", ["output", "nested", "template", "partial"])
+def test_an_upstream_none_fails_the_task(how):
+    with DAG("dag"):
+        output = BaseOperator(task_id="upstream").output
+        given = {"nested": {"config": {"lr": output}}, "template": {"config": "{{ ti.xcom_pull('upstream') }}"}}
+        arguments = given.get(how, {"resume_from_checkpoint": output})
+        if how == "partial":
+            task = XTrainOperator.partial(task_id="train", **arguments).expand(entrypoint=["a:b"])
+        else:
+            task = XTrainOperator(task_id="train", entrypoint="a:b", **arguments)
+    with pytest.raises(AirflowFailException, match="is None"):
+        rendered(task).execute({"ti": Instance()})
+
+
+def test_a_bad_argument_fails_when_the_dag_is_parsed():
+    with pytest.raises(InputError, match="Task 'train': num_workers"):
+        XTrainOperator(task_id="train", entrypoint="a:b", num_workers=0)
+
+
+@pytest.fixture
+def ray(monkeypatch):
+    with FakeRay("marker-secret") as ray:
+        connection = {"conn_type": "xtrain", "host": ray.address, "password": ray.token}
+        monkeypatch.setenv("AIRFLOW_CONN_XTRAIN_DEFAULT", json.dumps(connection))
+        yield ray
+
+
+@pytest.fixture
+def operator(tmp_path):
+    return lambda **given: XTrainOperator(task_id="train", entrypoint="a:b", storage=tmp_path, **given)
+
+
+def finish(job):
+    run = Run(job["metadata"]["xtrain_run_uri"], Access())
+    run.journal.append_as(
+        run.journal.read().attempt.number, lambda _: {"kind": "result", "result": {"checkpoint": "c"}}
+    )
+
+
+def defer(task, ti):
+    with pytest.raises(TaskDeferred) as deferred:
+        task.execute({"ti": ti})
+    return deferred.value
+
+
+def test_a_retry_returns_the_result_and_a_clear_trains_again(ray, operator):
+    ray.on_submit = finish
+    tries = [Instance(), Instance(try_number=2), Instance(try_number=3, max_tries=2)]
+    results = [operator(deferrable=False).execute({"ti": ti}) for ti in tries]
+    assert [Path(result["run_uri"]).name for result in results] == ["gen-1", "gen-1", "gen-2"]
+    assert results[0]["checkpoint"] == f"{results[0]['run_uri']}/c"
+    assert len(ray.jobs) == 2
+
+
+def test_a_job_that_succeeds_without_a_result_is_not_green(ray, operator):
+    ray.first_status = "SUCCEEDED"
+    with pytest.raises(XTrainError, match="did not finish"):
+        operator(deferrable=False).execute({"ti": Instance()})
+
+
+def test_a_deferred_try_gets_its_result_and_leaves_no_secret(ray, operator, tmp_path):
+    deferred = defer(operator(runtime_env={"env_vars": {"KEY": "marker-secret"}}), ti := Instance())
+    finish(*ray.jobs.values())
+    result = operator().execute_complete({"ti": ti}, {}, **deferred.kwargs)
+    stored = [path.read_text() for path in tmp_path.rglob("*.json")]
+    assert result["attempt_count"] == 1
+    assert "marker-secret" not in json.dumps([deferred.trigger.serialize(), deferred.kwargs, ti.pushed, result, stored])
+
+
+def test_a_wrong_token_spends_no_retries(ray, operator):
+    ray.token = "another"
+    with pytest.raises(AirflowFailException, match="token is wrong"):
+        operator().execute({"ti": Instance()})
+
+
+def test_a_wrong_warm_start_does_not_become_part_of_the_run(ray, operator, tmp_path):
+    with pytest.raises(AirflowFailException, match="no checkpoint at"):
+        operator(resume_from_checkpoint=str(tmp_path / "absent")).execute({"ti": Instance()})
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("state", "released"), [("running", False), ("failed", True), (None, True)])
+def test_sigterm_lets_go_of_the_job_unless_it_is_an_eviction(ray, operator, tmp_path, monkeypatch, state, released):
+    task = operator(deferrable=False)
+    ti = Instance(get_task_states=lambda **_: {Instance.run_id: {"train": state}})
+    monkeypatch.setattr("airflow_provider_xtrain.launch.watcher.time.sleep", lambda s: s and task.on_kill())
+    with pytest.raises(SystemExit):
+        task.execute({"ti": ti})
+    [mark] = tmp_path.rglob("watchers/*.json")
+    assert (json.loads(mark.read_text())["released"], len(ray.live())) == (released, 1)
+
+
+def test_the_provider_info_fits_airflows_schema():
+    schema = json.loads(files("airflow").joinpath("provider_info.schema.json").read_text())
+    assert not list(jsonschema.Draft7Validator(schema).iter_errors(get_provider_info()))
+
+
+def test_airflow_discovers_the_connection_form_and_the_options():
+    from airflow.providers_manager import ProvidersManager
+
+    manager = ProvidersManager()
+    assert set(dict(manager.provider_configs)["airflow-provider-xtrain"]["xtrain"]["options"]) >= {"storage"}
+    assert "extra__xtrain__ca_bundle" in manager.connection_form_widgets
+    assert manager.field_behaviours["xtrain"]["relabeling"]["password"] == "Token"
+
+
+def test_parsing_a_dag_loads_nothing_heavy():
+    code = """
+import sys
+from airflow.sdk import BaseOperator, BaseOperatorLink, XComArg
+sys.modules.pop("httpx", None)  # Airflow loads it for itself
+from airflow_provider_xtrain import XTrainOperator
+print(sorted({"ray", "torch", "pyarrow", "boto3", "httpx"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1] == "[]"
