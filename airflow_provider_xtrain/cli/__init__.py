@@ -1,22 +1,68 @@
-"""The `xtrain` command."""
+"""The `xtrain` command. Each subcommand is a module with `add_arguments` and `run`, imported only when it is named."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
+from .. import __version__
 from ..run.errors import InputError, XTrainError
-from . import demo
+
+COMMANDS = {
+    "demo": "run the example on a local Airflow and Ray",
+    "check": "try a cluster and a storage, and say how to mend what fails",
+    "run": "train or sweep without Airflow; running it again resumes",
+    "list": "list the runs in a storage",
+    "show": "show a run's attempts, checkpoints and result",
+    "logs": "print what a run's jobs printed",
+    "verify": "check a run's journal, and its checkpoints against their checksums",
+    "download": "fetch a checkpoint, verified",
+    "stop": "stop a run's job, keeping its checkpoints",
+    "prune": "delete the checkpoints that a run no longer needs (a dry run without --yes)",
+}
+
+_EPILOG = """\
+examples:
+  xtrain check --ray-address head:8265 --storage s3://ml/runs
+  xtrain run train:main --set lr=1e-3 --num-workers 2
+  xtrain show s3://ml/runs/train.main
+
+S3 is reached through the usual AWS_* variables and profiles, and Ray with RAY_AUTH_TOKEN.
+Exit codes: 0 done, 1 failed, 2 the input or the set-up must change first, 130 interrupted.
+`xtrain COMMAND --help` says more."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="xtrain", description="Ray training that resumes.")
-    commands = parser.add_subparsers(required=True)
-    command = commands.add_parser("demo", help="run the example on a local Airflow and Ray")
-    demo.add_arguments(command)
-    command.set_defaults(run=demo.run)
-    options = parser.parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = _parser(arguments[0] if arguments else "").parse_args(arguments)
     try:
-        return int(options.run(options))
+        code = int(options.run(options))
+        sys.stdout.flush()
+        return code
     except XTrainError as error:
         print(f"xtrain: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _parser(chosen: str) -> argparse.ArgumentParser:
+    as_written = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        prog="xtrain", description="Ray training that resumes.", epilog=_EPILOG, formatter_class=as_written
+    )
+    parser.add_argument("--version", action="version", version=f"xtrain {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        # Abbreviated options would stop working whenever a new one made them ambiguous.
+        command = commands.add_parser(name, help=summary, formatter_class=as_written, allow_abbrev=False)
+        if name == chosen:
+            module = import_module(f"{__name__}.{'listing' if name == 'list' else name}")
+            command.description = module.__doc__
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser

@@ -1,0 +1,114 @@
+"""Try a cluster and a storage as a training would use them, and say how to mend each failure.
+
+It writes to the storage from here, asks the cluster for its version and resources, and submits
+a short job that tries each node's packages and its access to the storage. It removes the files
+it wrote. The exit code is 1 if a check failed.
+
+example:
+  RAY_AUTH_TOKEN=... xtrain check --ray-address head:8265 --storage s3://ml/runs
+"""
+
+from __future__ import annotations
+
+import argparse
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ..launch.jobs import Jobs, UnreachableError
+from ..launch.launcher import check_ray_version
+from ..run.arguments import seconds
+from ..run.errors import StorageError, XTrainError
+from ..run.store import Access
+from ..runtime import probe
+from . import clusters, output, places
+from .probing import Finding, ask_nodes, judge_nodes
+
+_FOLDER = ".xtrain-check"
+_PATIENCE = 2.0
+_CLUSTER_CHECKS = ("cluster", "token", "ray version", "resources", "probe job")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--storage", metavar="URI", help=places.STORAGE_HELP)
+    parser.add_argument("--forward-credentials", action="store_true", help="send your AWS keys with the job")
+    parser.add_argument("--timeout", default=180, metavar="SECONDS", help="how long the job may take (default: 180)")
+    output.add_json(parser)
+    clusters.add_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    options.timeout = seconds(options.timeout, "--timeout")
+    address = clusters.choose_address(options.ray_address)
+    storage = places.choose_storage(options.storage, embedded=address is None)
+    name = f"{_FOLDER}-{uuid.uuid4().hex[:12]}"
+    with output.progress() as bar:
+        task = bar.add_task("Trying the storage", total=None)
+        findings = [_check_storage(storage, name)]
+        shared = f"{storage}/{name}" if findings[0].status == "ok" else None
+        try:
+            bar.update(task, description="Trying the cluster")
+            findings += _check_cluster(address, shared, options)
+        finally:
+            with suppress(XTrainError):
+                Access(patience=0).open(storage).delete(name)
+    ok = all(finding.status != "failed" for finding in findings)
+    if options.json:
+        output.print_json({"ok": ok, "checks": list(map(vars, findings))})
+    else:
+        output.table(("Status", "Check", "Detail"), [(one.status, one.name, one.detail) for one in findings])
+    return 0 if ok else 1
+
+
+def _check_storage(storage: str, name: str) -> Finding:
+    try:
+        probe.try_storage(f"{storage}/{name}", _PATIENCE)
+        Access(patience=_PATIENCE).open(storage).write(f"{name}/{probe.SAMPLE}", b"sample")
+    except XTrainError as error:
+        advice = "This command reaches S3 by AWS_ENDPOINT_URL, AWS_PROFILE and the other AWS_* variables: check them."
+        if not storage.startswith("s3://"):
+            advice = "Check the path and its free space." if isinstance(error, StorageError) else ""
+        return Finding("storage from here", "failed", f"{str(error).replace(f'/{name}', '')} {advice}".strip())
+    return Finding("storage from here", "ok", f"{storage} takes reads, conditional writes, listings and deletes.")
+
+
+def _check_cluster(address: str | None, shared: str | None, options: argparse.Namespace) -> Iterator[Finding]:
+    """In order, up to the first failure: each check needs those before it."""
+    done = 0
+    try:
+        for finding in _try_cluster(address, shared, options):
+            done += 1
+            yield finding
+    except XTrainError as error:
+        advice = " Check the address, and that Ray was started with --dashboard-host=0.0.0.0." if done == 0 else ""
+        advice = advice if isinstance(error, UnreachableError) else ""
+        yield Finding(_CLUSTER_CHECKS[done], "failed", f"{error}{advice}")
+        yield from (Finding(name, "skipped", "") for name in _CLUSTER_CHECKS[done + 1 :])
+
+
+def _try_cluster(address: str | None, shared: str | None, options: argparse.Namespace) -> Iterator[Finding]:
+    jobs = clusters.open_cluster(address, options).connect()
+    with suppress(clusters.RefusedError):  # that is an answer too, and the next check explains it
+        jobs.version()
+    yield Finding("cluster", "ok", f"{jobs.address} answers{'' if address else ' (the embedded Ray)'}.")
+    jobs.find("xtrain-check")  # the version may be open to all; this needs the token
+    yield Finding("token", "ok", "The cluster accepts our requests.")
+    check_ray_version(version := jobs.version()["ray_version"])
+    yield Finding("ray version", "ok", f"Ray {version}")
+    yield _check_resources(jobs)
+    needs_s3 = options.forward_credentials or (shared or "").startswith("s3://")
+    variables = clusters.storage_variables(options.forward_credentials) if needs_s3 else {}
+    reports = ask_nodes(jobs, shared, variables, options.timeout)
+    yield Finding("probe job", "ok", f"It ran on {len(reports)} node{'s' * (len(reports) != 1)}.")
+    yield from judge_nodes(reports, shared)
+
+
+def _check_resources(jobs: Jobs) -> Finding:
+    try:
+        total = jobs.resources()
+    except UnreachableError as error:  # a proxy may pass the Jobs API alone, and training needs no more
+        return Finding("resources", "warning", str(error))
+    detail = ", ".join(f"{total.get(name, 0):g} {name}" for name in ("CPU", "GPU"))
+    if total.get("CPU"):
+        return Finding("resources", "ok", detail)
+    return Finding("resources", "warning", f"{detail}. Add a worker node, unless the cluster scales up by itself.")

@@ -1,0 +1,99 @@
+"""The cluster as the command line reaches it: by flags and variables, where Airflow has a connection."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from ..launch.address import clean_address
+from ..launch.cluster import Cluster, Remote
+from ..launch.embedded import Embedded
+from ..launch.jobs import Jobs
+from ..launch.local_ray import ray_is_installed
+from ..run.errors import InputError
+from .places import home
+
+
+class RefusedError(InputError):
+    """The cluster answered, and does not accept the token or the lack of one."""
+
+
+class CommandLineJobs(Jobs):
+    """Its errors name the flags and variables to change, not a connection's fields."""
+
+    def _ask(self, method: str, path: str, also: tuple[int, ...] = (), **options: Any) -> httpx.Response:
+        try:
+            reply = super()._ask(method, path, (*also, 401, 403), **options)
+        except InputError as error:
+            raise InputError(str(error).replace("Set the connection's CA bundle", "Pass --ca-bundle")) from None
+        if (status := reply.status_code) in (401, 403):
+            raise RefusedError(f"{self.address} refused access (HTTP {status}). {self._token_advice(status)}")
+        return reply
+
+    def _token_advice(self, status: int) -> str:
+        if not self._headers:
+            return "Put the cluster's token in RAY_AUTH_TOKEN, or in a file named by --token-file."
+        if status == 403:
+            return "The token is wrong: put the cluster's own in RAY_AUTH_TOKEN, or in a file named by --token-file."
+        return "If the cluster runs without token auth, unset RAY_AUTH_TOKEN and drop --token-file."
+
+
+def add_arguments(parser: argparse.ArgumentParser, otherwise: str = "an embedded Ray on this machine") -> None:
+    group = parser.add_argument_group("cluster")
+    group.add_argument(
+        "--ray-address", metavar="ADDRESS", help=f"Ray's dashboard (default: $RAY_ADDRESS, else {otherwise})"
+    )
+    group.add_argument(
+        "--token-file",
+        metavar="FILE",
+        help="a file with the cluster's token (default: $RAY_AUTH_TOKEN, else the file at $RAY_AUTH_TOKEN_PATH)",
+    )
+    group.add_argument("--ca-bundle", metavar="FILE", help="the PEM file of a private CA that signed the dashboard")
+
+
+def choose_address(given: str | None) -> str | None:
+    """None means the embedded Ray."""
+    if given is not None:
+        return clean_address(given)
+    address = os.environ.get("RAY_ADDRESS", "").strip()
+    return clean_address(address, "RAY_ADDRESS") if address else None
+
+
+def embedded() -> Embedded:
+    return Embedded(home() / "ray")
+
+
+def open_cluster(address: str | None, options: argparse.Namespace) -> Cluster:
+    if address:
+        return Remote(CommandLineJobs(address, _token(options.token_file), options.ca_bundle or True))
+    if not ray_is_installed():
+        raise InputError("No cluster is set. Pass --ray-address, or install the extra [ray] to train on this machine.")
+    return embedded()
+
+
+def _token(file: str | None) -> str | None:
+    token = "" if file else os.environ.get("RAY_AUTH_TOKEN", "").strip()
+    if not token and (file := file or os.environ.get("RAY_AUTH_TOKEN_PATH")):
+        try:
+            token = Path(file).expanduser().read_text("utf-8-sig", errors="replace").strip()
+        except OSError as error:
+            raise InputError(f"Cannot read the token file {file}: {error.strerror}.") from None
+        if not token:
+            raise InputError(f"The token file {file} is empty.")
+    if not (token.isascii() and token.isprintable()):
+        raise InputError("The token must be one line of ASCII text. Copy the cluster's RAY_AUTH_TOKEN again.")
+    return token or None
+
+
+def storage_variables(forward_credentials: bool) -> dict[str, str]:
+    """What a job is told about S3."""
+    from ..launch.s3_settings import S3Settings
+
+    settings = S3Settings.from_environment()
+    if forward_credentials and settings.session.get_credentials() is None:
+        raise InputError("There are no AWS credentials to forward. Set the AWS_* variables or AWS_PROFILE.")
+    return {**settings.whereabouts(), **(settings.keys() if forward_credentials else {})}

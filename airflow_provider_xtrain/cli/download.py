@@ -1,0 +1,100 @@
+"""Fetch a checkpoint, verify it against its commit, and print its folder. A failure leaves no files.
+
+Of a training it takes the latest checkpoint, and of a sweep the latest of the best trial.
+
+examples:
+  xtrain download s3://ml/runs/train.main model --best
+  xtrain download s3://ml/runs/train.main/gen-1/attempts/2/checkpoints/000012-4f9c1a
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import shutil
+from pathlib import Path
+
+from ..run.checkpoints import Stored
+from ..run.errors import InputError, suggest
+from ..run.folder import Run
+from ..run.state import Checkpoint, State
+from ..run.store import Access
+from . import output, places
+from .summary import best_of
+from .transfer import metered
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("uri", metavar="URI", help="a run_uri, the folder above it, or one checkpoint's URI")
+    parser.add_argument(
+        "target", metavar="DIR", nargs="?", help="a new or empty folder (default: the checkpoint's name)"
+    )
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--best", action="store_true", help="take the best by the run's metric")
+    which.add_argument("--step", type=int, metavar="N", help="take that of this step")
+    parser.add_argument("--trial", metavar="ID", help="in a sweep, take one of this trial's")
+    output.add_json(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    access = Access(patience=60)
+    stored = _find(options, access)
+    folder = Path(options.target or stored.uri.rpartition("/")[2]).expanduser().absolute()
+    total = sum(about["size"] for about in stored.files.values())
+    existed = _make_room(folder)
+    try:
+        with metered(access, "Downloading", total) as counted:
+            stored.download(counted, folder)
+    except BaseException:
+        for path in list(folder.iterdir()) if existed else [folder]:
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+        raise
+    if options.json:
+        output.print_json({"checkpoint": stored.uri, "folder": str(folder), "files": len(stored.files), "bytes": total})
+    else:
+        output.say(str(folder))
+    return 0
+
+
+def _find(options: argparse.Namespace, access: Access) -> Stored:
+    uri = places.locate(options.uri, "URI")
+    if re.search(r"/gen-\d+/attempts/\d+/checkpoints/[^/]+$", uri):
+        if options.best or options.step is not None or options.trial:
+            raise InputError("--best, --step and --trial choose within a run, and this URI names one checkpoint.")
+        return Stored.find(uri, access)
+    found: Run = places.find_run(uri)
+    checkpoint = _choose(found.journal.read(), options)
+    return Stored(found.uri_of(checkpoint.path), checkpoint.files)
+
+
+def _choose(state: State, options: argparse.Namespace) -> Checkpoint:
+    if not (kept := state.kept()):
+        raise InputError("The run has no checkpoint. Its function must pass one to ray.train.report.")
+    trials = {one.trial for one in kept}
+    if options.trial and options.trial not in trials:
+        raise InputError(f"No trial {options.trial!r} has a checkpoint. {suggest(options.trial, filter(None, trials))}")
+    if options.trial or len(trials) > 1:
+        named = (state.result or {}).get("best_checkpoint" if options.best else "checkpoint")
+        leader = next((one for one in kept if one.path == named), None) or best_of(state, kept)
+        if not options.trial and leader is None:
+            raise InputError("No trial of this sweep can be ranked. Name one with --trial.")
+        kept = state.kept(options.trial or (leader and leader.trial))
+    if options.best:
+        if (best := best_of(state, kept)) is None:
+            raise InputError("No checkpoint can be ranked: the run has no `metric`, or no finite value. Drop --best.")
+        return best
+    if chosen := [one for one in kept if options.step in (None, one.step)]:
+        return chosen[-1]
+    steps = ", ".join(str(one.step) for one in kept)
+    raise InputError(f"No checkpoint of step {options.step} is kept. These steps are: {steps}.")
+
+
+def _make_room(folder: Path) -> bool:
+    """Whether the folder was there already."""
+    try:
+        if (existed := folder.exists()) and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError(f"{folder} is not an empty folder. Download to a new one, so that no file is overwritten.")
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot use the folder {folder}: {error.strerror}.") from None
+    return existed

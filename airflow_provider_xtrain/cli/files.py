@@ -1,0 +1,119 @@
+"""Settings from YAML, JSON and TOML. The same settings give the same values in all three."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from datetime import date, time
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..run.errors import InputError
+from ..run.values import Json, strict_json
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_WHOLE = r"[-+]?(0|[1-9][0-9_]*)"
+_EXPONENT = r"[eE][-+]?[0-9]+"
+_NUMBERS = {
+    "tag:yaml.org,2002:int": rf"{_WHOLE}|0x[0-9a-fA-F]+|0o[0-7]+",
+    "tag:yaml.org,2002:float": rf"({_WHOLE}\.[0-9_]*|[-+]?\.[0-9]+)({_EXPONENT})?|{_WHOLE}{_EXPONENT}"
+    r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
+}
+_TEXT = (*_NUMBERS, "tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value")
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML reads `1e-3` as text, `010` as 8 and `1:30` as 90, takes a repeated key, and refuses tabs."""
+
+    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        if kind is not yaml.ScalarNode or not implicit[0]:
+            return tag
+        otherwise = self.DEFAULT_SCALAR_TAG if tag in _TEXT else tag
+        return next((number for number, pattern in _NUMBERS.items() if re.fullmatch(pattern, value)), otherwise)
+
+    def scan_to_next_token(self) -> None:
+        super().scan_to_next_token()  # type: ignore[no-untyped-call]
+        while self.peek() == "\t":  # type: ignore[no-untyped-call]
+            self.forward()  # type: ignore[no-untyped-call]
+            super().scan_to_next_token()  # type: ignore[no-untyped-call]
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<")
+        return node
+
+
+def _unique(pairs: Iterable[tuple[Hashable, Any]]) -> dict[Hashable, Any]:
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} is given twice. Keep one")
+        found[key] = value
+    return found
+
+
+def _yaml(text: str) -> Any:
+    if tabbed := re.search(r"^\t[ \t]*[^\s#]", text, re.MULTILINE):
+        if re.search(r"^ [ \t]*[^\s#]", text, re.MULTILINE):
+            line = text.count("\n", 0, tabbed.start()) + 1
+            raise ValueError(f"line {line} is indented with a tab and others with spaces. Use one kind")
+        text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
+    return yaml.load(text, _Loader)
+
+
+def _dates_as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _dates_as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_dates_as_text, value))
+    return value.isoformat() if isinstance(value, (date, time)) else value
+
+
+PARSERS: dict[str, Callable[[str], Any]] = {
+    ".yaml": _yaml,
+    ".yml": _yaml,
+    ".json": lambda text: json.loads(text, object_pairs_hook=_unique, strict=False),
+    ".toml": lambda text: _dates_as_text(tomllib.loads(text)),
+}
+
+
+def read_settings(path: Path) -> Json:
+    if (parse := PARSERS.get(path.suffix.lower())) is None:
+        raise InputError(f"The name of {path} must end in one of {', '.join(PARSERS)}, which tells its format.")
+    try:
+        data = path.read_bytes()
+        settings = parse(re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data))))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold names with their values, and it holds {str(settings)[:80]!r}.")
+    return strict_json(settings, str(path))  # type: ignore[no-any-return]
+
+
+def read_assignment(text: str, option: str) -> Json:
+    """`optimizer.lr=1e-3`, as nested dicts. A word, a list, a dict or a quoted value reads as in YAML."""
+    name, equals, given = (part.strip() for part in text.partition("="))
+    if not equals or not all(name.split(".")):
+        raise InputError(f"{option} takes NAME=VALUE, not {text!r}.")
+    value: Any = given
+    if re.fullmatch(r"""[-+]?\.?\w[\w.+-]*|[\[{"'].*""", given, re.DOTALL):
+        try:
+            value = yaml.load(given, _Loader)
+        except (ValueError, yaml.YAMLError) as error:
+            raise InputError(f"Cannot read {option} {text!r}. To mean it as text, quote the value. {error}") from None
+    for key in reversed(name.split(".")):
+        value = {key: value}
+    return value  # type: ignore[no-any-return]

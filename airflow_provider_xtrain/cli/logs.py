@@ -1,0 +1,53 @@
+"""Print what a run's jobs printed, attempt after attempt. The logs are in storage, so they outlive the cluster."""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import json
+import time
+
+from ..run.chunks import Chunks
+from ..run.errors import InputError
+from ..run.folder import Run
+from . import output, places
+from .summary import status_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    places.add_run_uri(parser)
+    parser.add_argument("--attempt", type=int, metavar="N", help="only this attempt")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on printing until no attempt is running")
+    output.add_json(parser, "print one JSON object a line, with its attempt and line")
+
+
+def run(options: argparse.Namespace) -> int:
+    found = places.find_run(options.uri)
+    count = len(found.journal.read().attempts)
+    if options.attempt is not None and not 1 <= options.attempt <= count:
+        raise InputError(f"There is no attempt {options.attempt}: the run's last is {count}.")
+    number = options.attempt or 1
+    while number <= (options.attempt or len(found.journal.read().attempts)):
+        output.remark(f"--- Attempt {number}")
+        _print_attempt(found, number, options.follow, options.json)
+        number += 1
+    return 0
+
+
+def _print_attempt(run: Run, number: int, follow: bool, as_json: bool) -> None:
+    chunks, shown, warned = Chunks(run.store, number, "log"), 0, False
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a chunk may end inside a character
+    while True:
+        ending = run.journal.read().attempts[number - 1].ending  # first: a job writes its last lines before it
+        for shown, data in chunks.after(shown):  # noqa: B007, B020
+            if lines := decoder.decode(data).splitlines():
+                if as_json:
+                    lines = [json.dumps({"attempt": number, "line": line}) for line in lines]
+                output.say("\n".join(lines))
+        if ending:
+            output.remark(f"--- Attempt {number} ended ({ending.headline()})")
+        if ending or not follow:
+            return
+        if not warned and (warned := status_of(run) == "silent"):
+            output.remark("--- The job has given no sign of life for over a minute.")
+        time.sleep(0.5)

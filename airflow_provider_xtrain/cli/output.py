@@ -1,0 +1,87 @@
+"""Answers go to standard output; progress and remarks go to standard error. Users' text is never read as markup."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
+
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..run.values import plain
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_COLOURS = {
+    **dict.fromkeys(("finished", "ok", "sound"), "green"),
+    **dict.fromkeys(("failed", "errored", "damaged", "unreadable"), "red"),
+    **dict.fromkeys(("stopped", "silent", "warning"), "yellow"),
+    **dict.fromkeys(("running", "starting"), "cyan"),
+}
+
+
+def add_json(parser: argparse.ArgumentParser, what: str = "print JSON") -> None:
+    parser.add_argument("--json", action="store_true", help=what)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(plain(value), indent=2))
+
+
+def say(line: str = "") -> None:
+    print(_harmless(line, sys.stdout.encoding), flush=True)
+
+
+def remark(line: str) -> None:
+    print(_harmless(line, sys.stderr.encoding), file=sys.stderr, flush=True)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Columns named `Status` are coloured. Nothing is cut, and in a pipe nothing is wrapped."""
+    console = Console(width=None if sys.stdout.isatty() else 100_000)
+    grid = Table(box=None, pad_edge=False)
+    for column in columns:
+        grid.add_column(column, overflow="fold")
+    for row in rows:
+        cells = ("" if cell is None else _harmless(str(cell), console.encoding) for cell in row)
+        styled = zip(columns, cells, strict=True)
+        grid.add_row(*(Text(cell, _COLOURS.get(cell, "") if name == "Status" else "") for name, cell in styled))
+    with console.capture() as captured:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+
+
+def progress(*, in_bytes: bool = False) -> bars.Progress:
+    """Drawn on a terminal only, and gone when it is done."""
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    amounts = (
+        (bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn())
+        if in_bytes
+        else (bars.TaskProgressColumn(), bars.TimeElapsedColumn())
+    )
+    return bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        *amounts,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
+
+
+def moment(timestamp: float | None) -> str:
+    return "" if timestamp is None else f"{datetime.fromtimestamp(timestamp):%Y-%m-%d %H:%M:%S}"
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=max(round(seconds), 0)))
+
+
+def _harmless(text: str, encoding: str | None) -> str:
+    """Without what a terminal would obey, or could not encode."""
+    text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")

@@ -1,0 +1,50 @@
+"""Finding the storage, the run and the cluster that a command was told about."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+
+from ..run.errors import InputError
+from ..run.folder import Run
+from ..run.location import clean_uri
+from ..run.store import Access
+
+PATIENCE = 10.0
+"""Someone is waiting at a terminal, so a silent server is reported soon."""
+
+STORAGE_VARIABLE = "AIRFLOW__XTRAIN__STORAGE"
+STORAGE_HELP = f"s3://bucket/prefix, a folder or an fsspec URL (default: ${STORAGE_VARIABLE})"
+
+
+def home() -> Path:
+    """The operators' own, so that a machine has one embedded Ray."""
+    return Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser().absolute() / "xtrain"
+
+
+def locate(given: object, name: str, base: Path = Path()) -> str:
+    """A clean URI. Unlike in a DAG, a relative folder has one meaning here."""
+    if isinstance(given, str) and given.strip() and "://" not in given:
+        given = os.path.abspath(base / os.path.expanduser(given.strip()))
+    return clean_uri(given, name)
+
+
+def choose_storage(given: str | None, embedded: bool) -> str:
+    if (storage := given if given is not None else os.environ.get(STORAGE_VARIABLE) or None) is not None:
+        return locate(storage, "storage")
+    if embedded:
+        return str(home() / "runs")
+    raise InputError("No storage is set. Pass --storage s3://bucket/prefix, or a folder that the cluster mounts too.")
+
+
+def add_run_uri(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("uri", metavar="RUN_URI", help="a run_uri, or the folder above it for the newest generation")
+
+
+def find_run(given: str) -> Run:
+    uri = locate(given, "RUN_URI")
+    run = Run.find(uri, Access(patience=PATIENCE))
+    if not run.exists():
+        raise InputError(f"There is no run at {uri}. `xtrain list STORAGE` shows the runs of a storage.")
+    return run

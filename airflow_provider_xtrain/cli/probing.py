@@ -1,0 +1,100 @@
+"""Running the probe job, and judging what it reports of each node."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from ..launch.jobs import Jobs, patiently
+from ..launch.order import Order
+from ..run.errors import XTrainError
+from ..run.spec import Spec
+from ..run.values import Json
+from ..runtime import probe
+
+_OLDEST_BOTO3 = (1, 35, 10)
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+    """What was found and, unless all is well, how to mend it."""
+
+
+def ask_nodes(jobs: Jobs, shared: str | None, variables: Mapping[str, str], timeout: float) -> list[Json]:
+    """The job is set up as a training's is, so it meets what a training would."""
+    order, job_id = Order(Spec(probe.__name__), storage_variables=variables), f"xtrain-check-{uuid.uuid4().hex[:12]}"
+    command = shlex.join(["exec", "python", "-m", probe.__name__, *filter(None, [shared])])
+    request = {**order.request("", 0, job_id), "entrypoint": command, "metadata": {}}
+    give_up = time.monotonic() + timeout
+    for package in order.packages:
+        jobs.upload(package)
+    try:
+        patiently(lambda: jobs.submit(request), min(timeout, 30))
+        while (job := patiently(lambda: jobs.find(job_id), min(timeout, 30))) and job.live:
+            if time.monotonic() > give_up:
+                raise XTrainError(
+                    f"It was still {job.status} after {timeout:g} s. Look at {jobs.page(job_id)}, or raise --timeout."
+                )
+            time.sleep(0.25)
+    except BaseException:
+        with suppress(XTrainError):
+            jobs.stop(job_id)
+        raise
+    printed = jobs._ask("GET", f"/api/jobs/{job_id}/logs").json()["logs"] if job and job.status == "SUCCEEDED" else ""
+    if found := re.search(rf"^{probe.MARKER}(.*)$", printed, re.MULTILINE):
+        return list(json.loads(found[1]))
+    raise XTrainError(
+        f"It gave no report. {job.message[-1500:].strip() if job else 'The cluster has lost it.'}\n"
+        "The head needs `python` on its PATH, in version 3.10 or newer and with ray[default] installed."
+    )
+
+
+def judge_nodes(reports: list[Json], shared: str | None) -> Iterator[Finding]:
+    """Nodes of which the same is found share one line."""
+    nodes: dict[Finding, list[str]] = {}
+    for report in reports:
+        for finding in _judge(report, shared):
+            nodes.setdefault(finding, []).append(report["node"])
+    for finding, addresses in nodes.items():
+        some = ", ".join(addresses[:3]) + (f" and {len(addresses) - 3} more" if addresses[3:] else "")
+        where = "" if len(addresses) == len(reports) else f"On {some}: "
+        yield Finding(finding.name, finding.status, where + finding.detail)
+
+
+def _judge(report: Json, shared: str | None) -> Iterator[Finding]:
+    if "error" in report:
+        yield Finding("packages", "failed", f"No task ran there. Look at the node's logs. {report['error']}")
+        return
+    yield _judge_versions(report["versions"], uses_s3=(shared or "").startswith("s3://"))
+    name = "storage from the cluster"
+    if shared is None:
+        yield Finding(name, "skipped", "")
+    elif problem := report["storage_problem"]:
+        storage = shared.rpartition("/")[0]
+        advice = " Nodes use the same S3 endpoint as this command, so all must be able to reach it."
+        advice = advice if "did not answer" in problem else ""
+        yield Finding(name, "failed", re.sub(rf"{re.escape(shared)}(/\w+)?", lambda _: storage, problem) + advice)
+    else:
+        yield Finding(name, "ok", "It is the same place, and takes all that a run needs.")
+
+
+def _judge_versions(versions: Mapping[str, str | None], uses_s3: bool) -> Finding:
+    found = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+    needs = [] if versions["pyarrow"] else ["pyarrow"]
+    if uses_s3 and tuple(map(int, re.findall(r"\d+", versions["boto3"] or ""))) < _OLDEST_BOTO3:
+        needs.append(f"boto3>={'.'.join(map(str, _OLDEST_BOTO3))}")
+    if needs:
+        return Finding("packages", "failed", f"{found}. Install {' and '.join(needs)} in the cluster's image.")
+    if not versions["torch"]:
+        return Finding("packages", "warning", f"{found}. Install torch, unless each task's runtime_env brings it.")
+    return Finding("packages", "ok", found)

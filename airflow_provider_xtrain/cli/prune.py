@@ -1,0 +1,105 @@
+"""Delete the checkpoints that a run no longer needs. Without --yes, only list them.
+
+These go: checkpoints that were kept only because a sensor pinned them, those beyond --keep,
+those found damaged, and unfinished uploads of attempts that have ended. The latest, the best
+and those in the result always stay; in a sweep, of each trial. It is safe while the run trains.
+"""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass, replace
+
+from rich.filesize import decimal
+
+from ..run.arguments import optional, whole
+from ..run.folder import Run, attempt_path
+from ..run.retention import to_drop
+from ..run.state import SWEEP_STATE, State
+from ..run.values import Json
+from . import output, places
+
+
+@dataclass(frozen=True)
+class Plan:
+    unpinned: list[str]
+    reasons: dict[str, str]
+    """Why each folder goes, by its path."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    places.add_run_uri(parser)
+    parser.add_argument(
+        "--keep", metavar="N", help="how many checkpoints to keep (default: the run's keep_checkpoints)"
+    )
+    parser.add_argument("--keep-pinned", action="store_true", help="leave those that sensors handed out")
+    parser.add_argument("--yes", action="store_true", help="really delete")
+    output.add_json(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    keep = optional(whole(1))(options.keep, "--keep")
+    found = places.find_run(options.uri)
+    folders = _folders(found)
+    plan = make_plan(found.journal.read(), folders, keep, options.keep_pinned)
+
+    def draft(state: State) -> Json | None:
+        """Runs again if anyone appended meanwhile, so the entry rests on all that came before it."""
+        nonlocal plan
+        plan = make_plan(state, folders, keep, options.keep_pinned)
+        entry = {"kind": "prune", "unpinned": plan.unpinned, "dropped": list(plan.reasons)}
+        return entry if plan.unpinned or plan.reasons else None
+
+    if options.yes:
+        found.journal.append(draft)
+    rows = []
+    with output.progress() as bar:
+        for path in bar.track(plan.reasons, description="Deleting" if options.yes else "Measuring"):
+            size = sum(found.store.files(path).values())
+            rows.append({"uri": found.uri_of(path), "bytes": size, "reason": plan.reasons[path]})
+            if options.yes:
+                found.store.delete(path)
+    unpinned = list(map(found.uri_of, plan.unpinned))
+    report = {"run_uri": found.uri, "dry_run": not options.yes, "checkpoints": rows, "unpinned": unpinned}
+    (output.print_json if options.json else _print)(report)
+    return 0
+
+
+def make_plan(state: State, folders: dict[str, int], keep: int | None, keep_pinned: bool) -> Plan:
+    assert state.spec is not None
+    policy = replace(state.spec, keep_checkpoints=keep) if keep else state.spec
+    needed = {(state.result or {}).get(name) for name in ("checkpoint", "best_checkpoint")}
+    needed.update(state.pins if keep_pinned else ())
+    reasons = {}
+    for trial, kept in state.checkpoints.items():
+        if trial != SWEEP_STATE:
+            if state.is_live(len(state.attempts)):  # it may be falling back from a damaged latest one right now
+                needed.update(one.path for one in kept[-2:])
+            dropped = to_drop(kept, policy)
+            needed.update({one.path for one in kept}.difference(dropped))
+            reasons |= {path: "pinned" if path in state.pins else "surplus" for path in dropped}
+    committed = {one.path for kept in state.checkpoints.values() for one in kept}
+    for path, attempt in folders.items():
+        if path not in committed and not state.is_live(attempt):  # the live attempt's are uploads in flight
+            reasons[path] = "damaged" if path in state.damaged else "left over"
+    unpinned = [] if keep_pinned else list(dict.fromkeys(state.pins))
+    return Plan(unpinned, {path: reason for path, reason in reasons.items() if path not in needed})
+
+
+def _folders(run: Run) -> dict[str, int]:
+    """Every checkpoint folder in storage, with the attempt that wrote it."""
+    parents = {attempt_path(one.number, "checkpoints"): one.number for one in run.journal.read().attempts}
+    return {f"{parent}/{name}": number for parent, number in parents.items() for name in run.store.names(parent)}
+
+
+def _print(report: Json) -> None:
+    rows, pins = report["checkpoints"], len(report["unpinned"])
+    if not rows and not pins:
+        output.say("There is nothing to prune.")
+        return
+    if rows:
+        output.table(
+            ("Why", "Size", "Checkpoint"), [(one["reason"], decimal(one["bytes"]), one["uri"]) for one in rows]
+        )
+    amounts = f"Checkpoints: {len(rows)} ({decimal(sum(one['bytes'] for one in rows))}). Pins: {pins}."
+    output.say(f"{amounts} {'Nothing was changed: add --yes to remove them.' if report['dry_run'] else 'Removed.'}")

@@ -1,0 +1,185 @@
+"""Train or sweep without Airflow, and print the result.
+
+The run is kept in STORAGE/NAME. Running the same command again attaches to its job, resumes
+from its last checkpoint, or prints its result if it has finished. Ctrl-C stops the job and
+keeps its checkpoints; a closed terminal leaves the job running.
+
+A file holds the operators' arguments by name. With a search_space it describes a sweep.
+
+examples:
+  xtrain run train:main --set lr=1e-3 --set epochs=20 --num-workers 2
+  xtrain run train:main --config large.toml --with stall_timeout=600
+  xtrain run sweep.yaml --ray-address head:8265 --storage s3://ml/runs
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ..launch.bundle import code_package
+from ..launch.cluster import Cluster
+from ..launch.jobs import patiently
+from ..launch.launcher import Launcher
+from ..launch.order import Order
+from ..launch.watcher import Watch, Watcher
+from ..run.arguments import names
+from ..run.checkpoints import Stored
+from ..run.decide import Try, decide
+from ..run.errors import InputError, XTrainError
+from ..run.folder import Run
+from ..run.location import segment
+from ..run.result import failure_of, result_of, stopped_for_earlier_try
+from ..run.search import trial_count
+from ..run.state import State
+from ..run.store import Access
+from ..run.values import Json
+from . import clusters, output, places, settings
+from .show import print_result
+from .stop import stop_attempt
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("what", metavar="ENTRYPOINT|FILE", help="module:function, or a .yaml, .json or .toml file")
+    parser.add_argument("--name", help="the run's folder in the storage (default: the file's or entrypoint's name)")
+    parser.add_argument("--storage", metavar="URI", help=places.STORAGE_HELP)
+    parser.add_argument("--new", action="store_true", help="start a new generation from zero; the old one stays")
+    parser.add_argument("--dry-run", action="store_true", help="print the arguments as understood, and do nothing")
+    output.add_json(parser, "print the result as JSON; the job's output goes to standard error")
+
+    add = parser.add_argument_group("training").add_argument
+
+    def repeated(flag: str, dest: str, metavar: str, what: str) -> None:
+        add(flag, dest=dest, metavar=metavar, action="append", default=[], help=f"{what} (repeatable)")
+
+    repeated("--set", "assignments", "KEY=VALUE", "one value of the function's config; a.b=1 nests")
+    repeated("--config", "config_files", "FILE", "the function's config, from YAML, JSON or TOML")
+    add("--code-dir", metavar="DIR", help="the folder to ship (default: this or the file's, if it has the module)")
+    add("--num-workers", metavar="N", help="how many workers train (default: 1)")
+    add("--use-gpu", action=argparse.BooleanOptionalAction, help="give each worker a GPU")
+    add("--metric", metavar="NAME", help="the reported metric that ranks checkpoints and trials")
+    add("--metric-mode", metavar="min|max", help="which way is better (default: min)")
+    add("--keep-checkpoints", metavar="N", help="how many to keep; the latest and the best always stay")
+    add("--resume-from-checkpoint", metavar="URI", help="start from this while the run has no checkpoint of its own")
+    add("--max-failures", metavar="N", help="restarts inside one job before it fails")
+    add("--on-change", metavar="fail|resume|restart", help="what to do if the config changed (default: fail)")
+    add("--may-change", metavar="KEY", action="append", help="a config key that may change on resuming (repeatable)")
+    add(
+        "--forward-credentials", action="store_true", default=None, help="send your AWS keys; Ray's job list shows them"
+    )
+    repeated("--with", "arguments", "NAME=VALUE", "any other argument of the operators")
+    clusters.add_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    arguments = settings.gather(options)
+    address = clusters.choose_address(arguments["ray_address"])
+    storage = places.choose_storage(arguments["storage"], embedded=address is None)
+    if options.dry_run:
+        output.print_json({**arguments, "ray_address": address, "storage": storage})
+        return 0
+    cluster, order = clusters.open_cluster(address, options), _order(arguments, storage)
+    found = Run.newest(f"{storage}/{segment(arguments['name'])}", Access(patience=places.PATIENCE))
+    state = found.journal.read()
+    # The result is never marked as delivered, which would let it pass for that of changed settings.
+    number = state.attempt.try_number + 1 if state.attempt else 1
+    this = Try(order.spec, order.fingerprint, number, 0, arguments["on_change"], arguments["may_change"])
+    if not options.new and _is_done(found, this):
+        output.remark("This run had finished, so nothing was trained. To train again, add --new.")
+    else:
+        if order.spec.resume_from_checkpoint and (options.new or not state.attempts):
+            Stored.find(order.spec.resume_from_checkpoint, found.access)  # a wrong URI must not become part of the run
+        if address is None:
+            output.remark("No cluster is set (--ray-address), so this runs on an embedded Ray on this machine.")
+        elif options.new or not state.attempt or state.attempt.ending:  # a live job is watched through an outage
+            patiently(cluster.connect().version, places.PATIENCE)
+        if options.new and state.attempts:
+            stop_attempt(found, len(state.attempts), [cluster])
+            found.journal.append(lambda now: None if now.closed else {"kind": "closed"})
+        found = _train(Run(found.uri, Access()), cluster, order, this, arguments["poll_interval"] or 1)
+    (output.print_json if options.json else print_result)(result_of(found))
+    return 0
+
+
+def _order(arguments: Json, storage: str) -> Order:
+    spec, code, variables = settings.spec_of(arguments), None, {}
+    if arguments["code_dir"]:
+        folder, excludes = Path(arguments["code_dir"]), names(arguments["runtime_env"].get("excludes"), "excludes")
+        if not folder.is_dir():
+            raise InputError(f"code_dir {folder} is not a folder.")
+        for kept in (Path(storage), Path(storage, segment(arguments["name"])), places.home()):
+            if folder in kept.parents:  # runs are not code
+                excludes.append("/" + re.sub(r"[][*?\\]", r"\\\g<0>", kept.relative_to(folder).as_posix()))
+        code = code_package(folder, excludes)
+    if arguments["forward_credentials"] or spec.uses_s3(storage):
+        variables = clusters.storage_variables(arguments["forward_credentials"])
+    return Order(spec, code, None, arguments["runtime_env"], variables)
+
+
+def _is_done(run: Run, this: Try) -> bool:
+    """Whether the run has a result, and for these very settings."""
+    state = run.journal.state
+    if state.result is None:
+        return False
+    if decide(state, "gone", replace(this, on_change="fail", may_change=())).action != "refuse":
+        return True
+    if this.on_change == "restart":
+        return False
+    raise InputError(
+        f"{run.uri} has finished, with other settings than these (`xtrain show` prints them). Add --new to train "
+        "from zero, or give another --name, with --resume-from-checkpoint to build on its result."
+    )
+
+
+def _train(run: Run, cluster: Cluster, order: Order, this: Try, poll_interval: float) -> Run:
+    """The generation that has the result."""
+    while True:
+        launcher, attempt = Launcher(run, cluster, order, this), None
+        try:
+            attempt = launcher.launch(output.remark)
+            run = launcher.run
+            if attempt is None or launcher.mark is None:
+                return run
+            page = cluster.connect().page(attempt.job_id)
+            output.remark(f"Attempt {attempt.number} is Ray job {page}. The run is kept in {run.uri}")
+            watch = Watch(run.uri, attempt.number, poll_interval, run.access.patience)
+            _follow(Watcher(watch, run, cluster, output.remark, launcher.mark), run)
+        except KeyboardInterrupt:
+            if launcher.mark:
+                output.remark("Stopping the job. Its checkpoints stay, and the same command resumes.")
+                with suppress(XTrainError):
+                    launcher.mark.release()  # first, so that the job ends even after a second Ctrl-C
+                run = Run(launcher.run.uri, Access(patience=places.PATIENCE))
+                stop_attempt(run, attempt.number if attempt else len(run.journal.read().attempts), [cluster])
+            raise
+        state = run.journal.read()
+        if state.result is not None:
+            return run
+        if not stopped_for_earlier_try(state, attempt.number, launcher.mark.number):
+            error = failure_of(state, attempt.number)
+            raise type(error)(f"{error}\nWithout Airflow, a retry or a clear is running the same command again.")
+
+
+def _follow(watcher: Watcher, run: Run) -> None:
+    with output.progress() as bar:
+        task = bar.add_task("Training", total=None)
+        while not watcher.poll():
+            label, done, total = _progress(run.journal.state)
+            bar.update(task, description=label, completed=done, total=total)
+            time.sleep(watcher.pause)
+
+
+def _progress(state: State) -> tuple[str, int, int | None]:
+    assert state.spec is not None
+    if state.spec.sweep:
+        over = sum(trial.status != "running" for trial in state.trials.values())
+        return f"{over} of {len(state.trials)} started trials are over", over, trial_count(state.spec.sweep)
+    if not (kept := state.kept()):
+        return "No checkpoint yet", 0, None
+    epoch, epochs = kept[-1].metrics.get("epoch"), state.spec.config.get("epochs")
+    label = f"Step {kept[-1].step} is committed"
+    return (label, epoch, epochs) if type(epoch) is int and type(epochs) is int else (label, 0, None)

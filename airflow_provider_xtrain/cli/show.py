@@ -1,0 +1,71 @@
+"""Show a run: its attempts with the cause of each end, its checkpoints, its trials and its result.
+
+It reads the storage only, so it works after the cluster and Airflow's database are gone.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+
+from rich.filesize import decimal
+
+from ..run.values import Json, describe
+from . import output, places
+from .summary import in_full
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    places.add_run_uri(parser)
+    output.add_json(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    (output.print_json if options.json else _print_run)(in_full(places.find_run(options.uri)))
+    return 0
+
+
+def print_result(result: Json) -> None:
+    shown = {name: value for name, value in result.items() if value is not None and name != "trials"}
+    for name, value in shown.items():
+        text = describe(value, most=20) if name == "metrics" else value
+        output.say(f"{name:<16} {text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)}")
+
+
+def _print_run(about: Json) -> None:
+    output.say(f"{about['run_uri']}\n{about['kind'].capitalize()} of {about['entrypoint']}: {about['status']}")
+    output.say(f"Config: {json.dumps(about['spec']['config'], ensure_ascii=False)}\n")
+    output.table(
+        ("Attempt", "Try", "Started", "Took", "Restarts", "Cause", "Message"), map(_attempt_row, about["attempts"])
+    )
+    if trials := about["trials"]:
+        output.say()
+        output.table(("Trial", "Status", "Iterations", "Params", "Metrics"), map(_trial_row, trials))
+    output.say()
+    if checkpoints := about["checkpoints"]:
+        output.table(("Step", "Size", "Note", "Metrics", "Checkpoint"), map(_checkpoint_row, checkpoints))
+    else:
+        output.say("It has no checkpoint.")
+    if about["result"]:
+        output.say()
+        print_result(about["result"])
+    elif detail := about["attempts"][-1]["detail"]:
+        output.say(f"\n{detail.rstrip()}")
+
+
+def _attempt_row(one: Json) -> tuple[object, ...]:
+    took = output.duration((one["ended"] or time.time()) - one["started"])
+    message = (one["message"] or "").strip().partition("\n")[0][:300]
+    started = output.moment(one["started"])
+    return one["number"], one["try_number"], started, took, len(one["restarts"]), one["cause"], message
+
+
+def _trial_row(one: Json) -> tuple[object, ...]:
+    outcome = one["error"].strip().partition("\n")[0] if one["error"] else describe(one["metrics"], most=4)
+    return one["id"], one["status"], one["iterations"], describe(one["params"]), outcome
+
+
+def _checkpoint_row(one: Json) -> tuple[object, ...]:
+    notes = ", ".join(note for note in ("best", "pinned") if one[note])
+    return one["step"], decimal(one["bytes"]), notes, describe(one["metrics"], most=4), one["uri"]

@@ -1,0 +1,87 @@
+"""A run as plain data. `--json` prints it, so keys are only ever added."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import asdict
+
+from ..run.folder import Run
+from ..run.presence import read_heartbeat
+from ..run.result import result_of
+from ..run.retention import ranked
+from ..run.state import Attempt, Checkpoint, State
+from ..run.values import Json
+
+SILENCE = 60.0
+
+
+def status_of(run: Run) -> str:
+    """Storage alone cannot tell a dead job from a cut-off one, so both are `silent`."""
+    state = run.journal.state
+    attempt = state.attempts[-1]
+    if attempt.ending:
+        return attempt.ending.cause if attempt.ending.cause in ("finished", "stopped") else "failed"
+    if (beat := read_heartbeat(run.store, attempt.number).get("time")) is None:
+        return "starting"
+    return "running" if time.time() - beat < SILENCE else "silent"
+
+
+def best_of(state: State, checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    return next(iter(ranked(checkpoints, state.spec)), None) if state.spec else None
+
+
+def size_of(checkpoint: Checkpoint) -> int:
+    return sum(int(about["size"]) for about in checkpoint.files.values())
+
+
+def in_brief(run: Run) -> Json:
+    state = run.journal.read()
+    assert state.spec is not None
+    kept = state.kept()
+    shown = best_of(state, kept) if state.spec.sweep else next(reversed(kept), None)
+    return {
+        "run_uri": run.uri,
+        "kind": "sweep" if state.spec.sweep else "training",
+        "status": status_of(run),
+        "entrypoint": state.spec.entrypoint,
+        "started": state.attempts[0].started,
+        "ended": state.attempts[-1].ended,
+        "attempt_count": len(state.attempts),
+        "step": shown and shown.step,
+        "metrics": (state.result or {}).get("metrics") or (shown.metrics if shown else {}),
+    }
+
+
+def in_full(run: Run) -> Json:
+    brief, state = in_brief(run), run.journal.state
+    assert state.spec is not None
+    best = best_of(state, state.kept())
+    return {
+        **brief,
+        "closed": state.closed,
+        "spec": asdict(state.spec),
+        "attempts": list(map(_attempt, state.attempts)),
+        "checkpoints": [
+            {
+                "uri": run.uri_of(one.path),
+                "trial": one.trial or None,
+                "step": one.step,
+                "bytes": size_of(one),
+                "metrics": one.metrics,
+                "best": one is best,
+                "pinned": one.path in state.pins,
+            }
+            for one in state.kept()
+        ],
+        "trials": list(map(asdict, state.trials.values())),
+        "result": None if state.result is None else result_of(run),
+    }
+
+
+def _attempt(attempt: Attempt) -> Json:
+    ending = asdict(attempt.ending) if attempt.ending else {}
+    own = ("number", "try_number", "job_id", "cluster", "started", "ended", "restarts")
+    return {
+        **{name: getattr(attempt, name) for name in own},
+        **{name: ending.get(name) for name in ("cause", "message", "detail", "rank", "step")},
+    }

@@ -1,0 +1,80 @@
+"""The job that `xtrain check` submits. It prints what each node has installed, and whether it can use the storage."""
+
+from __future__ import annotations
+
+import json
+import platform
+import sys
+import uuid
+from importlib import metadata
+
+from ..run.errors import XTrainError
+from ..run.store import Access
+from ..run.values import Json
+
+MARKER = "xtrain-probe: "
+SAMPLE = "from-the-command"
+PACKAGES = ("ray", "torch", "pyarrow", "boto3")
+NODE_WAIT = 60.0
+
+
+def try_storage(uri: str, patience: float) -> None:
+    """Do all that a run does to its storage, in a folder of its own. Raises `XTrainError`."""
+    name = uuid.uuid4().hex
+    parent, store = Access(patience=patience).open(uri), Access(patience=patience).open(f"{uri}/{name}")
+    store.check_create_once()
+    store.write("sample", b"sample")
+    if "sample" not in store.names() or store.read("absent") is not None:
+        raise XTrainError(f"{uri} does not list a file just written. Use a storage with consistent listings.")
+    parent.delete(name)
+
+
+def examine(uri: str | None) -> Json:
+    """This node's versions, and its trouble with the folder that the command prepared."""
+    versions: dict[str, str | None] = {"python": platform.python_version()}
+    for package in PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            versions[package] = None
+    return {"versions": versions, "storage_problem": uri and _storage_problem(uri)}
+
+
+def _storage_problem(uri: str) -> str | None:
+    try:
+        if Access(patience=5).open(uri).read(SAMPLE) is None:
+            return (
+                "It cannot see the file that this command wrote. The storage must be the same place for Airflow "
+                "and every Ray node: use S3, or a folder that all of them mount at this path."
+            )
+        try_storage(uri, patience=5)
+    except XTrainError as error:
+        return str(error)
+    except Exception as error:  # a missing or old boto3, among others
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def examine_nodes(uri: str | None) -> list[Json]:
+    """Each node, because each has its own image, mounts and identity."""
+    import ray
+
+    from .line import on_node
+
+    ray.init(logging_level="WARNING")
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    task = ray.remote(num_cpus=0, max_retries=0)(examine)
+    answers = [task.options(scheduling_strategy=on_node(node["NodeID"])).remote(uri) for node in nodes]
+    ray.wait(answers, num_returns=len(answers), timeout=NODE_WAIT)
+    reports = []
+    for node, answer in zip(nodes, answers, strict=True):
+        try:
+            report = ray.get(answer, timeout=0)
+        except ray.exceptions.RayError as error:
+            report = {"error": f"{type(error).__name__}: {str(error)[-500:]}"}
+        reports.append({"node": node["NodeManagerAddress"], **report})
+    return reports
+
+
+if __name__ == "__main__":
+    print(f"\n{MARKER}{json.dumps(examine_nodes(sys.argv[1] if sys.argv[1:] else None))}", flush=True)

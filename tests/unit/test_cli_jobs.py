@@ -1,0 +1,223 @@
+"""`run`, `stop` and `check`, against a Jobs API on loopback whose jobs do as each test says."""
+
+import json
+import os
+import shlex
+import signal
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from airflow_provider_xtrain.cli import main
+from airflow_provider_xtrain.run.chunks import Chunks
+from airflow_provider_xtrain.run.ending import Ending
+from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.result import record_ending
+from airflow_provider_xtrain.run.store import Access
+from airflow_provider_xtrain.runtime import probe
+from tests.support.runs import claim, new_run
+
+TOKEN = "the-secret-token"
+
+
+class Dashboard(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.address = f"http://127.0.0.1:{self.server_port}"
+        self.version, self.job = "2.61.0", finish
+        self.requests, self.statuses, self.logs = [], {}, ""
+        self.nodes = lambda uri: [{"node": "head", **probe.examine(uri)}]
+
+    def answer(self, method, path, body):
+        job_id = (path.split("/") + [""] * 3)[3]
+        if path == "/api/version":
+            return 200, {"ray_version": self.version}
+        if path.startswith("/api/v0/nodes"):
+            return 200, {"data": {"result": {"result": [{"state": "ALIVE", "resources_total": {"CPU": 4}}]}}}
+        if path.startswith("/api/packages"):
+            return 200, {}
+        if path == "/api/jobs/":
+            self.submit(json.loads(body))
+            return 200, {}
+        if job_id not in self.statuses:
+            return 404, f"Job {job_id} does not exist"
+        if method == "POST":
+            self.statuses[job_id] = "STOPPED"
+        return 200, {"status": self.statuses[job_id], "logs": self.logs}
+
+    def submit(self, request):
+        self.requests.append(request)
+        _, _, _, module, *arguments = shlex.split(request["entrypoint"])
+        if module == probe.__name__:
+            self.logs = f"noise\n{probe.MARKER}{json.dumps(self.nodes(next(iter(arguments), None)))}\n"
+            self.statuses[request["submission_id"]] = "SUCCEEDED"
+        else:
+            self.statuses[request["submission_id"]] = "RUNNING"
+            self.job(Run(arguments[0], Access()), int(arguments[1]))
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if (given := self.headers.get("Authorization")) == f"Bearer {TOKEN}":
+            status, answer = self.server.answer(self.command, self.path, body)
+        else:
+            status, answer = 403 if given else 401, "no"
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    do_POST = do_GET
+
+    def handle(self):
+        with suppress(ConnectionError):  # the command was interrupted before it had its answer
+            super().handle()
+
+    def log_message(self, *_):
+        pass
+
+
+def finish(run, attempt):
+    Chunks(run.store, attempt, "log").append(b"[bold]training\n")
+    result = {"checkpoint": None, "best_checkpoint": None, "metrics": {"loss": 0.5}}
+    run.journal.append_as(attempt, lambda _: {"kind": "result", "result": result})
+
+
+def fail(run, attempt):
+    record_ending(run, attempt, Ending("user_error", "ValueError: boom"))
+
+
+@pytest.fixture
+def ray(tmp_path, monkeypatch):
+    with Dashboard() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("RAY_ADDRESS", server.address)
+        monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
+        monkeypatch.setenv("AIRFLOW__XTRAIN__STORAGE", str(tmp_path / "runs"))
+        (tmp_path / "train.py").write_text("def main(config): ...")
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def xtrain(capsys):
+    def call(*arguments, code=0):
+        assert main(list(map(str, arguments))) == code, capsys.readouterr()
+        out, err = capsys.readouterr()
+        assert TOKEN not in out + err
+        return json.loads(out) if "--json" in arguments else out + err
+
+    return call
+
+
+def test_running_again_resumes_and_then_returns_the_result(xtrain, ray, tmp_path):
+    ray.job = fail
+    assert "ValueError: boom" in xtrain("run", "train:main", code=1)
+    ray.job = finish
+    result = xtrain("run", "train:main", "--json")
+    assert (result["run_uri"], result["attempt_count"]) == (str(tmp_path / "runs/train.main/gen-1"), 2)
+    assert xtrain("run", "train:main", "--json") == result
+    first, second = (request["runtime_env"]["working_dir"] for request in ray.requests)
+    assert first == second, "the storage lies in code_dir, and must not be shipped"
+
+
+def test_a_finished_run_never_answers_for_other_settings(xtrain, ray):
+    assert "[bold]training" in xtrain("run", "train:main", "--set=lr=1")
+    assert "--new" in xtrain("run", "train:main", "--set=lr=2", "--on-change=resume", code=2)
+    assert xtrain("run", "train:main", "--set=lr=2", "--new", "--json")["run_uri"].endswith("gen-2")
+    assert xtrain("run", "train:main", "--set=lr=3", "--on-change=restart", "--json")["run_uri"].endswith("gen-3")
+
+
+def test_a_changed_config_resumes_only_where_it_may(xtrain, ray):
+    ray.job = fail
+    xtrain("run", "train:main", "--set=epochs=1", code=1)
+    ray.job = finish
+    assert "config.epochs was 1, is 2" in xtrain("run", "train:main", "--set=epochs=2", code=2)
+    assert xtrain("run", "train:main", "--set=epochs=2", "--may-change=epochs", "--json")["attempt_count"] == 2
+
+
+def test_a_sweep_file_is_claimed_as_a_sweep(xtrain, ray, tmp_path):
+    (tmp_path / "tune.toml").write_text('entrypoint = "train:main"\nsearch_space.lr.grid = [1e-3, 1e-2]')
+    spec = Run(xtrain("run", "tune.toml", "--json")["run_uri"], Access()).journal.read().spec
+    assert (spec.num_workers, spec.sweep.search_space) == (None, {"lr": {"grid": [0.001, 0.01]}})
+
+
+def test_ctrl_c_releases_the_mark_and_stops_the_job(xtrain, ray, tmp_path):
+    run = new_run(tmp_path / "runs/train.main")
+    ray.job = lambda *_: os.kill(os.getpid(), signal.SIGINT)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    try:
+        xtrain("run", "train:main", code=130)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert list(ray.statuses.values()) == ["STOPPED"]
+    assert run.journal.read().attempt.ending.cause == "stopped"
+    assert json.loads(run.store.read("attempts/1/watchers/000001.json"))["released"]
+
+
+def test_the_token_may_come_from_a_file(xtrain, ray, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "wrong")
+    assert "token is wrong" in xtrain("run", "train:main", code=2)
+    assert not (tmp_path / "runs").exists()
+    (tmp_path / "token").write_text(f"{TOKEN}\r\n")
+    assert xtrain("run", "train:main", "--token-file=token", "--json")["metrics"] == {"loss": 0.5}
+
+
+def test_stop_goes_through_ray_when_it_knows_the_job(xtrain, ray, tmp_path):
+    claim(run := new_run(tmp_path / "run"))
+    ray.statuses["job-1"] = "RUNNING"
+    assert xtrain("stop", run.uri, "--json")["through"] == "ray"
+    assert ray.statuses == {"job-1": "STOPPED"}
+    assert "Nothing is running" in xtrain("stop", run.uri)
+
+
+def test_stop_fences_the_job_when_its_cluster_does_not_answer(xtrain, tmp_path):
+    claim(run := new_run(tmp_path / "run"))
+    assert xtrain("stop", run.uri, "--json")["through"] == "storage"
+    assert not run.journal.read().is_live(1)
+
+
+def failures(report):
+    return {one["name"]: one["detail"] for one in report["checks"] if one["status"] == "failed"}
+
+
+def test_check_passes_a_sound_set_up_and_leaves_no_files(xtrain, ray, tmp_path):
+    report = xtrain("check", "--json")
+    assert [one["name"] for one in report["checks"] if one["status"] == "ok"][-1] == "storage from the cluster"
+    assert list((tmp_path / "runs").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "name", "advice"),
+    [
+        ("RAY_ADDRESS", "127.0.0.1:9", "cluster", "Check the address"),
+        ("RAY_AUTH_TOKEN", "", "token", "Put the cluster's token in RAY_AUTH_TOKEN"),
+        ("RAY_AUTH_TOKEN", "wrong", "token", "The token is wrong"),
+        ("AIRFLOW__XTRAIN__STORAGE", "train.py/runs", "storage from here", "must be writable"),
+    ],
+)
+def test_check_names_the_one_thing_to_mend(xtrain, ray, monkeypatch, variable, value, name, advice):
+    monkeypatch.setenv(variable, value)
+    failed = failures(xtrain("check", "--json", code=1))
+    assert list(failed) == [name]
+    assert advice in failed[name]
+
+
+def test_check_refuses_an_old_ray(xtrain, ray):
+    ray.version = "2.9.3"
+    assert "Upgrade the cluster" in xtrain("check", code=1)
+
+
+def test_check_names_the_node_that_lacks_a_mount_or_a_package(xtrain, ray, tmp_path):
+    def nodes(uri):
+        worker = probe.examine(str(tmp_path / "another-disk"))
+        worker["versions"]["pyarrow"] = None
+        return [{"node": "head", **probe.examine(uri)}, {"node": "worker", **worker}]
+
+    ray.nodes = nodes
+    failed = failures(xtrain("check", "--json", code=1))
+    assert failed["storage from the cluster"].startswith("On worker: It cannot see")
+    assert "Install pyarrow" in failed["packages"]
