@@ -80,7 +80,7 @@ def _check_cluster(address: str | None, shared: str | None, options: argparse.Na
             done += 1
             yield finding
     except XTrainError as error:
-        advice = " Check the address, and that Ray was started with --dashboard-host=0.0.0.0." if done == 0 else ""
+        advice = "\nCheck the address, and that Ray was started with --dashboard-host=0.0.0.0." if done == 0 else ""
         advice = advice if isinstance(error, UnreachableError) else ""
         yield Finding(_CLUSTER_CHECKS[done], "failed", f"{error}{advice}")
         yield from (Finding(name, "skipped", "") for name in _CLUSTER_CHECKS[done + 1 :])

@@ -16,7 +16,6 @@ from pathlib import Path
 
 from ..run.checkpoints import Stored
 from ..run.errors import InputError, suggest
-from ..run.folder import Run
 from ..run.state import Checkpoint, State
 from ..run.store import Access
 from . import output, places
@@ -62,7 +61,7 @@ def _find(options: argparse.Namespace, access: Access) -> Stored:
         if options.best or options.step is not None or options.trial:
             raise InputError("--best, --step and --trial choose within a run, and this URI names one checkpoint.")
         return Stored.find(uri, access)
-    found: Run = places.find_run(uri)
+    found = places.find_run(uri)
     checkpoint = _choose(found.journal.read(), options)
     return Stored(found.uri_of(checkpoint.path), checkpoint.files)
 
@@ -81,8 +80,8 @@ def _choose(state: State, options: argparse.Namespace) -> Checkpoint:
         kept = state.kept(options.trial or (leader and leader.trial))
     if options.best:
         if (best := best_of(state, kept)) is None:
-            raise InputError("No checkpoint can be ranked: the run has no `metric`, or no finite value. Drop --best.")
-        return best
+            output.remark("No checkpoint can be ranked by a metric, so the latest counts as the best.")
+        return best or kept[-1]
     if chosen := [one for one in kept if options.step in (None, one.step)]:
         return chosen[-1]
     steps = ", ".join(str(one.step) for one in kept)

@@ -62,6 +62,9 @@ def _unique(pairs: Iterable[tuple[Hashable, Any]]) -> dict[Hashable, Any]:
 
 
 def _yaml(text: str) -> Any:
+    if pasted := re.search(r"^[ \t]*(-|[\w.-]+: *)?\xa0", text, re.MULTILINE):  # YAML would take it for a letter
+        line = text.count("\n", 0, pasted.start()) + 1
+        raise ValueError(f"line {line} has a no-break space, as pasted text often does. Type a plain space there")
     if tabbed := re.search(r"^\t[ \t]*[^\s#]", text, re.MULTILINE):
         if re.search(r"^ [ \t]*[^\s#]", text, re.MULTILINE):
             line = text.count("\n", 0, tabbed.start()) + 1
@@ -91,11 +94,19 @@ def read_settings(path: Path) -> Json:
         raise InputError(f"The name of {path} must end in one of {', '.join(PARSERS)}, which tells its format.")
     try:
         data = path.read_bytes()
-        settings = parse(re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data))))
+        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
+        if not text.strip():
+            raise ValueError("it is empty.")
+        settings = parse(text)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        found = error.doc[error.pos :].partition("\n")[0][:40]
+        raise InputError(
+            f"Cannot read {path}: {error}, at {found!r}. JSON allows no comments, trailing commas or single quotes."
+        ) from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read {path}: {error}") from None
     if not isinstance(settings, dict):

@@ -15,8 +15,10 @@ from airflow_provider_xtrain.run.chunks import Chunks
 from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.result import record_ending
+from airflow_provider_xtrain.run.state import Checkpoint
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.runtime import probe
+from airflow_provider_xtrain.runtime.books import Books
 from tests.support.runs import claim, new_run
 
 TOKEN = "the-secret-token"
@@ -86,6 +88,7 @@ def finish(run, attempt):
 
 
 def fail(run, attempt):
+    Books(run, attempt).commit(Checkpoint(f"attempts/{attempt}/checkpoints/1", {}, {}, step=1, index=1))
     record_ending(run, attempt, Ending("user_error", "ValueError: boom"))
 
 
