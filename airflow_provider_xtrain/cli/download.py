@@ -75,9 +75,9 @@ def _choose(state: State, options: argparse.Namespace) -> Checkpoint:
     if options.trial or len(trials) > 1:
         named = (state.result or {}).get("best_checkpoint" if options.best else "checkpoint")
         leader = next((one for one in kept if one.path == named), None) or best_of(state, kept)
-        if not options.trial and leader is None:
+        if not (trial := options.trial or (leader.trial if leader else None)):
             raise InputError("No trial of this sweep can be ranked. Name one with --trial.")
-        kept = state.kept(options.trial or (leader and leader.trial))
+        kept = state.kept(trial)
     if options.best:
         if (best := best_of(state, kept)) is None:
             output.remark("No checkpoint can be ranked by a metric, so the latest counts as the best.")

@@ -70,7 +70,7 @@ def make_plan(state: State, folders: dict[str, int], keep: int | None, keep_pinn
     policy = replace(state.spec, keep_checkpoints=keep) if keep else state.spec
     needed = {(state.result or {}).get(name) for name in ("checkpoint", "best_checkpoint")}
     needed.update(state.pins if keep_pinned else ())
-    reasons = {}
+    reasons: dict[str, str] = {}
     for trial, kept in state.checkpoints.items():
         if trial != SWEEP_STATE:
             if state.is_live(len(state.attempts)):  # it may be falling back from a damaged latest one right now
