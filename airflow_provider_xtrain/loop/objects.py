@@ -36,7 +36,7 @@ class Objects:
         """The optimizers that have stepped since this was cleared."""
         stepped = self.stepped  # the hooks must not keep the other objects alive
         for name, optimizer in self._optimizers.items():
-            optimizer.register_step_post_hook(lambda *_, name=name: stepped.add(name))  # type: ignore[misc]
+            optimizer.register_step_post_hook(lambda *_, name=name: stepped.add(name))
 
     @property
     def device(self) -> torch.device:

@@ -33,7 +33,12 @@ class Snapshot:
 
         class Pickler(pickle.Pickler):
             def reducer_override(self, value: Any) -> Any:
-                if type(value) is not torch.Tensor or not _is_plain(value):
+                if type(value) is not torch.Tensor:
+                    return NotImplemented
+                if value.is_meta:  # as torch would, less its warning that there is no data to skip
+                    arguments = value.dtype, tuple(value.shape), value.stride(), False
+                    return torch._utils._rebuild_meta_tensor_no_storage, arguments
+                if value.layout != torch.strided or value.is_quantized or value.is_nested:
                     return NotImplemented
                 form = _form(value)
                 same = value.data_ptr(), value.is_conj(), value.is_neg(), form  # tied weights are stored once
@@ -75,10 +80,6 @@ class _Buffer:
 
 def _form(tensor: torch.Tensor) -> object:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
 
 
 @torch.no_grad()

@@ -122,6 +122,12 @@ def test_plain_torch_loads_the_weights_of_a_compiled_model(tmp_path):
     assert printed.split() == [*make_model().state_dict(), "7.0"]
 
 
+def test_a_snapshot_streams_to_s3_in_parts(s3, s3_uri):
+    weight, store = torch.randn(5_000_000), s3.access().open(s3_uri)
+    store.upload("model.pt", *Snapshot().take({"weight": weight}))
+    assert torch.load(io.BytesIO(store.read("model.pt")))["weight"].equal(weight)
+
+
 def _read(file):
     source, size = file
     with source() as stream:
@@ -156,6 +162,12 @@ def test_a_snapshot_holds_any_tensor(tensor):
     state, snapshot = {"first": torch.ones(2), "it": [tensor], "last": torch.zeros(2)}, Snapshot()
     for _ in range(2):
         torch.testing.assert_close(_read(snapshot.take(state)), state, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_snapshot_holds_a_stand_in_without_a_warning():
+    stand_in = _read(Snapshot().take(torch.empty(2, 3, device="meta")))
+    assert (stand_in.is_meta, stand_in.shape) == (True, (2, 3))
 
 
 def test_a_snapshot_reuses_its_memory_and_stores_tied_weights_once():

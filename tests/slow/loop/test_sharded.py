@@ -46,8 +46,24 @@ def test_replicated_shards_resume_exactly(tmp_path):
     _assert_a_kill_changes_nothing(tmp_path, 4, points=(3,), wrap=partial(sharded, shape=(2, 2)))
 
 
-def test_three_ddp_ranks_add_gradients_in_the_same_order_after_a_kill(tmp_path):
+def test_three_ddp_ranks_resume_exactly(tmp_path):
     _assert_a_kill_changes_nothing(tmp_path, 3)
+
+
+def _same_step_twice():
+    model = DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(100, 100) for _ in range(3))))
+    Loop({"model": model})
+    rows, gradients = torch.randn(4, 100, generator=torch.manual_seed(torch.distributed.get_rank())), []
+    for _ in range(2):
+        model(rows).square().sum().backward()
+        gradients.append([one.grad.tolist() for one in model.parameters()])
+        model.zero_grad()
+    return gradients
+
+
+def test_three_ddp_ranks_round_their_first_step_as_any_other(tmp_path):
+    first, second = succeeded(attempt_on(3, new_run(tmp_path), _same_step_twice))[0]
+    assert first == second
 
 
 def test_compiled_ddp_resumes_exactly(tmp_path):
