@@ -51,7 +51,6 @@ def get_provider_info() -> dict[str, Any]:
         "versions": [__version__],
         "connection-types": [_CONNECTION],
         "extra-links": ["airflow_provider_xtrain.links.RayJobLink"],
-        "plugins": [{"name": "xtrain", "plugin-class": "airflow_provider_xtrain.ui.plugin.TrainingTabPlugin"}],
         "task-decorators": [{"name": "xtrain", "class-name": "airflow_provider_xtrain.decorators.xtrain_task"}],
         "config": {"xtrain": {"description": "Defaults for training tasks.", "options": options}},
     }

@@ -1,6 +1,7 @@
 """The tab inside a real Airflow that asks for logins. Stand-ins take the place of trainings, so it needs no Ray."""
 
 import json
+import os
 from pathlib import Path
 
 import httpx
@@ -30,7 +31,7 @@ def airflow(tmp_path_factory):
     home = tmp_path_factory.mktemp("airflow")
     (home / "passwords.json").write_text(json.dumps(PASSWORDS))
     env = {
-        "PYTHONPATH": str(HERE.parent.parent),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE.parent.parent), os.environ.get("PYTHONPATH")])),
         "AIRFLOW__CORE__AUTH_MANAGER": "tests.browser.auth.PerDagAuthManager",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "False",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "owner:admin,stranger:viewer",
@@ -40,6 +41,8 @@ def airflow(tmp_path_factory):
     with LocalAirflow(home, HERE / "dags", env) as airflow:
         airflow.services.pop("triggerer").stop(grace=0)
         airflow.http.headers.update(logged_in_as(airflow, "owner"))
+        plugins = [plugin["name"] for plugin in airflow.api("GET", "plugins")["plugins"]]
+        assert "xtrain" in plugins, "The entry point `airflow.plugins` is not installed. Run `make install`."
         yield airflow
 
 
