@@ -32,12 +32,12 @@ def address():
 
 
 @pytest.fixture
-def folder(tmp_path):
-    return task_uri(str(tmp_path), "models", "nightly", "train")
+def folder(tmp_path_factory):
+    return task_uri(str(tmp_path_factory.mktemp("runs")), "models", "nightly", "train")
 
 
 @pytest.fixture
-def show(address, page, tmp_path):
+def show(address, page):
     """Opens the page on a story's run. The test fails if the page throws."""
     errors = []
     page.on("pageerror", lambda error: errors.append(error.stack))

@@ -1,6 +1,7 @@
 """Chromium, and a user's moves in Airflow's UI."""
 
 import os
+import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -76,7 +77,7 @@ def trigger_from_form(page, airflow, dag_id, fields):
 
 def clear_task(page):
     """On a task instance's page."""
-    page.get_by_role("button", name="Clear Task Instance").click()
+    page.get_by_role("button", name=re.compile("shift.c to clear|Clear Task Instance")).click()
     with page.expect_response(_is_real_clear) as sent:
         page.get_by_role("dialog").get_by_role("button", name="Confirm").click()
     assert sent.value.ok, sent.value.text()
