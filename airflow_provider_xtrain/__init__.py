@@ -7,14 +7,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .operators import XTrainOperator
+    from .operators import XTrainOperator, XTuneOperator
     from .results import download_checkpoint, read_metrics
+    from .sensors import XTrainCheckpointSensor, XTrainRunSensor
 
 __version__ = "0.1.0"
-__all__ = ["XTrainOperator", "download_checkpoint", "read_metrics"]
+__all__ = [
+    "XTrainCheckpointSensor",
+    "XTrainOperator",
+    "XTrainRunSensor",
+    "XTuneOperator",
+    "download_checkpoint",
+    "read_metrics",
+]
 
 _HOMES = {
     "XTrainOperator": "operators",
+    "XTuneOperator": "operators",
+    "XTrainCheckpointSensor": "sensors",
+    "XTrainRunSensor": "sensors",
     "download_checkpoint": "results",
     "read_metrics": "results",
 }

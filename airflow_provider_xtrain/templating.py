@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator, XComArg
 
+from .run.errors import InputError
+
 if TYPE_CHECKING:
     import jinja2
     from airflow.sdk import Context
@@ -51,3 +53,15 @@ class TypedTemplates(BaseOperator):
         if rendered is None and isinstance(content, XComArg):
             self._missing_upstream = repr(content)
         return rendered
+
+    def _require_upstream_values(self) -> None:
+        declared = self.dag.task_dict.get(self.task_id) if self.has_dag() else None
+        expanded = getattr(getattr(declared, "expand_input", None), "value", None)
+        for name, source in expanded.items() if isinstance(expanded, dict) else ():
+            if isinstance(source, XComArg) and getattr(self, name, "") is None:
+                self._missing_upstream = f"for {name}, from {source!r},"
+        if self._missing_upstream:
+            raise InputError(
+                f"The upstream value {self._missing_upstream} is None, and going on without it would be wrong. "
+                "Check that the upstream task ran, and that it returns this key."
+            )

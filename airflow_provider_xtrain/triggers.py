@@ -25,7 +25,7 @@ _THREADS = ThreadPoolExecutor(16, thread_name_prefix="xtrain")
 _RELEASE_PATIENCE = 20.0  # Airflow gives `on_kill` 30 s
 
 
-async def _in_thread(work: Callable[[], T]) -> T:
+async def in_thread(work: Callable[[], T]) -> T:
     """With the caller's context, by which Airflow knows whose log a line belongs in."""
     return await asyncio.get_running_loop().run_in_executor(_THREADS, contextvars.copy_context().run, work)
 
@@ -34,7 +34,7 @@ async def _despite_outage(work: Callable[[], T], patience: float) -> T:
     give_up, pause = time.monotonic() + patience, 0.1
     while True:
         try:
-            return await _in_thread(work)
+            return await in_thread(work)
         except StorageError:
             if time.monotonic() >= give_up:
                 raise
@@ -57,7 +57,7 @@ class XTrainTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         try:
             watcher = await _despite_outage(self._open, self._kwargs["watch"]["patience"])
-            while not await _in_thread(watcher.poll):
+            while not await in_thread(watcher.poll):
                 await asyncio.sleep(watcher.pause)
         except XTrainError as error:
             yield TriggerEvent({"trouble": str(error), "watched": self._watcher is not None})

@@ -59,14 +59,8 @@ class RunKeeper(Keeper):
         self.start, self.is_warm = reporter.start_folder(), reporter.is_warm
         self.ranks_checkpoints = bool(reporter.seat.trial or reporter.brief.spec.metric)
         reporter.listen()
-        finish = reporter.finish
-
-        def finish_loop_first() -> None:
-            at_return()
-            finish()
-
         # A generator cannot tell a `break` from an exception. Only the function's return can.
-        reporter.finish = finish_loop_first  # type: ignore[method-assign]
+        reporter.before_finish = at_return
 
     def is_wanted(self) -> bool:
         return self._reporter.save_wanted

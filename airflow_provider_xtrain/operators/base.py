@@ -151,11 +151,7 @@ class TrainingOperator(TypedTemplates):
 
     def _arguments(self) -> Json:
         """Every argument, rendered and clean."""
-        if self._missing_upstream:
-            raise InputError(
-                f"The upstream value {self._missing_upstream} is None, and training without it would be wrong. "
-                "Check that the upstream task ran, and that it returns this key."
-            )
+        self._require_upstream_values()
         return check_arguments(self._given(TrainingOperator.template_fields, CHECKS))
 
     def _spec(self, arguments: Json) -> Spec:

@@ -20,11 +20,11 @@ from ..launch.watcher import TimeIsUpError, Watch, Watcher
 from ..links import RayJobLink
 from ..run.checkpoints import Stored
 from ..run.decide import Try
-from ..run.errors import InputError, XTrainError
+from ..run.errors import FencedError, InputError, XTrainError
 from ..run.folder import Run
 from ..run.location import task_uri
 from ..run.presence import Mark
-from ..run.result import deliver, failure_of, stopped_for_earlier_try
+from ..run.result import deliver, failure_of, record_giving_up, stopped_for_earlier_try
 from ..run.values import Json, build
 from ..triggers import XTrainTrigger
 
@@ -51,8 +51,10 @@ class Execution:
         self._context = context
         self._ti = context["ti"]
         self._clears = self._ti.max_tries - (operator.retries or 0)
+        self._dag_run = str(context["dag_run"].run_after)
         self._launcher: Launcher | None = None
         self._watcher: Watcher | None = None
+        self._run: Run | None = None
         self._active = False
 
     def start(self) -> Json:
@@ -65,7 +67,7 @@ class Execution:
         watch = build(Watch, handover.watch)
         self._operator._job_page = handover.job_page
         with self._airflow_errors():
-            run = Run(watch.run_uri, hooks.access(handover.aws_conn_id))
+            self._run = run = Run(watch.run_uri, hooks.access(handover.aws_conn_id))
             if trouble := event.get("trouble"):
                 in_time = watch.deadline is None or time.time() < watch.deadline
                 if event["watched"] and in_time:
@@ -106,7 +108,13 @@ class Execution:
         if order.spec.resume_from_checkpoint and not run.journal.read().attempts:
             Stored.find(order.spec.resume_from_checkpoint, access)  # a wrong URI must not become part of the run
         this = Try(
-            order.spec, order.fingerprint, ti.try_number, self._clears, arguments["on_change"], arguments["may_change"]
+            order.spec,
+            order.fingerprint,
+            ti.try_number,
+            self._clears,
+            arguments["on_change"],
+            arguments["may_change"],
+            self._dag_run,
         )
         opened = cluster.open()
         self._launcher = launcher = Launcher(run, opened, order, this, deadline)
@@ -148,7 +156,7 @@ class Execution:
 
     def _conclude(self, run: Run, handover: Handover) -> Json:
         state, watch = run.journal.read(), build(Watch, handover.watch)
-        if state.result is not None:
+        if state.result is not None and len(state.attempts) == watch.attempt:
             return self._deliver(run)
         if stopped_for_earlier_try(state, watch.attempt, handover.first_mark):
             self._watcher = None
@@ -156,7 +164,7 @@ class Execution:
         raise failure_of(state, watch.attempt)
 
     def _deliver(self, run: Run) -> Json:
-        result = deliver(run, self._ti.try_number, self._clears)
+        result = deliver(run, self._ti.try_number, self._clears, self._dag_run)
         self._tell(f"Training finished. Its latest checkpoint: {result['checkpoint'] or 'none was reported'}")
         for outlet in self._operator.outlets:
             if isinstance(outlet, Asset):
@@ -176,6 +184,15 @@ class Execution:
             with suppress(XTrainError):  # the job knows the deadline too
                 holder.mark.release()
 
+    def _give_up(self, error: XTrainError) -> None:
+        """No try follows: tell the sensors, and let go of a job that may still run."""
+        run = self._launcher.run if self._launcher else self._run
+        with suppress(XTrainError):
+            if run and (attempts := len(run.journal.read().attempts)):
+                if run.journal.state.is_live(attempts):
+                    Mark(run.store, attempts).release()
+                record_giving_up(run, attempts, error)
+
     @contextmanager
     def _airflow_errors(self) -> Iterator[None]:
         self._active = True
@@ -184,7 +201,12 @@ class Execution:
         except (AirflowTaskTimeout, TimeIsUpError) as error:
             self._release()
             raise AirflowTaskTimeout(str(error)) from None
-        except InputError as error:
-            raise AirflowFailException(str(error)) from None
+        except XTrainError as error:
+            hopeless = isinstance(error, InputError)
+            if not isinstance(error, FencedError) and (hopeless or self._ti.try_number > self._ti.max_tries):
+                self._give_up(error)
+            if hopeless:
+                raise AirflowFailException(str(error)) from None
+            raise XTrainError(str(error)) from None  # Airflow prints a chain of causes above the message
         finally:
             self._active = False

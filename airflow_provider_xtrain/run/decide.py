@@ -26,6 +26,8 @@ class Try:
 
     on_change: str = "fail"
     may_change: Sequence[str] = ()
+    dag_run: str = ""
+    """Tells a DAG run from a deleted one of the same id, whose try numbers it repeats."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ def decide(state: State, job: Job, this: Try) -> Decision:
     if attempt is None or state.spec is None:
         return Decision("start", "Starting: nothing is stored for this run yet.")
     if delivered := state.delivered:
-        if this.clears == delivered["clears"] and this.number > delivered["try_number"]:
+        uncleared = (this.clears, this.dag_run) == (delivered["clears"], delivered.get("dag_run", ""))
+        if uncleared and this.number > delivered["try_number"]:
             return Decision("return", f"Returning the result again: try {delivered['try_number']} finished training.")
         return Decision("new_generation", "Starting a new generation: this run had finished, and it stays as it is.")
     changed = _decide_on_changes(state.spec, this)

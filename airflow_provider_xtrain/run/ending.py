@@ -78,7 +78,7 @@ class Ending:
         return f"{self.cause.replace('_', ' ')}{rank}{step}: {self.message.strip()}"
 
     def headline(self) -> str:
-        return self.summary().splitlines()[0][:300].rstrip(".")
+        return self.summary().splitlines()[0][:300].rstrip(".:")
 
     def allows_restart(self, max_failures: int | None, restarts: int) -> bool:
         """Whether to start workers again inside the job. By default only faults of the infrastructure are."""
@@ -96,7 +96,7 @@ def shorten(text: str, most: int = _LONGEST_DETAIL) -> str:
 
 
 def _is_plumbing(module: str) -> bool:
-    return module.startswith(("airflow_provider_xtrain.runtime", "importlib", "contextlib"))
+    return module.startswith(("airflow_provider_xtrain.runtime", "importlib", "contextlib", "ray."))
 
 
 def _cause_of(error: BaseException) -> Cause:

@@ -31,3 +31,12 @@ def suggest(given: str, known: Iterable[str]) -> str:
     if close := get_close_matches(given, names, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(names[:30])}." if names else "There are none."
+
+
+def is_slip(given: str, known: str) -> bool:
+    """Whether one name looks like a mistyping of the other, as `los` or `Loss` do of `loss`, and `top5` not of `top1`."""
+    from difflib import SequenceMatcher
+
+    same_digits = list(filter(str.isdigit, given)) == list(filter(str.isdigit, known))
+    alike = SequenceMatcher(None, given.lower(), known.lower()).ratio() >= 0.75
+    return same_digits and alike and abs(len(given) - len(known)) <= 1

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .chunks import Chunks
 from .folder import Run
@@ -51,3 +51,15 @@ def surviving(lines: Iterable[Json]) -> dict[str, list[Row]]:
             saved = (place for place in range(len(rows), 0, -1) if rows[place - 1].checkpoint == line["resumed"])
             del rows[next(saved, len(rows)) :]
     return trials
+
+
+def one_for_each_step(rows: Iterable[Row]) -> list[Row]:
+    """`Loop` logs a step in pieces, and repeats the latest metrics when it reports. Those become one row."""
+    joined: list[Row] = []
+    logged = False
+    for row in rows:
+        logged = logged or row.index is None
+        if logged and joined and joined[-1].step == row.step:
+            row = replace(row, metrics={**row.metrics, **joined.pop().metrics, **({} if row.index else row.metrics)})
+        joined.append(row)
+    return joined

@@ -1,9 +1,13 @@
 """What a try hands back: the result of a finished run, or the story of a failed attempt."""
 
+from collections.abc import Sequence
+
 from .ending import Cause, Ending
 from .errors import FencedError, InputError, XTrainError
 from .folder import Run
-from .state import NO_TRIAL, Attempt, State
+from .retention import ranked
+from .spec import Spec
+from .state import NO_TRIAL, Attempt, Checkpoint, State
 from .values import Json
 
 SAME_FAILURE_LIMIT = 3
@@ -18,6 +22,13 @@ _ADVICE: dict[Cause, str] = {
 }
 
 
+def checkpoint_paths(kept: Sequence[Checkpoint], spec: Spec) -> Json:
+    """The two that a result names. Where none can be ranked, the latest is the best."""
+    latest = kept[-1] if kept else None
+    best = next(iter(ranked(kept, spec)), latest)
+    return {"checkpoint": latest and latest.path, "best_checkpoint": best and best.path}
+
+
 def result_of(run: Run) -> Json:
     """A finished run's result, with the paths in it as URIs."""
     state = run.journal.state
@@ -26,9 +37,9 @@ def result_of(run: Run) -> Json:
     return {"run_uri": run.uri, **found, "attempt_count": len(state.attempts)}
 
 
-def deliver(run: Run, try_number: int, clears: int) -> Json:
+def deliver(run: Run, try_number: int, clears: int, dag_run: str = "") -> Json:
     """Note who took the result, which tells a later retry from a later clear."""
-    run.journal.append(lambda _: {"kind": "delivered", "try_number": try_number, "clears": clears})
+    run.journal.append(lambda _: {"kind": "delivered", "try_number": try_number, "clears": clears, "dag_run": dag_run})
     return result_of(run)
 
 
@@ -69,6 +80,17 @@ def record_ending(run: Run, attempt: int, ending: Ending) -> None:
     run.journal.append(
         lambda state: {"kind": "outcome", "attempt": attempt, **vars(ending)} if state.is_live(attempt) else None
     )
+
+
+def record_giving_up(run: Run, attempt: int, error: XTrainError) -> None:
+    """Tell sensors that no retry follows this attempt."""
+
+    def draft(state: State) -> Json | None:
+        ending = state.attempts[-1].ending
+        is_last = len(state.attempts) == attempt and not state.closed
+        return {"kind": "gave_up", "message": ending.headline() if ending else str(error)[:300]} if is_last else None
+
+    run.journal.append(draft)
 
 
 def record_restart(run: Run, attempt: int, ending: Ending, trial: str = NO_TRIAL) -> bool:

@@ -14,8 +14,8 @@ def score(metrics: Json, spec: Spec) -> float | None:
 
 
 def ranked(checkpoints: Sequence[Checkpoint], spec: Spec) -> list[Checkpoint]:
-    """Those that can be ranked, best first. Of equals, the later wins."""
-    scored = [(score(one.metrics, spec), place, one) for place, one in enumerate(checkpoints)]
+    """Those that can be ranked, best first. Of equals, the earlier wins: a later one may only repeat its metric."""
+    scored = [(score(one.metrics, spec), -place, one) for place, one in enumerate(checkpoints)]
     return [one for _, _, one in sorted((row for row in scored if row[0] is not None), reverse=True)]
 
 

@@ -119,7 +119,7 @@ def _named(known: tuple[str, ...]) -> check.Check:
     """A name, `{"name": ..., **options}`, `{name: options}`, or a 'module:function'."""
 
     def clean(value: Any, argument: str) -> Json:
-        options = {"name": value} if isinstance(value, str) else check.mapping(value, argument)
+        options: Json = {"name": value} if isinstance(value, str) else check.mapping(value, argument)
         if "name" not in options and len(options) == 1 and isinstance(inner := next(iter(options.values())), dict):
             options = {"name": next(iter(options)), **inner}
         name = check.text(options.get("name"), f"{argument}['name']")

@@ -80,6 +80,9 @@ class State:
     trials: dict[str, Trial] = field(default_factory=dict)
     result: Json | None = None
     delivered: Json | None = None
+    gave_up: str | None = None
+    """Why the task failed with no retry left, until a clear starts another attempt."""
+
     closed: bool = False
 
     @property
@@ -95,13 +98,13 @@ class State:
         """The training's checkpoints that exist: one trial's, oldest first, or everyone's."""
         if trial is not None:
             return list(self.checkpoints.get(trial, []))
-        return [one for name, some in self.checkpoints.items() if name != SWEEP_STATE for one in some]
+        return [one for name, some in list(self.checkpoints.items()) if name != SWEEP_STATE for one in some]
 
     def apply(self, entry: Json) -> None:
         match entry["kind"]:
             case "claim":
                 self.run_id = self.run_id or entry["id"]
-                self.spec = Spec.from_json(entry["spec"])
+                self.spec, self.gave_up = Spec.from_json(entry["spec"]), None
                 self._end(entry, Ending("stopped", f"replaced by attempt {entry['attempt']}"))
                 self.attempts.append(build(Attempt, {**entry, "number": entry["attempt"], "started": entry["time"]}))
             case "checkpoint":
@@ -129,7 +132,9 @@ class State:
                 self.result = entry["result"]
                 self._end(entry, Ending("finished", "the training finished"))
             case "delivered":
-                self.delivered = {key: entry[key] for key in ("try_number", "clears")}
+                self.delivered = {key: entry[key] for key in ("try_number", "clears", "dag_run") if key in entry}
+            case "gave_up":
+                self.gave_up = entry["message"]
             case "closed":
                 self.closed = True
                 self._end(entry, Ending("stopped", "a new generation began"))

@@ -8,14 +8,25 @@ from typing import Any
 
 from ..run.arguments import DATA_FORMATS
 from ..run.errors import InputError, XTrainError
+from ..run.spec import Spec
 from ..run.values import Json
+from .demand import demand
 from .process import ACCESS
 
 _COMPRESSED = re.compile(r"\.(gz|bz2|zst|lz4)$")
 
 
-def read_datasets(datasets: dict[str, Json]) -> dict[str, Any]:
-    return {name: _read(f"datasets[{name!r}]", dict(options)) for name, options in datasets.items()}
+def read_datasets(spec: Spec) -> dict[str, Any]:
+    if not spec.datasets:
+        return {}
+    import ray
+
+    count, each = demand(spec)
+    most = max(spec.num_workers) if isinstance(spec.num_workers, list) else count
+    spare = ray.cluster_resources().get("CPU", 0) - most * each.get("CPU", 0)
+    # Where workers may hold every CPU, reading must not need one, or they would wait for their data for ever.
+    frugal = {"num_cpus": 0, "concurrency": max(2, count)} if spec.sweep or spare < 1 else {}
+    return {name: _read(f"datasets[{name!r}]", frugal | options) for name, options in spec.datasets.items()}
 
 
 def _read(label: str, options: Json) -> Any:

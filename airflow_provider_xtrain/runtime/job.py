@@ -18,6 +18,7 @@ import ray
 from ..run.ending import Ending
 from ..run.folder import Run
 from ..run.values import Json, encode
+from . import startup
 from .brief import Brief
 from .ledger import Ledger
 from .line import Line
@@ -31,7 +32,8 @@ LOG_DELAY = 0.6
 
 def run_job(run_uri: str, attempt: int, stop: threading.Event) -> Json:
     """The last word for the driver: a `result` or an `ending`."""
-    ray.init(logging_level="WARNING")
+    startup.hurry()
+    ray.init(logging_level="WARNING", runtime_env=startup.runtime_env())
     signal.signal(signal.SIGTERM, lambda *_: stop.set())  # ray.init has set its own
     run = Run(run_uri, ACCESS)
     spec = run.journal.state.spec

@@ -9,7 +9,7 @@ import asyncio
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from ..run.checkpoints import Stored
 from ..run.chunks import flush_interval
 from ..run.ending import Ending
-from ..run.errors import DamagedCheckpointError, InputError, StorageError, XTrainError, suggest
+from ..run.errors import DamagedCheckpointError, InputError, StorageError, XTrainError, is_slip, suggest
 from ..run.folder import Run, attempt_path
 from ..run.history import Row, step_of
 from ..run.result import record_restart
@@ -38,8 +38,8 @@ class Offer:
     """What one rank brings to a `report()`."""
 
     metrics: Json
-    files: dict[str, int] | None
-    """The size of each file of its checkpoint."""
+    files: Mapping[str, object]
+    """Its checkpoint's files, each with a value that differs if two ranks' files of that name do."""
 
     asked_for_checkpoint: bool
 
@@ -151,7 +151,7 @@ class Ledger:
     async def barrier(self, seat: Seat, key: object) -> None:
         await self._group(seat).meet(key, seat.rank, None, lambda _: asyncio.sleep(0))
 
-    async def uploaded(self, seat: Seat, call: int, files: Manifest | str, strict: bool) -> Checkpoint:
+    async def uploaded(self, seat: Seat, call: int, files: Manifest | str) -> Checkpoint:
         """Commit, once every rank has sent its checksums. A rank whose upload failed sends the reason."""
         group = self._group(seat)
 
@@ -173,8 +173,7 @@ class Ledger:
             if not group.trial:
                 self._shown_at = time.monotonic()
                 self._tell(group, f"Committed the checkpoint of step {row.step}: {describe(row.metrics)}")
-            if strict:
-                self._check_metric()
+            self._doubt_metric()
             return checkpoint
 
         return await group.meet(("uploaded", call), seat.rank, files, conclude)
@@ -326,7 +325,7 @@ class Ledger:
         group.clock_zero = time.monotonic() - (checkpoint.seconds if checkpoint else 0)
         if checkpoint:
             group.index = checkpoint.index
-            self._metric_names.update(flatten(checkpoint.metrics))
+            self._note_names(checkpoint.metrics)
             self._tell(group, f"Loaded and verified the checkpoint of step {checkpoint.step}.")
         elif start:
             self._tell(group, f"Starting warm from {start.stored.uri}")
@@ -338,21 +337,24 @@ class Ledger:
     def _note(self, group: Group, row: Row) -> None:
         self._books.note(row)
         group.last = row
-        if self._spec.metric and self._spec.metric not in self._metric_names:
-            self._metric_names.update(flatten(row.metrics))
+        self._note_names(row.metrics)
         if not group.trial:
             self._step = row.step
             if not row.checkpoint and time.monotonic() - self._shown_at > PROGRESS_EVERY:
                 self._shown_at = time.monotonic()
                 self._tell(group, f"Step {row.step}: {describe(row.metrics)}")
 
+    def _note_names(self, metrics: Json) -> None:
+        if self._spec.metric and self._spec.metric not in self._metric_names:
+            self._metric_names.update(flatten(metrics))
+
     def _share_out(self, offers: list[Offer]) -> dict[str, int]:
         """Ranks often save the same file. The lowest rank's is kept, so that each has one checksum."""
         owners: dict[str, int] = {}
         for rank, offer in enumerate(offers):
-            for name, size in (offer.files or {}).items():
+            for name, sample in offer.files.items():
                 owner = owners.setdefault(name, rank)
-                if size != (offers[owner].files or {})[name] and name not in self._said:
+                if sample != offers[owner].files[name] and name not in self._said:
                     self._said.add(name)
                     self._news.append(
                         f"WARNING: ranks {owner} and {rank} both saved {name}, with different content. Only rank "
@@ -363,6 +365,15 @@ class Ledger:
     def _check_metric(self) -> None:
         if (metric := self._spec.metric) and metric not in self._metric_names:
             raise InputError(f"The metric {metric!r} was never reported. {suggest(metric, self._metric_names)}")
+
+    def _doubt_metric(self) -> None:
+        """It may be computed only now and then, so only a slip of the pen fails this early."""
+        metric = self._spec.metric
+        if metric and metric not in self._metric_names and metric not in self._said:
+            self._said.add(metric)
+            self._news.append(f"WARNING: the metric {metric!r} has not been reported yet. If it never is, this fails.")
+            if any(is_slip(metric, name) for name in self._metric_names):
+                self._check_metric()
 
     def _tell(self, group: Group, news: str) -> None:
         self._news.append(f"Trial {group.trial}: {news}" if group.trial else news)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import importlib
+import logging
 import os
 import shutil
 import sys
@@ -25,6 +26,7 @@ def say(message: str) -> None:
 
 
 def prepare_for_user_code() -> None:
+    logging.getLogger("botocore").setLevel("WARNING")  # Ray Train shows every library's INFO lines
     if home := os.environ.get("XTRAIN_REAL_HOME"):  # a local Ray runs with a HOME of its own
         os.environ["HOME"] = home
     if shipped := next((path for path in sys.path if "working_dir_files" in path), None):

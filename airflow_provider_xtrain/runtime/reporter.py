@@ -8,6 +8,7 @@ import os
 import shutil
 import threading
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,6 +23,7 @@ from ..run.folder import attempt_path
 from ..run.history import Row
 from ..run.journal import entry_key
 from ..run.state import Checkpoint, Manifest
+from ..run.store import Source
 from ..run.values import plain_metrics
 from .brief import Brief
 from .group import Place, Report, Seat, Start
@@ -46,7 +48,10 @@ class Reporter:
         self.save_wanted = False
         """Once `listen` was called: whether the job is stopping, or a node is being drained."""
         self.committed: Checkpoint | None = None
+        self.started_from: Checkpoint | None = None
         self.last_row: Row | None = None
+        self.after_report: Callable[[], None] = lambda: None
+        self.before_finish: Callable[[], None] = lambda: None
         self._node = node
         self._store = ACCESS.open(brief.run_uri)
         self._scratch = Scratch(seat.token)
@@ -71,7 +76,7 @@ class Reporter:
             folder, problem = self._fetch(start.stored)
             agreed = self._ask("checked", start.stored.uri, problem)
             if agreed.stored.uri == start.stored.uri:
-                self._start, self.is_warm = folder, start.checkpoint is None
+                self._start, self.started_from, self.is_warm = folder, start.checkpoint, start.checkpoint is None
             else:
                 shutil.rmtree(folder, ignore_errors=True)
             start = agreed
@@ -106,14 +111,14 @@ class Reporter:
             staging = self._scratch.path / f"staged-{self.seat.rank}-{self._calls}"
             mine = _copy(Path(folder or ""), mine, staging)
             self._ask("barrier", ("staged", self._calls))  # ranks may share a folder, which any may then delete
-            self._send(report, mine, strict=True, afterwards=lambda: shutil.rmtree(staging, ignore_errors=True))
+            self._send(report, mine, afterwards=lambda: shutil.rmtree(staging, ignore_errors=True))
         else:
-            self._send(report, mine, strict=True)
+            self._send(report, mine)
 
     def save(self, metrics: Mapping[str, Any], files: Files) -> None:
         """As `report`, with no copy: the sources must stay as they are until `wait` returns."""
         report = self._meet(metrics, files)
-        self._send(report, self._mine(report, files), strict=False)
+        self._send(report, self._mine(report, files))
 
     def wait(self) -> None:
         """Until all that was reported is committed. Raises what went wrong with it."""
@@ -141,6 +146,7 @@ class Reporter:
 
     def finish(self) -> None:
         """The function returned."""
+        self.before_finish()
         self._send_lines()
         self.wait()
         self._ask("returned")
@@ -185,15 +191,16 @@ class Reporter:
             self._pending.popleft().result()
         self._send_lines()
         self._calls += 1
-        sizes = None if files is None else {name: size for name, (_, size) in files.items()}
-        report: Report = self._ask("report", self._calls, Offer(plain_metrics(metrics), sizes, self._asked))
+        shared = self.seat.size > 1
+        samples = {name: _sample(*file) if shared else None for name, file in (files or {}).items()}
+        report: Report = self._ask("report", self._calls, Offer(plain_metrics(metrics), samples, self._asked))
         self.last_row = report.row
         return report
 
     def _mine(self, report: Report, files: Files | None) -> Files:
         return {name: file for name, file in (files or {}).items() if report.owners[name] == self.seat.rank}
 
-    def _send(self, report: Report, files: Files, strict: bool, afterwards: Callable[[], None] | None = None) -> None:
+    def _send(self, report: Report, files: Files, afterwards: Callable[[], None] | None = None) -> None:
         call = self._calls
 
         def send() -> None:
@@ -204,7 +211,7 @@ class Reporter:
                     outcome = f"Rank {self.seat.rank}: {error}"
                 if afterwards:
                     afterwards()
-                self.committed = self._ask("uploaded", call, outcome, strict)
+                self.committed = self._ask("uploaded", call, outcome)
             if self.brief.relay:
                 self._ask("hand_over", call, report)
 
@@ -212,6 +219,7 @@ class Reporter:
             self._pending.append(self._background.submit(send))
             if not self._in_background:
                 self.wait()
+        self.after_report()
 
     def _send_lines(self) -> None:
         with self._lines_lock:  # lines must reach the ledger before the report that follows them
@@ -246,6 +254,16 @@ class Reporter:
                     said = str(error)
                 verdict.write(said)
         return folder, None if said == "sound" else said
+
+
+def _sample(source: Source, size: int) -> tuple[int, int]:
+    """Enough of a file to tell, nearly always, whether another rank's is the same."""
+    checksum = 0
+    with source() as stream:
+        for offset in (0, size // 3, size * 2 // 3) if stream.seekable() else ():
+            stream.seek(offset)
+            checksum = zlib.crc32(stream.read(4096), checksum)
+    return size, checksum
 
 
 def _copy(folder: Path, files: Files, target: Path) -> Files:

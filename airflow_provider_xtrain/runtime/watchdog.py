@@ -8,6 +8,7 @@ import ray
 
 from ..run.ending import Ending, shorten
 from ..run.spec import Spec
+from . import startup
 from .demand import demand
 from .group import Place
 from .ledger import Status
@@ -31,6 +32,7 @@ class Watchdog:
 
     def workers_wanted(self) -> None:
         """Imports and checks are over, so waiting counts from here."""
+        startup.settle()
         self._asked_to_start = time.monotonic()
 
     def look(self) -> Ending | None:

@@ -85,7 +85,7 @@ def test_rank_zero_need_not_be_the_one_that_saves(run):
     "shards",
     [
         ("a", "bb"),
-        pytest.param(("a", "b"), marks=pytest.mark.xfail(strict=True, reason="the ledger compares sizes only")),
+        ("a", "b"),
     ],
 )
 def test_shards_under_one_name_get_a_warning(run, shards):
@@ -257,7 +257,6 @@ def test_a_misspelt_metric_fails_early_and_keeps_the_checkpoint(run):
     assert (ending.permanent, "Did you mean 'loss'?" in ending.message, kept(run)) == (True, True, [1])
 
 
-@pytest.mark.xfail(strict=True, reason="the ledger wants the metric by the first commit")
 def test_a_metric_that_is_computed_every_few_epochs_is_not_taken_for_a_misspelling(run):
     def train(reporter):
         report(reporter, {"epoch": 1, "train_error": 1.0}, model=1)

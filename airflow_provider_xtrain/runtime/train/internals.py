@@ -68,6 +68,7 @@ def fit(trainer: Any, hooks: Hooks) -> None:
     """`trainer.fit()`, with its controller in this thread."""
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
+    logging.getLogger("ray.train").setLevel("WARNING")
     if ray.get_runtime_context().get_actor_id() is None:
         # Workers are handed the controller's actor, only for a call that we answer ourselves.
         type(ray.get_runtime_context()).current_actor = None

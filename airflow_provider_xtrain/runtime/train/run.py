@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ...run.checkpoints import Stored
 from ...run.ending import Ending
 from ...run.folder import Run, attempt_path
-from ...run.retention import ranked
+from ...run.result import checkpoint_paths
 from ...run.state import NO_TRIAL
 from ...run.values import Json
 from ..brief import Brief
@@ -23,7 +23,7 @@ def run_training(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> 
     load_function(spec.entrypoint)  # what can be wrong with the input fails here, before any GPU is taken
     if spec.resume_from_checkpoint and not run.journal.state.kept():
         Stored.find(spec.resume_from_checkpoint, ACCESS)
-    datasets = read_datasets(spec.datasets)
+    datasets = read_datasets(spec)
     while True:
         workers = Workers(brief, datasets)
         workers_wanted()
@@ -34,12 +34,9 @@ def run_training(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> 
             return workers.ending
 
     kept = run.journal.read().kept(NO_TRIAL)
-    latest = kept[-1] if kept else None
-    best = next(iter(ranked(kept, spec)), latest)
-    last = workers.last_row or latest
+    last = workers.last_row or (kept[-1] if kept else None)
     return {
-        "checkpoint": latest and latest.path,
-        "best_checkpoint": best and best.path,
+        **checkpoint_paths(kept, spec),
         "metrics": last.metrics if last else {},
         **({"artifacts": attempt_path(brief.attempt, "artifacts")} if spec.keep_artifacts else {}),
     }

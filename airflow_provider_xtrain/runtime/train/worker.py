@@ -11,10 +11,10 @@ from typing import Any
 
 import ray
 import ray.train
-from ray.train.collective import broadcast_from_rank_zero
 
 from ...run.errors import InputError
 from ...run.values import revive
+from .. import startup
 from ..brief import Brief
 from ..group import Seat
 from ..process import load, prepare_for_user_code
@@ -46,14 +46,16 @@ def load_function(entrypoint: str) -> Callable[[dict[str, Any]], Any]:
 def work(brief: Brief) -> None:
     prepare_for_user_code()
     context = ray.train.get_context()
-    token = broadcast_from_rank_zero(uuid.uuid4().hex)
+    token = ray.util.get_current_placement_group().id.hex()
     seat = Seat(brief.trial, token, context.get_world_rank(), context.get_world_size())
     reporter = Reporter(brief, seat, ray.get_runtime_context().get_node_id())
     try:
         reporter.begin()
         replace_function_utils(lambda rays_own: _Journalled(rays_own, reporter))
+        function = load_function(brief.spec.entrypoint)
+        startup.settle()
         try:
-            load_function(brief.spec.entrypoint)(brief.config)
+            function(brief.config)
         except SystemExit as error:
             if error.code:
                 raise

@@ -1,0 +1,99 @@
+"""From a sweep's plain data to Ray's search space, searcher, scheduler and stopper."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from ray import tune
+from ray.tune import schedulers
+from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, SearchAlgorithm, Searcher
+
+from ...run.errors import InputError, suggest
+from ...run.search import GRIDS, as_distribution
+from ...run.spec import Sweep
+from ...run.values import Json
+from ..process import load
+
+# Ray counts some of these in seconds, which would make a sweep's decisions depend on the machine.
+_BY_ITERATION = {"time_attr": "training_iteration"}
+_SCHEDULERS: dict[str, tuple[type, Json]] = {
+    "fifo": (schedulers.FIFOScheduler, {}),
+    "asha": (schedulers.ASHAScheduler, _BY_ITERATION),
+    "hyperband": (schedulers.HyperBandScheduler, _BY_ITERATION),
+    "median": (schedulers.MedianStoppingRule, {**_BY_ITERATION, "grace_period": 1}),
+    "pbt": (schedulers.PopulationBasedTraining, {**_BY_ITERATION, "perturbation_interval": 4, "log_config": False}),
+}
+
+
+def make_space(sweep: Sweep) -> Json:
+    if isinstance(sweep.search_space, str):
+        return _call(sweep.search_space, "search_space", {}, (dict,))  # type: ignore[no-any-return]
+    return {key: _domain(child) for key, child in sweep.search_space.items()}
+
+
+def make_searcher(sweep: Sweep) -> tuple[Any, int | None]:
+    """The searcher, and the limit on concurrent trials that it came wrapped in."""
+    options = dict(sweep.searcher or {"name": "random"})
+    name = options.pop("name")
+    if name == "optuna":
+        from ray.tune.search.optuna import OptunaSearch, optuna_search
+
+        if optuna_search.ot is None:
+            raise InputError("The cluster lacks Optuna. Add it to its image, or pass runtime_env={'pip': ['optuna']}.")
+        optuna_search.ot.logging.set_verbosity("WARNING")
+        return _construct(OptunaSearch, options, "searcher"), None
+    if name in ("random", "grid"):
+        if "seed" in options:
+            options["random_state"] = options.pop("seed")
+        return _construct(BasicVariantGenerator, options, "searcher"), None
+    searcher = _call(name, "searcher", options, (Searcher, SearchAlgorithm))
+    if isinstance(searcher, ConcurrencyLimiter):  # it forgets the results of a trial that failed and then resumed
+        return searcher.searcher, searcher.max_concurrent
+    return searcher, None
+
+
+def make_scheduler(sweep: Sweep) -> Any:
+    options = dict(sweep.scheduler or {"name": "fifo"})
+    name = options.pop("name")
+    if name not in _SCHEDULERS:
+        return _call(name, "scheduler", options, (schedulers.TrialScheduler,))
+    if name == "pbt":
+        options["hyperparam_mutations"] = _domain(options["hyperparam_mutations"])
+    kind, defaults = _SCHEDULERS[name]
+    return _construct(kind, defaults | options, "scheduler")
+
+
+def make_stop(sweep: Sweep) -> Any:
+    return _call(sweep.stop, "stop", {}, (dict, tune.Stopper)) if isinstance(sweep.stop, str) else sweep.stop
+
+
+def _domain(node: Any) -> Any:
+    if found := as_distribution(node):
+        name, parameters = found
+        if name in GRIDS:
+            return tune.grid_search(parameters)
+        try:
+            return tune.choice(parameters) if name == "choice" else getattr(tune, name)(*parameters)
+        except ValueError as error:
+            raise InputError(f"Ray refuses the distribution {node}: {error}") from None
+    if isinstance(node, dict):
+        return {key: _domain(child) for key, child in node.items()}
+    return [_domain(child) for child in node] if isinstance(node, list) else node
+
+
+def _construct(kind: type, options: Json, argument: str) -> Any:
+    known = set(inspect.signature(kind).parameters) - {"metric", "mode", "space"}
+    if unknown := sorted(set(options) - known):
+        raise InputError(f"The {argument} has no option {unknown[0]!r}. {suggest(unknown[0], known)}")
+    try:
+        return kind(**options)
+    except (AssertionError, TypeError, ValueError, tune.TuneError) as error:
+        raise InputError(f"Ray refuses the {argument}'s options {options}: {error}") from None
+
+
+def _call(path: str, argument: str, options: Json, expected: tuple[type, ...]) -> Any:
+    made = load(path, argument)(**options)
+    if not isinstance(made, expected):
+        raise InputError(f"{argument} {path!r} must return a {expected[0].__name__}, not a {type(made).__name__}.")
+    return made

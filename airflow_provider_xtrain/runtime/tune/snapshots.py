@@ -1,0 +1,80 @@
+"""Tune's state, with the scheduler's that Ray leaves out, as a committed checkpoint of the sweep."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import uuid
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ray import cloudpickle
+from ray.tune.experiment import Trial
+
+from ...run.checkpoints import Stored, upload
+from ...run.errors import DamagedCheckpointError
+from ...run.folder import Run, attempt_path
+from ...run.state import SWEEP_STATE, Checkpoint
+from ..brief import Brief
+from ..process import ACCESS, say
+
+SCHEDULER_FILE = "scheduler.state"
+_COPIES = ("state.zip", "state-copy.zip")
+
+
+def save(run: Run, brief: Brief, files: Iterable[Path], scheduler: Any, trial_ids: Iterable[str]) -> None:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for file in files:
+            archive.write(file, file.name)
+        archive.writestr(SCHEDULER_FILE, _dump_scheduler(scheduler))
+        archive.writestr("trial-ids.txt", "\n".join(trial_ids))
+    data = buffer.getvalue()
+    path = attempt_path(brief.attempt, f"checkpoints/{SWEEP_STATE}-{uuid.uuid4().hex[:8]}")
+    manifest = upload(run.store, path, dict.fromkeys(_COPIES, (lambda: io.BytesIO(data), len(data))))
+    brief.ask("commit_state", Checkpoint(path, manifest, {}, step=0, index=0, trial=SWEEP_STATE))
+
+
+def fetch(run: Run, folder: Path) -> bool:
+    """Unpack the newest sound copy that knows every trial in the journal. False if no trial has started yet."""
+    state = run.journal.read()
+    if not state.trials:
+        return False
+    for snapshot in reversed(state.kept(SWEEP_STATE)):
+        for name, about in snapshot.files.items():
+            try:
+                Stored(run.uri_of(snapshot.path), {name: about}).download(ACCESS, folder)
+            except DamagedCheckpointError as error:
+                say(f"A copy of Tune's state is damaged, so another is tried: {error}")
+                continue
+            with zipfile.ZipFile(folder / name) as archive:
+                if set(state.trials) <= set(archive.read("trial-ids.txt").decode().split()):
+                    archive.extractall(folder)
+                    return True
+    raise DamagedCheckpointError(
+        f"No sound copy of Tune's state knows all {len(state.trials)} trials, and the sweep will not start over in "
+        "silence. Restore the files, or trigger a new DAG run. The trials' checkpoints are untouched."
+    )
+
+
+def _dump_scheduler(scheduler: Any) -> bytes:
+    """Schedulers hold Tune's live trials, which are saved by id."""
+
+    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> str | None:
+            return value.trial_id if isinstance(value, Trial) else None
+
+    buffer = io.BytesIO()
+    Pickler(buffer).dump(vars(scheduler))
+    return buffer.getvalue()
+
+
+def restore_scheduler(scheduler: Any, folder: Path, trials: Mapping[str, Any]) -> None:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, trial_id: str) -> Any:
+            return trials[trial_id]
+
+    with (folder / SCHEDULER_FILE).open("rb") as file:
+        vars(scheduler).update(Unpickler(file).load())

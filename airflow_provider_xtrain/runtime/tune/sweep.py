@@ -1,0 +1,132 @@
+"""A sweep, from its checks to its result."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ray import tune
+
+from ...run.checkpoints import Stored
+from ...run.ending import Ending
+from ...run.errors import InputError
+from ...run.folder import Run
+from ...run.spec import Spec
+from ...run.values import Json
+from ..brief import Brief
+from ..datasets import read_datasets
+from ..demand import demand
+from ..process import ACCESS, Scratch
+from . import controller, search, snapshots, verdict
+from .bodies import load_trainable
+from .trial import trial_class
+
+_SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # which prints even with verbose=0
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
+    "TUNE_WARN_THRESHOLD_S": "30",
+}
+_COORDINATOR = {"memory": float(1 << 20)}
+"""A distributed trial's own process takes no CPU, so it can never hold one that its workers need."""
+
+
+def run_sweep(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> Json | Ending:
+    spec, sweep = brief.spec, brief.spec.sweep
+    assert sweep is not None
+    for name, value in _SETTINGS.items():
+        os.environ.setdefault(name, value)
+    for name in ("tune", "analysis.experiment_analysis"):  # they speak of files and restores that are ours here
+        logging.getLogger(f"ray.tune.{name}").disabled = True
+    if spec.resume_from_checkpoint and not run.journal.state.trials:
+        Stored.find(spec.resume_from_checkpoint, ACCESS)
+    trainable = trial_class(brief, _check_entrypoint(brief))
+    space, stop = search.make_space(sweep), search.make_stop(sweep)
+    searcher, searchers_limit = search.make_searcher(sweep)
+
+    # Tune's folder is local and new. Making a Tuner writes tuner.pkl there, with this attempt's own settings.
+    scratch = Scratch(f"tune-{os.getpid()}")
+    folder = scratch.path / f"xtrain-{brief.run_id[:8]}-{os.getpid()}"
+    tuner = tune.Tuner(
+        trainable,
+        param_space=space,
+        tune_config=tune.TuneConfig(
+            metric=spec.metric,
+            mode=spec.metric_mode if spec.metric else None,
+            search_alg=searcher,
+            scheduler=search.make_scheduler(sweep),
+            num_samples=sweep.num_samples,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        ),
+        run_config=tune.RunConfig(
+            name=folder.name,
+            storage_path=str(scratch.path),
+            stop=stop,
+            verbose=0,
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        ),
+    )
+    if snapshots.fetch(run, folder):
+        tuner = tune.Tuner.restore(
+            str(folder),
+            trainable,
+            param_space=space,
+            resume_unfinished=sweep.resume_unfinished,
+            resume_errored=sweep.errored_trials == "resume",
+            restart_errored=sweep.errored_trials == "restart",
+        )
+    context = controller.Context(
+        run,
+        brief,
+        sweep,
+        stop if isinstance(stop, dict) else {},
+        most_concurrent=sweep.max_concurrent_trials or searchers_limit,
+        deadline=sweep.time_budget and time.monotonic() + sweep.time_budget - brief.ask("seconds_spent"),
+    )
+    controller.install(context)
+    workers_wanted()
+    try:
+        tuner.fit()
+    except controller.SweepInterrupted as interruption:
+        if interruption.ending:
+            return interruption.ending
+    finally:
+        scratch.close()
+    if failure := verdict.failure(run, sweep, context.failures, stopped_early=not context.finished):
+        verdict.write_table(run, brief.attempt, spec)
+        return failure
+    return verdict.result(run, brief.attempt, spec)
+
+
+def _check_entrypoint(brief: Brief) -> dict[str, float]:
+    """Fail before any trial starts if it cannot work. Returns what each trial's own process needs."""
+    spec = brief.spec
+    if not spec.num_workers:
+        return _own_resources(load_trainable(spec), spec) or demand(spec)[1]
+    from ..train.trainer import build_trainer, load_callbacks
+    from ..train.worker import load_function
+
+    load_function(spec.entrypoint)
+    scratch = Scratch(f"check-{os.getpid()}")
+    build_trainer(brief, read_datasets(spec), load_callbacks(spec), str(scratch.path))
+    scratch.close()
+    return _COORDINATOR
+
+
+def _own_resources(trainable: Any, spec: Spec) -> dict[str, float] | None:
+    """What `tune.with_resources` or the class asks for, unless the task says otherwise."""
+    if spec.use_gpu or (spec.sweep and spec.sweep.resources_per_trial):
+        return None
+    try:
+        asked = trainable.default_resource_request(spec.config)
+    except KeyError:
+        raise InputError(
+            "Resources that depend on a trial's values are not supported. Set resources_per_trial."
+        ) from None
+    if isinstance(asked, dict):
+        return {name.upper() if name in ("cpu", "gpu") else name: amount for name, amount in asked.items()}
+    return asked and dict(asked.required_resources)

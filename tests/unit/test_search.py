@@ -1,0 +1,67 @@
+"""A sweep's arguments are checked when the DAG is parsed."""
+
+import pytest
+
+from airflow_provider_xtrain import XTuneOperator
+from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.search import sweep_spec, trial_count
+
+SPACE = {"lr": {"loguniform": [1e-4, 1e-1]}}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ({"search_space": {"lr": {"logunifrom": [1, 2]}}}, "Did you mean 'loguniform'"),
+        ({"search_space": {"lr": {"loguniform": [0, 1]}}}, "low above zero"),
+        ({"search_space": {"a": {"b": {"uniform": [2, 1]}}}}, r"\['a'\]\['b'\].*low below high"),
+        ({"search_space": {"n": {"randint": [1.5, 4]}}}, "whole numbers"),
+        ({"search_space": {"n": {"quniform": [1, 4]}}}, "low, high, step"),
+        ({"search_space": {"n": {"choice": []}}}, "at least one value"),
+        ({"search_space": {"n": {"grid": [1], "other": 2}}}, "beside other keys"),
+        ({"search_space": {"lr": [0.1, 0.01]}}, "write {'grid'"),
+        ({"search_space": {"lr": object()}}, "module:function"),
+        ({"search_space": {name: {"grid": list(range(100))} for name in "abcdefgh"}}, "more than 10,000 trials"),
+        ({"searcher": "optunna"}, "Did you mean 'optuna'"),
+        ({"searcher": "optuna", "search_space": {"n": {"grid": [1, 2]}}}, "cannot search a 'grid'"),
+        ({"scheduler": "asha", "metric": None}, "needs `metric`"),
+        ({"scheduler": "pbt"}, "hyperparam_mutations"),
+        ({"errored_trials": "ignore"}, "max_errored_trials above 0"),
+        ({"num_samples": -1}, "time_budget"),
+        ({"num_workers": 2, "resources_per_trial": {"GPU": 1}}, "resources_per_worker"),
+        ({"datasets": {"train": "s3://b/p"}}, "Set num_workers"),
+    ],
+)
+def test_a_malformed_sweep_fails_at_parse_time_with_the_fix(arguments, advice):
+    with pytest.raises(InputError, match=advice):
+        XTuneOperator(task_id="tune", entrypoint="a:b", **{"search_space": SPACE, "metric": "loss", **arguments})
+
+
+def test_templates_wait_for_run_time():
+    tune = XTuneOperator(
+        task_id="tune", entrypoint="a:b", search_space="{{ params.space }}", num_samples="{{ params.n }}"
+    )
+    assert tune.num_samples == "{{ params.n }}"
+
+
+@pytest.mark.parametrize("given", ["ASHA", {"name": "asha"}, {"asha": {}}, "async_hyperband"])
+def test_a_scheduler_has_several_spellings(given):
+    assert sweep_spec({"scheduler": given, "metric": "loss"}).sweep.scheduler == {"name": "asha"}
+
+
+def test_trials_are_the_nested_grid_times_the_samples():
+    space = {"a": {"grid": [1, 2, 3]}, "b": {"c": {"grid": [1, 2, 3]}, "layers": [8, 8]}, **SPACE}
+    assert trial_count(sweep_spec({"search_space": space, "num_samples": 3}).sweep) == 27
+
+
+def test_every_distribution_and_named_scheduler_becomes_rays():
+    from airflow_provider_xtrain.runtime.tune import search
+
+    plain = {name: {name: [2, 8]} for name in ("uniform", "loguniform", "randint", "lograndint", "choice")}
+    stepped = {name: {name: [2, 8, 2]} for name in ("quniform", "qloguniform", "qrandint", "qlograndint")}
+    normal = {"randn": {"randn": [5, 0.01]}, "qrandn": {"qrandn": [4, 0.01, 2]}}
+    space = search.make_space(sweep_spec({"search_space": plain | stepped | normal}).sweep)
+    assert all(2 <= domain.sample() <= 8 for domain in space.values())
+
+    with pytest.raises(InputError, match="Did you mean 'grace_period'"):
+        search.make_scheduler(sweep_spec({"scheduler": {"name": "asha", "grace_peroid": 1}, "metric": "loss"}).sweep)
