@@ -52,7 +52,7 @@ def read_metrics(run: str | Mapping[str, Any], *, aws_conn_id: str | None = None
     return [
         {"step": row.step, **({"trial_id": trial} if trial else {}), **revive(row.metrics)}
         for trial, rows in history.surviving(history.read_lines(found)).items()
-        for row in rows
+        for row in history.one_for_each_step(rows)
     ]
 
 

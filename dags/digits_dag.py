@@ -3,6 +3,7 @@
 Trigger it with **Fail once at epoch** set: the first try fails there, and the retry resumes from the last checkpoint.
 """
 
+import os
 from datetime import timedelta
 
 from airflow.sdk import DAG, Param, task
@@ -33,7 +34,7 @@ with DAG(
         use_gpu="{{ params.use_gpu }}",
         metric="accuracy",
         metric_mode="max",
-        retries=2,
+        retries=int(os.environ.get("DIGITS_RETRIES", "2")),
         retry_delay=timedelta(seconds=2),
     )
 

@@ -1,0 +1,160 @@
+"""The sensors' arguments and modes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseSensorOperator, PokeReturnValue, XComArg
+from airflow.sdk.exceptions import AirflowFailException
+
+from ..run import arguments as check
+from ..run.errors import InputError
+from ..run.location import clean_uri, task_uri
+from ..run.values import Json
+from ..templating import TypedTemplates, is_settled
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from .lookout import Lookout
+
+Late = str | XComArg
+
+_CONDITIONS: dict[str, check.Check] = {
+    "min_step": check.optional(check.whole(0)),
+    "metric": check.optional(check.text),
+    "metric_mode": check.one_of("min", "max"),
+    "threshold": check.optional(check.number),
+}
+
+
+class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
+    """Wait for a run to finish, and return its result. A run that is between retries has not failed.
+
+    Name the run by `run_uri`, or by `external_task_id`. Then `external_dag_id` and `external_run_id` default to this
+    task's own, and `storage` to the one in Airflow's configuration.
+    """
+
+    template_fields: Sequence[str] = (
+        "run_uri",
+        "storage",
+        "external_dag_id",
+        "external_run_id",
+        "external_task_id",
+        "external_map_index",
+        "aws_conn_id",
+    )
+    _lookout: Lookout | None = None
+
+    def __init__(
+        self,
+        *,
+        run_uri: Late | None = None,
+        storage: os.PathLike[str] | Late | None = None,
+        external_dag_id: Late | None = None,
+        external_run_id: Late | None = None,
+        external_task_id: Late | None = None,
+        external_map_index: int | Late = -1,
+        aws_conn_id: Late | None = None,
+        deferrable: bool = False,
+        poke_interval: timedelta | float = 10,
+        multiple_outputs: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(poke_interval=poke_interval, multiple_outputs=multiple_outputs, **kwargs)
+        if (run_uri is None) == (external_task_id is None):
+            raise InputError(f"Task {self.task_id!r}: name the run by one of run_uri and external_task_id.")
+        self.run_uri = run_uri
+        self.storage = str(storage) if isinstance(storage, os.PathLike) else storage
+        self.external_dag_id = external_dag_id
+        self.external_run_id = external_run_id
+        self.external_task_id = external_task_id
+        self.external_map_index = external_map_index
+        self.aws_conn_id = aws_conn_id
+        self.deferrable = deferrable
+        for name in ("run_uri", "storage"):
+            if getattr(self, name) is not None and is_settled(getattr(self, name)):
+                clean_uri(getattr(self, name), name)
+
+    def execute(self, context: Context) -> Any:
+        if not self.deferrable:
+            return super().execute(context)
+        from .lookout import XTrainSensorTrigger
+
+        try:
+            trigger = XTrainSensorTrigger(self._query(context), self.poke_interval)
+        except InputError:
+            return super().execute(context)  # fails in the way that soft_fail and its kin ask for
+        self.defer(trigger=trigger, method_name="execute_complete", timeout=timedelta(seconds=self.timeout))
+
+    def execute_complete(self, context: Context, event: Json) -> Any:
+        """If the trigger met an error, poking meets it too, or gets past what only the triggerer lacked."""
+        return event.get("found") or super().execute(context)
+
+    def poke(self, context: Context) -> PokeReturnValue:
+        from .lookout import Lookout
+
+        try:
+            self._lookout = self._lookout or Lookout(self._query(context))
+            found = self._lookout.look()
+        except InputError as error:
+            raise AirflowFailException(str(error)) from None
+        self.log.info(
+            "Found %s" if found else "Still waiting for %s", (found or {}).get("checkpoint") or self._lookout.uri
+        )
+        return PokeReturnValue(found is not None, found)
+
+    def _query(self, context: Context) -> Json:
+        from ..hooks import choose_storage
+        from ..launch.local_ray import ray_is_installed
+
+        self._require_upstream_values()
+        query = {"aws_conn_id": self.aws_conn_id, "wanted": self._wanted()}
+        if self.external_task_id is None:
+            return {**query, "uri": clean_uri(self.run_uri, "run_uri"), "task": None}
+        task = (
+            check.text(self.external_dag_id or context["ti"].dag_id, "external_dag_id"),
+            str(self.external_run_id or context["ti"].run_id),
+            check.text(self.external_task_id, "external_task_id"),
+            check.whole(-1)(self.external_map_index, "external_map_index"),
+        )
+        storage = choose_storage(str(self.storage or ""), embedded=ray_is_installed())
+        return {**query, "uri": task_uri(storage, *task), "task": list(task)}
+
+    def _wanted(self) -> Json | None:
+        return None
+
+
+class XTrainCheckpointSensor(XTrainRunSensor):
+    """Wait for a committed checkpoint while training goes on. What it hands out is pinned: retention leaves it alone.
+
+    Returns `checkpoint`, `step`, `metrics`, `trial_id` and `run_uri`.
+    """
+
+    template_fields: Sequence[str] = (*XTrainRunSensor.template_fields, *_CONDITIONS)
+
+    def __init__(
+        self,
+        *,
+        min_step: int | Late | None = None,
+        metric: Late | None = None,
+        metric_mode: Late = "min",
+        threshold: float | Late | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.min_step = min_step
+        self.metric = metric
+        self.metric_mode = metric_mode
+        self.threshold = threshold
+        if is_settled([min_step, metric, metric_mode, threshold]):
+            self._wanted()
+
+    def _wanted(self) -> Json:
+        wanted = {name: clean(getattr(self, name), name) for name, clean in _CONDITIONS.items()}
+        if wanted["threshold"] is not None and wanted["metric"] is None:
+            raise InputError("threshold needs the `metric` that it applies to, and its `metric_mode`.")
+        return wanted
