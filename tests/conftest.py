@@ -20,6 +20,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ENDPOINT_URL="http://127.0.0.1:9",  # nothing listens here: S3 works only where a test has pointed at it
     GLOO_SOCKET_IFNAME="lo",
+    RAY_worker_niceness="0",  # else Airflow's processes starve the workers on a small machine
 )
 
 
@@ -42,3 +43,53 @@ def s3(tmp_path_factory):
 def s3_uri(s3):
     """An empty prefix. Reach it with `s3.access()`."""
     return f"s3://{s3.bucket}/{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture(scope="session")
+def cluster_python(tmp_path_factory):
+    from tests.support.environments import python_without
+
+    absent = ("airflow", "apache_airflow", "xtrain", "httpx", "pathspec", "pendulum")
+    return python_without(tmp_path_factory.mktemp("cluster-env"), absent)
+
+
+@pytest.fixture(scope="session")
+def ray(tmp_path_factory, cluster_python):
+    """One cluster for the whole run. It has neither Airflow nor this package, and only logical GPUs."""
+    from airflow_provider_xtrain.launch.local_ray import LocalRay
+
+    options = ["--num-cpus=4", "--num-gpus=2", '--resources={"licence": 2}']
+    with LocalRay(tmp_path_factory.mktemp("ray"), options, python=cluster_python) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def training(ray, s3, s3_uri, tmp_path):
+    """Makes task instances that keep their runs in S3. The cluster learns of the endpoint from the job alone."""
+    from tests.support.trainings import Training
+
+    made = []
+
+    def make(**arguments):
+        name, variables = f"task-{len(made)}", {"AWS_ENDPOINT_URL_S3": s3.endpoint}
+        arguments = {"entrypoint": "counting:train", **arguments}
+        made.append(Training(ray, f"{s3_uri}/{name}", s3.access(), tmp_path / name, variables, **arguments))
+        return made[-1]
+
+    yield make
+    for one in made:
+        one.abandon()
+
+
+@pytest.fixture
+def sweep(training):
+    defaults = {"entrypoint": "sweeping:function", "metric": "loss"}
+    return lambda **arguments: training(sweep=True, **defaults | arguments)
+
+
+@pytest.fixture(scope="session")
+def airflow(tmp_path_factory, ray, s3):
+    from tests.support.deployment import Deployment
+
+    with Deployment(tmp_path_factory.mktemp("airflow"), ray, s3) as deployment:
+        yield deployment

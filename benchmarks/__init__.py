@@ -1,0 +1,1 @@
+import tests.conftest  # noqa: F401  (sets the environment that keeps all traffic on loopback)

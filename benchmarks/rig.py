@@ -1,0 +1,85 @@
+"""One Ray and one S3 server, on which a workload runs through the provider or as a hand-written script."""
+
+import json
+import shlex
+import tempfile
+import threading
+import time
+import uuid
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from airflow_provider_xtrain.launch.bundle import code_package
+from airflow_provider_xtrain.launch.local_ray import LocalRay
+from tests.support.s3 import S3Server
+from tests.support.trainings import Trace, Training, is_idle
+from tests.support.waiting import wait_for
+
+CODE = Path(__file__).with_name("code")
+SIDES = ("ours", "Ray's defaults", "Ray tuned")
+
+
+@dataclass
+class Submitted:
+    trace: Trace
+    at: float
+    job_id: str
+
+
+class Rig(ExitStack):
+    def __enter__(self):
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="xtrain-bench-")))
+        (self.folder / "s3").mkdir()
+        self.s3 = self.enter_context(S3Server(self.folder / "s3"))
+        self.ray = self.enter_context(LocalRay(self.folder / "ray", ["--num-cpus=2"]))
+        self.variables = {"AWS_ENDPOINT_URL_S3": self.s3.endpoint}
+        return self
+
+    @contextmanager
+    def job(self, side, function, trials=0):
+        """Runs until it ends or is stopped. The provider's side is watched as a task would watch it."""
+        name = uuid.uuid4().hex[:8]
+        trace, storage = Trace(self.folder / name), f"s3://{self.s3.bucket}/{name}"
+        began = time.time()
+        if side == "ours":
+            job_id = self._through_the_provider(function, storage, trace, trials)
+        else:
+            job_id = self._by_hand(function, storage, trace, trials, tuned=side == "Ray tuned")
+        try:
+            yield Submitted(trace, began, job_id)
+        finally:
+            self.ray.jobs.stop(job_id)
+            wait_for(lambda: is_idle(self.ray), every=0.5)
+            self.s3.access().open(storage).delete("")
+
+    def finish(self, job):
+        ended = wait_for(lambda: (found := self.ray.jobs.find(job.job_id)).live is False and found, 3600, every=0.5)
+        assert ended.status == "SUCCEEDED", ended.message
+
+    def _through_the_provider(self, function, storage, trace, trials):
+        sweep = {"search_space": {"x": {"uniform": [0, 1]}}, "num_samples": trials, "metric": "loss"}
+        task = Training(self.ray, storage, self.s3.access(), trace.folder, self.variables, sweep=bool(trials))
+        task._tell = task.lines.append
+        task.poll_interval = 2
+        task.start(
+            entrypoint=f"workloads:{function}",
+            code_dir=str(CODE),
+            **sweep if trials else {"num_workers": 2, "max_failures": 100},
+        )
+        threading.Thread(target=task.watcher.wait, daemon=True).start()
+        return task.attempt.job_id
+
+    def _by_hand(self, function, storage, trace, trials, tuned):
+        package, job_id = code_package(CODE), f"by-hand-{trace.folder.name}"
+        config = json.dumps({"trace": str(trace.folder), "async": tuned, "trials": trials})
+        polling = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"} if tuned else {}
+        self.ray.jobs.upload(package)
+        self.ray.jobs.submit(
+            {
+                "submission_id": job_id,
+                "entrypoint": shlex.join(["python", "by_hand.py", function, storage, config]),
+                "runtime_env": {"working_dir": package.uri, "env_vars": self.variables | polling},
+            }
+        )
+        return job_id

@@ -1,0 +1,169 @@
+"""Kills and pauses everything, in a seeded order, under a deferred training and a blocking sweep.
+
+CHAOS_SEED and CHAOS_FAULTS choose the schedule.
+"""
+
+import itertools
+import os
+import random
+import time
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support.checker import violations
+from tests.support.deployment import Deployment
+from tests.support.nodes import Nodes, kill_all
+from tests.support.postgres import Postgres
+from tests.support.trainings import Trace, is_idle
+from tests.support.waiting import wait_for
+
+SEED = int(os.environ.get("CHAOS_SEED", "1"))
+FAULTS = int(os.environ.get("CHAOS_FAULTS", "52"))
+VICTIMS = ("worker", "controller", "driver", "node", "head", "s3", "airflow_worker", "triggerer")
+STEPS = {"chaos_training": 100, "chaos_sweep": 25}
+PATIENCE = 25
+"""`[xtrain] outage_timeout`. Some pauses are longer, which makes paused jobs stale."""
+
+
+class Chaos:
+    def __init__(self, airflow, ray, s3, folder):
+        self.airflow, self.ray, self.s3, self.folder = airflow, ray, s3, folder
+        self.random = random.Random(SEED)
+        self.runs = []
+        self.paused = []
+
+    def keep_busy(self):
+        for dag_id, steps in STEPS.items():
+            if all(run.ended() for run in self.runs if run.dag_id == dag_id):
+                trace = Trace(self.folder / f"trace-{len(self.runs)}")
+                self.runs.append(
+                    self.airflow.run(dag_id, config={"trace": str(trace.folder), "steps": steps, "pause": 0.3})
+                )
+                self.runs[-1].trace = trace
+
+    def find(self, victim):
+        """The processes of one such victim, if there is one right now."""
+        self.wake()
+        self.keep_busy()
+        if victim in ("s3", "triggerer", "head", "node"):
+            node = self.random.choice(list(self.ray.workers.values()))
+            services = {
+                "s3": self.s3.service,
+                "triggerer": self.airflow.services["triggerer"],
+                "head": self.ray.nodes[0],
+            }
+            return services.get(victim, node).family()
+        if victim == "airflow_worker":
+            found = [run.process() for run in self.runs[-4:]]
+        else:
+            marks = {
+                "worker": ("ray::RayTrainWorker", "ray::trial"),
+                "controller": (".runtime.job ",),
+                "driver": (".runtime.driver ",),
+            }
+            found = [one for one in self.on_cluster() if any(mark in command_of(one) for mark in marks[victim])]
+        found = list(filter(None, found))
+        return found and [self.random.choice(found)]
+
+    def on_cluster(self):
+        return [process for node in self.ray.nodes for process in node.family()]
+
+    def inject(self, action, victim):
+        processes = wait_for(lambda: self.find(victim), 300, every=0.5)
+        if action == "pause":
+            length = self.random.choice([3, 8, PATIENCE + 10] if victim in ("driver", "worker") else [3, 8])
+            signal_all(processes, psutil.Process.suspend)
+            self.paused.append((time.monotonic() + length, processes))
+            if victim in ("s3", "head", "node"):  # which the schedule itself needs
+                self.rest(length + 0.5)
+        elif victim == "head":
+            self.ray.restart_head()
+            self.ray.grow(cpus=2), self.ray.grow(cpus=2)
+        elif victim == "node":
+            self.ray.kill(
+                next(
+                    node
+                    for node, service in self.ray.workers.items()
+                    if service.process.pid in {one.pid for one in processes}
+                )
+            )
+            self.ray.grow(cpus=2)
+        elif victim == "s3":
+            kill_all(self.s3.service)
+            self.s3.start()
+        elif victim == "triggerer":
+            self.airflow.restart("triggerer")
+        else:
+            signal_all(processes, psutil.Process.kill)
+
+    def wake(self):
+        for entry in [entry for entry in self.paused if entry[0] < time.monotonic()]:
+            signal_all(entry[1], psutil.Process.resume)
+            self.paused.remove(entry)
+
+    def rest(self, seconds):
+        over = time.monotonic() + seconds
+        while time.monotonic() < over:
+            time.sleep(0.2)
+            self.wake()
+
+    def steps_taken(self):
+        return sum(len(run.trace.events("step")) for run in self.runs)
+
+    def await_progress(self):
+        """Most faults should meet a training at work, and not one that is still recovering from the last."""
+        before = self.steps_taken()
+        wait_for(lambda: self.wake() or self.keep_busy() or self.steps_taken() > before, 400, every=0.5)
+
+
+def command_of(process):
+    with suppress(psutil.Error):
+        return " ".join(process.cmdline())
+    return ""
+
+
+def signal_all(processes, send):
+    for process in processes:
+        with suppress(psutil.Error):
+            send(process)
+
+
+@pytest.mark.timeout(3 * 3600)
+def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_python):
+    with Postgres(tmp_path / "postgres") as postgres, Nodes(tmp_path / "ray", cluster_python) as ray:
+        ray.grow(cpus=2), ray.grow(cpus=2)
+        env = {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": postgres.url, "AIRFLOW__XTRAIN__OUTAGE_TIMEOUT": str(PATIENCE)}
+        with Deployment(tmp_path / "airflow", ray, s3, env) as airflow:
+            chaos = Chaos(airflow, ray, s3, tmp_path)
+            kinds = list(itertools.product(("kill", "pause"), VICTIMS))
+            order = random.Random(SEED)
+            schedule = [kind for _ in range(FAULTS // len(kinds) + 1) for kind in order.sample(kinds, len(kinds))][
+                :FAULTS
+            ]
+            for number, (action, victim) in enumerate(schedule, 1):
+                if order.random() < 0.7:
+                    chaos.await_progress()
+                chaos.rest(order.uniform(0, 3))
+                print(f"{time.strftime('%X')} fault {number}: {action} {victim}")
+                chaos.inject(action, victim)
+            wait_for(
+                lambda: chaos.wake() or (not chaos.paused and all(run.ended() for run in chaos.runs)), 900, every=1
+            )
+
+            found = [
+                f"{run.dag_id} {run.run_id}: {violation}"
+                for run in chaos.runs
+                for violation in violations(run.stored(), run.trace, run.ended() == "success", STEPS[run.dag_id])
+            ]
+            attempts = [attempt for run in chaos.runs for attempt in run.stored().journal.state.attempts]
+            print(f"{len(schedule)} faults of {len(set(schedule))} kinds, over {len(chaos.runs)} runs.")
+            print("Attempts:", Counter(attempt.ending.cause for attempt in attempts if attempt.ending))
+            print("Restarts:", Counter(restart["cause"] for attempt in attempts for restart in attempt.restarts))
+            assert found == []
+
+            wait_for(lambda: is_idle(ray), 120)
+            ours = ("airflow_provider_xtrain.runtime", "ray::RayTrainWorker", "ray::trial", "Ledger")
+            wait_for(lambda: not any(mark in command_of(one) for one in psutil.process_iter() for mark in ours), 120)

@@ -1,0 +1,114 @@
+"""Sweeps on real Ray and S3, failed and killed."""
+
+from collections import Counter
+
+from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.state import SWEEP_STATE
+from tests.support.sweeps import kill_driver_at, steps_by_trial, table_of
+from tests.support.trainings import NO_TORCH
+
+
+def test_trials_that_raise_twice_are_finished_by_retries_with_no_step_run_twice(sweep):
+    task = sweep(search_space={"x": {"grid": [1, 2]}}, config={"steps": 6, "raise_after": [2, 4]}, keep_checkpoints=2)
+    assert "2 x ValueError: no step 3" in str(task.fail())
+    assert "2 x ValueError: no step 5" in str(task.fail(resources_per_trial={"GPU": 0.5}))
+    result = task.succeed()
+
+    assert list(steps_by_trial(task).values()) == [[1, 2, 3, 4, 5, 6]] * 2
+    assert [[one.step for one in task.state.kept(trial)] for trial in task.state.trials] == [[5, 6]] * 2
+    stored = {name.split("/")[2] for name in task.run.store.files("attempts") if name.endswith("/state")}
+    assert len(stored) == 4
+    assert result["best_config"]["x"] == 1
+    assert result["best_config"]["steps"] == 6
+    assert result["metrics"]["greeting"] == "hello"
+    assert [(row["config/x"], row["status"]) for row in table_of(task, result)] == [(1, "finished"), (2, "finished")]
+    assert "Trials: 2 finished" in task.log
+
+
+def test_a_killed_grid_ends_with_exactly_its_trials_though_a_state_file_is_empty(sweep):
+    task = sweep(
+        search_space={"x": {"grid": [1, 2, 3]}, "y": {"grid": [1, 2, 3]}},
+        num_samples=3,
+        config={"steps": 2, "wait_before": [[8, 2]]},
+        max_concurrent_trials=2,
+        runtime_env={"env_vars": {"TUNE_MAX_PENDING_TRIALS_PG": 4}},  # so that the kill finds the grid half drawn
+    )
+    kill_driver_at(task, 0)
+    finished = {trial.id for trial in task.state.trials.values() if trial.status == "finished"}
+    task.run.store.write(f"{task.state.kept(SWEEP_STATE)[-1].path}/state.zip", b"")
+    rows = table_of(task, task.succeed())
+
+    assert "damaged, so another is tried" in task.log
+    assert Counter(row["config/x"] for row in rows) == Counter(row["config/y"] for row in rows) == {1: 9, 2: 9, 3: 9}
+    assert len(finished) >= 6
+    assert not finished & {event["trial"] for event in task.trace.events("step", attempt=2)}
+    held = task.trace.events("waiting")[0]["trial"]
+    assert steps_by_trial(task)[held] == [1, 2]
+
+
+def test_asha_stops_the_same_trials_at_the_same_rungs_after_a_kill(sweep):
+    task = sweep(
+        search_space={"x": {"grid": [2, 1, 3, 4]}},
+        scheduler={"name": "asha", "max_t": 4, "reduction_factor": 2},
+        config={"steps": 9, "wait_before": [[2, 3]]},
+        max_concurrent_trials=1,
+    )
+    kill_driver_at(task, 0)
+    task.succeed()
+
+    # A scheduler that had forgotten its rungs would let x=3 run on.
+    assert {x: task.trace.steps(x=x) for x in (2, 1, 3, 4)} == {2: [1, 2, 3, 4], 1: [1, 2, 3, 4], 3: [1], 4: [1]}
+
+
+def test_optuna_knows_the_results_from_before_a_kill(sweep, tmp_path):
+    task = sweep(search_space={"x": {"uniform": [0, 1]}}, num_samples=4, max_concurrent_trials=1)
+    searcher = {"name": "sweeping:telling_optuna", "trace": str(task.trace.folder)}
+    task.arguments |= {"searcher": searcher, "config": {"steps": 2, "wait_before": [[3, 2]]}}
+    kill_driver_at(task, 0)
+    result = task.succeed()
+
+    assert [event["known"] for event in task.trace.events("suggest")] == [0, 1, 2, 3]
+    assert list(steps_by_trial(task).values()) == [[1, 2]] * 4
+    assert result["best_config"]["x"] == min(event["x"] for event in task.trace.events("step"))
+
+
+def test_fail_fast_leaves_a_class_sweep_that_resumes(sweep):
+    task = sweep(
+        entrypoint="sweeping:WithDict",
+        search_space={"x": {"grid": [1, 2]}},
+        config={"raise_after": [2], "bad": [1]},
+        stop={"training_iteration": 4},
+        max_concurrent_trials=1,
+        fail_fast=True,
+    )
+    assert "fail_fast is on" in str(task.fail())
+    assert task.trace.steps(x=2) == []
+    task.succeed()
+
+    assert task.trace.steps(x=1) == task.trace.steps(x=2) == [1, 2, 3, 4]
+
+
+def test_distributed_trials_resume_and_never_starve_their_workers(sweep):
+    task = sweep(
+        entrypoint="counting:train",
+        num_workers=2,
+        resources_per_worker={"CPU": 2},  # each trial's workers take the whole cluster
+        trainer=NO_TORCH,
+        search_space={"x": {"grid": [1, 2]}},
+        config={"steps": 9, "raise_after": [2]},
+        stop={"step": 4},
+    )
+    assert "2 x OddError: step 2 went wrong" in str(task.fail())
+    result = task.succeed()
+
+    assert task.trace.steps(x=1) == task.trace.steps(x=2) == [1, 2, 3, 4]
+    assert result["metrics"]["total"] == 10
+
+
+def test_a_metric_that_is_never_reported_fails_at_once(sweep):
+    task = sweep(search_space={"x": {"uniform": [0, 1]}}, num_samples=50, config={"steps": 50}, metric="los")
+    error = task.fail(max_concurrent_trials=1)
+
+    assert isinstance(error, InputError)
+    assert "Did you mean 'loss'?" in str(error)
+    assert task.trace.steps() == [1]

@@ -1,0 +1,53 @@
+"""A Ray cluster of several nodes on this machine, whose head runs no workers."""
+
+import subprocess
+from contextlib import suppress
+
+import psutil
+
+from airflow_provider_xtrain.launch.local_ray import LocalRay
+from tests.support.waiting import wait_for
+
+SMALL = "--object-store-memory=200000000"
+
+
+class Nodes(LocalRay):
+    def __init__(self, folder, python):
+        super().__init__(folder, ["--num-cpus=0", SMALL], python=python)
+        self.workers = {}
+
+    def alive(self):
+        listed = self.jobs._ask("GET", "/api/v0/nodes").json()["data"]["result"]["result"]
+        return {node["node_id"] for node in listed if node["state"] == "ALIVE" and not node["is_head_node"]}
+
+    def grow(self, cpus=1, gpus=0):
+        before = self.alive()
+        service = self.add_node(f"--num-cpus={cpus}", f"--num-gpus={gpus}", SMALL)
+        (node,) = wait_for(lambda: self.alive() - before, every=0.5)
+        self.workers[node] = service
+        return node
+
+    def kill(self, node):
+        """Everything on it at once, with no goodbye."""
+        kill_all(self.workers[node])
+        self.nodes.remove(self.workers.pop(node))
+
+    def drain(self, node, seconds):
+        command = [self._python, "-m", "ray.scripts.scripts", "drain-node", f"--address=127.0.0.1:{self._gcs_port}"]
+        command += [f"--node-id={node}", "--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test"]
+        subprocess.run([*command, f"--deadline-remaining-seconds={seconds}"], env=self.environment(), check=True)
+
+    def restart_head(self):
+        """At the same address, and empty."""
+        for service in self.nodes:
+            kill_all(service)
+        self.stop()
+        self.workers = {}
+        self.start()
+
+
+def kill_all(service):
+    for process in service.family():
+        with suppress(psutil.Error):
+            process.kill()
+    service.process.wait()

@@ -1,0 +1,24 @@
+"""Looking into sweeps."""
+
+import io
+
+import pyarrow.parquet
+
+
+def steps_by_trial(task):
+    steps = {}
+    for event in task.trace.events("step"):
+        steps.setdefault(event["trial"], []).append(event["step"])
+    return steps
+
+
+def kill_driver_at(task, gate):
+    task.start().until(lambda: task.trace.events("waiting", gate=gate))
+    task.kill("driver")
+    assert "driver ended" in str(task.finish())
+    task.trace.open(gate)
+
+
+def table_of(task, result):
+    data = task.run.store.read(result["trials_table"].removeprefix(f"{result['run_uri']}/"))
+    return pyarrow.parquet.read_table(io.BytesIO(data)).to_pylist()

@@ -1,0 +1,163 @@
+"""Tries on a real cluster, through the launcher and the watcher that the operator uses, without Airflow."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import psutil
+
+from airflow_provider_xtrain.launch.bundle import code_package
+from airflow_provider_xtrain.launch.cluster import Remote
+from airflow_provider_xtrain.launch.launcher import Launcher
+from airflow_provider_xtrain.launch.order import Order
+from airflow_provider_xtrain.launch.watcher import Watch, Watcher
+from airflow_provider_xtrain.run.arguments import check_arguments
+from airflow_provider_xtrain.run.decide import Try
+from airflow_provider_xtrain.run.errors import XTrainError
+from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.result import deliver, failure_of
+from airflow_provider_xtrain.run.search import sweep_spec
+from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.values import build
+from tests.support.waiting import wait_for
+
+NO_TORCH = "ray.train.data_parallel_trainer:DataParallelTrainer"
+"""Starts in half the time, for tests in which torch plays no part."""
+
+CODE = Path(__file__).parents[1] / "training"
+
+
+class Trace:
+    """What the training code itself wrote down (tests/training/tracing.py), and the gates at which it waits."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def events(self, kind=None, **fields):
+        path = self.folder / "trace.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        wanted = {**({"kind": kind} if kind else {}), **fields}
+        return [event for event in map(json.loads, lines) if wanted.items() <= event.items()]
+
+    def steps(self, **fields):
+        """Those that the last rank began. It is the one that misbehaves, so the others may be a step ahead."""
+        return [event["step"] for event in self.events("step", is_last=True, **fields)]
+
+    def open(self, gate):
+        (self.folder / f"open-{gate}").touch()
+
+
+class Training:
+    """One task instance. Keyword arguments are the operator's, and a try may change them."""
+
+    def __init__(self, ray, uri, access, folder, variables=None, sweep=False, **arguments):
+        self.ray, self.uri, self.access, self.sweep = ray, uri, access, sweep
+        self.trace = Trace(folder)
+        self.variables = variables or {}
+        self.arguments = arguments
+        self.lines = []
+        self.tries = 0
+        self.poll_interval = 0.3
+        self.watcher = None
+
+    @property
+    def log(self):
+        return "\n".join(self.lines)
+
+    @property
+    def run(self):
+        return Run.newest(self.uri, self.access)
+
+    @property
+    def state(self):
+        return self.run.journal.read()
+
+    def start(self, deadline=None, **changes):
+        self.arguments |= changes
+        given = check_arguments({"runtime_env": None, "config": None, "may_change": (), **self.arguments})
+        given["config"]["trace"] = str(self.trace.folder)
+        spec = sweep_spec(given) if self.sweep else build(Spec, given)
+        order = Order(spec, code_package(Path(given.get("code_dir", CODE))), None, given["runtime_env"], self.variables)
+        self.tries += 1
+        this = Try(spec, order.fingerprint, self.tries, may_change=given["may_change"])
+        cluster = Remote(self.ray.jobs)
+        self._launcher = launcher = Launcher(self.run, cluster, order, this, deadline)
+        self.attempt = launcher.launch(self._tell)
+        self.watcher = None
+        if self.attempt:
+            watch = Watch(launcher.run.uri, self.attempt.number, self.poll_interval, 120, deadline)
+            self.watcher = Watcher(watch, launcher.run, cluster, self._tell, launcher.mark)
+        return self
+
+    def until(self, condition, timeout=180):
+        """Keep watching until the condition holds. The attempt must not end first."""
+
+        def holds():
+            ended = self.watcher.poll()
+            value = condition()
+            assert value or not ended, f"the attempt ended: {self.state.attempt.ending}"
+            return value
+
+        return wait_for(holds, timeout, every=0.2)
+
+    def finish(self, timeout=400):
+        """The result, or the error that the task would raise."""
+        if self.watcher:
+            wait_for(self.watcher.poll, timeout, every=0.2)
+        run = self._launcher.run
+        if run.journal.read().result is None:
+            return failure_of(run.journal.state, self.attempt.number)
+        return deliver(run, self.tries, 0)
+
+    def succeed(self, **changes):
+        result = self.start(**changes).finish()
+        assert isinstance(result, dict), str(result)
+        return result
+
+    def fail(self, **changes):
+        error = self.start(**changes).finish()
+        assert isinstance(error, XTrainError), error
+        return error
+
+    def process(self, role, attempt=None):
+        """The `driver` or the `job` (the controller) of an attempt."""
+        return next(iter(processes_of(self._launcher.run.uri, attempt or self.attempt.number, role)), None)
+
+    def kill(self, role):
+        os.kill(self.process(role).pid, signal.SIGKILL)
+
+    def abandon(self):
+        """So that a failed test does not starve the next."""
+        for attempt in self.state.attempts:
+            for process in processes_of(self.run.uri, attempt.number, "driver"):
+                process.kill()
+
+    def _tell(self, line):
+        self.lines.append(line)
+        print(line)
+
+
+class ElsewhereNow:
+    """The cluster as a retry would see it if it met another one: the old job is unknown."""
+
+    def __init__(self, ray, job_id):
+        self.jobs, self._real, self._job_id = self, ray.jobs, job_id
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+    def find(self, job_id):
+        return None if job_id == self._job_id else self._real.find(job_id)
+
+
+def processes_of(run_uri, attempt, role):
+    mark = [f"airflow_provider_xtrain.runtime.{role}", run_uri, str(attempt)]
+    return [one for one in psutil.process_iter(["cmdline"]) if (one.info["cmdline"] or [])[2:5] == mark]
+
+
+def is_idle(ray):
+    """No job runs, and no placement group holds anything."""
+    reply = ray.jobs._ask("GET", "/api/v0/placement_groups?limit=10000").json()["data"]["result"]["result"]
+    return not ray.jobs.any_live() and all(group["state"] == "REMOVED" for group in reply)
