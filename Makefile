@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install demo lint unit test
+.PHONY: install demo lint unit test chaos bench test-frameworks test-browser test-deploy test-install test-versions
 
 install: .venv/installed
 
@@ -26,3 +26,35 @@ unit: install
 
 test: lint
 	$(PYTEST) $(ARGS)
+
+# The targets below are too slow for CI. docs/contributing.md says what each needs.
+
+# Separate runs, as each starts a cluster of its own.
+chaos: install
+	$(PYTEST) tests/faults tests/slow
+	$(PYTEST) tests/nodes
+	$(PYTEST) tests/chaos -s
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test-frameworks: install .venv-frameworks/installed
+	$(PYTEST) tests/frameworks $(ARGS)
+
+.venv-frameworks/installed: tests/frameworks/requirements.txt
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/pip install --quiet --requirement $<
+	.venv-frameworks/bin/hf download distilbert/distilgpt2 config.json tokenizer.json tokenizer_config.json model.safetensors
+	touch $@
+
+test-browser: install
+	$(PYTEST) tests/browser $(ARGS)
+
+test-deploy: install
+	$(PYTEST) tests/deploy $(ARGS)
+
+test-install: install
+	$(PYTEST) tests/install $(ARGS)
+
+test-versions: install
+	$(PYTEST) tests/versions $(ARGS)

@@ -87,7 +87,10 @@ class ClusterRef:
 
     def open(self) -> Cluster:
         if self.conn_id:
-            return Remote(_jobs(BaseHook.get_connection(self.conn_id), self.address))
+            try:
+                return Remote(_jobs(BaseHook.get_connection(self.conn_id), self.address))
+            except AirflowNotFoundException:
+                raise XTrainError(f"The connection {self.conn_id!r} cannot be found from here.") from None
         if self.address:
             return Remote(Jobs(self.address))
         return Embedded(_home() / "ray", self.embedded_on)

@@ -55,7 +55,7 @@ class TypedTemplates(BaseOperator):
         return rendered
 
     def _require_upstream_values(self) -> None:
-        declared = self.dag.task_dict.get(self.task_id) if self.has_dag() else None
+        declared = dag.task_dict.get(self.task_id) if (dag := self.get_dag()) else None
         expanded = getattr(getattr(declared, "expand_input", None), "value", None)
         for name, source in expanded.items() if isinstance(expanded, dict) else ():
             if isinstance(source, XComArg) and getattr(self, name, "") is None:

@@ -22,6 +22,7 @@ from .local_ray import LocalRay
 from .processes import Service
 
 IDLE_SECONDS = 30.0
+SILENT_SECONDS = 3600.0
 
 
 class Embedded:
@@ -65,11 +66,14 @@ class Embedded:
                 time.sleep(2)
 
     def _retire_if_idle(self, ray: LocalRay) -> bool:
-        with suppress(UnreachableError):
+        patience = IDLE_SECONDS
+        try:
             if ray.jobs.any_live():
                 os.utime(self._record)
+        except UnreachableError:  # a busy machine, most likely, and not an idle one
+            patience = SILENT_SECONDS
         with suppress(Timeout), self._door.acquire(timeout=0):
-            if time.time() - self._record.stat().st_mtime > IDLE_SECONDS:
+            if time.time() - self._record.stat().st_mtime > patience:
                 self._record.unlink()
                 return True
         return False

@@ -96,6 +96,8 @@ class LocalRay:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            # Else Ray Data, on a small machine, starts new processes for every epoch.
+            "RAY_idle_worker_killing_time_threshold_ms": "20000",
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         }
 

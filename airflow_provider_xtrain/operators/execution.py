@@ -200,6 +200,8 @@ class Execution:
             yield
         except (AirflowTaskTimeout, TimeIsUpError) as error:
             self._release()
+            if self._ti.try_number > self._ti.max_tries:
+                self._give_up(XTrainError("its execution_timeout passed"))
             raise AirflowTaskTimeout(str(error)) from None
         except XTrainError as error:
             hopeless = isinstance(error, InputError)

@@ -38,6 +38,9 @@ class Stored:
             for checkpoint in run.journal.read().kept():
                 if checkpoint.path == inside["path"]:
                     return cls(uri, checkpoint.files)
+            if inside["path"] in run.journal.state.pins:  # of a trial that has since started from zero
+                commits = (entry for entry in run.journal.entries() if entry["kind"] == "checkpoint")
+                return cls(uri, next(entry["files"] for entry in commits if entry["path"] == inside["path"]))
             raise InputError(
                 f"{uri} is not a checkpoint that its run keeps: it was dropped by `keep_checkpoints`, found damaged, "
                 "or never committed. Take the one in the run's result, or one from XTrainCheckpointSensor."

@@ -49,6 +49,11 @@ def decide(state: State, job: Job, this: Try) -> Decision:
         return Decision("new_generation", "Starting a new generation: this run had finished, and it stays as it is.")
     changed = _decide_on_changes(state.spec, this)
     if changed and (changed.action != "refuse" or _has_work_to_protect(state, job)):
+        was_mended = (
+            attempt.ending and attempt.ending.cause == "bad_input" and state.spec.search() != this.spec.search()
+        )
+        if was_mended and state.trials:  # its saved state has the mistake built in
+            return Decision("new_generation", "Starting a new generation: the sweep's search was corrected.")
         return changed
     if state.result is not None:
         return Decision("return", f"Returning the result: attempt {attempt.number} finished while nobody watched.")

@@ -98,7 +98,7 @@ def _parameters(name: str, given: Any, where: str) -> list[Any]:
     if name not in _NUMBERS:
         if not isinstance(given, list) or not given:
             raise InputError(f"{where}: {name!r} takes a list of at least one value, not {given!r}.")
-        return given
+        return [_node(value, where) if any(_distributions(value)) else value for value in given]
     form = f"{where}: {name!r} takes [{', '.join(_NUMBERS[name])}]"
     if not isinstance(given, list) or len(given) != len(_NUMBERS[name]):
         raise InputError(f"{form}, not {given!r}.")

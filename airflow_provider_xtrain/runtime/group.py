@@ -79,6 +79,7 @@ class Group:
         self.index = 0
         self.clock_zero = self.progressed = time.monotonic()
         self.last: Row | None = None
+        self.began = False
         self.reported = False
         self.checkpoint: Checkpoint | None = None
         """The newest one that it started from or committed."""

@@ -72,6 +72,8 @@ class Ledger:
         self._step: int | None = None
         self._began = self._busy_at = self._flushed_at = time.monotonic()
         self._shown_at = 0.0
+        for checkpoint in self._books.state.kept():
+            self._note_names(checkpoint.metrics)
 
     # For workers, in the order they call.
 
@@ -166,7 +168,7 @@ class Ledger:
                 checkpoint = Checkpoint(
                     row.checkpoint, manifest, row.metrics, row.step, row.index, row.seconds, row.trial, group.origin
                 )
-                self._janitor.submit(self._books.delete, await self._write(lambda: self._books.commit(checkpoint)))
+                await self._commit(checkpoint)
             finally:
                 del group.in_flight[call]
             group.checkpoint = checkpoint
@@ -305,6 +307,13 @@ class Ledger:
     async def _write(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._writer.submit(work))
 
+    async def _commit(self, checkpoint: Checkpoint) -> None:
+        dropped = await self._write(lambda: self._books.commit(checkpoint))
+        # What another trial is still copying is left for the sweep at the end.
+        starting = (start for group in self._groups.values() if not group.began for start in group.starts)
+        in_use = {start.checkpoint.path for start in starting if start.checkpoint}
+        self._janitor.submit(self._books.delete, [path for path in dropped if path not in in_use])
+
     def _starts(self, group: Group) -> list[Start]:
         """The run's own progress always wins over `resume_from_checkpoint`."""
         if own := self._books.state.kept(group.trial):
@@ -321,11 +330,11 @@ class Ledger:
         if damaged := [one.checkpoint for one in group.damaged if one.checkpoint]:
             entry = {"kind": "damaged", "trial": damaged[0].trial, "paths": [one.path for one in damaged]}
             await self._write(lambda: self._books.append(entry))
+        group.began = True
         group.checkpoint = checkpoint = start.checkpoint if start else None
         group.clock_zero = time.monotonic() - (checkpoint.seconds if checkpoint else 0)
         if checkpoint:
             group.index = checkpoint.index
-            self._note_names(checkpoint.metrics)
             self._tell(group, f"Loaded and verified the checkpoint of step {checkpoint.step}.")
         elif start:
             self._tell(group, f"Starting warm from {start.stored.uri}")

@@ -22,7 +22,7 @@ ACCESS = Access(patience=900)
 
 
 def say(message: str) -> None:
-    print(f"[xtrain] {message}", flush=True)
+    print(f"[xtrain] {message}\n", end="", flush=True)  # in one write, as other threads print too
 
 
 def prepare_for_user_code() -> None:

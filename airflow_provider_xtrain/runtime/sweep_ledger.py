@@ -88,7 +88,7 @@ class SweepLedger(Ledger):
         await self._record(trial, "running", self._books.state.trials[trial].params, reset=True)
 
     async def commit_state(self, state: Checkpoint) -> None:
-        self._janitor.submit(self._books.delete, await self._write(lambda: self._books.commit(state)))
+        await self._commit(state)
 
     async def _record(self, trial: str, status: str, params: Json, **more: object) -> None:
         rows = self._reports.get(trial, [])

@@ -8,6 +8,7 @@ import ray
 
 from ..run.ending import Ending, shorten
 from ..run.spec import Spec
+from ..run.state import NO_TRIAL
 from . import startup
 from .demand import demand
 from .group import Place
@@ -26,6 +27,7 @@ class Watchdog:
         self.step: int | None = None
         self._spec = spec
         self._line = line
+        self._began = time.monotonic()
         self._next_waiting_note = 15.0
         self._warned: set[str] = set()
         self._asked_to_start: float | None = None
@@ -46,7 +48,7 @@ class Watchdog:
             if ending := self._judge_silence(trial, silence, places):
                 return ending
         if self._asked_to_start is None:
-            return None
+            return self._judge_silence(NO_TRIAL, time.monotonic() - self._began, [])
         return self._judge_wait(min(status.waiting, time.monotonic() - self._asked_to_start))
 
     def _judge_wait(self, waiting: float) -> Ending | None:
@@ -76,7 +78,7 @@ class Watchdog:
                 self._warned.add(trial)
                 say(f"No report for an hour. If that is a hang, set stall_timeout.\n{_stacks(places, kill=False)}")
         elif not places and silence > limit + START_ALLOWANCE:
-            return Ending("stall", f"the workers had their resources for {silence:.0f} s, and did not start")
+            return Ending("stall", f"imports, the datasets or the workers' start hung for {silence:.0f} s")
         elif places and silence > limit:
             message = f"no progress for {limit:g} s (stall_timeout)"
             ending = Ending("stall", message, shorten(_stacks(places, kill=False)))

@@ -11,13 +11,13 @@ from airflow.sdk import BaseSensorOperator, PokeReturnValue, XComArg
 from airflow.sdk.exceptions import AirflowFailException
 
 from ..run import arguments as check
-from ..run.errors import InputError
+from ..run.errors import InputError, suggest
 from ..run.location import clean_uri, task_uri
 from ..run.values import Json
 from ..templating import TypedTemplates, is_settled
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
+    from airflow.sdk import DAG, Context
 
     from .lookout import Lookout
 
@@ -121,6 +121,8 @@ class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
             check.text(self.external_task_id, "external_task_id"),
             check.whole(-1)(self.external_map_index, "external_map_index"),
         )
+        if task[0] == context["ti"].dag_id and (dag := self.get_dag()):
+            _check_task(dag, *task[2:])
         storage = choose_storage(str(self.storage or ""), embedded=ray_is_installed())
         return {**query, "uri": task_uri(storage, *task), "task": list(task)}
 
@@ -158,3 +160,12 @@ class XTrainCheckpointSensor(XTrainRunSensor):
         if wanted["threshold"] is not None and wanted["metric"] is None:
             raise InputError("threshold needs the `metric` that it applies to, and its `metric_mode`.")
         return wanted
+
+
+def _check_task(dag: DAG, task_id: str, map_index: int) -> None:
+    """Else the sensor would wait out its timeout for a run that cannot come."""
+    if task_id not in dag.task_dict:
+        raise InputError(f"The DAG {dag.dag_id!r} has no task {task_id!r}. {suggest(task_id, dag.task_dict)}")
+    task = dag.task_dict[task_id]
+    if map_index < 0 and (task.is_mapped or task.get_closest_mapped_task_group()):
+        raise InputError(f"The task {task_id!r} is mapped, and each index is a run of its own. Set external_map_index.")

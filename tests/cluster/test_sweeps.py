@@ -16,8 +16,7 @@ def test_trials_that_raise_twice_are_finished_by_retries_with_no_step_run_twice(
 
     assert list(steps_by_trial(task).values()) == [[1, 2, 3, 4, 5, 6]] * 2
     assert [[one.step for one in task.state.kept(trial)] for trial in task.state.trials] == [[5, 6]] * 2
-    stored = {name.split("/")[2] for name in task.run.store.files("attempts") if name.endswith("/state")}
-    assert len(stored) == 4
+    assert len([path for path in task.stored_checkpoints() if SWEEP_STATE not in path]) == 4
     assert result["best_config"]["x"] == 1
     assert result["best_config"]["steps"] == 6
     assert result["metrics"]["greeting"] == "hello"
@@ -97,12 +96,14 @@ def test_distributed_trials_resume_and_never_starve_their_workers(sweep):
         search_space={"x": {"grid": [1, 2]}},
         config={"steps": 9, "raise_after": [2]},
         stop={"step": 4},
+        keep_artifacts=True,
     )
     assert "2 x OddError: step 2 went wrong" in str(task.fail())
     result = task.succeed()
 
     assert task.trace.steps(x=1) == task.trace.steps(x=2) == [1, 2, 3, 4]
     assert result["metrics"]["total"] == 10
+    assert len(task.run.store.files("attempts/2/artifacts")) == 4
 
 
 def test_a_metric_that_is_never_reported_fails_at_once(sweep):

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 from airflow_provider_xtrain.run.errors import InputError
+from tests.support.docs import python_blocks
 from tests.support.trainings import NO_TORCH, ElsewhereNow, is_idle
 from tests.support.waiting import wait_for
 
@@ -30,7 +31,7 @@ def test_workers_get_what_was_asked_for_and_faults_are_healed_inside_the_job(tra
     assert result["attempt_count"] == 1
 
     assert [one.step for one in task.state.kept()] == [2, 5, 6]
-    assert len(task.run.store.names("attempts/1/checkpoints")) == 3
+    assert task.stored_checkpoints() == [one.path for one in task.state.kept()]
     assert result["best_checkpoint"] == task.run.uri_of(task.state.kept()[0].path)
     assert "callback: 2 ranks, total 21" in task.log
     assert task.run.store.read("attempts/1/artifacts/left-by-1.txt") == b"hello\n"
@@ -105,13 +106,9 @@ def test_more_gpus_than_exist_fail_at_schedule_timeout(training, ray):
     wait_for(lambda: is_idle(ray))
 
 
-def test_loop_resumes_the_digits_example_to_a_good_model(training):
-    code = Path(__file__).parents[2] / "dags/training"
-    config = {"epochs": 30, "lr": 0.003, "every_steps": 40}
-    task = training(entrypoint="digits_loop:train", code_dir=str(code), num_workers=2, config=config, metric="accuracy")
-    task.start().until(lambda: task.state.kept())
-    task.kill("driver")
-    task.finish()
+def test_the_first_function_of_the_manual_learns(training, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/fit_line.py").write_text(python_blocks("docs/first-dag.md")[0])
+    task = training(entrypoint="fit_line:train", code_dir=str(tmp_path / "code"), config={"lr": 0.2, "epochs": 20})
 
-    assert task.succeed()["metrics"]["accuracy"] > 0.9
-    assert "Loaded and verified" in task.log
+    assert task.succeed()["metrics"]["loss"] < 0.01

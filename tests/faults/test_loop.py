@@ -1,6 +1,7 @@
 """`Loop` under a real job."""
 
 from airflow_provider_xtrain.run import history
+from tests.support.docs import ROOT
 
 
 def test_a_stopped_loop_saves_where_it_is_and_leaves_one_whole_history(training, ray):
@@ -22,3 +23,15 @@ def test_loop_runs_in_a_sweep(sweep):
     result = task.succeed()
 
     assert (result["best_config"]["x"], result["metrics"]["step"]) == (1, 2000)
+
+
+def test_loop_resumes_the_digits_example_to_a_good_model(training):
+    code = ROOT / "dags/training"
+    config = {"epochs": 30, "lr": 0.003, "every_steps": 40}
+    task = training(entrypoint="digits_loop:train", code_dir=str(code), num_workers=2, config=config, metric="accuracy")
+    task.start().until(lambda: task.state.kept())
+    task.kill("driver")
+    task.finish()
+
+    assert task.succeed()["metrics"]["accuracy"] > 0.9
+    assert "Loaded and verified" in task.log

@@ -38,10 +38,7 @@ def test_a_kill_during_a_save_resumes_from_the_save_before(training, ray, s3, vi
     assert result["attempt_count"] == (2 if victim == "driver" else 1)
     assert [start["step"] for start in task.trace.events("start", rank=0)] == [0, 2]
     assert result["metrics"]["total"] == 10
-    folders = [
-        f"attempts/{n}/checkpoints/{name}" for n in (1, 2) for name in task.run.store.names(f"attempts/{n}/checkpoints")
-    ]
-    assert folders == [one.path for one in task.state.kept()]
+    assert task.stored_checkpoints() == [one.path for one in task.state.kept()]
     wait_for(lambda: is_idle(ray))
 
 

@@ -103,6 +103,26 @@ def test_the_time_budget_counts_over_attempts(sweep):
     assert task.trace.events(attempt=2) == []
 
 
+def test_a_trial_whose_process_never_starts_counts_as_errored(sweep):
+    task = sweep(search_space=TWO, config={"steps": 1}, max_failures=0, max_concurrent_trials=1)
+    error = task.fail(
+        runtime_env={
+            "env_vars": {"DIE_ONCE_AS_A_TRIAL": str(task.trace.folder)},
+            "worker_process_setup_hook": "sweeping.die_once_as_a_trial",
+        }
+    )
+
+    assert "1 of 2 trials failed" in str(error)
+    assert task.succeed()["trial_count"] == 2
+
+
+def test_a_metric_that_comes_late_and_distributions_inside_a_choice(sweep):
+    space = {"x": {"choice": [{"uniform": [1, 2]}]}}
+    result = sweep(entrypoint="sweeping:validates_at_the_end", search_space=space).succeed()
+
+    assert 1 < result["best_config"]["x"] == result["metrics"]["loss"] < 2
+
+
 def test_with_no_sound_state_the_sweep_fails_rather_than_start_over(sweep):
     task = sweep(search_space=TWO, config={"steps": 2, "wait_before": [[2, 2]]}, max_concurrent_trials=1)
     kill_driver_at(task, 0)

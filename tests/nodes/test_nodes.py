@@ -1,7 +1,5 @@
 """A cluster of several nodes, which come and go."""
 
-from pathlib import Path
-
 from tests.support.sweeps import steps_by_trial
 from tests.support.trainings import NO_TORCH, is_idle
 from tests.support.waiting import wait_for
@@ -20,9 +18,7 @@ def test_a_job_waits_for_its_first_nodes_and_outlives_the_loss_of_one(training, 
     assert task.finish()["attempt_count"] == 1
     assert [restart["cause"] for restart in task.state.attempt.restarts] == ["node_lost"]
     assert task.trace.steps() == [1, 2, 3, 4, 5, 6]
-    assert sorted(task.run.store.files("attempts/1/checkpoints")) == [
-        f"{Path(one.path).name}/rank-{rank}" for one in task.state.kept() for rank in (0, 1)
-    ]
+    assert task.stored_checkpoints() == [one.path for one in task.state.kept()]
     assert [one.step for one in task.state.kept()] == [5, 6]
 
 

@@ -121,6 +121,10 @@ class Training:
         assert isinstance(error, XTrainError), error
         return error
 
+    def stored_checkpoints(self):
+        """The folders that hold files, whatever the journal says."""
+        return sorted({"/".join(name.split("/")[:4]) for name in self.run.store.files() if "/checkpoints/" in name})
+
     def process(self, role, attempt=None):
         """The `driver` or the `job` (the controller) of an attempt."""
         return next(iter(processes_of(self._launcher.run.uri, attempt or self.attempt.number, role)), None)

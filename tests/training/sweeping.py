@@ -52,6 +52,24 @@ def function(config):
             tune.report({**metrics, "path": state["path"]}, checkpoint=tune.Checkpoint.from_directory(folder))
 
 
+def validates_at_the_end(config):
+    for step in range(150):
+        tune.report({"step": step})
+    return {"loss": config["x"]}
+
+
+def die_once_as_a_trial():
+    """As Ray's set-up hook: the first trial's process dies in its constructor."""
+    setup = tune.Trainable.__init__
+
+    def die(*arguments, **named):
+        if once({"trace": os.environ["DIE_ONCE_AS_A_TRIAL"]}, "death"):
+            os._exit(1)
+        setup(*arguments, **named)
+
+    tune.Trainable.__init__ = die
+
+
 class WithDict(tune.Trainable):
     def setup(self, config):
         self.count = 0

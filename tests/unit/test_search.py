@@ -3,8 +3,12 @@
 import pytest
 
 from airflow_provider_xtrain import XTuneOperator
+from airflow_provider_xtrain.run.decide import Try, decide
+from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.result import record_ending
 from airflow_provider_xtrain.run.search import sweep_spec, trial_count
+from tests.support.runs import claim, new_run
 
 SPACE = {"lr": {"loguniform": [1e-4, 1e-1]}}
 
@@ -65,3 +69,14 @@ def test_every_distribution_and_named_scheduler_becomes_rays():
 
     with pytest.raises(InputError, match="Did you mean 'grace_period'"):
         search.make_scheduler(sweep_spec({"scheduler": {"name": "asha", "grace_peroid": 1}, "metric": "loss"}).sweep)
+
+
+def test_correcting_a_misspelt_metric_starts_the_sweep_anew(tmp_path):
+    run = new_run(tmp_path)
+    claim(run, sweep_spec({"search_space": SPACE, "metric": "los"}))
+    run.journal.append(lambda _: {"kind": "trial", "trial": "t", "status": "running", "params": {}})
+    corrected = Try(sweep_spec({"search_space": SPACE, "metric": "loss"}), "new")
+    assert decide(run.journal.state, "live", corrected).action == "refuse"
+
+    record_ending(run, 1, Ending.of(InputError("'los' was never reported.")))
+    assert decide(run.journal.state, "gone", corrected).action == "new_generation"

@@ -4,9 +4,10 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, TaskDeferred
 
-from airflow_provider_xtrain import XTrainCheckpointSensor, XTrainRunSensor, download_checkpoint
+from airflow_provider_xtrain import XTrainCheckpointSensor, XTrainOperator, XTrainRunSensor, download_checkpoint
 from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
 from airflow_provider_xtrain.run.location import task_uri
@@ -115,3 +116,21 @@ def test_a_deferred_sensor_follows_the_run_into_its_next_generation(run):
 def test_bad_arguments_fail_at_parse_time(arguments):
     with pytest.raises(InputError):
         XTrainCheckpointSensor(task_id="wait", **arguments)
+
+
+def test_a_misspelt_task_of_the_same_dag_fails_at_once(tmp_path):
+    with DAG("dag"):
+        XTrainOperator(task_id="train", entrypoint="a:b")
+        sensor = XTrainRunSensor(task_id="wait", storage=tmp_path, external_task_id="trian")
+
+    with pytest.raises(AirflowFailException, match="Did you mean 'train'"):
+        sensor.poke(CONTEXT)
+
+
+def test_a_pin_outlives_its_trials_restart_from_zero(run):
+    job = Job(run)
+    job.train(lambda one: report(one, {}, model="pinned"), trial="t")
+    found = look(run, Wanted(), None)
+    run.journal.append(lambda _: {"kind": "trial", "trial": "t", "status": "running", "params": {}, "reset": True})
+
+    assert (download_checkpoint(found) / "model").read_text() == "pinned"

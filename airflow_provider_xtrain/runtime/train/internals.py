@@ -132,5 +132,5 @@ def _worker_group(hooks: Hooks) -> type:
     return Group
 
 
-def ping(worker_actor: Any) -> Any:
-    return worker_actor.get_metadata.remote()
+def call(worker_actor: Any, function: Callable[[], Any]) -> Any:
+    return worker_actor.execute.remote(function)

@@ -18,7 +18,7 @@ from .. import startup
 from ..brief import Brief
 from ..group import Seat
 from ..process import load, prepare_for_user_code
-from ..reporter import Reporter
+from ..reporter import Reporter, current
 from .internals import replace_function_utils
 
 
@@ -64,6 +64,11 @@ def work(brief: Brief) -> None:
         raise WorkerFailedError(reporter.fail(error).headline()) from None
     finally:
         reporter.close()
+
+
+def keep_artifacts() -> None:
+    if reporter := current():
+        reporter.keep_artifacts()
 
 
 class _Journalled:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import threading
 from collections.abc import Generator
@@ -22,6 +23,7 @@ from ..line import Line
 from ..process import Scratch
 from . import internals
 from .trainer import build_trainer, load_callbacks
+from .worker import keep_artifacts
 
 _BROKEN_LINK = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe|DistNetworkError|DistBackendError", re.I)
 _NODE_VERDICT_WAIT = 60.0
@@ -80,6 +82,8 @@ class Workers:
 
     def _leaving(self, ranks: list[tuple[Any, str]]) -> None:
         """Find the cause while the workers still stand. When one dies, its peers raise errors of their own."""
+        if self._hooks.cancel.is_set() and self._brief.spec.keep_artifacts:  # Tune has stopped or paused the trial
+            ray.wait([internals.call(actor, keep_artifacts) for actor, _ in ranks], num_returns=len(ranks), timeout=50)
         failure, last_row = self._line("dismiss", self._brief.trial)
         self.last_row = last_row or self.last_row
         suspicious = failure is not None and _BROKEN_LINK.search(failure.message)
@@ -105,7 +109,7 @@ class Workers:
 
 
 def _first_death(ranks: list[tuple[Any, str]], timeout: float) -> Ending | None:
-    pings = [internals.ping(actor) for actor, _ in ranks]
+    pings = [internals.call(actor, os.getpid) for actor, _ in ranks]
     ray.wait(pings, num_returns=len(pings), timeout=timeout)
     for rank, ping in enumerate(pings):
         try:

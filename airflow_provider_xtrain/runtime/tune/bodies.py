@@ -25,6 +25,8 @@ from ..group import Seat
 from ..process import load
 from ..reporter import Reporter
 
+_ADDED_BY_RAY = set(AUTO_RESULT_KEYS) - {"timesteps_total", "episodes_total"}
+
 Body = Generator[Row, None, None]
 
 
@@ -121,7 +123,7 @@ def _class(trainable: Any, reporter: Reporter) -> Body:
     while not done:
         result = trainable.train()
         done = bool(result["done"])
-        metrics = {name: value for name, value in result.items() if name not in AUTO_RESULT_KEYS}
+        metrics = {name: value for name, value in result.items() if name not in _ADDED_BY_RAY}
         with tempfile.TemporaryDirectory() as scratch:
             if saves:
                 trainable.save(scratch)

@@ -56,8 +56,8 @@ class Context:
     sweep: Sweep
     stop: Json
     most_concurrent: int | None
-    deadline: float | None
-    """On the monotonic clock."""
+    seconds_left: float | None
+    """Of `time_budget`, counted from the start of this attempt's first trial."""
 
     failures: dict[str, Ending] = field(default_factory=dict)
     finished: bool = False
@@ -86,6 +86,7 @@ class Controller(TuneController):  # type: ignore[misc]
         self._eventful = False
         self._heard_news = False
         self._saved_at = self._saving_took = 0.0
+        self._first_start: float | None = None
         self._leaving: dict[Any, float] = {}
         self._progress = Progress(self.context.brief.spec)
         super().__init__(**options)
@@ -136,7 +137,7 @@ class Controller(TuneController):  # type: ignore[misc]
         revived, failed = [], []
         for trial in sorted(trials, key=lambda trial: int(trial.experiment_tag.split("@")[0].split("_")[0])):
             status = records[trial.trial_id].status if trial.trial_id in records else None
-            heard_of_error = trial.status == Trial.ERROR
+            heard_of_error = trial.status == Trial.ERROR or (status == "errored" and trial.is_finished())
             interrupted = status == "running" and trial.status != Trial.TERMINATED
             if interrupted and resume_config.unfinished == _RESUME.SKIP:
                 self._ask("end", trial.trial_id, "interrupted, and resume_unfinished is False")
@@ -170,7 +171,7 @@ class Controller(TuneController):  # type: ignore[misc]
     def add_trial(self, trial: Any) -> None:
         """A restored searcher hands out the settings of the attempt that saved it."""
         if len(self._trials) >= MAX_TRIALS or (
-            self.context.deadline is None and self._search_alg.total_samples > MAX_TRIALS
+            self.context.seconds_left is None and self._search_alg.total_samples > MAX_TRIALS
         ):
             raise SweepInterrupted(
                 InputError(f"The sweep has more than {MAX_TRIALS:,} trials. Narrow the search space.")
@@ -213,15 +214,19 @@ class Controller(TuneController):  # type: ignore[misc]
 
     def _actor_started(self, tracked_actor: Any, log: str = "STARTED") -> None:
         trial = self._actor_to_trial[tracked_actor]
+        self._admit(trial)
+        self._first_start = self._first_start or time.monotonic()
+        if not self.context.brief.spec.num_workers:
+            self._ask("placed", trial.trial_id)
+        super()._actor_started(tracked_actor, log)
+
+    def _admit(self, trial: Any) -> None:
         source, _, path = trial.checkpoint.path.lstrip("/").partition("/") if trial.checkpoint else ("", "", "")
         copies = (source, path) if source not in ("", trial.trial_id) else None
         if copies or self._saved_configs.get(trial.trial_id) != trial.experiment_tag:
             self._snapshot()
         heard = trial.run_metadata.last_result.get("training_iteration", 0)
         self._ask("admit", trial.trial_id, Admission(plain(trial.config), heard, copies))
-        if not self.context.brief.spec.num_workers:
-            self._ask("placed", trial.trial_id)
-        super()._actor_started(tracked_actor, log)
 
     # Checkpoints: Tune holds only the name of each, for PBT to choose from.
 
@@ -269,6 +274,7 @@ class Controller(TuneController):  # type: ignore[misc]
         if restarts := self._ask("restart", trial.trial_id, ending):
             self._await_leaving(trial)
         else:
+            self._admit(trial)  # its process may have died before it could start
             self.context.failures[trial.trial_id] = ending
             self._ask("end", trial.trial_id, ending.message.strip().splitlines()[0][:300])
             self._progress.failed(trial.trial_id, ending)
@@ -308,8 +314,8 @@ class Controller(TuneController):  # type: ignore[misc]
 
     def _stop_experiment_if_needed(self) -> None:
         self._progress.show(self._trials)
-        deadline = self.context.deadline
-        out_of_time = deadline is not None and (time.monotonic() >= deadline or len(self._trials) >= MAX_TRIALS)
+        left, spent = self.context.seconds_left, time.monotonic() - (self._first_start or time.monotonic())
+        out_of_time = left is not None and (spent >= left or len(self._trials) >= MAX_TRIALS)
         if out_of_time or self._stopper.stop_all():
             records = self.context.run.journal.read().trials
             for record in [record for record in records.values() if record.status == "running"]:

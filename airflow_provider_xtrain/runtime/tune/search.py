@@ -70,7 +70,7 @@ def make_stop(sweep: Sweep) -> Any:
 
 def _domain(node: Any) -> Any:
     if found := as_distribution(node):
-        name, parameters = found
+        name, parameters = found[0], _domain(found[1])
         if name in GRIDS:
             return tune.grid_search(parameters)
         try:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-import time
 from collections.abc import Callable
+from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from ray import tune
@@ -60,7 +61,7 @@ def run_sweep(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> Jso
             search_alg=searcher,
             scheduler=search.make_scheduler(sweep),
             num_samples=sweep.num_samples,
-            trial_dirname_creator=lambda trial: trial.trial_id,
+            trial_dirname_creator=attrgetter("trial_id"),
         ),
         run_config=tune.RunConfig(
             name=folder.name,
@@ -70,14 +71,16 @@ def run_sweep(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> Jso
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     )
+    seconds_left = sweep.time_budget and sweep.time_budget - brief.ask("seconds_spent")
+    has_time = seconds_left is None or seconds_left > 0
     if snapshots.fetch(run, folder):
         tuner = tune.Tuner.restore(
             str(folder),
             trainable,
             param_space=space,
             resume_unfinished=sweep.resume_unfinished,
-            resume_errored=sweep.errored_trials == "resume",
-            restart_errored=sweep.errored_trials == "restart",
+            resume_errored=has_time and sweep.errored_trials == "resume",
+            restart_errored=has_time and sweep.errored_trials == "restart",
         )
     context = controller.Context(
         run,
@@ -85,7 +88,7 @@ def run_sweep(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> Jso
         sweep,
         stop if isinstance(stop, dict) else {},
         most_concurrent=sweep.max_concurrent_trials or searchers_limit,
-        deadline=sweep.time_budget and time.monotonic() + sweep.time_budget - brief.ask("seconds_spent"),
+        seconds_left=seconds_left,
     )
     controller.install(context)
     workers_wanted()
@@ -98,7 +101,8 @@ def run_sweep(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> Jso
         scratch.close()
     if failure := verdict.failure(run, sweep, context.failures, stopped_early=not context.finished):
         verdict.write_table(run, brief.attempt, spec)
-        return failure
+        spent = f"{failure.message}\nThe time_budget is spent. Raise it, or max_errored_trials."
+        return failure if has_time else replace(failure, message=spent, permanent=True)
     return verdict.result(run, brief.attempt, spec)
 
 

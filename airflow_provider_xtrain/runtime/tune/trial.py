@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
@@ -11,18 +12,15 @@ from ray import tune
 from ray.tune.result import RESULT_DUPLICATE
 
 from ...run.ending import Ending
-from ...run.errors import InputError, suggest
+from ...run.errors import InputError, is_slip, suggest
 from ...run.history import Row
 from ...run.values import Json, finite, flatten, merge, revive
 from ..brief import Brief
-from ..process import prepare_for_user_code
+from ..process import prepare_for_user_code, say
 from ..sweep_ledger import Backlog
 from . import bodies
 
 CHECKPOINT_KEY = "xtrain_checkpoint"
-PATIENCE_FOR_NAMES = 100
-"""Reports after which a metric or stop condition that has not appeared counts as misspelt."""
-
 _WORST = 1e30  # finite, as an infinity would turn a scheduler's percentiles into NaN
 
 
@@ -33,6 +31,11 @@ class Trial(tune.Trainable):  # type: ignore[misc]
         prepare_for_user_code()
         # Merged here and not kept in Tune's state, so that keys that may change do.
         self._brief = replace(self.brief, trial=self.trial_id, config=merge(self.brief.config, config))
+        sweep = self.brief.spec.sweep
+        assert sweep is not None
+        most = (sweep.scheduler or {}).get("max_t") if "time_attr" not in (sweep.scheduler or {}) else None
+        self._limits = {"training_iteration": most or math.inf, **(sweep.stop if isinstance(sweep.stop, dict) else {})}
+        self._doubted = False
         self._results = self._run()
 
     def train(self) -> Json:
@@ -48,18 +51,31 @@ class Trial(tune.Trainable):  # type: ignore[misc]
 
     def _run(self) -> Generator[Json, None, None]:
         backlog: Backlog = self._brief.ask("backlog", self.trial_id)
-        heard = backlog.heard
+        heard, metric = backlog.heard, self._brief.spec.metric
         metrics: Json = {}
         with closing(self._rows(backlog)) as rows:
             for row in rows:
                 metrics = merge(metrics, row.metrics)
                 result = self._result(row, metrics)
-                is_comparable = self._brief.spec.metric is None or self._brief.spec.metric in flatten(metrics)
-                if (row.index or 0) > heard and is_comparable:
+                names = flatten(result)
+                self._doubt(names)
+                if metric is not None and metric not in names:  # Tune's searchers would raise on this result
+                    if any(names.get(name, -math.inf) >= limit for name, limit in self._limits.items()):
+                        break
+                elif (row.index or 0) > heard:
                     heard = row.index or 0
                     yield result
         self._brief.ask("end", self.trial_id)
         yield {RESULT_DUPLICATE: True}
+
+    def _doubt(self, names: Json) -> None:
+        """A name may be reported only now and then, so only a slip of the pen fails at the first report."""
+        wanted = () if self._doubted else filter(None, (self._brief.spec.metric, *self._limits))
+        self._doubted = True
+        for name in (name for name in wanted if name not in names):
+            if any(is_slip(name, known) for known in names):
+                raise InputError(f"{name!r} was never reported. {suggest(name, names)}")
+            say(f"WARNING: the sweep ranks or stops by {name!r}, which trial {self.trial_id} has not reported yet.")
 
     def _rows(self, backlog: Backlog) -> bodies.Body:
         yield from backlog.rows
@@ -76,12 +92,6 @@ class Trial(tune.Trainable):  # type: ignore[misc]
         names = flatten(result)
         if spec.metric in names and finite(result, spec.metric) is None:
             result = {**names, spec.metric: _WORST if spec.metric_mode == "min" else -_WORST}
-        if (row.index or 0) >= PATIENCE_FOR_NAMES:
-            stop = spec.sweep.stop if spec.sweep and isinstance(spec.sweep.stop, dict) else {}
-            if missing := [name for name in (spec.metric, *stop) if name and name not in names]:
-                raise InputError(
-                    f"{missing[0]!r} is in none of a trial's first {row.index} reports. {suggest(missing[0], names)}"
-                )
         return {**result, CHECKPOINT_KEY: row.checkpoint}
 
 

@@ -29,8 +29,8 @@ def result(run: Run, attempt: int, spec: Spec) -> Json | Ending:
         return Ending(
             "user_error",
             f"none of the {len(trials)} trials finished{f' with a finite {spec.metric!r}' if spec.metric else ''}. "
-            "Report the metric in each trial, and leave them enough of time_budget.",
-            permanent=all(trial.status == "finished" for trial in trials),
+            "Finished trials never run again, so mend the cause and trigger a new DAG run.",
+            permanent=bool(trials) and all(trial.status == "finished" for trial in trials),
         )
     summary = [
         {"trial_id": one.id, "status": one.status, "params": one.params, "metrics": one.metrics, "error": one.error}
