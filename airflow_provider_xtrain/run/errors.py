@@ -34,7 +34,7 @@ def suggest(given: str, known: Iterable[str]) -> str:
 
 
 def is_slip(given: str, known: str) -> bool:
-    """Whether one name looks like a mistyping of the other, as `los` or `Loss` do of `loss`, and `top5` not of `top1`."""
+    """Whether one name looks like a mistyping of the other: `los` of `loss`, but not `top5` of `top1`."""
     from difflib import SequenceMatcher
 
     same_digits = list(filter(str.isdigit, given)) == list(filter(str.isdigit, known))

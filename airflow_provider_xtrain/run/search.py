@@ -89,7 +89,8 @@ def _node(node: Any, where: str) -> Any:
     if len(node) == 1 and isinstance(only := next(iter(node.values())), list) and not any(_distributions(only)):
         key = next(iter(node))
         raise InputError(
-            f"{where}: {key!r} is not a distribution. {suggest(key, DISTRIBUTIONS)} A constant list belongs in `config`."
+            f"{where}: {key!r} is not a distribution. {suggest(key, DISTRIBUTIONS)} "
+            "A constant list belongs in `config`."
         )
     return {key: _node(child, f"{where}[{key!r}]") for key, child in node.items()}
 

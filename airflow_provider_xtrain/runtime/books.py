@@ -23,6 +23,8 @@ class Books:
         self.attempt = attempt
         assert run.journal.state.spec is not None
         self.spec = run.journal.state.spec
+        self.held: set[str] = set()
+        """Checkpoints that retention must leave for now, as another trial may copy them."""
         self._metrics = Chunks(run.store, attempt, "metrics")
         self._lines: list[bytes] = []
 
@@ -48,7 +50,7 @@ class Books:
         policy = replace(self.spec, metric=None, keep_checkpoints=2) if checkpoint.trial == SWEEP_STATE else self.spec
 
         def draft(state: State) -> Json:
-            dropped = to_drop([*state.kept(checkpoint.trial), checkpoint], policy, state.pins)
+            dropped = to_drop([*state.kept(checkpoint.trial), checkpoint], policy, {*state.pins, *self.held})
             return {"kind": "checkpoint", **vars(checkpoint), "dropped": dropped}
 
         self.flush()

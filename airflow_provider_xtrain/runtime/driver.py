@@ -81,7 +81,8 @@ class Driver:
     def _supervise(self) -> Json:
         scratch = Scratch(self._run.journal.state.attempts[self._attempt - 1].job_id)
         last_word = scratch.path / "last-word.json"
-        command = [sys.executable, "-m", f"{__package__}.job", self._run.uri, str(self._attempt), str(last_word)]
+        kind = "sweep" if self._spec.sweep else "training"
+        command = [sys.executable, "-m", f"{__package__}.job", self._run.uri, str(self._attempt), kind, str(last_word)]
         # The child reads its standard input to learn that we died.
         child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         reader = threading.Thread(target=self._output.follow, args=(child.stdout,), daemon=True)

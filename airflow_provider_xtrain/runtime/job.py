@@ -23,6 +23,7 @@ from .brief import Brief
 from .ledger import Ledger
 from .line import Line
 from .process import ACCESS, prepare_for_user_code
+from .sweep_ledger import SweepLedger
 from .watchdog import Watchdog
 
 WIND_DOWN = 25.0
@@ -30,19 +31,16 @@ LOG_DELAY = 0.6
 """Ray forwards what workers print with about this lag."""
 
 
-def run_job(run_uri: str, attempt: int, stop: threading.Event) -> Json:
+def run_job(run_uri: str, attempt: int, is_sweep: bool, stop: threading.Event) -> Json:
     """The last word for the driver: a `result` or an `ending`."""
     startup.hurry()
     ray.init(logging_level="WARNING", runtime_env=startup.runtime_env())
     signal.signal(signal.SIGTERM, lambda *_: stop.set())  # ray.init has set its own
+    # Opened before anything else, so that its process starts meanwhile.
+    line = Line.open(SweepLedger if is_sweep else Ledger, run_uri, attempt)
     run = Run(run_uri, ACCESS)
     spec = run.journal.state.spec
     assert spec is not None
-    if spec.sweep:
-        from .sweep_ledger import SweepLedger
-
-    # Opened before anything heavy is imported, so that its process starts meanwhile.
-    line = Line.open(SweepLedger if spec.sweep else Ledger, run_uri, attempt)
     brief = Brief(run_uri, run.journal.state.run_id, attempt, spec, line, config=spec.config)
     watchdog = Watchdog(spec, line)
     work = _in_thread(lambda: _work(run, brief, watchdog.workers_wanted))
@@ -92,12 +90,12 @@ def _die_with_the_driver(lifeline: int) -> None:
     os._exit(1)
 
 
-def main(run_uri: str, attempt: int, last_word: Path) -> None:
+def main(run_uri: str, attempt: int, is_sweep: bool, last_word: Path) -> None:
     threading.Thread(target=_die_with_the_driver, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     prepare_for_user_code()
     try:
-        word = run_job(run_uri, attempt, threading.Event())
+        word = run_job(run_uri, attempt, is_sweep, threading.Event())
     except Exception as error:
         ending = Ending.of(error)
         word = {"died": True, "ending": replace(ending, cause="crashed") if ending.cause == "user_error" else ending}
@@ -111,4 +109,4 @@ def main(run_uri: str, attempt: int, last_word: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3] == "sweep", Path(sys.argv[4]))

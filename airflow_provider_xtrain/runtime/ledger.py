@@ -335,6 +335,7 @@ class Ledger:
         group.clock_zero = time.monotonic() - (checkpoint.seconds if checkpoint else 0)
         if checkpoint:
             group.index = checkpoint.index
+            self._step = None if group.trial else checkpoint.step
             self._tell(group, f"Loaded and verified the checkpoint of step {checkpoint.step}.")
         elif start:
             self._tell(group, f"Starting warm from {start.stored.uri}")

@@ -87,6 +87,9 @@ class SweepLedger(Ledger):
         self._books.note({"resumed": None, "trial": trial, "time": time.time(), "attempt": self._books.attempt})
         await self._record(trial, "running", self._books.state.trials[trial].params, reset=True)
 
+    async def hold(self, paths: set[str]) -> None:
+        self._books.held = paths
+
     async def commit_state(self, state: Checkpoint) -> None:
         await self._commit(state)
 
@@ -109,7 +112,7 @@ class SweepLedger(Ledger):
             group.origin = admission.origin
             source, path = admission.copies
             # If retention has dropped the chosen one, a newer one of the same trial serves as well.
-            theirs = sorted(self._books.state.kept(source)[::-1], key=lambda one: one.path != path)
+            theirs = sorted(self._books.state.kept(source), key=lambda one: (one.path != path, -one.index))
             if theirs:
                 return self._offer(theirs)
         return super()._starts(group)

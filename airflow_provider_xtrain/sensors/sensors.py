@@ -88,7 +88,7 @@ class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
             trigger = XTrainSensorTrigger(self._query(context), self.poke_interval)
         except InputError:
             return super().execute(context)  # fails in the way that soft_fail and its kin ask for
-        self.defer(trigger=trigger, method_name="execute_complete", timeout=timedelta(seconds=self.timeout))
+        return self.defer(trigger=trigger, method_name="execute_complete", timeout=timedelta(seconds=self.timeout))
 
     def execute_complete(self, context: Context, event: Json) -> Any:
         """If the trigger met an error, poking meets it too, or gets past what only the triggerer lacked."""

@@ -47,6 +47,7 @@ def test_a_sweep_heals_a_killed_process_inside_the_job(sweep, victim):
     task = sweep(search_space={"x": {"grid": [1, 2]}}, config={"steps": 3, "wait_before": [[2, 3]]})
     (waiting,) = task.start(max_concurrent_trials=1).until(lambda: task.trace.events("waiting"))
     os.kill(waiting["pid"] if victim == "trial" else task.process("job").pid, signal.SIGKILL)
+    wait_for(lambda: not psutil.pid_exists(waiting["pid"]))
     task.trace.open(0)
 
     assert task.finish()["attempt_count"] == 1

@@ -44,15 +44,16 @@ def test_a_class_with_a_folder_checkpoint_restarts_up_to_max_failures(sweep):
 
 def test_hyperband_keeps_its_brackets_and_paused_trials_over_a_kill(sweep):
     task = sweep(
-        search_space={"x": {"grid": [3, 1, 2]}},
+        search_space={"x": {"grid": [5, 4, 3, 1, 2]}},
         scheduler={"name": "hyperband", "max_t": 3, "reduction_factor": 3},
-        config={"steps": 9, "wait_before": [[3, 1]]},
+        config={"steps": 9, "wait_before": [[5, 1]]},
         max_concurrent_trials=1,
     )
     kill_driver_at(task, 0)
     task.succeed()
 
-    assert {x: task.trace.steps(x=x) for x in (3, 1, 2)} == {3: [1], 1: [1, 2, 3], 2: [1]}
+    # The first bracket runs its two trials in full. The second halves its three after one step.
+    assert [task.trace.steps(x=x) for x in (5, 4, 3, 1, 2)] == [[1, 2, 3], [1, 2, 3], [1], [1, 2, 3], [1]]
 
 
 def test_median_stopping_remembers_earlier_trials_and_preset_points_come_first(sweep):

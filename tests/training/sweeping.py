@@ -11,11 +11,12 @@ from tracing import folder_with, note, once, read, wait_at
 
 def take_step(config, step):
     who = {"is_last": True, "x": config["x"], "trial": os.environ["XTRAIN_RUN_ID"].partition("-")[2]}
-    if step - 1 in config.get("raise_after", []) and config["x"] in config.get("bad", [config["x"]]):
-        if config.get("always") or once(config, f"raise-{who['trial']}-{step}"):
-            raise ValueError(f"no step {step}")
+    own_place = place_of(config, who["trial"])
+    is_bad = step - 1 in config.get("raise_after", []) and config["x"] in config.get("bad", [config["x"]])
+    if is_bad and once(config, f"raise-{who['trial']}-{step}"):
+        raise ValueError(f"no step {step}")
     for gate, (place, at) in enumerate(config.get("wait_before", [])):
-        if step == at and place == place_of(config, who["trial"]):
+        if (place, at) == (own_place, step):
             wait_at(config, gate, **who)
     note(config, "step", **who, step=step, y=config.get("y"))
     time.sleep(config.get("pause", 0))
@@ -34,7 +35,6 @@ def place_of(config, trial):
 
 
 def function(config):
-    place_of(config, os.environ["XTRAIN_RUN_ID"].partition("-")[2])
     state = read(checkpoint, "state") if (checkpoint := tune.get_checkpoint()) else {"step": 0, "path": []}
     note(
         config,

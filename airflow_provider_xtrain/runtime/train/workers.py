@@ -41,7 +41,7 @@ class Workers:
         self._line = brief.ask
         self._scratch = Scratch(f"ray-{brief.run_id}-{brief.attempt}-{brief.trial}")
         self._trainer = build_trainer(self._brief, datasets, self._callbacks, str(self._scratch.path))
-        self._hooks = internals.Hooks(lambda group: self._line("placed", brief.trial, group), self._leaving)
+        self._hooks = internals.Hooks(lambda group: self._line.send("placed", brief.trial, group), self._leaving)
 
     def run(self) -> Generator[Report, None, None]:
         """Train, yielding each report if they are relayed. Closing the generator ends the workers."""

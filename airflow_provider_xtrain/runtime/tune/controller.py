@@ -21,6 +21,7 @@ from ray.train._internal.session import _TrainingResult
 from ray.tune import Checkpoint, ResumeConfig
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
+from ray.tune.schedulers import PopulationBasedTraining
 from ray.tune.search import BasicVariantGenerator
 
 from ...run.ending import Ending
@@ -130,6 +131,7 @@ class Controller(TuneController):  # type: ignore[misc]
         with _interrupting():
             super().resume(resume_config)
             self.update_max_pending_trials()
+            self._hold_what_pbt_may_copy()
 
     def _requeue_restored_trials(self, trials: list[Any], resume_config: Any) -> None:
         """The journal is newer than any snapshot, so it says which trials failed."""
@@ -221,8 +223,8 @@ class Controller(TuneController):  # type: ignore[misc]
         super()._actor_started(tracked_actor, log)
 
     def _admit(self, trial: Any) -> None:
-        source, _, path = trial.checkpoint.path.lstrip("/").partition("/") if trial.checkpoint else ("", "", "")
-        copies = (source, path) if source not in ("", trial.trial_id) else None
+        pointer = trial.checkpoint and _pointed_at(trial.checkpoint)
+        copies = pointer if pointer and pointer[0] != trial.trial_id else None
         if copies or self._saved_configs.get(trial.trial_id) != trial.experiment_tag:
             self._snapshot()
         heard = trial.run_metadata.last_result.get("training_iteration", 0)
@@ -236,7 +238,15 @@ class Controller(TuneController):  # type: ignore[misc]
             trial.run_metadata.checkpoint_manager._latest_checkpoint_result = pointer
         result.setdefault("config", trial.config)
         self._heard_news = True
-        return super()._process_trial_result(trial, result)
+        decision = super()._process_trial_result(trial, result)
+        self._hold_what_pbt_may_copy()  # before the trial goes on, and retention with it
+        return decision
+
+    def _hold_what_pbt_may_copy(self) -> None:
+        if isinstance(self._scheduler_alg, PopulationBasedTraining):
+            offered = [state.last_checkpoint for state in self._scheduler_alg._trial_state.values()]
+            taken = [trial.checkpoint for trial in self._live_trials]
+            self._ask("hold", {_pointed_at(one)[1] for one in offered + taken if one})
 
     def _schedule_trial_save(self, trial: Any, result: Any = None) -> Any:
         return trial.checkpoint
@@ -335,6 +345,12 @@ def _interrupting() -> Iterator[None]:
         yield
     except Exception as error:
         raise SweepInterrupted(error) from error
+
+
+def _pointed_at(pointer: Any) -> tuple[str, str]:
+    """The trial, and the path of its checkpoint."""
+    trial, _, path = pointer.path.lstrip("/").partition("/")
+    return trial, path
 
 
 def _plain_leaves(config: Json) -> Json:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
@@ -43,6 +44,7 @@ def run_sweep(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> Jso
         os.environ.setdefault(name, value)
     for name in ("tune", "analysis.experiment_analysis"):  # they speak of files and restores that are ours here
         logging.getLogger(f"ray.tune.{name}").disabled = True
+    warnings.filterwarnings("ignore", "Consider boosting PBT")
     if spec.resume_from_checkpoint and not run.journal.state.trials:
         Stored.find(spec.resume_from_checkpoint, ACCESS)
     trainable = trial_class(brief, _check_entrypoint(brief))
