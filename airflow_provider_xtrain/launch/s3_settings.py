@@ -41,6 +41,8 @@ class S3Settings:
         if (credentials := self.session.get_credentials()) is None:
             raise InputError("forward_credentials=True, but there are no AWS credentials to forward. Set aws_conn_id.")
         keys = credentials.get_frozen_credentials()
+        if "${" in (keys.secret_key or ""):
+            raise InputError("Ray cannot pass on a secret key that holds '${'. Give the cluster its own identity.")
         return {
             "AWS_ACCESS_KEY_ID": keys.access_key or "",
             "AWS_SECRET_ACCESS_KEY": keys.secret_key or "",

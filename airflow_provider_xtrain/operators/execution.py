@@ -51,7 +51,7 @@ class Execution:
         self._context = context
         self._ti = context["ti"]
         self._clears = self._ti.max_tries - (operator.retries or 0)
-        self._dag_run = str(context["dag_run"].run_after)
+        self._dag_run = str(getattr(context.get("dag_run"), "run_after", ""))
         self._launcher: Launcher | None = None
         self._watcher: Watcher | None = None
         self._run: Run | None = None

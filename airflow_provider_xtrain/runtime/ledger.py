@@ -18,19 +18,18 @@ from typing import Any, TypeVar
 from ..run.checkpoints import Stored
 from ..run.chunks import flush_interval
 from ..run.ending import Ending
-from ..run.errors import DamagedCheckpointError, InputError, StorageError, XTrainError, is_slip, suggest
+from ..run.errors import DamagedCheckpointError, InputError, StorageError, XTrainError
 from ..run.folder import Run, attempt_path
 from ..run.history import Row, step_of
 from ..run.result import record_restart
 from ..run.state import Checkpoint, Manifest
-from ..run.values import Json, describe, flatten
+from ..run.values import Json
 from .books import Books
 from .group import Group, Place, Report, Seat, Start
+from .news import News, RankingMetric
 from .process import ACCESS
 
 T = TypeVar("T")
-
-PROGRESS_EVERY = 10.0
 
 
 @dataclass(frozen=True)
@@ -66,14 +65,12 @@ class Ledger:
         self._groups: dict[str, Group] = {}
         self._placed: dict[str, tuple[float, Any]] = {}
         self._mail: dict[str, asyncio.Queue[Report]] = defaultdict(asyncio.Queue)
-        self._news: list[str] = []
-        self._said: set[str] = set()
-        self._metric_names: set[str] = set()
+        self._news = News()
+        self._metric = RankingMetric(self._spec.metric, self._news)
         self._step: int | None = None
         self._began = self._busy_at = self._flushed_at = time.monotonic()
-        self._shown_at = 0.0
         for checkpoint in self._books.state.kept():
-            self._note_names(checkpoint.metrics)
+            self._metric.look_in(checkpoint.metrics)
 
     # For workers, in the order they call.
 
@@ -101,7 +98,7 @@ class Ledger:
             if not (problem := next(filter(None, problems), None)):
                 await self._begin(group, group.starts[0])
                 return group.starts[0]
-            self._tell(group, f"A checkpoint is damaged: {problem}")
+            self._news.tell(f"A checkpoint is damaged: {problem}", group.trial)
             group.damaged.append(group.starts.pop(0))
             if not group.starts:
                 raise DamagedCheckpointError(
@@ -136,10 +133,10 @@ class Ledger:
                 attempt_path(self._books.attempt, f"checkpoints/{name}") if owners else None,
             )
             if group.checkpoint and not group.reported and not any(one.asked_for_checkpoint for one in offers):
-                self._tell(
-                    group,
+                self._news.tell(
                     f"WARNING: there is a checkpoint of step {group.checkpoint.step}, but the function reported "
                     "without calling get_checkpoint(). It has STARTED OVER. Load the checkpoint when it begins.",
+                    group.trial,
                 )
             group.reported = True
             self._note(group, row)
@@ -172,10 +169,8 @@ class Ledger:
             finally:
                 del group.in_flight[call]
             group.checkpoint = checkpoint
-            if not group.trial:
-                self._shown_at = time.monotonic()
-                self._tell(group, f"Committed the checkpoint of step {row.step}: {describe(row.metrics)}")
-            self._doubt_metric()
+            self._news.committed(row)
+            self._metric.doubt()
             return checkpoint
 
         return await group.meet(("uploaded", call), seat.rank, files, conclude)
@@ -213,7 +208,7 @@ class Ledger:
                 "load the weights only."
             )
         if group.reported:
-            self._check_metric()
+            self._metric.require()
 
     async def failed(self, trial: str, ending: Ending, token: str | None = None) -> None:
         """The first failure is the cause, and later ones are its effects."""
@@ -250,8 +245,8 @@ class Ledger:
         allowed = await self._write(lambda: record_restart(self._books.run, self._books.attempt, ending, trial))
         if allowed:
             if ending.cause in ("user_error", "storage", "out_of_memory"):
-                self._news.append(ending.detail)
-            self._news.append(f"Restarting {f'trial {trial}' if trial else 'the workers'}: {ending.headline()}.")
+                self._news.tell(ending.detail)
+            self._news.tell(f"Restarting {f'trial {trial}' if trial else 'the workers'}: {ending.headline()}.")
         return allowed
 
     # For the job's watchdog.
@@ -271,8 +266,7 @@ class Ledger:
                 group.notice.set()
             if not group.parked and not (group.failure and group.failure.cause == "stall"):
                 silences[trial] = now - group.progressed, group.places
-        news, self._news = self._news, []
-        return Status(news, now - self._busy_at, silences, self._step)
+        return Status(self._news.take(), now - self._busy_at, silences, self._step)
 
     async def wind_down(self, grace: float) -> None:
         """Let checkpoints in flight commit, and give each `Loop` the chance of a last one."""
@@ -336,9 +330,9 @@ class Ledger:
         if checkpoint:
             group.index = checkpoint.index
             self._step = None if group.trial else checkpoint.step
-            self._tell(group, f"Loaded and verified the checkpoint of step {checkpoint.step}.")
+            self._news.tell(f"Loaded and verified the checkpoint of step {checkpoint.step}.", group.trial)
         elif start:
-            self._tell(group, f"Starting warm from {start.stored.uri}")
+            self._news.tell(f"Starting warm from {start.stored.uri}", group.trial)
         resumed = checkpoint.path if checkpoint else None
         self._books.note(
             {"resumed": resumed, "trial": group.trial, "time": time.time(), "attempt": self._books.attempt}
@@ -347,16 +341,9 @@ class Ledger:
     def _note(self, group: Group, row: Row) -> None:
         self._books.note(row)
         group.last = row
-        self._note_names(row.metrics)
-        if not group.trial:
-            self._step = row.step
-            if not row.checkpoint and time.monotonic() - self._shown_at > PROGRESS_EVERY:
-                self._shown_at = time.monotonic()
-                self._tell(group, f"Step {row.step}: {describe(row.metrics)}")
-
-    def _note_names(self, metrics: Json) -> None:
-        if self._spec.metric and self._spec.metric not in self._metric_names:
-            self._metric_names.update(flatten(metrics))
+        self._metric.look_in(row.metrics)
+        self._news.reported(row)
+        self._step = None if group.trial else row.step
 
     def _share_out(self, offers: list[Offer]) -> dict[str, int]:
         """Ranks often save the same file. The lowest rank's is kept, so that each has one checksum."""
@@ -364,29 +351,13 @@ class Ledger:
         for rank, offer in enumerate(offers):
             for name, sample in offer.files.items():
                 owner = owners.setdefault(name, rank)
-                if sample != offers[owner].files[name] and name not in self._said:
-                    self._said.add(name)
-                    self._news.append(
-                        f"WARNING: ranks {owner} and {rank} both saved {name}, with different content. Only rank "
-                        f"{owner}'s is kept. Put the rank in the name of each shard."
+                if sample != offers[owner].files[name]:
+                    self._news.warn_once(
+                        name,
+                        f"ranks {owner} and {rank} both saved {name}, with different content. Only rank {owner}'s "
+                        "is kept. Put the rank in the name of each shard.",
                     )
         return owners
-
-    def _check_metric(self) -> None:
-        if (metric := self._spec.metric) and metric not in self._metric_names:
-            raise InputError(f"The metric {metric!r} was never reported. {suggest(metric, self._metric_names)}")
-
-    def _doubt_metric(self) -> None:
-        """It may be computed only now and then, so only a slip of the pen fails this early."""
-        metric = self._spec.metric
-        if metric and metric not in self._metric_names and metric not in self._said:
-            self._said.add(metric)
-            self._news.append(f"WARNING: the metric {metric!r} has not been reported yet. If it never is, this fails.")
-            if any(is_slip(metric, name) for name in self._metric_names):
-                self._check_metric()
-
-    def _tell(self, group: Group, news: str) -> None:
-        self._news.append(f"Trial {group.trial}: {news}" if group.trial else news)
 
 
 def _newest_in_flight(group: Group) -> int:

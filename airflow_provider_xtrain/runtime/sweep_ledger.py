@@ -47,7 +47,7 @@ class SweepLedger(Ledger):
         self._reports = {trial: [row for row in rows if row.index] for trial, rows in history.items()}
         self._admissions: dict[str, Admission] = {}
         for trial in self._books.state.trials.values():
-            self._note_names(trial.metrics)
+            self._metric.look_in(trial.metrics)
 
     async def seconds_spent(self) -> float:
         """How long trials have run, over all attempts."""
@@ -79,7 +79,7 @@ class SweepLedger(Ledger):
         if known and known.status != "finished":
             await self._record(trial, "errored" if error else "finished", known.params, error=error)
             if not error and self._reports.get(trial):
-                self._check_metric()
+                self._metric.require()
 
     async def reset(self, trial: str) -> None:
         """The trial is to start from zero."""

@@ -53,7 +53,7 @@ def test_a_folder_that_the_cluster_cannot_see_fails_at_once(ray, tmp_path, monke
 
 def test_a_dollar_in_a_forwarded_key_arrives_unchanged(training):
     task = training(trainer=NO_TORCH, config={"steps": 1, "variables": ["FORWARDED"], "text": "$HOME; rm x '\""})
-    task.variables["FORWARDED"] = "a$HOME${PATH}$"
+    task.variables["FORWARDED"] = "a$HOME$$PATH$"
     task.succeed()
 
-    assert task.trace.events("start")[0]["variables"] == {"FORWARDED": "a$HOME${PATH}$"}
+    assert task.trace.events("start")[0]["variables"] == {"FORWARDED": "a$HOME$$PATH$"}

@@ -189,3 +189,19 @@ from airflow_provider_xtrain import XTrainOperator
 print(sorted({"ray", "torch", "pyarrow", "boto3", "httpx"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1] == "[]"
+
+
+def test_a_dag_run_triggered_again_trains_again_whatever_its_try_number(ray, operator):
+    ray.on_submit = finish
+    tries = [(Instance(), "monday"), (Instance(try_number=2), "tuesday")]
+    contexts = [{"ti": ti, "dag_run": SimpleNamespace(run_after=when)} for ti, when in tries]
+    results = [operator(deferrable=False).execute(context) for context in contexts]
+    assert [Path(result["run_uri"]).name for result in results] == ["gen-1", "gen-2"]
+
+
+def test_a_none_among_expanded_upstream_values_fails_that_task():
+    with DAG("dag"):
+        upstream = BaseOperator(task_id="upstream").output
+        mapped = XTrainOperator.partial(task_id="train", entrypoint="a:b").expand(resume_from_checkpoint=upstream)
+    with pytest.raises(AirflowFailException, match=r"resume_from_checkpoint.* is None"):
+        mapped.unmap({"resume_from_checkpoint": None}).execute({"ti": Instance()})
