@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install demo lint unit test chaos bench test-frameworks test-browser test-deploy test-install test-versions
+.PHONY: install demo lint unit test chaos bench test-pipeline test-frameworks test-browser test-deploy test-install test-versions
 
 install: .venv/installed
 
@@ -37,6 +37,9 @@ chaos: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+test-pipeline: install
+	$(PYTEST) tests/pipeline $(ARGS)
 
 test-frameworks: install .venv-frameworks/installed
 	$(PYTEST) tests/frameworks $(ARGS)

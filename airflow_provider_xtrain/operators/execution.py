@@ -126,7 +126,8 @@ class Execution:
         with suppress(XTrainError):
             operator._job_page = opened.connect().page(attempt.job_id)
         ti.xcom_push(RayJobLink().xcom_key, operator._job_page)
-        self._tell(f"Attempt {attempt.number} is Ray job {operator._job_page}. The run is kept in {launcher.run.uri}")
+        self._tell(f"Attempt {attempt.number} is Ray job {operator._job_page}")
+        self._tell(f"The run is kept in {launcher.run.uri}")
         interval = arguments["poll_interval"] or hooks.setting("poll_interval", 2)
         watch = Watch(launcher.run.uri, attempt.number, interval, access.patience, deadline)
         handover = Handover(

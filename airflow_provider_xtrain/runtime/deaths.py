@@ -1,11 +1,14 @@
 """Why a Ray actor died."""
 
 import re
-from contextlib import suppress
+import time
 
 import ray
 
 from ..run.ending import Cause, Ending, shorten
+
+NODE_VERDICT_WAIT = 45.0
+"""Ray takes 15 s or more to declare a silent node dead."""
 
 
 def ending_of_death(error: BaseException, rank: int | None = None, node: str | None = None) -> Ending:
@@ -17,14 +20,23 @@ def ending_of_death(error: BaseException, rank: int | None = None, node: str | N
         r"running low on memory|memory pressure", said
     ):
         cause, message = "out_of_memory", "Ray killed the worker, as its node ran low on memory"
-    elif re.search(r"node (has died|died|was terminated)|node is dead", said) or _is_dead(node):
+    elif re.search(r"node (has died|died|was terminated)|node is dead", said) or _lost_its_node(error, node):
         cause, message = "node_lost", "its node died"
     else:
         cause, message = "crashed", "the worker's process died (killed, exited, or out of memory)"
     return Ending(cause, message, shorten(said, 4000), rank)
 
 
-def _is_dead(node: str | None) -> bool:
-    with suppress(Exception):
-        return any(one["NodeID"] == node and not one["Alive"] for one in ray.nodes())
-    return False
+def _lost_its_node(error: BaseException, node: str | None) -> bool:
+    """An actor is merely "unavailable" until Ray has given up on its node, so that is waited for."""
+    suspects = {node} if node else _alive()
+    give_up = time.monotonic() + (NODE_VERDICT_WAIT if isinstance(error, ray.exceptions.ActorUnavailableError) else 0)
+    while suspects <= _alive():
+        if time.monotonic() >= give_up:
+            return False
+        time.sleep(0.5)
+    return True
+
+
+def _alive() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}

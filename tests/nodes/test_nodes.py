@@ -1,5 +1,6 @@
 """A cluster of several nodes, which come and go."""
 
+from tests.support.checker import total_of
 from tests.support.sweeps import steps_by_trial
 from tests.support.trainings import NO_TORCH, is_idle
 from tests.support.waiting import wait_for
@@ -41,16 +42,24 @@ def test_loop_saves_at_once_when_its_node_is_drained(training, ray):
 
 def test_elastic_workers_shrink_and_grow_with_the_cluster(training, ray):
     nodes = [ray.grow(), ray.grow()]
-    task = training(trainer=NO_TORCH, num_workers=(1, 2), config={"steps": 3, "wait_after": [1, 2]})
+    task = training(trainer=NO_TORCH, num_workers=(1, 2), config={"steps": 10**6, "pause": 0.2})
     task.start(trainer_options={"elastic_resize_monitor_interval_s": 2})
-    task.until(lambda: len(task.trace.events("waiting", gate=1)) == 2)
-    ray.kill(nodes[1])
-    task.until(lambda: task.trace.events("waiting", gate=2))
-    assert task.trace.events("start")[-1]["size"] == 1
-    ray.grow()
 
-    assert task.finish()["metrics"]["total"] == 6
-    assert [(start["size"], start["step"]) for start in task.trace.events("start", rank=0)][-2:] == [(1, 1), (2, 2)]
+    def train_with(size):
+        def has_committed():
+            start = next(iter(task.trace.events("start", rank=0)[::-1]), {})
+            return start.get("size") == size and any(one.step > start["step"] for one in task.state.kept()) and start
+
+        return task.until(has_committed)
+
+    train_with(2)
+    ray.kill(nodes[1])
+    shrunk = train_with(1)
+    ray.grow()
+    grown = train_with(2)
+
+    assert 0 < shrunk["step"] < grown["step"]
+    assert grown["total"] == total_of(grown["step"])
 
 
 def test_each_rank_gets_its_own_share_of_the_gpus(training, ray):

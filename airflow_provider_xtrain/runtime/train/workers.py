@@ -17,7 +17,7 @@ from ...run.ending import Ending, shorten
 from ...run.history import Row
 from ...run.values import revive
 from ..brief import Brief
-from ..deaths import ending_of_death
+from ..deaths import NODE_VERDICT_WAIT, ending_of_death
 from ..group import Report
 from ..line import Line
 from ..process import Scratch
@@ -26,8 +26,6 @@ from .trainer import build_trainer, load_callbacks
 from .worker import keep_artifacts
 
 _BROKEN_LINK = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe|DistNetworkError|DistBackendError", re.I)
-_NODE_VERDICT_WAIT = 60.0
-"""Ray takes up to about half of this to declare a silent node dead."""
 
 
 class Workers:
@@ -88,7 +86,7 @@ class Workers:
         self.last_row = last_row or self.last_row
         suspicious = failure is not None and _BROKEN_LINK.search(failure.message)
         if (failure is None or suspicious) and not self._hooks.cancel.is_set():
-            failure = _first_death(ranks, _NODE_VERDICT_WAIT if suspicious else 1) or failure
+            failure = _first_death(ranks, NODE_VERDICT_WAIT if suspicious else 5) or failure
         self.ending = failure
         if failure:  # else Ray waits up to 30 s for ranks that are stuck in a collective
             for actor, _ in ranks:
