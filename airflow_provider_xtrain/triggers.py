@@ -43,11 +43,14 @@ async def _despite_outage(work: Callable[[], T], patience: float) -> T:
 
 
 class XTrainTrigger(BaseTrigger):
-    """Watches an attempt, and wakes the task when it ends. The task reads the outcome from the journal."""
+    """Watches an attempt, and wakes the task when it ends. The task reads the outcome from the journal.
 
-    def __init__(self, watch: Json, cluster: Json, aws_conn_id: str | None) -> None:
+    The event hands the trigger's arguments back, because `dag.test()` drops those given to `defer`.
+    """
+
+    def __init__(self, watch: Json, cluster: Json, aws_conn_id: str | None, **for_the_task: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._kwargs: Json = {"watch": watch, "cluster": cluster, "aws_conn_id": aws_conn_id}
+        self._kwargs: Json = {"watch": watch, "cluster": cluster, "aws_conn_id": aws_conn_id, **for_the_task}
         self._watcher: Watcher | None = None
         self._lock = threading.Lock()
 
@@ -60,9 +63,9 @@ class XTrainTrigger(BaseTrigger):
             while not await in_thread(watcher.poll):
                 await asyncio.sleep(watcher.pause)
         except XTrainError as error:
-            yield TriggerEvent({"trouble": str(error), "watched": self._watcher is not None})
+            yield TriggerEvent({"handover": self._kwargs, "trouble": str(error), "watched": self._watcher is not None})
         else:
-            yield TriggerEvent({})
+            yield TriggerEvent({"handover": self._kwargs})
 
     async def on_kill(self) -> None:
         """Only lets go. Airflow also calls this late, or after a failover, so the job decides whether to stop."""

@@ -139,11 +139,11 @@ class TrainingOperator(TypedTemplates):
         self._execution = Execution(self, context)
         return self._execution.start()
 
-    def execute_complete(self, context: Context, event: Json, handover: Json) -> Json:
+    def execute_complete(self, context: Context, event: Json) -> Json:
         from .execution import Execution
 
         self._execution = Execution(self, context)
-        return self._execution.resume(event, handover)
+        return self._execution.resume(event)
 
     def on_kill(self) -> None:
         if self._execution:

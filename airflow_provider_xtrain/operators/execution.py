@@ -62,8 +62,8 @@ class Execution:
         with self._airflow_errors():
             return self._launch(None if limit is None else time.time() + limit.total_seconds())
 
-    def resume(self, event: Json, fields: Json) -> Json:
-        handover = build(Handover, fields)
+    def resume(self, event: Json) -> Json:
+        handover = build(Handover, event["handover"])
         watch = build(Watch, handover.watch)
         self._operator._job_page = handover.job_page
         with self._airflow_errors():
@@ -134,8 +134,7 @@ class Execution:
             vars(watch), vars(cluster), arguments["aws_conn_id"], launcher.mark.number, operator._job_page
         )
         if arguments["deferrable"]:
-            trigger = XTrainTrigger(handover.watch, handover.cluster, handover.aws_conn_id)
-            operator.defer(trigger=trigger, method_name="execute_complete", kwargs={"handover": vars(handover)})
+            operator.defer(trigger=XTrainTrigger(**vars(handover)), method_name="execute_complete")
         self._wait(launcher.run, handover, launcher.mark)
         return self._conclude(launcher.run, handover)
 

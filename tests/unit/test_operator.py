@@ -137,7 +137,7 @@ def test_a_job_that_succeeds_without_a_result_is_not_green(ray, operator):
 def test_a_deferred_try_gets_its_result_and_leaves_no_secret(ray, operator, tmp_path):
     deferred = defer(operator(runtime_env={"env_vars": {"KEY": "marker-secret"}}), ti := Instance())
     finish(*ray.jobs.values())
-    result = operator().execute_complete({"ti": ti}, {}, **deferred.kwargs)
+    result = operator().execute_complete({"ti": ti}, {"handover": deferred.trigger.serialize()[1]})
     stored = [path.read_text() for path in tmp_path.rglob("*.json")]
     assert result["attempt_count"] == 1
     assert "marker-secret" not in json.dumps([deferred.trigger.serialize(), deferred.kwargs, ti.pushed, result, stored])
