@@ -181,7 +181,10 @@ def trigger(scene, monkeypatch):
 
 
 async def events_of(trigger):
-    return [event.payload async for event in trigger.run()]
+    """Less the trigger's own arguments, which each must hand back."""
+    events = [event.payload async for event in trigger.run()]
+    assert [event.pop("handover") for event in events] == [trigger.serialize()[1]]
+    return events
 
 
 def test_the_trigger_is_rebuilt_from_a_row_without_secrets(scene, trigger):
