@@ -25,13 +25,13 @@ _GROUPS = {
     "convert_options": pyarrow.csv.ConvertOptions,
 }
 _ABOVE_HEADER = re.compile(r"[\s,;]*|sep=.")
-_COMMA_NUMBER = re.compile(r"-?\d[\d.]*,\d+")
+_COMMA_NUMBER = re.compile(r"-?\d[\d.\s]*,\d[\d.,]*")
 
 
 def read_csv(label: str, files: list[str], options: Json) -> Any:
     dataset = ray.data.read_csv(files, **{"file_extensions": None, **reader_options(label, files, options)})
     resources = {"num_cpus": options["num_cpus"]} if "num_cpus" in options else {}
-    return dataset.map_batches(without_blank_rows, batch_format="pyarrow", batch_size=None, **resources)
+    return dataset.map_batches(tidied, batch_format="pyarrow", batch_size=None, **resources)
 
 
 def reader_options(label: str, files: list[str], options: Json) -> Json:
@@ -67,6 +67,7 @@ def _guess(label: str, uri: str, options: Json) -> Json:
     return {
         "encoding": encoding,
         "delimiter": delimiter,
+        "use_threads": False,
         "newlines_in_values": True,
         "invalid_row_handler": _skip_if_blank,
         **({"skip_rows": blank} if blank else {}),
@@ -97,7 +98,7 @@ def _try_reading(label: str, uri: str, options: Json) -> int:
     with filesystem.open_input_stream(path) as stream:
         try:
             reader = pyarrow.csv.open_csv(stream, **{name: options[name] for name in _GROUPS})
-            block = without_blank_rows(pyarrow.Table.from_batches([reader.read_next_batch()]))
+            block = tidied(pyarrow.Table.from_batches([reader.read_next_batch()]))
         except StopIteration:
             return 0
         except pyarrow.ArrowInvalid as error:
@@ -113,19 +114,23 @@ def _try_reading(label: str, uri: str, options: Json) -> int:
         typed = name in options["convert_options"].column_types
         values = [value for value in column.to_pylist() if value] if pyarrow.types.is_string(column.type) else []
         commas = [value for value in values if _COMMA_NUMBER.fullmatch(value)]
-        if commas and not typed and all(re.fullmatch(r"[-\d.,]+", value) for value in values):
+        if commas and not typed and all(re.fullmatch(r"[-\d.,\s]+", value) for value in values):
             raise InputError(
                 f"{label}: column {name!r} of {uri} holds {commas[0]!r}, which would be read as text. "
-                f"If it is a number, pass 'decimal_point': ','. If not, pass 'column_types': {{{name!r}: 'string'}}."
+                "If the comma is a decimal point, pass 'decimal_point': ','. Save numbers without thousands "
+                f"separators. For text, pass 'column_types': {{{name!r}: 'string'}}."
             )
     return int(block.num_rows)
 
 
-def without_blank_rows(table: Any) -> Any:
-    """Spreadsheets save an empty row as a line of delimiters."""
+def tidied(table: Any) -> Any:
+    """Without the blank rows and columns that spreadsheets save, or spaces around the columns' names."""
 
     def has_value(column: Any) -> Any:
         is_text = pyarrow.types.is_string(column.type)
         return pyarrow.compute.not_equal(column, "").fill_null(False) if is_text else column.is_valid()
 
+    names = [name.strip() for name in table.column_names]
+    blank = [not name and pyarrow.types.is_null(column.type) for name, column in zip(names, table.columns, strict=True)]
+    table = table.rename_columns(names).select([place for place, is_blank in enumerate(blank) if not is_blank])
     return table.filter(reduce(pyarrow.compute.or_, map(has_value, table.columns))) if table.num_columns else table

@@ -15,7 +15,7 @@ CLEAN = 'name,size\nZoë,1.5\n"a;b,c",2\n'
 def read(tmp_path, data, **options):
     (path := tmp_path / "rows.csv").write_bytes(data)
     settings = csv_files.reader_options("rows", [str(path)], options)
-    return csv_files.without_blank_rows(pyarrow.csv.read_csv(path, **settings)).to_pylist()
+    return csv_files.tidied(pyarrow.csv.read_csv(path, **settings)).to_pylist()
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,7 @@ def read(tmp_path, data, **options):
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", ",\n").replace(",size", ", size").encode(),
         CLEAN.replace("\n", "\r\n").encode(),
         'name;size\r\n\r\nZoë;1.5\r\n;\r\n"a;b,c";2\r\n  \r\n'.encode("utf-8-sig"),
         "\n\nname\tsize\nZoë\t1.5\na;b,c\t2".encode(),
@@ -47,6 +48,11 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(tmp_path, data, caus
     with pytest.raises(InputError, match=cause):
         read(tmp_path, data)
     assert read(tmp_path, data, **options) == ROWS
+
+
+def test_thousands_separators_are_not_read_as_text(tmp_path):
+    with pytest.raises(InputError, match="thousands"):
+        read(tmp_path, b'name,size\na,1.5\nb,"1,200.25"\n')
 
 
 def test_a_misspelt_reader_option_is_named(tmp_path):
