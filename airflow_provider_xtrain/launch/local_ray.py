@@ -14,6 +14,15 @@ from pathlib import Path
 from .jobs import Jobs, UnreachableError
 from .processes import Service, free_ports
 
+# The `ray` command. The setting that keeps Ray on loopback also makes it refuse a second node, so the command
+# alone is shown another value.
+_RAY_COMMAND = """
+import types
+from ray.scripts import scripts
+scripts.ray_constants = types.SimpleNamespace(**{**vars(scripts.ray_constants), "ENABLE_RAY_CLUSTER": True})
+scripts.main()
+"""
+
 
 def ray_is_installed() -> bool:
     try:
@@ -73,7 +82,8 @@ class LocalRay:
         shutil.rmtree(self._temp, ignore_errors=True)
 
     def _start_node(self, *options: str) -> Service:
-        command = [self._python, "-m", "ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.1"]
+        program = ["-m", "ray.scripts.scripts"] if "--head" in options else ["-c", _RAY_COMMAND]
+        command = [self._python, *program, "start", "--block", "--node-ip-address=127.0.0.1"]
         # Port 0 lets the system choose: Ray's fixed defaults would clash with another Ray on this machine.
         command += [f"--dashboard-agent-listen-port={free_ports(1)[0]}", "--min-worker-port=0", "--max-worker-port=0"]
         self.nodes.append(Service([*command, *options], self.environment(), self._folder / "ray.log"))

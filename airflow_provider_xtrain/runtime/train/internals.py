@@ -43,7 +43,7 @@ _SETTINGS = {
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it shows each printed line twice
 }
 # These print tracebacks of Ray's and our plumbing, between which the user's own would be hard to find.
-for _name in ("util", "callbacks.backend_setup"):
+for _name in ("util", "callbacks.backend_setup", "execution.controller.controller"):
     logging.getLogger(f"ray.train.v2._internal.{_name}").disabled = True
 _running: set[Any] = set()
 
