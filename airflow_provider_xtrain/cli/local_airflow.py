@@ -14,7 +14,7 @@ from typing import Any
 
 import httpx
 
-from ..launch.processes import Service, free_ports
+from ..launch.processes import Servers, Service, free_ports
 from ..run.errors import XTrainError
 from ..run.values import Json
 
@@ -27,7 +27,7 @@ COMPONENTS = {
 }
 
 
-class LocalAirflow:
+class LocalAirflow(Servers):
     def __init__(self, home: Path, dags: Path, env: Mapping[str, str] | None = None, python: str = "") -> None:
         self.home = home
         self.services: dict[str, Service] = {}
@@ -58,17 +58,6 @@ class LocalAirflow:
             **(env or {}),
         }
         self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
-
-    def __enter__(self) -> LocalAirflow:
-        try:
-            self.start()
-        except BaseException:
-            self.stop()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
 
     def start(self) -> None:
         migration = self._spawn("migration", "db", "migrate")

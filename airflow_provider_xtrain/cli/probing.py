@@ -50,7 +50,7 @@ def ask_nodes(jobs: Jobs, shared: str | None, variables: Mapping[str, str], time
         with suppress(XTrainError):
             jobs.stop(job_id)
         raise
-    printed = jobs._ask("GET", f"/api/jobs/{job_id}/logs").json()["logs"] if job and job.status == "SUCCEEDED" else ""
+    printed = jobs.logs(job_id) if job and job.status == "SUCCEEDED" else ""
     if found := re.search(rf"^{probe.MARKER}(.*)$", printed, re.MULTILINE):
         return list(json.loads(found[1]))
     raise XTrainError(

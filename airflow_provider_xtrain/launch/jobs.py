@@ -91,12 +91,20 @@ class Jobs:
             self._ask("PUT", path, content=package.data, timeout=300)
             self._ask("GET", path)  # only a GET keeps Ray from collecting it before the job starts
 
+    def logs(self, job_id: str) -> str:
+        """All at once, so only for a job that prints little."""
+        return str(_json(self._ask("GET", f"/api/jobs/{job_id}/logs")).get("logs", ""))
+
+    def nodes(self) -> list[Json]:
+        """The live ones."""
+        nodes = _json(self._ask("GET", "/api/v0/nodes?limit=10000")).get("data", {}).get("result", {}).get("result", [])
+        return [node for node in nodes if node["state"] == "ALIVE"]
+
     def resources(self) -> dict[str, float]:
         """What the live nodes have, in all."""
-        nodes = _json(self._ask("GET", "/api/v0/nodes?limit=10000")).get("data", {}).get("result", {}).get("result", [])
         total: dict[str, float] = {}
-        for node in nodes:
-            for name, amount in node["resources_total"].items() if node["state"] == "ALIVE" else ():
+        for node in self.nodes():
+            for name, amount in node["resources_total"].items():
                 total[name] = total.get(name, 0) + amount
         return total
 

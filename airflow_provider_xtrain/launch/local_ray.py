@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .jobs import Jobs, UnreachableError
-from .processes import Service, free_ports
+from .processes import Servers, Service, free_ports
 
 # The `ray` command. The setting that keeps Ray on loopback also makes it refuse a second node, so the command
 # alone is shown another value.
@@ -31,7 +31,7 @@ def ray_is_installed() -> bool:
         return False
 
 
-class LocalRay:
+class LocalRay(Servers):
     def __init__(
         self, folder: Path, options: Sequence[str] = (), env: Mapping[str, str] | None = None, python: str = ""
     ) -> None:
@@ -47,17 +47,6 @@ class LocalRay:
         self._env = dict(os.environ if env is None else env)
         self._temp = ""
 
-    def __enter__(self) -> LocalRay:
-        try:
-            self.start()
-        except BaseException:
-            self.stop()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
-
     def start(self) -> None:
         # Ray puts sockets in here, and their paths may not exceed 107 bytes.
         self._temp = tempfile.mkdtemp(prefix="xray", dir="/tmp")
@@ -71,7 +60,7 @@ class LocalRay:
             "--disable-usage-stats",
             *self._options,
         )
-        head.wait_until(self._answers)
+        head.wait_until(self._is_ready)
 
     def add_node(self, *options: str) -> Service:
         return self._start_node(f"--address=127.0.0.1:{self._gcs_port}", *options)
@@ -111,9 +100,10 @@ class LocalRay:
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         }
 
-    def _answers(self) -> bool:
+    def _is_ready(self) -> bool:
+        """The dashboard answers some seconds before the head has joined as a node."""
         try:
-            return bool(self.jobs.version())
+            return bool(self.jobs.nodes())
         except UnreachableError:
             return False
 

@@ -50,7 +50,7 @@ def xtrain(place):
 
 def test_check_tries_the_storage_from_the_cluster(xtrain, s3, s3_uri):
     checks = {one["name"]: one for one in xtrain("check", "--storage", s3_uri, "--json")["checks"]}
-    assert {one["status"] for one in checks.values()} == {"ok"}
+    assert [one for one in checks.values() if one["status"] != "ok"] == []
     assert "torch" in checks["packages"]["detail"]
     assert "storage from the cluster" in checks
     assert s3.access().open(s3_uri).files() == {}

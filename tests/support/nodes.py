@@ -17,8 +17,7 @@ class Nodes(LocalRay):
         self.workers = {}
 
     def alive(self):
-        listed = self.jobs._ask("GET", "/api/v0/nodes").json()["data"]["result"]["result"]
-        return {node["node_id"] for node in listed if node["state"] == "ALIVE" and not node["is_head_node"]}
+        return {node["node_id"] for node in self.jobs.nodes() if not node["is_head_node"]}
 
     def grow(self, cpus=1, gpus=0):
         before = self.alive()
