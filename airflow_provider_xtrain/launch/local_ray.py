@@ -63,7 +63,9 @@ class LocalRay(Servers):
         head.wait_until(self._is_ready)
 
     def add_node(self, *options: str) -> Service:
-        return self._start_node(f"--address=127.0.0.1:{self._gcs_port}", *options)
+        # In a folder shared with the head, a node would unpack a job's code over the copy that is running.
+        own = tempfile.mkdtemp(dir=self._temp)
+        return self._start_node(f"--address=127.0.0.1:{self._gcs_port}", f"--temp-dir={own}", *options)
 
     def stop(self) -> None:
         while self.nodes:

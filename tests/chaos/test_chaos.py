@@ -147,7 +147,7 @@ def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_
                 if order.random() < 0.7:
                     chaos.await_progress()
                 chaos.rest(order.uniform(0, 3))
-                print(f"{time.strftime('%X')} fault {number}: {action} {victim}")
+                print(f"{time.strftime('%X')} fault {number}: {action} {victim}", flush=True)
                 chaos.inject(action, victim)
             wait_for(
                 lambda: chaos.wake() or (not chaos.paused and all(run.ended() for run in chaos.runs)), 900, every=1
@@ -160,9 +160,11 @@ def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_
             ]
             attempts = [attempt for run in chaos.runs for attempt in run.stored().journal.state.attempts]
             print(f"{len(schedule)} faults of {len(set(schedule))} kinds, over {len(chaos.runs)} runs.")
-            print("Attempts:", Counter(attempt.ending.cause for attempt in attempts if attempt.ending))
-            print("Restarts:", Counter(restart["cause"] for attempt in attempts for restart in attempt.restarts))
+            endings = Counter(attempt.ending.cause for attempt in attempts if attempt.ending)
+            restarts = Counter(restart["cause"] for attempt in attempts for restart in attempt.restarts)
+            print(f"Attempts: {dict(endings)}. Restarts: {dict(restarts)}.")
             assert found == []
+            assert not {"user_error", "bad_input"} & {*endings, *restarts}, "a fault was blamed on the user"
 
             wait_for(lambda: is_idle(ray), 120)
             ours = ("airflow_provider_xtrain.runtime", "ray::RayTrainWorker", "ray::trial", "Ledger")
