@@ -38,8 +38,10 @@ def train(config):
         time.sleep(config.get("pause", 0))
         if config.get("collective"):
             import torch.distributed
+            from ray.train.collective import broadcast_from_rank_zero
 
             torch.distributed.barrier()
+            assert broadcast_from_rank_zero((rank, step)) == (0, step)
         state = {"step": step, "total": state["total"] + step}
         with folder_with(**{f"rank-{rank}": state}) as folder:
             loss = abs(step - config.get("best_step", 1000)) + config.get("x", 0)

@@ -1,7 +1,8 @@
 """All that we use of Ray Train's private parts. Importing this checks that they fit this Ray.
 
-Ray starts a controller actor, and helper actors for clean-up, preemption and datasets. Each is a process that
-imports Ray and often torch. The controller runs here instead, in the calling thread, and does the helpers' jobs.
+Ray starts a controller actor, and helper actors for clean-up, preemption, datasets, autoscaling and barriers. Each
+is a process that imports Ray and often torch. The controller runs here instead, in the calling thread, and a helper
+starts only if the training needs it.
 """
 
 from __future__ import annotations
@@ -10,9 +11,12 @@ import asyncio
 import logging
 import os
 import threading
+import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -23,18 +27,21 @@ try:
     from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
     from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
     from ray.train.v2._internal.execution import train_fn_utils
+    from ray.train.v2._internal.execution.checkpoint.sync_actor import SynchronizationActor
     from ray.train.v2._internal.execution.controller.controller import TrainController
     from ray.train.v2._internal.execution.preemption import PreemptionWatcher
-    from ray.train.v2._internal.execution.worker_group import WorkerGroup
+    from ray.train.v2._internal.execution.worker_group import WorkerGroup, state, worker_group
 
     _NEEDED = (
         train_fn_utils.set_train_fn_utils,
         TrainController._run_control_loop_iteration,
         TrainController.worker_group_cls,
         WorkerGroup._create_workers,
+        state._shutdown_sync_actor,
+        worker_group.SynchronizationActor,
     )
 except (ImportError, AttributeError) as error:
-    raise InputError(f"This provider does not fit Ray {ray.__version__} ({error}). Use Ray 2.61.") from None
+    raise InputError(f"This provider does not fit Ray {ray.__version__} ({error}). Use Ray 2.58 to 2.61.") from None
 
 _SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
@@ -46,6 +53,26 @@ _SETTINGS = {
 for _name in ("util", "callbacks.backend_setup", "execution.controller.controller"):
     logging.getLogger(f"ray.train.v2._internal.{_name}").disabled = True
 _running: set[Any] = set()
+
+
+class _Barrier:
+    """Stands in for the actor behind `ray.train.collective`. The first rank to call starts it, and owns it."""
+
+    def __init__(self, **options: Any) -> None:
+        self._options = {**options, "name": f"xtrain-barrier-{uuid.uuid4().hex}", "get_if_exists": True}
+
+    def remote(self, **arguments: Any) -> _Barrier:
+        self._arguments = arguments
+        return self
+
+    @cached_property
+    def broadcast_from_rank_zero(self) -> Any:
+        self._actor = SynchronizationActor.options(**self._options).remote(**self._arguments)
+        return self._actor.broadcast_from_rank_zero
+
+
+worker_group.SynchronizationActor = SimpleNamespace(options=_Barrier)
+state._shutdown_sync_actor = lambda _: None
 
 
 def replace_function_utils(make: Callable[[Any], Any]) -> None:
@@ -75,6 +102,11 @@ def fit(trainer: Any, hooks: Hooks) -> None:
 
     def control(callbacks: list[Any], **arguments: Any) -> Any:
         needless = (PlacementGroupCleanerCallback,) + (() if trainer.datasets else (DatasetsCallback,))
+        if not trainer.datasets and isinstance(trainer.scaling_config.num_workers, int):
+            # The placement group tells the autoscaler all. Only elasticity and Ray Data need the coordinator.
+            policy = arguments["scaling_policy"]
+            policy._send_resource_request = policy._maybe_send_resource_request = lambda: None
+            policy._cancel_resource_request = lambda: None
         return asyncio.run(_control(hooks, [one for one in callbacks if not isinstance(one, needless)], arguments))
 
     trainer._initialize_and_run_controller = control
