@@ -27,8 +27,8 @@ class Keeper:
     ranks_checkpoints = False
     """Whether someone picks checkpoints by their metrics."""
 
-    def is_wanted(self) -> bool:
-        return False
+    def saves_wanted(self) -> int:
+        return 0
 
     def is_busy(self) -> bool:
         return False
@@ -62,8 +62,8 @@ class RunKeeper(Keeper):
         # A generator cannot tell a `break` from an exception. Only the function's return can.
         reporter.before_finish = at_return
 
-    def is_wanted(self) -> bool:
-        return self._reporter.save_wanted
+    def saves_wanted(self) -> int:
+        return self._reporter.saves_wanted
 
     def is_busy(self) -> bool:
         return self._reporter.is_uploading

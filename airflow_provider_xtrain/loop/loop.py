@@ -61,7 +61,8 @@ class Loop:
         warm_names = self._objects.choose(warm_start)
         self._snapshots: dict[str, Snapshot] = {}
         self._feed: Feed | None = None
-        self._in_epoch = self._batches_begun = self._stepped_in_epoch = self._answered_stop = False
+        self._in_epoch = self._batches_begun = self._stepped_in_epoch = False
+        self._saves_granted = 0
         self._at = Progress(ranks.agree(derive(torch.initial_seed())), ranks.size)
         self._resuming: Path | None = None
         """The checkpoint, until the code is back where it was saved. What runs until then has run before."""
@@ -183,7 +184,7 @@ class Loop:
 
     def _is_time(self) -> bool:
         """What only rank 0 can know."""
-        if self._keeper.is_wanted() and not self._answered_stop:
+        if self._keeper.saves_wanted() > self._saves_granted:
             return True
         every = self._every_seconds
         return bool(every and time.monotonic() - self._saved_at >= every and not self._keeper.is_busy())
@@ -192,7 +193,7 @@ class Loop:
         return {**self._at.metrics, "step": self._at.step, "epoch": epoch}
 
     def _save(self, epoch: int) -> None:
-        self._answered_stop = self._keeper.is_wanted()
+        self._saves_granted = self._keeper.saves_wanted()
         self._keeper.save(self._row(epoch), self._snapshot)
         self._saved_step, self._saved_at = self._at.step, time.monotonic()
 

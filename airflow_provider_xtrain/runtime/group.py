@@ -87,7 +87,9 @@ class Group:
         self.parked = False
         """It waits for Tune or a callback, which is no stall."""
         self.listens = False
-        self.notice = asyncio.Event()
+        self.notices: set[str] = set()
+        """The reasons so far for which a checkpoint was wanted at once."""
+        self.noticed = asyncio.Event()
         self.failure: Ending | None = None
         self._meetings: dict[object, _Meeting] = {}
         self._returned: set[int] = set()
@@ -115,7 +117,11 @@ class Group:
         for meeting in self._meetings.values():
             meeting.outcome.set_exception(XTrainError("These workers were replaced."))
         self._meetings.clear()
-        self.notice.set()
+
+    def notify(self, reason: str) -> None:
+        if reason not in self.notices:
+            self.notices.add(reason)
+            self.noticed.set()
 
     def _fail_hopeless_meetings(self) -> None:
         for key, meeting in list(self._meetings.items()):

@@ -187,13 +187,14 @@ class Ledger:
 
         await group.meet(("hand over", call), seat.rank, None, conclude)
 
-    async def listen(self, seat: Seat, timeout: float) -> bool:
-        """Whether a checkpoint is wanted at once, because the job is stopping or a node is going away."""
+    async def listen(self, seat: Seat, timeout: float) -> int:
+        """How often a checkpoint was wanted at once, because a node is going away or the job is stopping."""
         group = self._group(seat)
         group.listens = True
         with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(group.notice.wait(), timeout)
-        return group.notice.is_set()
+            await asyncio.wait_for(group.noticed.wait(), timeout)
+        group.noticed.clear()
+        return len(group.notices)
 
     async def kept(self, seat: Seat) -> list[Checkpoint]:
         return self._books.state.kept(seat.trial)
@@ -263,7 +264,7 @@ class Ledger:
         }
         for trial, group in self._groups.items():
             if any(place.node in draining_nodes for place in group.places):
-                group.notice.set()
+                group.notify("drain")
             if not group.parked and not (group.failure and group.failure.cause == "stall"):
                 silences[trial] = now - group.progressed, group.places
         return Status(self._news.take(), now - self._busy_at, silences, self._step)
@@ -274,7 +275,7 @@ class Ledger:
             (group, group.index + 1 if group.listens else _newest_in_flight(group)) for group in self._groups.values()
         ]
         for group, _ in owed:
-            group.notice.set()
+            group.notify("stop")
         give_up = time.monotonic() + grace
         while time.monotonic() < give_up and any(self._owes(group, index) for group, index in owed):
             await asyncio.sleep(0.05)

@@ -45,8 +45,8 @@ class Reporter:
         self.seat = seat
         self.is_warm = False
         """Whether the starting checkpoint comes from `resume_from_checkpoint`."""
-        self.save_wanted = False
-        """Once `listen` was called: whether the job is stopping, or a node is being drained."""
+        self.saves_wanted = 0
+        """Once `listen` was called: one for a node that is being drained, and one for a stop."""
         self.committed: Checkpoint | None = None
         self.started_from: Checkpoint | None = None
         self.last_row: Row | None = None
@@ -135,7 +135,7 @@ class Reporter:
             self._lines.append((step, time.time(), metrics))
 
     def listen(self) -> None:
-        """From now on, keep `save_wanted` current on rank 0, and send logged lines every second."""
+        """From now on, keep `saves_wanted` current on rank 0, and send logged lines every second."""
         if self.seat.rank == 0 and self._listener is None:
             self._listener = threading.Thread(target=self._listen, daemon=True, name="xtrain-listen")
             self._listener.start()
@@ -230,10 +230,7 @@ class Reporter:
     def _listen(self) -> None:
         try:
             while not self._over:
-                if self.save_wanted:
-                    time.sleep(1)
-                else:
-                    self.save_wanted = self._ask("listen", 1.0)
+                self.saves_wanted = self._ask("listen", 1.0)
                 self._send_lines()
         except Exception as error:
             failed: Future[None] = Future()

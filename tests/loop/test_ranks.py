@@ -66,20 +66,21 @@ def _until_told(folder, **options):
     return loop.step
 
 
-def test_a_stop_makes_all_ranks_save_once(tmp_path):
+def test_a_drain_and_then_a_stop_each_make_all_ranks_save_once(tmp_path):
     run = new_run(tmp_path / "run")
 
     def stop(job):
         wait_for((tmp_path / "started").exists)
+        wait_for(lambda: job.ask("status", ["node"]) and checkpoints(run))
         job.ask("wind_down", 25)
         saved = len(checkpoints(run))
         (tmp_path / "enough").touch()
-        assert saved == 1
+        assert saved == 2
 
     spec = Spec("train:main", keep_checkpoints=100)
     steps = succeeded(attempt_on(2, run, partial(_until_told, tmp_path), spec, meanwhile=stop))
-    at_stop, at_end = checkpoints(run)
-    assert at_stop.step < at_end.step == steps[0]
+    at_drain, at_stop, at_end = checkpoints(run)
+    assert at_drain.step < at_stop.step < at_end.step == steps[0]
     assert {"rank.0.pt", "rank.1.pt"} <= at_stop.files.keys()
 
 

@@ -66,7 +66,7 @@ class Context:
 
 def install(context: Context) -> None:
     if missing := [name for name in _OVERRIDDEN.split() if not hasattr(TuneController, name)]:
-        raise InputError(f"This provider does not fit Ray {ray.__version__} (no {missing[0]}). Use Ray 2.61.")
+        raise InputError(f"This provider does not fit Ray {ray.__version__} (no {missing[0]}). Use Ray 2.58 to 2.61.")
     Controller.context = context
     ray.tune.tune.TuneController = Controller
 
