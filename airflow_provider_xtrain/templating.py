@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     import jinja2
     from airflow.sdk import Context
 
+Late = str | XComArg
+"""A template, or an upstream task's output."""
+
 _LONE_EXPRESSION = re.compile(r"\s*\{\{-?((?:(?!\{\{|\}\}).)+?)-?\}\}\s*", re.DOTALL)
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
+from asgiref.sync import sync_to_async
 
 from .run.errors import StorageError, XTrainError
 from .run.values import Json, build
@@ -23,11 +24,22 @@ T = TypeVar("T")
 # Our own, so that a slow cluster cannot starve other providers' triggers of the loop's threads.
 _THREADS = ThreadPoolExecutor(16, thread_name_prefix="xtrain")
 _RELEASE_PATIENCE = 20.0  # Airflow gives `on_kill` 30 s
+_AIRFLOW_CALLS_ON_KILL = hasattr(BaseTrigger, "on_kill")  # from 3.3
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """With the caller's context, by which Airflow knows whose log a line belongs in."""
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, contextvars.copy_context().run, work)
+    """Through asgiref, which tells Airflow whose log a line belongs in, and lets the thread ask it for things."""
+    return await sync_to_async(work, thread_sensitive=False, executor=_THREADS)()
+
+
+def task_state(dag_id: str, run_id: str, task_id: str, map_index: int) -> str | None:
+    """From a task or a trigger's thread. None if Airflow does not know the task, or does not answer."""
+    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+    with suppress(Exception):
+        states = RuntimeTaskInstance.get_task_states(dag_id, map_index, task_ids=[task_id], run_ids=[run_id])
+        return next(iter(states[run_id].values())) or "none"
+    return None
 
 
 async def _despite_outage(work: Callable[[], T], patience: float) -> T:
@@ -62,6 +74,10 @@ class XTrainTrigger(BaseTrigger):
             watcher = await _despite_outage(self._open, self._kwargs["watch"]["patience"])
             while not await in_thread(watcher.poll):
                 await asyncio.sleep(watcher.pause)
+        except asyncio.CancelledError:
+            if not _AIRFLOW_CALLS_ON_KILL and await in_thread(self._task_has_moved_on):
+                await self.on_kill()
+            raise
         except XTrainError as error:
             yield TriggerEvent({"handover": self._kwargs, "trouble": str(error), "watched": self._watcher is not None})
         else:
@@ -70,6 +86,11 @@ class XTrainTrigger(BaseTrigger):
     async def on_kill(self) -> None:
         """Only lets go. Airflow also calls this late, or after a failover, so the job decides whether to stop."""
         await _despite_outage(lambda: self._open().mark.release(), _RELEASE_PATIENCE)
+
+    def _task_has_moved_on(self) -> bool:
+        """As against a triggerer that is shutting down, or has lost the trigger to another."""
+        ti: Any = self.task_instance
+        return bool(ti) and task_state(ti.dag_id, ti.run_id, ti.task_id, ti.map_index) not in ("deferred", None)
 
     def _open(self) -> Watcher:
         from .hooks import ClusterRef, access

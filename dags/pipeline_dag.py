@@ -2,7 +2,8 @@
 
 import os
 
-from airflow.sdk import DAG, Asset, conf, task
+from airflow.providers.common.compat.sdk import conf
+from airflow.sdk import DAG, Asset, task
 
 from airflow_provider_xtrain import XTrainCheckpointSensor, XTrainOperator, XTuneOperator
 

@@ -21,7 +21,7 @@ from .jobs import UnreachableError, patiently
 from .order import Order
 from .watcher import ending_of
 
-OLDEST_RAY = (2, 61)
+OLDEST_RAY = (2, 58)
 FRESH_HEARTBEAT = 60.0
 STOP_WAIT = 45.0
 

@@ -7,12 +7,10 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow.sdk import XComArg
-
 from ..links import RayJobLink
 from ..run.arguments import CHECKS, check_arguments
 from ..run.errors import InputError
-from ..templating import TypedTemplates, is_settled
+from ..templating import Late, TypedTemplates, is_settled
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -21,9 +19,6 @@ if TYPE_CHECKING:
     from ..run.spec import Spec
     from ..run.values import Json
     from .execution import Execution
-
-Late = str | XComArg
-"""A template, or an upstream task's output."""
 
 Seconds = timedelta | float | Late
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from airflow.providers.common.compat.sdk import AirflowFailException, AirflowTaskTimeout
 from airflow.sdk import Asset
-from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
 
 from .. import hooks
 from ..launch.bundle import code_package

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..run.search import SWEEP_CHECKS, check_sweep, sweep_spec
-from .base import Late, Seconds, TrainingOperator
+from ..templating import Late
+from .base import Seconds, TrainingOperator
 
 if TYPE_CHECKING:
     from ..run.spec import Spec

@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
-from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from ..run.errors import InputError, StorageError
 from ..run.folder import Run
 from ..run.values import Json, build
 from ..run.waiting import Wanted, look
-from ..triggers import in_thread
+from ..triggers import in_thread, task_state
 
 
 class Lookout:
@@ -26,23 +25,14 @@ class Lookout:
     def look(self) -> Json | None:
         from ..hooks import access
 
-        task_state = self._task_state()  # first: the journal is then at least as new
+        # First: the journal is then at least as new. Airflow may not know the task, if it is another installation's.
+        status = self._query["task"] and task_state(*self._query["task"])
         with suppress(StorageError):  # the next look tries again, until the sensor's timeout
             if self._run is None or not self._run.journal.state.attempts:
                 self._run = Run.find(self.uri, access(self._query["aws_conn_id"], patience=0))
             while (state := self._run.journal.read()).closed and (self._run.uri != self.uri or state.result is None):
                 self._run = self._run.successor()
-            return look(self._run, self._query["wanted"] and build(Wanted, self._query["wanted"]), task_state)
-        return None
-
-    def _task_state(self) -> str | None:
-        """None if Airflow does not know the task, which may belong to another installation."""
-        if self._query["task"] is None:
-            return None
-        dag_id, run_id, task_id, map_index = self._query["task"]
-        with suppress(Exception):
-            states = RuntimeTaskInstance.get_task_states(dag_id, map_index, task_ids=[task_id], run_ids=[run_id])
-            return next(iter(states[run_id].values())) or "none"
+            return look(self._run, self._query["wanted"] and build(Wanted, self._query["wanted"]), status)
         return None
 
 

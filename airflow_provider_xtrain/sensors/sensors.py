@@ -7,21 +7,19 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import BaseSensorOperator, PokeReturnValue, XComArg
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.providers.common.compat.sdk import AirflowFailException
+from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
 from ..run import arguments as check
 from ..run.errors import InputError, suggest
 from ..run.location import clean_uri, task_uri
 from ..run.values import Json
-from ..templating import TypedTemplates, is_settled
+from ..templating import Late, TypedTemplates, is_settled
 
 if TYPE_CHECKING:
     from airflow.sdk import DAG, Context
 
     from .lookout import Lookout
-
-Late = str | XComArg
 
 _CONDITIONS: dict[str, check.Check] = {
     "min_step": check.optional(check.whole(0)),

@@ -1,25 +1,16 @@
-"""Builds the two images' Python environments as virtual environments, from the Dockerfiles' requirement files.
+"""The two images' Python environments, from the Dockerfiles' requirement files.
 
-    python -m tests.deploy.environments
-
-They are kept in XTRAIN_ENVS (default: xtrain-envs in the temporary folder), and built again when a list changes.
+`python -m tests.deploy.environments` builds them ahead of the tests, which then need no network.
 """
 
-import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-
-ROOT = Path(__file__).parents[2]
-CONSTRAINTS = ROOT / "constraints.txt"
+from tests.support.docs import ROOT
+from tests.support.environments import kept, pip_install
 
 
 def airflow_python():
     """With the package as the checkout has it now, installed as a copy."""
-    python = _environment("airflow")
-    _install(python, "hatchling")  # kept, so that later runs need no network
-    _install(python, "--no-build-isolation", ROOT)  # pip always installs a folder anew
+    python = _environment("airflow", "hatchling")
+    pip_install(python, "--no-build-isolation", "--constraint=constraints.txt", ROOT)  # pip installs a folder anew
     return python
 
 
@@ -27,20 +18,11 @@ def ray_python():
     return _environment("ray")
 
 
-def _environment(name):
-    folder = Path(os.environ.get("XTRAIN_ENVS") or Path(tempfile.gettempdir(), "xtrain-envs"), name).absolute()
-    python, stamp = str(folder / "bin/python"), folder / "built-from.txt"
-    requirements = ROOT / "docker" / f"{name}-requirements.txt"
-    recipe = f"{sys.version}\n{requirements.read_text()}"
-    if not stamp.exists() or stamp.read_text() != recipe:
-        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-    _install(python, "--requirement", requirements)  # quick when it is all there, and follows the constraints
-    stamp.write_text(recipe)
+def _environment(name, *more):
+    requirements = [f"--requirement=docker/{name}-requirements.txt", "--constraint=constraints.txt", *more]
+    python = kept(name, requirements)
+    pip_install(python, *requirements)  # quick when it is all there, and follows changes to the two files
     return python
-
-
-def _install(python, *arguments):
-    subprocess.run([python, "-m", "pip", "install", "--quiet", "--constraint", CONSTRAINTS, *arguments], check=True)
 
 
 if __name__ == "__main__":

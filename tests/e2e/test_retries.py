@@ -64,6 +64,18 @@ def test_clearing_a_failed_task_resumes_with_the_edited_code(airflow, tmp_path):
     assert run.xcom("load")["files"] == {"rank-0": {"step": 4, "total": 10}}
     assert len({attempt.code for attempt in run.stored().journal.state.attempts}) == 2
 
+    tab = airflow.http.get("/xtrain/api/dags/no_retries/training", params={"run_id": run.run_id, "task_id": "train"})
+    assert [attempt["ending"]["cause"] for attempt in tab.json()["run"]["attempts"]] == ["user_error", "finished"]
+
+
+def test_the_connections_test_button_tries_the_token(airflow, ray):
+    def press(token):
+        form = {"connection_id": "tried", "conn_type": "xtrain", "host": ray.address, "password": token}
+        return airflow.api("POST", "connections/test", json=form)
+
+    assert press(ray.token)["status"]
+    assert "token is wrong" in press("another")["message"]
+
 
 def test_a_killed_task_process_attaches_to_the_same_job(airflow, tmp_path):
     trace = Trace(tmp_path)

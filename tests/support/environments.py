@@ -1,8 +1,14 @@
-"""Virtual environments: linked to this one's packages less some, or new."""
+"""Virtual environments: linked to this one's packages less some, or new.
 
+New ones are kept in XTRAIN_ENVS, by default xtrain-envs in the temporary folder.
+"""
+
+import os
+import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import venv
 from pathlib import Path
 
@@ -19,9 +25,34 @@ def python_without(folder, absent):
     return str(Path(folder, "bin", "python"))
 
 
-def throwaway(folder, *requirements, python=sys.executable, pinned=True):
-    """A new environment, filled from the package index. Returns its Python."""
-    subprocess.run([python, "-m", "venv", folder], check=True)
-    pins = ["--constraint", ROOT / "constraints.txt"] if pinned else []
-    subprocess.run([Path(folder, "bin/pip"), "install", "--quiet", *pins, *requirements], check=True)
-    return str(Path(folder, "bin", "python"))
+def kept(name, requirements, base=sys.executable):
+    """The Python of an environment that is filled from the package index, and again when its requirements change."""
+
+    def build(folder):
+        subprocess.run([base, "-m", "venv", "--clear", folder], check=True)
+        pip_install(folder / "bin/python", *requirements)
+
+    return _kept(name, requirements, build)
+
+
+def kept_beside_this_one(name, requirement, instead_of):
+    """With this environment's packages but one."""
+
+    def build(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+        pip_install(python_without(folder, [instead_of]), "--no-deps", requirement)
+
+    return _kept(name, [sys.prefix, requirement], build)
+
+
+def pip_install(python, *arguments):
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True, cwd=ROOT)
+
+
+def _kept(name, recipe, build):
+    folder = Path(os.environ.get("XTRAIN_ENVS") or Path(tempfile.gettempdir(), "xtrain-envs"), name).absolute()
+    stamp, recipe = folder / "built-from.txt", "\n".join(map(str, recipe))
+    if not stamp.exists() or stamp.read_text() != recipe:
+        build(folder)
+        stamp.write_text(recipe)
+    return str(folder / "bin/python")

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import jinja2
 import jsonschema
 import pytest
+from airflow.providers.common.compat.sdk import AirflowFailException, TaskDeferred
 from airflow.sdk import DAG, BaseOperator
-from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 
 from airflow_provider_xtrain import XTrainOperator
 from airflow_provider_xtrain.provider import get_provider_info
