@@ -66,9 +66,9 @@ class Books:
         except XTrainError as error:
             log.warning("Could not delete an old checkpoint: %s", error)
 
-    def strays(self) -> list[str]:
-        """Folders of this and earlier attempts that no commit keeps. Call it only while nothing is uploading."""
-        folders = (attempt_path(number, "checkpoints") for number in range(1, self.attempt + 1))
+    def strays(self, own: bool = False) -> list[str]:
+        """Earlier attempts' folders that no commit keeps. This one's too with `own`, once nothing is uploading."""
+        folders = (attempt_path(number, "checkpoints") for number in range(1, self.attempt + own))
         found = [f"{folder}/{name}" for folder in folders for name in self.run.store.names(folder)]
         state = self.run.journal.read()
         needed = {*state.pins, *state.damaged, *(one.path for some in state.checkpoints.values() for one in some)}

@@ -61,6 +61,7 @@ class Ledger:
         self._spec = self._books.spec
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="xtrain-books")
         self._janitor = ThreadPoolExecutor(1, thread_name_prefix="xtrain-janitor")
+        # Not this attempt's own: the job does not wait for us to start, and may have uploaded Tune's state already.
         self._janitor.submit(self._books.delete, self._books.strays())
         self._groups: dict[str, Group] = {}
         self._placed: dict[str, tuple[float, Any]] = {}
@@ -282,7 +283,7 @@ class Ledger:
 
     async def close(self, sweep: bool) -> None:
         await self._write(self._books.flush)
-        strays = await self._write(self._books.strays) if sweep else []
+        strays = await self._write(lambda: self._books.strays(own=True)) if sweep else []
         await asyncio.wrap_future(self._janitor.submit(self._books.delete, strays))
 
     def _owes(self, group: Group, index: int) -> bool:
