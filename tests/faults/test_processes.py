@@ -116,10 +116,18 @@ def test_a_module_that_raises_on_import_fails_with_that_exception(training):
     assert "RuntimeError: this module cannot even be imported" in str(training(entrypoint="broken_import:train").fail())
 
 
+def test_workers_that_die_as_they_start_count_towards_max_failures(training, ray):
+    task = training(trainer="counting:DyingTrainer", max_failures=1)
+
+    assert "Cause: crashed: as the workers started" in str(task.fail())
+    assert len(task.state.attempt.restarts) == 1
+    wait_for(lambda: is_idle(ray))
+
+
 def test_a_runtime_env_that_cannot_be_set_up_says_so(training):
     error = training(runtime_env={"py_modules": ["gcs://_ray_pkg_absent.zip"]}).fail()
 
-    assert "runtime_env" in str(error)
+    assert "Cause: bad input: Ray could not set up the job's runtime_env" in str(error)
 
 
 def test_a_job_that_nobody_watches_stops_at_orphan_timeout(training, ray):

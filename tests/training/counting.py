@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 import ray.train
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from tracing import folder_with, note, once, read, wait_at
 
 
@@ -90,3 +92,19 @@ def read_data(config):
 class Recorder(ray.train.UserCallback):
     def after_report(self, run_context, metrics, checkpoint):
         print(f"callback: {len(metrics)} ranks, total {read(checkpoint, 'rank-0')['total']}")
+
+
+class DyingBackend(Backend):
+    def on_start(self, worker_group, _):
+        worker_group.execute(lambda: os._exit(1))
+
+
+class DyingConfig(BackendConfig):
+    backend_cls = DyingBackend
+
+
+class DyingTrainer(DataParallelTrainer):
+    """Its workers die before the function runs, as when an import crashes."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, backend_config=DyingConfig(), **options)

@@ -26,6 +26,7 @@ from ...run.errors import InputError
 try:
     from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
     from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+    from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
     from ray.train.v2._internal.execution import train_fn_utils
     from ray.train.v2._internal.execution.checkpoint.sync_actor import SynchronizationActor
     from ray.train.v2._internal.execution.controller.controller import TrainController
@@ -53,6 +54,10 @@ _SETTINGS = {
 for _name in ("util", "callbacks.backend_setup", "execution.controller.controller"):
     logging.getLogger(f"ray.train.v2._internal.{_name}").disabled = True
 _running: set[Any] = set()
+
+
+class DiedAtStartError(Exception):
+    """Its cause is the death of a worker. Ray would answer its own error for that by trying again for ever."""
 
 
 class _Barrier:
@@ -146,7 +151,10 @@ def _worker_group(hooks: Hooks) -> type:
             return super()._create_workers(num_workers, placement_group, *rest, **named)
 
         def _start(self) -> None:
-            super()._start()
+            try:
+                super()._start()
+            except WorkerGroupStartupFailedError as error:
+                raise DiedAtStartError from error.__cause__ or error
             ranks = defaultdict(list)
             for rank, worker in enumerate(self.get_workers()):
                 ranks[worker.metadata.node_id].append(rank)

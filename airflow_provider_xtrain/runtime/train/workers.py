@@ -93,15 +93,18 @@ class Workers:
                 ray.kill(actor)
 
     def _explain(self, error: BaseException) -> Ending:
+        cause = getattr(error, "controller_failure", error)
         if isinstance(error, ray.train.PreemptionError):
             ranks = error.preemption_info.preempted_ranks
             ending = Ending("preempted", f"the node of ranks {ranks} was drained", rank=min(ranks, default=None))
         elif self.ending:
             ending = self.ending
-        elif "InsufficientClusterResources" in type(getattr(error, "controller_failure", None)).__name__:
+        elif isinstance(cause, internals.DiedAtStartError):
+            death = ending_of_death(cause.__cause__ or cause)
+            ending = replace(death, message=f"as the workers started, {death.message}")
+        elif "InsufficientClusterResources" in type(cause).__name__:
             ending = Ending("unschedulable", str(error), permanent=True)
         else:
-            cause = getattr(error, "controller_failure", error)
             ending = replace(Ending.of(cause), cause="crashed", message=shorten(str(error), 2000))
         return replace(ending, step=self.last_row.step if self.last_row else None)
 
