@@ -100,7 +100,7 @@ class Reporter:
             return f"{self.brief.run_uri}/{self.committed.path}"
         return str(folder) if (folder := self.start_folder()) else None
 
-    def report(self, metrics: Mapping[str, Any], folder: str | Path | None = None) -> None:
+    def report(self, metrics: Mapping[str, Any], folder: str | Path | None = None, then_delete: bool = False) -> None:
         """A barrier. The caller may delete or overwrite the folder as soon as this returns."""
         if folder is not None and not os.path.isdir(folder):
             raise FileNotFoundError(f"The checkpoint's folder {folder} does not exist. Report it before it is deleted.")
@@ -109,11 +109,13 @@ class Reporter:
         mine = self._mine(report, files)
         if report.owners and self._in_background:
             staging = self._scratch.path / f"staged-{self.seat.rank}-{self._calls}"
-            mine = _copy(Path(folder or ""), mine, staging)
+            mine = _stage(Path(folder or ""), mine, staging, may_link=then_delete)
             self._ask("barrier", ("staged", self._calls))  # ranks may share a folder, which any may then delete
             self._send(report, mine, afterwards=lambda: shutil.rmtree(staging, ignore_errors=True))
         else:
             self._send(report, mine)
+        if folder and then_delete:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def save(self, metrics: Mapping[str, Any], files: Files) -> None:
         """As `report`, with no copy: the sources must stay as they are until `wait` returns."""
@@ -263,11 +265,13 @@ def _sample(source: Source, size: int) -> tuple[int, int]:
     return size, checksum
 
 
-def _copy(folder: Path, files: Files, target: Path) -> Files:
+def _stage(folder: Path, files: Files, target: Path, may_link: bool) -> Files:
+    """A hard link costs nothing, and is safe if nobody can write to the file again."""
     try:
         for name in files:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(folder / name, target / name)
+            if not (may_link and _link(folder / name, target / name)):
+                shutil.copyfile(folder / name, target / name)
     except OSError as error:
         shutil.rmtree(target, ignore_errors=True)
         raise StorageError(
@@ -275,3 +279,11 @@ def _copy(folder: Path, files: Files, target: Path) -> Files:
             "or set background_upload=False, which needs no copy."
         ) from None
     return files_in(target)
+
+
+def _link(source: Path, target: Path) -> bool:
+    with suppress(OSError):  # another disk, among others
+        if not source.is_symlink() and source.stat().st_nlink == 1:
+            os.link(source, target)
+            return True
+    return False

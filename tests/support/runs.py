@@ -20,7 +20,7 @@ def new_run(folder):
     return Run.newest(str(folder), Access())
 
 
-def claim(run, spec=None, fingerprint="same", try_number=1):
+def claim(run, spec=None, fingerprint="same", try_number=1, cluster="http://127.0.0.1:9"):
     """Begin the next attempt, and return its number."""
 
     def draft(state):
@@ -29,7 +29,7 @@ def claim(run, spec=None, fingerprint="same", try_number=1):
             "kind": "claim",
             "attempt": number,
             "job_id": f"job-{number}",
-            "cluster": "http://127.0.0.1:9",
+            "cluster": cluster,
             "spec": spec or Spec("train:main"),
             "code": "code",
             "fingerprint": fingerprint,

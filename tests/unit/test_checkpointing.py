@@ -15,7 +15,7 @@ from airflow_provider_xtrain.run.retention import to_drop
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.state import Checkpoint
 from airflow_provider_xtrain.run.store.folder import FolderStore
-from tests.support.runs import Job, new_run, report
+from tests.support.runs import Job, claim, new_run, report
 from tests.support.waiting import wait_for
 
 RANKED = Spec("train:main", metric="loss")
@@ -111,6 +111,14 @@ def test_the_folder_may_be_overwritten_as_soon_as_report_returns(run, tmp_path, 
     assert contents(newest(run)) == {"model": "reported"}
 
 
+def test_a_folder_that_is_given_away_is_uploaded_without_a_copy_and_deleted(run, tmp_path, monkeypatch):
+    (folder := tmp_path / "out").mkdir()
+    (folder / "model").write_text("weights")
+    monkeypatch.delattr(shutil, "copyfile")
+    Job(run).train(lambda reporter: reporter.report({}, folder, then_delete=True))
+    assert (contents(newest(run)), folder.exists()) == ({"model": "weights"}, False)
+
+
 def test_what_was_reported_is_committed_before_an_exception_is_acted_on(run, monkeypatch):
     job = Job(run)
     before_each_upload(monkeypatch, lambda _: wait_for(lambda: job._ledger._groups[""].failure, every=0.005))
@@ -149,6 +157,28 @@ def test_a_full_disk_on_one_rank_commits_nothing_and_earlier_checkpoints_stay_so
     assert len(on_disk(run)) == 2
     assert Job(run).train(start_of) == [{"shard0": "1", "shard1": "1"}]
     assert on_disk(run) == {run.journal.read().kept()[0].path}
+
+
+def test_a_ledger_that_starts_late_leaves_alone_what_its_job_has_uploaded(run):
+    claim(run)
+    for number in (1, 2):
+        run.store.write(f"attempts/{number}/checkpoints/uncommitted/state.zip", b"state")
+    Job(run).ask("close", False)
+    assert on_disk(run) == {"attempts/2/checkpoints/uncommitted"}
+
+
+def test_a_stop_waits_for_the_checkpoint_in_flight(run, monkeypatch):
+    job, stopping = Job(run), threading.Event()
+    before_each_upload(monkeypatch, lambda _: stopping.wait(10))
+
+    def train(reporter):
+        report(reporter, {"step": 1}, model="weights")
+        before = kept(run)
+        threading.Timer(0.1, stopping.set).start()
+        job.ask("wind_down", 25)
+        return before, kept(run)
+
+    assert job.train(train) == [([], [1])]
 
 
 HARMS = {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import shutil
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -102,9 +101,8 @@ class _Journalled:
         if checkpoint_upload_fn:
             checkpoint = checkpoint_upload_fn(checkpoint, checkpoint_dir_name or f"checkpoint_{uuid.uuid4().hex}")
         with checkpoint.as_directory() as folder:
-            self._reporter.report(metrics, folder)
-            if delete_local_checkpoint_after_upload and not os.getcwd().startswith(os.path.abspath(folder)):
-                shutil.rmtree(folder, ignore_errors=True)
+            deletes = delete_local_checkpoint_after_upload and not os.getcwd().startswith(os.path.abspath(folder))
+            self._reporter.report(metrics, folder, then_delete=bool(deletes))
         return None
 
     def get_checkpoint(self) -> Any:
