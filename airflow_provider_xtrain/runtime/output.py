@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import threading
+from contextlib import suppress
 from io import BufferedIOBase
 
 from ..run.chunks import Chunks
@@ -31,9 +32,10 @@ class Output:
             self.write(data)
 
     def write(self, data: bytes) -> None:
-        # Ray's own log endpoint answers 500 for one byte that is not UTF-8.
-        sys.stdout.buffer.write(data.decode(errors="replace").encode())
-        sys.stdout.buffer.flush()
+        with suppress(OSError):  # a full disk must not stop the reading, or the training would block in `print`
+            # Ray's own log endpoint answers 500 for one byte that is not UTF-8.
+            sys.stdout.buffer.write(data.decode(errors="replace").encode())
+            sys.stdout.buffer.flush()
         with self._backlog_lock:
             self._backlog += data
             if len(self._backlog) > BACKLOG_BYTES:  # storage is away or slow; training must not wait for it
