@@ -1,5 +1,6 @@
 """Errors, sorted by what can be done about them."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -34,9 +35,18 @@ def suggest(given: str, known: Iterable[str]) -> str:
 
 
 def is_slip(given: str, known: str) -> bool:
-    """Whether one name looks like a mistyping of the other: `los` of `loss`, but not `top5` of `top1`."""
+    """Whether one name can hardly be anything but a mistyping of the other. Metrics have many near neighbours."""
     from difflib import SequenceMatcher
 
-    same_digits = list(filter(str.isdigit, given)) == list(filter(str.isdigit, known))
-    alike = SequenceMatcher(None, given.lower(), known.lower()).ratio() >= 0.75
-    return same_digits and alike and abs(len(given) - len(known)) <= 1
+    words = [re.findall(r"[^\W\d_]+|\d+", name.lower()) for name in (given, known)]
+    if "".join(words[0]) == "".join(words[1]):
+        return True
+    differing = [pair for pair in zip(*words, strict=False) if pair[0] != pair[1]]
+    if len(words[0]) != len(words[1]) or len(differing) != 1:
+        return False
+    one, other = differing[0]
+    if one[0] != other[0] or one.isdigit() or abs(len(one) - len(other)) > 1:
+        return False
+    if len(one) < 6:  # too short for more than a doubled letter, or letters that changed places
+        return set(one) == set(other)
+    return SequenceMatcher(None, one, other).ratio() >= 0.8
