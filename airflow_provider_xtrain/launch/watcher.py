@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ..run.chunks import Chunks
 from ..run.ending import NO_STORAGE_EXIT_CODE, Ending, shorten
-from ..run.errors import StorageError, XTrainError
+from ..run.errors import InputError, StorageError, XTrainError
 from ..run.folder import Run
 from ..run.presence import RENEW_EVERY, Mark, read_heartbeat
 from ..run.result import record_ending
@@ -100,7 +100,7 @@ class Watcher:
         silence = self._silence(attempt)
         try:
             job = self._cluster.find(attempt.job_id)
-        except UnreachableError as error:
+        except (UnreachableError, InputError) as error:  # the token did for the submit, so a refusal may pass too
             if silence > self._watch.patience:
                 return Ending("lost", f"neither the cluster nor the job gave a sign for {silence:.0f} s. {error}")
             self._complain(f"{error} That does not mean that the job is dead, so the task goes on watching it.")

@@ -78,7 +78,7 @@ class Execution:
             return self._conclude(run, handover)
 
     def on_kill(self) -> None:
-        """Airflow sends SIGTERM for a user's action and for an eviction alike. Only the first lets go of the job."""
+        """Airflow sends SIGTERM for a user's action and an eviction alike. An eviction leaves the job to a retry."""
         if not self._active:
             return
         ti = self._ti
@@ -88,6 +88,8 @@ class Execution:
             )
             if "running" not in states.get(ti.run_id, {}).values():
                 self._release()
+            elif ti.try_number > ti.max_tries:
+                self._give_up(XTrainError("its last try was evicted"))
         raise SystemExit(143)  # else execute() would go on
 
     def _launch(self, deadline: float | None) -> Json:

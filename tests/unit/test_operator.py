@@ -15,8 +15,10 @@ from airflow.sdk import DAG, BaseOperator
 
 from airflow_provider_xtrain import XTrainOperator
 from airflow_provider_xtrain.provider import get_provider_info
+from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
 from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.result import record_ending
 from airflow_provider_xtrain.run.store import Access
 from tests.support.fake_ray import FakeRay
 
@@ -143,6 +145,17 @@ def test_a_deferred_try_gets_its_result_and_leaves_no_secret(ray, operator, tmp_
     assert "marker-secret" not in json.dumps([deferred.trigger.serialize(), deferred.kwargs, ti.pushed, result, stored])
 
 
+def test_a_try_that_attached_to_a_stopping_job_starts_another_without_failing(ray, operator):
+    defer(operator(), Instance())
+    attached = defer(operator(), ti := Instance(try_number=2, max_tries=1))
+    (job,) = ray.jobs.values()
+    record_ending(Run(job["metadata"]["xtrain_run_uri"], Access()), 1, Ending("stopped", "released", watcher=1))
+    job["status"], ray.on_submit = "FAILED", finish
+
+    result = operator(deferrable=False).execute_complete({"ti": ti}, {"handover": attached.trigger.serialize()[1]})
+    assert result["attempt_count"] == 2
+
+
 def test_a_wrong_token_spends_no_retries(ray, operator):
     ray.token = "another"
     with pytest.raises(AirflowFailException, match="token is wrong"):
@@ -155,14 +168,19 @@ def test_a_wrong_warm_start_does_not_become_part_of_the_run(ray, operator, tmp_p
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("state", "released"), [("running", False), ("failed", True), (None, True)])
-def test_sigterm_lets_go_of_the_job_unless_it_is_an_eviction(ray, operator, tmp_path, monkeypatch, state, released):
-    task = operator(deferrable=False)
-    ti = Instance(get_task_states=lambda **_: {Instance.run_id: {"train": state}})
+@pytest.mark.parametrize(
+    ("state", "retries", "released"),
+    [("running", 1, False), ("running", 0, True), ("failed", 1, True), (None, 1, True)],
+)
+def test_sigterm_lets_go_of_the_job_unless_a_retry_follows_an_eviction(
+    ray, operator, tmp_path, monkeypatch, state, retries, released
+):
+    task = operator(deferrable=False, retries=retries)
+    ti = Instance(max_tries=retries, get_task_states=lambda **_: {Instance.run_id: {"train": state}})
     monkeypatch.setattr("airflow_provider_xtrain.launch.watcher.time.sleep", lambda s: s and task.on_kill())
     with pytest.raises(SystemExit):
         task.execute({"ti": ti})
-    [mark] = tmp_path.rglob("watchers/*.json")
+    mark = max(tmp_path.rglob("watchers/*.json"))
     assert (json.loads(mark.read_text())["released"], len(ray.live())) == (released, 1)
 
 

@@ -5,10 +5,11 @@ import json
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from airflow_provider_xtrain import hooks
+from airflow_provider_xtrain import hooks, triggers
 from airflow_provider_xtrain.launch.cluster import Remote
 from airflow_provider_xtrain.launch.jobs import Jobs
 from airflow_provider_xtrain.launch.watcher import LOG_BYTES_PER_POLL, TimeIsUpError, Watch, Watcher
@@ -16,6 +17,7 @@ from airflow_provider_xtrain.run.chunks import Chunks
 from airflow_provider_xtrain.run.ending import NO_STORAGE_EXIT_CODE, Ending
 from airflow_provider_xtrain.run.errors import StorageError
 from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.journal import entry_key
 from airflow_provider_xtrain.run.presence import write_heartbeat
 from airflow_provider_xtrain.run.result import record_ending
 from airflow_provider_xtrain.triggers import XTrainTrigger
@@ -23,6 +25,7 @@ from tests.support.contracts import commit
 from tests.support.fake_ray import FakeRay
 from tests.support.runs import claim, new_run
 from tests.support.taps import Clock, Tapped
+from tests.support.waiting import wait_for
 
 
 class Scene:
@@ -87,6 +90,13 @@ def test_a_beating_job_outlives_any_outage_of_the_jobs_api(scene):
         assert len(scene.lines) == 1
         assert not any(scene.poll(after=100) for _ in range(3))
         assert scene.poll(after=200).cause == "lost"
+
+
+def test_a_beating_job_outlives_a_refused_token(scene):
+    scene.watch()
+    scene.ray.token = "rotated"
+    assert not any(scene.poll(after=86400, beat=True) for _ in range(3))
+    assert "token is wrong" in scene.lines[0]
 
 
 def test_a_running_job_without_a_heartbeat_is_stopped_and_fenced(scene):
@@ -221,6 +231,24 @@ def test_on_kill_only_releases_and_does_so_through_a_hiccup(scene, trigger):
     assert (hiccups, scene.ray.live()) == ([], ["job-1"])
 
 
+@pytest.mark.parametrize(("state", "released"), [("failed", True), ("none", True), ("deferred", False), (None, False)])
+def test_before_airflow_3_3_a_cancelled_trigger_asks_whether_to_let_go(scene, trigger, monkeypatch, state, released):
+    monkeypatch.setattr(triggers, "_AIRFLOW_CALLS_ON_KILL", False)
+    monkeypatch.setattr(triggers, "task_state", lambda *_: state)
+    ti = SimpleNamespace(dag_id="dag", run_id="run", task_id="train", map_index=-1)
+    monkeypatch.setattr(XTrainTrigger, "task_instance", ti, raising=False)
+
+    async def main():
+        running = asyncio.ensure_future(events_of(trigger))
+        await asyncio.to_thread(wait_for, lambda: scene.run.store.names("attempts/1/watchers"))
+        running.cancel()
+        await asyncio.wait([running])
+        return running.cancelled()
+
+    assert asyncio.run(main())
+    assert json.loads(scene.run.store.read("attempts/1/watchers/000001.json"))["released"] == released
+
+
 def test_a_trigger_that_starts_in_an_outage_waits_it_out(scene, trigger):
     hiccups = [away]
     scene.access.before = lambda *_: hiccups and hiccups.pop()()
@@ -229,7 +257,7 @@ def test_a_trigger_that_starts_in_an_outage_waits_it_out(scene, trigger):
 
 
 def test_trouble_in_the_trigger_reaches_the_task(scene, trigger):
-    scene.ray.token = "rotated"
+    scene.access.before = lambda _, key: "heartbeat" in key and scene.run.store.write(entry_key(2), b'{"format": 99}')
     [event] = asyncio.run(events_of(trigger))
     assert event["watched"]
-    assert "token is wrong" in event["trouble"]
+    assert "format 99" in event["trouble"]
