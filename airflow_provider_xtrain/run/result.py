@@ -11,6 +11,7 @@ from .state import NO_TRIAL, Attempt, Checkpoint, State
 from .values import Json
 
 SAME_FAILURE_LIMIT = 3
+_REPEATABLE: tuple[Cause, ...] = ("user_error", "out_of_memory", "bad_input")
 _PATHS = ("checkpoint", "best_checkpoint", "trials_table", "artifacts")
 
 _RESUMES = "A retry, or clearing the task, resumes from the last checkpoint."
@@ -72,7 +73,7 @@ def _is_stuck(attempts: list[Attempt]) -> bool:
         return ending.cause, ending.message, ending.step, attempt.fingerprint
 
     last = [signature(attempt) for attempt in attempts[-SAME_FAILURE_LIMIT:]]
-    return len(last) == SAME_FAILURE_LIMIT and len(set(last)) == 1 and last[0][0] == "user_error"
+    return len(last) == SAME_FAILURE_LIMIT and len(set(last)) == 1 and last[0][0] in _REPEATABLE
 
 
 def record_ending(run: Run, attempt: int, ending: Ending) -> None:

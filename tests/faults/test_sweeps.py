@@ -163,3 +163,13 @@ def test_a_stopped_sweep_is_never_green(sweep, ray):
 
     assert "Cause: stopped" in str(task.finish())
     assert task.state.result is None
+
+
+def test_a_trial_with_no_sound_checkpoint_spends_no_retries(sweep):
+    task = sweep(search_space={"x": {"grid": [1]}}, config={"steps": 2, "raise_after": [1]})
+    assert not isinstance(task.fail(), InputError)
+    task.run.store.delete(task.state.kept()[0].path)
+    error = task.fail()
+
+    assert isinstance(error, InputError)
+    assert "No sound checkpoint" in str(error)

@@ -65,12 +65,13 @@ def failure(run: Run, sweep: Sweep, endings: Mapping[str, Ending], stopped_early
     limit = "fail_fast is on" if stopped_early else f"max_errored_trials is {sweep.max_errored_trials}"
     examples = [next((endings[one] for one in ids if one in endings), None) for _, ids in largest]
     known = list(filter(None, examples))
+    hopeless = {"ignore": count, "resume": sum(ending.permanent for ending in endings.values())}
     return Ending(
         known[0].cause if known else "user_error",
         "\n".join([f"{count} of {len(trials)} trials failed, and {limit}:", *lines]),
         shorten("\n".join(ending.detail for ending in known[:3])),
         step=sum(trial.iterations for trial in trials),
-        permanent=sweep.errored_trials == "ignore" and count > sweep.max_errored_trials,
+        permanent=hopeless.get(sweep.errored_trials, 0) > sweep.max_errored_trials,
     )
 
 
