@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from ..run.checkpoints import Files
 from ..run.errors import InputError
+from ..runtime.process import say
 from ..runtime.reporter import current
 from .data import Cursor, Feed, to_device
 from .keepers import FolderKeeper, Keeper, RunKeeper
@@ -61,7 +62,7 @@ class Loop:
         warm_names = self._objects.choose(warm_start)
         self._snapshots: dict[str, Snapshot] = {}
         self._feed: Feed | None = None
-        self._in_epoch = self._batches_begun = self._stepped_in_epoch = False
+        self._in_epoch = self._batches_begun = self._stepped_in_epoch = self._skipped_a_phase = False
         self._saves_granted = 0
         self._at = Progress(ranks.agree(derive(torch.initial_seed())), ranks.size)
         self._resuming: Path | None = None
@@ -77,7 +78,13 @@ class Loop:
             self._objects.start_warm(start, warm_names)
         elif start:
             self._at, self._resuming = Progress.read(start), start
+            rates = self._objects.learning_rates()
             self._objects.resume(start, self._at.workers)
+            if ranks.rank == 0 and (saved := self._objects.learning_rates()) != rates:
+                say(
+                    f"WARNING: the learning rates go on as saved, {saved}, and not as the code set them, {rates}. "
+                    "To change one in mid-run, set it inside loop.batches()."
+                )
         self._saved_step, self._saved_at = self._at.step, time.monotonic()
 
     @property
@@ -134,7 +141,10 @@ class Loop:
     def _epochs(self, count: int) -> Iterator[int]:
         at = self._at
         if at.ended_early or (at.epoch <= count and not at.cursor.taken):
+            if self._resuming and self._skipped_a_phase:  # the code between the phases ran a second time
+                self._objects.resume(self._resuming, at.workers)
             self._caught_up()
+        self._skipped_a_phase = True  # if it is still resuming when it is called again
         while at.epoch < count and not at.ended_early:
             self._in_epoch, self._batches_begun, self._stepped_in_epoch = True, False, False
             self._ranks.announce(self._is_time)

@@ -48,6 +48,13 @@ class Objects:
     def accumulating(self) -> bool:
         return bool(self._optimizers) and not self.stepped
 
+    def learning_rates(self) -> dict[str, list[float]]:
+        """Of each optimizer's groups, before any schedule."""
+        return {
+            name: [float(group.get("initial_lr", group.get("lr")) or 0) for group in optimizer.param_groups]
+            for name, optimizer in self._optimizers.items()
+        }
+
     def contents(self) -> dict[str, Any]:
         """What this rank saves, by file name. The tensors are the live ones."""
         files: dict[str, Any] = {}

@@ -19,7 +19,8 @@ def map_leaves(change: Callable[[Where, Any], Any], tree: Any, where: Where = ()
         for key, value in tree.items():
             changed[key] = map_leaves(change, value, (*where, key))
         return changed
-    if type(tree) in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
+    is_record = isinstance(tree, tuple) and hasattr(tree, "_make") and not hasattr(tree, "to")  # no PackedSequence
+    if type(tree) in (list, tuple) or is_record:
         items = [map_leaves(change, value, (*where, index)) for index, value in enumerate(tree)]
         return getattr(tree, "_make", type(tree))(items)
     return change(where, tree)

@@ -115,3 +115,9 @@ def test_a_second_loader_in_an_epoch_is_refused():
     list(loop.batches(DataLoader(range(2))))
     with pytest.raises(ValueError, match="validation loader directly"):
         loop.batches(DataLoader(range(2)))
+
+
+def test_a_packed_sequence_moves_itself_and_keeps_its_sizes_on_the_cpu():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)])
+    moved = to_device({"text": packed}, torch.device("meta"))["text"]
+    assert (moved.data.device.type, moved.batch_sizes.device.type) == ("meta", "cpu")

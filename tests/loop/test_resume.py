@@ -67,6 +67,24 @@ def test_more_epochs_go_on_from_a_finished_run(tmp_path):
     assert same(weights, train(epochs=3)[0])
 
 
+def test_code_between_two_phases_takes_effect_once(tmp_path, capsys):
+    def run(folder, die_at=None):
+        optimizer = torch.optim.SGD(make_model().parameters(), lr=8.0)
+        loop = Loop({"optimizer": optimizer}, folder=folder)
+        for count in (2, 4, 6):
+            for epoch in loop.epochs(count):
+                if epoch == die_at:
+                    raise Killed
+            optimizer.param_groups[0]["lr"] /= 2
+        return optimizer.param_groups[0]["lr"]
+
+    for epoch in range(6):
+        with pytest.raises(Killed):
+            run(tmp_path / str(epoch), die_at=epoch)
+        assert run(tmp_path / str(epoch)) == 1, epoch
+    assert "go on as saved, {'optimizer': [4.0]}, and not as the code set them" in capsys.readouterr().out
+
+
 def test_skipped_samples_are_not_read_again(tmp_path):
     def run(data, die_at=None):
         loop = Loop({}, every_steps=1, folder=tmp_path)
