@@ -117,11 +117,14 @@ class Pace:
     def __init__(self) -> None:
         self.first: tuple[float, float] | None = None
         self.last: tuple[float, float] | None = None
+        self.lags = False
+        """It counts from 0, and names the unit that is under way."""
         self._offset = 0
 
     def note(self, time: float, count: float, ends_a_unit: bool) -> None:
-        if self.last is None and count == 0 and ends_a_unit:
-            self._offset = 1  # the report of epoch 0 says that one epoch is done
+        if self.last is None and count == 0:
+            self._offset = int(ends_a_unit)  # the report of epoch 0 says that one epoch is done
+            self.lags = not ends_a_unit
         count += self._offset
         if self.first is None or self.last is None or count != self.last[1]:
             self.last = time, count

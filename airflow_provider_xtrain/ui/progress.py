@@ -14,7 +14,7 @@ _TOTALS = {
 def progress(state: State, curves: Curves, now: float) -> Json | None:
     """`done` of `total` in some `unit`, and `seconds_left` while there is a pace to tell it by."""
     assert state.spec is not None
-    found = _of_sweep(state, now) if state.spec.sweep else _of_training(state.spec.config, curves)
+    found = _of_sweep(state, now) if state.spec.sweep else _of_training(state, curves)
     if found is None:
         return None
     unit, done, total, per_second = found
@@ -23,13 +23,15 @@ def progress(state: State, curves: Curves, now: float) -> Json | None:
     return {"unit": unit, "done": done, "total": total, "seconds_left": (total - done) / per_second if going else None}
 
 
-def _of_training(config: Json, curves: Curves) -> tuple[str, float, int, float] | None:
+def _of_training(state: State, curves: Curves) -> tuple[str, float, int, float] | None:
+    assert state.spec is not None
+    config, is_finished = state.spec.config, state.result is not None
     if track := curves.tracks.get(NO_TRIAL):
         for unit, names in _TOTALS.items():
             pace = track.paces[unit]
             total = next((config[name] for name in names if type(config.get(name)) is int and config[name] > 0), None)
             if total and pace.last:
-                return unit, pace.last[1], total, pace.per_second() or 0.0
+                return unit, pace.last[1] + (is_finished and pace.lags), total, pace.per_second() or 0.0
     return None
 
 

@@ -106,6 +106,14 @@ def test_progress_is_known_only_where_a_total_meets_its_counter(folder, config, 
     assert shown["progress"] == (expected and pytest.approx(expected))
 
 
+def test_a_finished_run_whose_epochs_count_from_zero_has_done_them_all(folder):
+    story = started(folder, config={"epochs": 2})
+    rows = [(step, {"step": step, "epoch": step // 3}) for step in range(1, 6)]
+    assert told(story, rows)["progress"]["done"] == 1
+    story.append("result", result={"checkpoint": None, "best_checkpoint": None, "metrics": {}})
+    assert view(story.run)["progress"]["done"] == 2
+
+
 def test_only_numbers_get_curves_and_those_not_finite_are_gaps(folder):
     metrics = {"val": {"loss": float("nan"), "none": {}}, "huge": 10**400, "name": "x", "flag": True, "list": [1]}
     charts = told(started(folder), [(1, metrics)])["charts"]
