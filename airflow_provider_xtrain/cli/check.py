@@ -90,7 +90,11 @@ def _try_cluster(address: str | None, shared: str | None, options: argparse.Name
     jobs = clusters.open_cluster(address, options).connect()
     with suppress(clusters.RefusedError):  # that is an answer too, and the next check explains it
         jobs.version()
-    yield Finding("cluster", "ok", f"{jobs.address} answers{'' if address else ' (the embedded Ray)'}.")
+    if address:
+        yield Finding("cluster", "ok", f"{jobs.address} answers.")
+    else:
+        advice = "Airflow's connections are not read: pass --ray-address to try a cluster."
+        yield Finding("cluster", "warning", f"The embedded Ray answers. {advice}")
     jobs.find("xtrain-check")  # the version may be open to all; this needs the token
     yield Finding("token", "ok", "The cluster accepts our requests.")
     check_ray_version(version := jobs.version()["ray_version"])

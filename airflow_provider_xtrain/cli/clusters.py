@@ -42,11 +42,11 @@ class CommandLineJobs(Jobs):
         return "If the cluster runs without token auth, unset RAY_AUTH_TOKEN and drop --token-file."
 
 
-def add_arguments(parser: argparse.ArgumentParser, otherwise: str = "an embedded Ray on this machine") -> None:
+def add_arguments(
+    parser: argparse.ArgumentParser, default: str = "$RAY_ADDRESS, else an embedded Ray on this machine"
+) -> None:
     group = parser.add_argument_group("cluster")
-    group.add_argument(
-        "--ray-address", metavar="ADDRESS", help=f"Ray's dashboard (default: $RAY_ADDRESS, else {otherwise})"
-    )
+    group.add_argument("--ray-address", metavar="ADDRESS", help=f"Ray's dashboard (default: {default})")
     group.add_argument(
         "--token-file",
         metavar="FILE",

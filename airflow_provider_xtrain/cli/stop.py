@@ -14,6 +14,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from ..launch.address import clean_address
 from ..launch.cluster import Cluster
 from ..launch.launcher import STOP_WAIT
 from ..run.ending import Ending
@@ -26,7 +27,7 @@ from . import clusters, output, places
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     places.add_run_uri(parser)
     output.add_json(parser)
-    clusters.add_arguments(parser, otherwise="the cluster that the job was sent to")
+    clusters.add_arguments(parser, default="the cluster that the job was sent to")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -34,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
     attempt = found.journal.read().attempts[-1]
     was_live, through = attempt.ending is None, None
     if was_live:
-        address = clusters.choose_address(options.ray_address) or attempt.cluster
+        address = clean_address(options.ray_address) if options.ray_address else attempt.cluster
         through = stop_attempt(found, attempt.number, [clusters.embedded(), clusters.open_cluster(address, options)])
     ending = found.journal.read().attempts[attempt.number - 1].ending
     assert ending is not None

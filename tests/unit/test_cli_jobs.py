@@ -169,8 +169,9 @@ def test_the_token_may_come_from_a_file(xtrain, ray, tmp_path, monkeypatch):
     assert xtrain("run", "train:main", "--token-file=token", "--json")["metrics"] == {"loss": 0.5}
 
 
-def test_stop_goes_through_ray_when_it_knows_the_job(xtrain, ray, tmp_path):
-    claim(run := new_run(tmp_path / "run"))
+def test_stop_goes_through_ray_when_it_knows_the_job(xtrain, ray, tmp_path, monkeypatch):
+    claim(run := new_run(tmp_path / "run"), cluster=ray.address)
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
     ray.statuses["job-1"] = "RUNNING"
     assert xtrain("stop", run.uri, "--json")["through"] == "ray"
     assert ray.statuses == {"job-1": "STOPPED"}
