@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 from airflow_provider_xtrain.run.errors import InputError
-from tests.support.docs import python_blocks
+from tests.support.docs import blocks
 from tests.support.trainings import NO_TORCH, ElsewhereNow, is_idle
 from tests.support.waiting import wait_for
 
@@ -108,7 +108,7 @@ def test_more_gpus_than_exist_fail_at_schedule_timeout(training, ray):
 
 def test_the_first_function_of_the_manual_learns(training, tmp_path):
     (tmp_path / "code").mkdir()
-    (tmp_path / "code/fit_line.py").write_text(python_blocks("docs/first-dag.md")[0])
+    (tmp_path / "code/fit_line.py").write_text(blocks("docs/first-dag.md")[0])
     task = training(entrypoint="fit_line:train", code_dir=str(tmp_path / "code"), config={"lr": 0.2, "epochs": 20})
 
     assert task.succeed()["metrics"]["loss"] < 0.01

@@ -25,13 +25,28 @@ def test_loop_runs_in_a_sweep(sweep):
     assert (result["best_config"]["x"], result["metrics"]["step"]) == (1, 2000)
 
 
-def test_loop_resumes_the_digits_example_to_a_good_model(training):
-    code = ROOT / "dags/training"
-    config = {"epochs": 30, "lr": 0.003, "every_steps": 40}
-    task = training(entrypoint="digits_loop:train", code_dir=str(code), num_workers=2, config=config, metric="accuracy")
+def test_a_loop_sweep_that_is_killed_goes_on_in_mid_epoch(sweep):
+    config = {"epochs": 1, "pause": 0.05, "every_steps": 20}
+    task = sweep(entrypoint="looping:train", search_space={"x": {"grid": [1]}}, config=config, num_workers=1)
     task.start().until(lambda: task.state.kept())
     task.kill("driver")
     task.finish()
+    saved = task.state.kept()[-1].step
 
-    assert task.succeed()["metrics"]["accuracy"] > 0.9
-    assert "Loaded and verified" in task.log
+    task.trace.open("hurry")
+    task.succeed()
+    assert task.trace.steps(attempt=2) == list(range(saved + 1, 1001))
+
+
+def test_the_digits_example_ends_with_the_same_bits_after_a_kill(training):
+    config = {"epochs": 30, "lr": 0.003, "every_steps": 40}
+    arguments = {"entrypoint": "digits_loop:train", "code_dir": str(ROOT / "dags/training"), "num_workers": 2}
+    calm, killed = (training(**arguments, config=config, metric="accuracy") for _ in range(2))
+    killed.start().until(lambda: killed.state.kept())
+    killed.kill("driver")
+    killed.finish()
+
+    assert killed.succeed()["metrics"] == calm.succeed()["metrics"]
+    assert "Loaded and verified" in killed.log
+    assert killed.state.result["metrics"]["accuracy"] > 0.9
+    assert killed.state.kept()[-1].files["model.pt"] == calm.state.kept()[-1].files["model.pt"]

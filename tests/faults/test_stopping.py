@@ -1,6 +1,8 @@
 """What Airflow's users and Airflow's own failures do to a running job, on real components."""
 
+import io
 import time
+import zipfile
 
 import pytest
 
@@ -104,3 +106,23 @@ def test_a_stalled_triggerer_whose_trigger_was_adopted_does_not_stop_the_job(hel
     assert_one_job_finishes(run)
     airflow.services.pop("second-triggerer").stop()
     airflow.restart("triggerer")
+
+
+def test_a_sweep_that_is_marked_failed_stops_and_a_clear_resumes_it_leaving_no_secret(airflow, ray, tmp_path):
+    trace = Trace(tmp_path)
+    run = airflow.run("sweep", config={"trace": str(tmp_path), "steps": 2, "wait_before": [[1, 2]]})
+    run.until(lambda: trace.events("waiting"))
+    run.mark("failed")
+    assert wait_for(lambda: run.stored().journal.read().attempt.ending, 60, every=1).cause == "stopped"
+    wait_for(lambda: is_idle(ray))
+
+    trace.open(0)
+    run.clear()
+    run.finish()
+    assert trace.steps() == [1, 2]
+    store = run.stored().store
+    stored = [store.read(name) for name in store.files()]
+    archives = [zipfile.ZipFile(io.BytesIO(store.read(name))) for name in store.files() if name.endswith(".zip")]
+    pickles = [archive.read(name) for archive in archives for name in archive.namelist()]
+    assert pickles
+    assert not [secret for secret in airflow.secrets if secret.encode() in b"".join(stored + pickles)]

@@ -1,4 +1,4 @@
-"""A `Loop` of 1,000 steps that saves only when it must."""
+"""A `Loop` of 1,000 steps that by default saves only when it must."""
 
 import time
 from pathlib import Path
@@ -12,7 +12,7 @@ from airflow_provider_xtrain.loop import Loop
 def train(config):
     torch.manual_seed(0)
     model = torch.nn.Linear(1, 1)
-    loop = Loop({"model": model}, every_steps=10**9)
+    loop = Loop({"model": model}, every_steps=config.get("every_steps", 10**9))
     for _ in loop.epochs(config["epochs"]):
         for batch in loop.batches(torch.utils.data.DataLoader(range(1, 1001))):
             note(config, "step", is_last=True, step=batch.item())

@@ -114,3 +114,15 @@ def telling_optuna(trace):
             return super().suggest(trial_id)
 
     return Telling(seed=1)
+
+
+def stored(config):
+    """The sweep in tests/fixtures, whose first attempt ended at x=2, after step 2."""
+    attempt = int(os.environ["XTRAIN_ATTEMPT"])
+    taken_in = read(checkpoint, "state") if (checkpoint := tune.get_checkpoint()) else []
+    while len(taken_in) < 3:
+        if (attempt, config["x"], len(taken_in)) == (1, 2, 2):
+            raise ValueError("no step 3")
+        taken_in = [*taken_in, attempt]
+        with folder_with(state=taken_in) as folder:
+            tune.report({"loss": -config["x"], "taken_in": taken_in}, checkpoint=tune.Checkpoint.from_directory(folder))

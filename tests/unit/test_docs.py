@@ -1,14 +1,18 @@
 """The manual stays true to the code."""
 
 import inspect
+import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import yaml
 
 import airflow_provider_xtrain as xtrain
+from airflow_provider_xtrain import cli, hooks
 from airflow_provider_xtrain.operators.base import TrainingOperator
-from tests.support.docs import ROOT, python_blocks
+from tests.support.docs import ROOT, blocks, run_block
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -24,8 +28,8 @@ def test_links_lead_somewhere(page):
 
 
 def dag_sources():
-    blocks = [(page.name, block) for page in PAGES for block in python_blocks(page) if "with DAG(" in block]
-    return blocks + [(file.name, file.read_text()) for file in sorted((ROOT / "dags").glob("*.py"))]
+    found = [(page.name, block) for page in PAGES for block in blocks(page) if "with DAG(" in block]
+    return found + [(file.name, file.read_text()) for file in sorted((ROOT / "dags").glob("*.py"))]
 
 
 @pytest.mark.parametrize("source", [pytest.param(source, id=name) for name, source in dag_sources()])
@@ -39,6 +43,44 @@ def test_dags_in_the_docs_and_examples_build_and_serialize(source, tmp_path):
     assert bag.import_errors == {}
     (dag,) = bag.dags.values()
     assert set(DagSerialization.from_dict(DagSerialization.to_dict(dag)).task_ids) == set(dag.task_ids) != set()
+
+
+def test_commands_in_the_docs_parse():
+    lines = [line for page in PAGES for block in blocks(page, "sh|bash") for line in block.splitlines()]
+    commands = [shlex.split(line.partition("xtrain ")[2], comments=True) for line in lines if "xtrain " in line]
+
+    assert len([cli._parser(words[0]).parse_args(words) for words in commands]) >= 9
+
+
+def test_the_job_file_is_a_sweep(tmp_path, capsys):
+    (tmp_path / "dags").symlink_to(ROOT / "dags")
+    (tmp_path / "job.yaml").write_text(blocks("docs/cli.md", "yaml")[0])
+
+    assert cli.main(["run", str(tmp_path / "job.yaml"), "--dry-run", "--json"]) == 0
+    assert '"loguniform"' in capsys.readouterr().out
+
+
+def test_the_deployment_settings_are_understood(monkeypatch):
+    for line in blocks("docs/deployment.md", "bash")[0].splitlines():
+        monkeypatch.setenv(*shlex.split(line)[1].split("=", 1))
+
+    assert hooks.XTrainHook().get_conn().address == "http://ray-head:8265"
+    assert hooks.choose_storage(None, embedded=False) == "s3://ml/runs"
+    assert json.loads(blocks("docs/deployment.md", "json")[0])["Statement"]
+    assert yaml.safe_load(blocks("docs/deployment.md", "yaml")[0])["env"]
+
+
+def test_the_reader_of_the_format_finds_the_newest_checkpoint():
+    found = run_block("docs/format.md", 0, run_uri=ROOT / "tests/fixtures/format-1/gen-1")
+
+    assert found["newest"] == "attempts/2/checkpoints/000005-a33cc1"
+
+
+def test_the_tracking_code_is_what_the_frameworks_suite_runs():
+    statements = blocks("docs/pipelines.md")[-1].partition("import mlflow\n\n")[2]
+
+    assert statements
+    assert statements in (ROOT / "tests/training/tracked.py").read_text()
 
 
 @pytest.mark.parametrize(

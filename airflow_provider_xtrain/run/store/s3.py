@@ -157,7 +157,8 @@ class S3Store(Store):
         if refused or isinstance(error, (boto.NoCredentialsError, boto.PartialCredentialsError)):
             return InputError(
                 f"No access to {self.uri}: {error}. Airflow uses `aws_conn_id`. The cluster uses its own identity, "
-                "unless forward_credentials=True. Both need to get, put, list and delete there."
+                "unless forward_credentials=True. Training needs to get, put, list and delete there."
+                " Looking at a run needs to get and list."
             )
         return StorageError(f"S3 refused a request for {self.uri}: {error}")
 

@@ -37,15 +37,18 @@ for name, arguments in VARIANTS.items():
         if name in ("deferred", "no_retries"):
             load(train.output)
 
-with DAG("chaos_sweep", default_args=DEFAULTS, params={"config": {}}):
-    XTuneOperator(
-        task_id="train",
-        entrypoint="sweeping:function",
-        config="{{ params.config }}",
-        search_space={"x": {"grid": [1, 2, 3, 4]}},
-        metric="loss",
-        max_concurrent_trials=2,
-        stall_timeout=40,
-        retries=100,
-        deferrable=False,
-    )
+SWEEPS = {
+    "sweep": {"search_space": {"x": {"grid": [1]}}, "forward_credentials": True},
+    "chaos_sweep": {
+        "search_space": {"x": {"grid": [1, 2, 3, 4]}},
+        "max_concurrent_trials": 2,
+        "stall_timeout": 40,
+        "retries": 100,
+        "deferrable": False,
+    },
+}
+for name, arguments in SWEEPS.items():
+    with DAG(name, default_args=DEFAULTS, params={"config": {}}):
+        XTuneOperator(
+            task_id="train", entrypoint="sweeping:function", config="{{ params.config }}", metric="loss", **arguments
+        )

@@ -1,0 +1,40 @@
+"""The limits inside a job, and the causes of deaths, judged without a cluster."""
+
+import pytest
+import ray
+
+from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.runtime import watchdog
+from airflow_provider_xtrain.runtime.deaths import ending_of_death
+from airflow_provider_xtrain.runtime.group import Place
+from airflow_provider_xtrain.runtime.ledger import Status
+
+WEEK = 7 * 86400
+
+
+@pytest.fixture
+def look(monkeypatch):
+    monkeypatch.setattr(ray._private.state.state, "get_draining_nodes", dict)
+    monkeypatch.setattr(watchdog.startup, "settle", lambda: None)
+    monkeypatch.setattr(watchdog, "_stacks", lambda _, kill: pytest.fail("killed") if kill else "the stacks")
+
+    def twice(silence, places, **limits):
+        dog = watchdog.Watchdog(Spec("train:main", **limits), lambda *_: Status([], 0, {"": (silence, places)}, 1))
+        dog.workers_wanted()
+        return dog.look() or dog.look()
+
+    return twice
+
+
+def test_by_default_a_week_of_silence_ends_nothing_and_shows_the_stacks_once(look, capsys):
+    assert look(WEEK, [Place("node", 1, "file")]) is None
+    assert capsys.readouterr().out.count("the stacks") == 1
+
+
+def test_workers_that_are_still_starting_get_more_time_than_stall_timeout(look):
+    assert look(200, [], stall_timeout=10) is None
+    assert look(400, [], stall_timeout=10).cause == "stall"
+
+
+def test_a_kill_by_rays_memory_monitor_is_out_of_memory():
+    assert ending_of_death(ray.exceptions.OutOfMemoryError("killed")).cause == "out_of_memory"
