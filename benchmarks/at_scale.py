@@ -73,7 +73,7 @@ def long_runs(rig):
         def resume(run=run):
             """What a new try and its job read before they can train."""
             fresh = Run.newest(run.uri.rpartition("/")[0], run.access)
-            Books(fresh, 1).strays()
+            Books(fresh, 2).strays()
             Mark(fresh.store, 1)
 
         polls[label], resumes[label] = _time(Watcher(watch, run, cluster, print).poll), _time(resume)

@@ -4,7 +4,8 @@ import os
 import signal
 import time
 from collections import defaultdict
-from statistics import median
+from itertools import pairwise
+from statistics import median, quantiles
 
 from benchmarks.rig import SIDES
 from tests.support.waiting import wait_for
@@ -43,18 +44,34 @@ def stalls(rig):
         yield measure, {side: median(sum(map(one.get, parts)) for one in traces[side].events(kind)) for side in SIDES}
 
 
-def goodput(rig, sides=SIDES, minutes=10):
+def goodput(rig, minutes=10):
     """From the submit. A step counts once, and only if it was not lost to a kill."""
     steps = {}
-    for side in sides:
+    for side in ("Loop", *SIDES):
         with rig.job(*(("ours", "goodput_with_loop") if side == "Loop" else (side, "goodput"))) as job:
             for minute in range(2, minutes, 2):
                 time.sleep(job.at + 60 * minute - time.time())
                 os.kill(job.trace.events("step", rank=1)[-1]["pid"], signal.SIGKILL)
             time.sleep(job.at + 60 * minutes - time.time())
-            steps[side] = job.trace.events("step", rank=0)[-1]["step"]
-        print(f"  {side}: {steps[side]} steps", flush=True)
-    yield f"Useful steps in {minutes} minutes", steps
+            events = job.trace.events("step", rank=0)
+        steps[side] = events[-1]["step"]
+        print(f"  {side}: {_account(events, job.at)}", flush=True)
+    by_hand = {side: steps[side] for side in SIDES[1:]}
+    yield f"Useful steps in {minutes} minutes, with Loop", {"ours": steps["Loop"], **by_hand}
+    yield "The same, unchanged code", {"ours": steps["ours"], **by_hand}
+
+
+def _account(events, submitted):
+    """Where the time went."""
+    gaps = defaultdict(list)
+    for before, after in pairwise(events):
+        gaps[before["pid"] == after["pid"]].append(after["time"] - before["time"])
+    step, useful = quantiles(gaps[True], n=4)[0], events[-1]["step"]
+    return (
+        f"{useful} useful steps of {step:.3f} s; start {events[0]['time'] - submitted:.0f} s, "
+        f"{len(gaps[False])} restarts {sum(gaps[False]):.0f} s, {len(events) - useful} steps lost, "
+        f"slowed by {sum(gaps[True]) - step * len(gaps[True]):.0f} s"
+    )
 
 
 def sweeps(rig):

@@ -22,3 +22,15 @@ def kill_driver_at(task, gate):
 def table_of(task, result):
     data = task.run.store.read(result["trials_table"].removeprefix(f"{result['run_uri']}/"))
     return pyarrow.parquet.read_table(io.BytesIO(data)).to_pylist()
+
+
+STORED_SWEEP = {
+    "entrypoint": "sweeping:stored",
+    "search_space": {"x": {"grid": [1, 2, 3]}},
+    "scheduler": {"name": "asha", "max_t": 3},
+    "metric": "loss",
+    "max_concurrent_trials": 1,
+    "fail_fast": True,
+    "may_change": ["trace"],
+}
+"""The arguments of the sweep in tests/fixtures."""

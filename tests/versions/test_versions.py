@@ -27,7 +27,7 @@ def test_tasks_resume_stop_and_survive_a_triggerer_restart(python, airflow, ray)
         "unit/test_operator.py": "not connection_form" if airflow < "3.3" else "test",
         "unit/test_sensors.py": "test",
         "unit/test_decorator.py": "test",
-        "cluster/test_sweeps.py": "killed_grid",
+        "cluster/test_sweeps.py": "fail_fast",
         "e2e/test_retries.py": "clearing or button",
         "faults/test_stopping.py": "marking or evicted" if airflow < "3.3" else "marking",
     }

@@ -21,8 +21,9 @@ from ray.train._internal.session import _TrainingResult
 from ray.tune import Checkpoint, ResumeConfig
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
+from ray.tune.experiment.config_parser import _make_parser
 from ray.tune.schedulers import PopulationBasedTraining
-from ray.tune.search import BasicVariantGenerator
+from ray.tune.search import BasicVariantGenerator, basic_variant
 
 from ...run.ending import Ending
 from ...run.errors import InputError
@@ -69,6 +70,14 @@ def install(context: Context) -> None:
         raise InputError(f"This provider does not fit Ray {ray.__version__} (no {missing[0]}). Use Ray 2.58 to 2.61.")
     Controller.context = context
     ray.tune.tune.TuneController = Controller
+    basic_variant._make_parser = _portable_parser
+
+
+def _portable_parser() -> Any:
+    """Ray pickles it with the searcher. argparse's own holds a local function, whose bytecode fits one Python."""
+    parser = _make_parser()
+    parser.register("type", None, str)
+    return parser
 
 
 _OVERRIDDEN = """
