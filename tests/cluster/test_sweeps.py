@@ -1,11 +1,17 @@
 """Sweeps on real Ray and S3, failed and killed."""
 
+import shutil
 from collections import Counter
 
+import pytest
+
 from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.journal import FORMAT
 from airflow_provider_xtrain.run.state import SWEEP_STATE
-from tests.support.sweeps import kill_driver_at, steps_by_trial, table_of
-from tests.support.trainings import NO_TORCH
+from airflow_provider_xtrain.run.store import Access
+from tests.support.docs import ROOT
+from tests.support.sweeps import STORED_SWEEP, kill_driver_at, steps_by_trial, table_of
+from tests.support.trainings import NO_TORCH, Training
 
 
 def test_trials_that_raise_twice_are_finished_by_retries_with_no_step_run_twice(sweep):
@@ -113,3 +119,13 @@ def test_a_metric_that_is_never_reported_fails_at_once(sweep):
     assert isinstance(error, InputError)
     assert "Did you mean 'loss'?" in str(error)
     assert task.trace.steps() == [1]
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_stored_sweep_resumes(ray, tmp_path, number):
+    """Ray 2.58 wrote the first. Never change one: a new format gets a new folder."""
+    folder = shutil.copytree(ROOT / f"tests/fixtures/format-{number}-sweep", tmp_path / "task")
+    task = Training(ray, str(folder), Access(), tmp_path, sweep=True, **STORED_SWEEP)
+    trials = task.succeed()["trials"]
+
+    assert {one["params"]["x"]: one["metrics"]["taken_in"] for one in trials} == {1: [1] * 3, 2: [1, 1, 2], 3: [2] * 3}

@@ -19,6 +19,7 @@ from airflow_provider_xtrain.ui.locate import Identity, Task
 from airflow_provider_xtrain.ui.series import Series
 from airflow_provider_xtrain.ui.viewer import Viewer
 from tests.browser.stories import Story
+from tests.support.docs import ROOT
 from tests.support.runs import Job, new_run, report
 
 IDENTITY = Identity("models", "manual__2026-01-01T00:00:00+00:00", "train")
@@ -112,6 +113,14 @@ def test_a_finished_run_whose_epochs_count_from_zero_has_done_them_all(folder):
     assert told(story, rows)["progress"]["done"] == 1
     story.append("result", result={"checkpoint": None, "best_checkpoint": None, "metrics": {}})
     assert view(story.run)["progress"]["done"] == 2
+
+
+def test_a_sweep_that_ray_ran_is_shown_with_its_trials_and_their_curves(folder):
+    shutil.copytree(ROOT / "tests/fixtures/format-1-sweep", folder)
+    shown = view(new_run(folder))
+    assert [trial["status"] for trial in shown["trials"]] == ["finished", "errored"]
+    assert [line["y"] for line in shown["charts"][0]["lines"]] == [[-1, -1, -1], [-2, -2]]
+    assert shown["progress"]["total"] == 3
 
 
 def test_only_numbers_get_curves_and_those_not_finite_are_gaps(folder):
