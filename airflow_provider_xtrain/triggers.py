@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
@@ -22,14 +23,18 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Our own, so that a slow cluster cannot starve other providers' triggers of the loop's threads.
-_THREADS = ThreadPoolExecutor(16, thread_name_prefix="xtrain")
+_THREAD_COUNT = 8  # more only contend for the interpreter, with each other and with the loop
+_THREADS = ThreadPoolExecutor(_THREAD_COUNT, thread_name_prefix="xtrain")
+_TURNS: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 _RELEASE_PATIENCE = 20.0  # Airflow gives `on_kill` 30 s
 _AIRFLOW_CALLS_ON_KILL = hasattr(BaseTrigger, "on_kill")  # from 3.3
 
 
 async def in_thread(work: Callable[[], T]) -> T:
     """Through asgiref, which tells Airflow whose log a line belongs in, and lets the thread ask it for things."""
-    return await sync_to_async(work, thread_sensitive=False, executor=_THREADS)()
+    # The queue is the loop's, not the pool's: handing hundreds of calls to busy threads in one turn would hold it up.
+    async with _TURNS.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(_THREAD_COUNT)):
+        return await sync_to_async(work, thread_sensitive=False, executor=_THREADS)()
 
 
 def task_state(dag_id: str, run_id: str, task_id: str, map_index: int) -> str | None:

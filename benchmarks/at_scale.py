@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from operator import sub
 from statistics import median
 from types import SimpleNamespace
 
@@ -96,10 +97,11 @@ def many_triggers(rig, count=500):
     uris = [run.uri for run in runs if claim(run)]
     with subprocess.Popen([sys.executable, "-c", _FAKE_RAY], stdout=subprocess.PIPE) as ray:
         try:
-            lag, memory = asyncio.run(_defer(uris, f"http://127.0.0.1:{int(ray.stdout.readline())}"))
+            lag, collection, memory = asyncio.run(_defer(uris, f"http://127.0.0.1:{int(ray.stdout.readline())}"))
         finally:
             ray.kill()
     yield f"{count} deferred runs: longest block of the loop, s", {"ours": lag}
+    yield f"{count} deferred runs: longest garbage collection, s", {"ours": collection}
     yield f"{count} deferred runs: memory for each, MB", {"ours": memory / count / 1e6}
 
 
@@ -112,10 +114,17 @@ async def _defer(uris, address):
     gc.collect()
     before = psutil.Process().memory_info().rss
     tasks += [asyncio.ensure_future(anext(trigger.run())) for trigger in triggers[1:]]
+    moments = []
+    gc.callbacks.append(lambda *_: moments.append(time.monotonic()))  # before and after each collection
     lag, over = 0.0, time.monotonic() + 40
     while (began := time.monotonic()) < over:
         await asyncio.sleep(0.01)
         lag = max(lag, time.monotonic() - began - 0.01)
     assert all(trigger._watcher for trigger in triggers)
     assert not any(task.done() for task in tasks)
-    return lag, psutil.Process().memory_info().rss - before
+    gc.callbacks.pop()
+    memory = psutil.Process().memory_info().rss - before
+    for task in tasks:
+        task.cancel()
+    await asyncio.sleep(1)
+    return lag, max(map(sub, moments[1::2], moments[::2]), default=0), memory
