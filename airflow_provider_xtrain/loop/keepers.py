@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 from weakref import WeakSet
 
-from ..run.checkpoints import Files, upload
+from ..run.checkpoints import upload
 from ..run.errors import InputError
 from ..run.store import Access
-from ..runtime.reporter import Reporter
+from ..runtime.reporter import LateFiles, Reporter
 from .ranks import Ranks
 
 Metrics = Mapping[str, Any]
@@ -39,7 +39,7 @@ class Keeper:
     def report(self, metrics: Metrics) -> None:
         """Hand in a result without a checkpoint."""
 
-    def save(self, metrics: Metrics, snapshot: Callable[[], Files]) -> None:
+    def save(self, metrics: Metrics, snapshot: Callable[[], LateFiles]) -> None:
         """Call `snapshot` once the memory of the one before is free, and keep its files."""
 
     def wait(self) -> None:
@@ -74,7 +74,7 @@ class RunKeeper(Keeper):
     def report(self, metrics: Metrics) -> None:
         self._reporter.report(metrics)
 
-    def save(self, metrics: Metrics, snapshot: Callable[[], Files]) -> None:
+    def save(self, metrics: Metrics, snapshot: Callable[[], LateFiles]) -> None:
         self._reporter.wait()
         self._reporter.save(metrics, snapshot())
 
@@ -93,12 +93,12 @@ class FolderKeeper(Keeper):
         self._ranks = ranks
         self.start = next(reversed(self._checkpoints()), None)
 
-    def save(self, metrics: Metrics, snapshot: Callable[[], Files]) -> None:
+    def save(self, metrics: Metrics, snapshot: Callable[[], LateFiles]) -> None:
         draft = self._folder / ".checkpoint-draft"
         if self._ranks.rank == 0:
             shutil.rmtree(draft, ignore_errors=True)
         self._ranks.barrier()
-        upload(Access().open(str(self._folder)), draft.name, snapshot())
+        upload(Access().open(str(self._folder)), draft.name, {name: make() for name, make in snapshot().items()})
         self._ranks.barrier()
         if self._ranks.rank == 0:
             older = self._checkpoints()

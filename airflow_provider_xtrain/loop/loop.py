@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from ..run.checkpoints import Files
 from ..run.errors import InputError
 from ..runtime.process import say
-from ..runtime.reporter import current
+from ..runtime.reporter import LateFiles, current
 from .data import Cursor, Feed, to_device
 from .keepers import FolderKeeper, Keeper, RunKeeper
 from .modules import settle_buckets
@@ -207,12 +207,12 @@ class Loop:
         self._keeper.save(self._row(epoch), self._snapshot)
         self._saved_step, self._saved_at = self._at.step, time.monotonic()
 
-    def _snapshot(self) -> Files:
+    def _snapshot(self) -> LateFiles:
         contents = self._objects.contents()
         self._snapshots = {name: self._snapshots.get(name) or Snapshot() for name in contents}
-        files = {name: self._snapshots[name].take(content) for name, content in contents.items()}
+        files: dict[str, Any] = {name: self._snapshots[name].take(content).file for name, content in contents.items()}
         if self._ranks.rank == 0:
-            files[FILE] = file_of([memoryview(self._at.encode())])
+            files[FILE] = partial(file_of, [memoryview(self._at.encode())])
         return files
 
 

@@ -1,7 +1,8 @@
 """`torch.save` at the cost of one copy in memory.
 
-torch lays the file out with gaps where the tensors' bytes belong. The tensors are copied into buffers that the next
-snapshot uses again, and whoever reads the file is handed the layout and the buffers in turn.
+The training waits only while the tensors are copied, into buffers that the next snapshot uses again, and the rest is
+pickled. Later, torch lays the file out with gaps where the tensors' bytes belong, and whoever reads the file is handed
+the layout and the buffers in turn.
 """
 
 from __future__ import annotations
@@ -24,12 +25,34 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._buffers: list[_Buffer] = []
+        self._rest = io.BytesIO()
 
-    def take(self, state: Any) -> tuple[Source, int]:
+    def take(self, state: Any) -> Snapshot:
         spare: dict[object, list[_Buffer]] = defaultdict(list)
         for buffer in reversed(self._buffers):
             spare[buffer.form].append(buffer)
-        copied: dict[object, tuple[torch.Tensor, _Buffer]] = {}  # holds each source, so its address is not reused
+        places: dict[object, int] = {}
+        pairs: list[tuple[torch.Tensor, _Buffer]] = []  # holds each source, so its address is not reused
+
+        class Pickler(pickle.Pickler):
+            def reducer_override(self, value: Any) -> Any:
+                if type(value) is not torch.Tensor or not _is_dense(value):
+                    return NotImplemented
+                if (place := places.setdefault(_identity(value), len(pairs))) == len(pairs):
+                    like = spare[_form(value)]
+                    pairs.append((value, like.pop() if like else _Buffer(value)))
+                return _Buffer, (place,)
+
+        self._rest = io.BytesIO()
+        Pickler(self._rest).dump(state)
+        self._buffers = [buffer for _, buffer in pairs]
+        _copy(pairs)
+        return self
+
+    def file(self) -> tuple[Source, int]:
+        """What was taken, as `torch.save` would have written it. Any thread may call this."""
+        state, known = self._thawed(), {_identity(buffer.tensor): buffer for buffer in self._buffers}
+        met: dict[_Buffer | None, None] = {}  # in the order of their gaps
 
         class Pickler(pickle.Pickler):
             def reducer_override(self, value: Any) -> Any:
@@ -38,26 +61,31 @@ class Snapshot:
                 if value.is_meta:  # as torch would, less its warning that there is no data to skip
                     arguments = value.dtype, tuple(value.shape), value.stride(), False
                     return torch._utils._rebuild_meta_tensor_no_storage, arguments
-                if value.layout != torch.strided or value.is_quantized or value.is_nested:
-                    return NotImplemented
-                form = _form(value)
-                same = value.data_ptr(), value.is_conj(), value.is_neg(), form  # tied weights are stored once
-                if same not in copied:
-                    copied[same] = value, spare[form].pop() if spare[form] else _Buffer(value)
-                return copied[same][1].recipe
+                buffer = known.get(_identity(value)) if _is_dense(value) else None
+                met[buffer] = None
+                return buffer.recipe if buffer else NotImplemented
 
         layout = _Layout()
         pickling: Any = SimpleNamespace(__name__="pickle", Pickler=Pickler)
         with torch.serialization.skip_data():
             torch.save(state, layout, pickle_module=pickling)  # type: ignore[arg-type]
-        self._buffers = [buffer for _, buffer in copied.values()]
-        if (blocks := layout.filled([buffer.bytes for buffer in self._buffers if buffer.bytes.nbytes])) is None:
-            # Quantized tensors and some subclasses hand torch their storage directly.
-            self._buffers, whole = [], io.BytesIO()
-            torch.save(state, whole)
-            return file_of([whole.getbuffer()])
-        _copy(list(copied.values()))
+        contents = [buffer.bytes for buffer in met if buffer and buffer.bytes.nbytes]
+        if None in met or (blocks := layout.filled(contents)) is None:
+            # Sparse and quantized tensors and some subclasses hand torch their storage directly.
+            torch.save(state, whole := io.BytesIO())
+            blocks = [whole.getbuffer()]
         return file_of(blocks)
+
+    def _thawed(self) -> Any:
+        """A copy of the state, whose tensors are the buffers."""
+        buffers = self._buffers
+
+        class Unpickler(pickle.Unpickler):
+            def find_class(self, module: str, name: str) -> Any:
+                found = super().find_class(module, name)
+                return (lambda place: buffers[place].tensor) if found is _Buffer else found
+
+        return Unpickler(io.BytesIO(self._rest.getvalue())).load()
 
 
 def file_of(blocks: list[memoryview]) -> tuple[Source, int]:
@@ -76,6 +104,15 @@ class _Buffer:
                 torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.tensor.untyped_storage()).numpy().data
             )
         self.recipe = self.tensor.__reduce_ex__(2)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    """The same for tied weights, which are stored once."""
+    return tensor.data_ptr(), tensor.is_conj(), tensor.is_neg(), _form(tensor)
 
 
 def _form(tensor: torch.Tensor) -> object:

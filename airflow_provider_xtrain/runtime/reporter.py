@@ -14,11 +14,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..run.checkpoints import Files, Stored, files_in, upload
 from ..run.ending import Ending
-from ..run.errors import DamagedCheckpointError, InputError, StorageError, XTrainError
+from ..run.errors import DamagedCheckpointError, InputError, StorageError
 from ..run.folder import attempt_path
 from ..run.history import Row
 from ..run.journal import entry_key
@@ -30,6 +30,11 @@ from .group import Place, Report, Seat, Start
 from .ledger import Offer
 from .process import ACCESS, Scratch
 from .stacks import answer_with_stacks
+
+T = TypeVar("T")
+
+LateFiles = Mapping[str, Callable[[], tuple[Source, int]]]
+"""Files that are made only when their upload begins."""
 
 _current: Reporter | None = None
 
@@ -104,23 +109,23 @@ class Reporter:
         """A barrier. The caller may delete or overwrite the folder as soon as this returns."""
         if folder is not None and not os.path.isdir(folder):
             raise FileNotFoundError(f"The checkpoint's folder {folder} does not exist. Report it before it is deleted.")
-        files = None if folder is None else files_in(os.path.abspath(folder))
-        report = self._meet(metrics, files)
+        files = {} if folder is None else files_in(os.path.abspath(folder))
+        report = self._meet(metrics, {name: self.seat.size > 1 and _sample(*file) for name, file in files.items()})
         mine = self._mine(report, files)
         if report.owners and self._in_background:
             staging = self._scratch.path / f"staged-{self.seat.rank}-{self._calls}"
             mine = _stage(Path(folder or ""), mine, staging, may_link=then_delete)
             self._ask("barrier", ("staged", self._calls))  # ranks may share a folder, which any may then delete
-            self._send(report, mine, afterwards=lambda: shutil.rmtree(staging, ignore_errors=True))
+            self._send(report, lambda: mine, afterwards=lambda: shutil.rmtree(staging, ignore_errors=True))
         else:
-            self._send(report, mine)
+            self._send(report, lambda: mine)
         if folder and then_delete:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def save(self, metrics: Mapping[str, Any], files: Files) -> None:
+    def save(self, metrics: Mapping[str, Any], files: LateFiles) -> None:
         """As `report`, with no copy: the sources must stay as they are until `wait` returns."""
-        report = self._meet(metrics, files)
-        self._send(report, self._mine(report, files))
+        report = self._meet(metrics, dict.fromkeys(files))
+        self._send(report, lambda: {name: make() for name, make in self._mine(report, files).items()})
 
     def wait(self) -> None:
         """Until all that was reported is committed. Raises what went wrong with it."""
@@ -188,28 +193,26 @@ class Reporter:
     def _ask(self, method: str, *arguments: Any) -> Any:
         return self.brief.ask(method, self.seat, *arguments)
 
-    def _meet(self, metrics: Mapping[str, Any], files: Files | None) -> Report:
-        while self._pending and (files or self._pending[0].done()):  # at most one checkpoint is in flight
+    def _meet(self, metrics: Mapping[str, Any], samples: Mapping[str, object]) -> Report:
+        while self._pending and (samples or self._pending[0].done()):  # at most one checkpoint is in flight
             self._pending.popleft().result()
         self._send_lines()
         self._calls += 1
-        shared = self.seat.size > 1
-        samples = {name: _sample(*file) if shared else None for name, file in (files or {}).items()}
         report: Report = self._ask("report", self._calls, Offer(plain_metrics(metrics), samples, self._asked))
         self.last_row = report.row
         return report
 
-    def _mine(self, report: Report, files: Files | None) -> Files:
-        return {name: file for name, file in (files or {}).items() if report.owners[name] == self.seat.rank}
+    def _mine(self, report: Report, files: Mapping[str, T]) -> Mapping[str, T]:
+        return {name: file for name, file in files.items() if report.owners[name] == self.seat.rank}
 
-    def _send(self, report: Report, files: Files, afterwards: Callable[[], None] | None = None) -> None:
+    def _send(self, report: Report, files: Callable[[], Files], afterwards: Callable[[], None] | None = None) -> None:
         call = self._calls
 
         def send() -> None:
             if path := report.row.checkpoint:
                 try:
-                    outcome: Manifest | str = upload(self._store, path, files)
-                except (XTrainError, OSError) as error:
+                    outcome: Manifest | str = upload(self._store, path, files())
+                except Exception as error:  # the other ranks wait to hear of it
                     outcome = f"Rank {self.seat.rank}: {error}"
                 if afterwards:
                     afterwards()

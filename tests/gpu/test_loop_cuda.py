@@ -65,7 +65,7 @@ def test_a_snapshot_goes_to_pinned_memory_once_other_streams_are_done():
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(100):
             weight += 1
-    source, _ = snapshot.take({"weight": weight})
+    source, _ = snapshot.take({"weight": weight}).file()
     weight.zero_()
     with source() as stream:
         saved = torch.load(io.BytesIO(stream.read()))["weight"]

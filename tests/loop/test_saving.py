@@ -42,6 +42,15 @@ def test_checkpoints_fall_on_these_steps(tmp_path, options, spec, trial, steps):
     assert [one.step for one in checkpoints(run, trial)] == steps
 
 
+def test_a_snapshot_holds_the_state_of_its_moment_however_late_it_is_read():
+    state = {"rate": [0.1], "weight": torch.zeros(2), "parameter": nn.Parameter(torch.zeros(2)), "array": np.zeros(1)}
+    snapshot = Snapshot().take(state)
+    state["rate"][0] = state["weight"][0] = state["parameter"].data[0] = state["array"][0] = 1
+    saved = torch.load(io.BytesIO(snapshot.file()[0]().read()), weights_only=False)
+    assert [float(value[0]) for value in (saved["rate"], saved["weight"], saved["array"])] == [0.1, 0, 0]
+    assert saved["parameter"].tolist() == [0, 0]
+
+
 def test_every_report_carries_the_latest_metrics(tmp_path):
     run = new_run(tmp_path)
     attempt(run, partial(train, every_steps=4, die_at=10))
@@ -124,7 +133,7 @@ def test_plain_torch_loads_the_weights_of_a_compiled_model(tmp_path):
 
 def test_a_snapshot_streams_to_s3_in_parts(s3, s3_uri):
     weight, store = torch.randn(5_000_000), s3.access().open(s3_uri)
-    store.upload("model.pt", *Snapshot().take({"weight": weight}))
+    store.upload("model.pt", *Snapshot().take({"weight": weight}).file())
     assert torch.load(io.BytesIO(store.read("model.pt")))["weight"].equal(weight)
 
 
@@ -161,18 +170,18 @@ class Tagged(torch.Tensor):
 def test_a_snapshot_holds_any_tensor(tensor):
     state, snapshot = {"first": torch.ones(2), "it": [tensor], "last": torch.zeros(2)}, Snapshot()
     for _ in range(2):
-        torch.testing.assert_close(_read(snapshot.take(state)), state, rtol=0, atol=0)
+        torch.testing.assert_close(_read(snapshot.take(state).file()), state, rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_snapshot_holds_a_stand_in_without_a_warning():
-    stand_in = _read(Snapshot().take(torch.empty(2, 3, device="meta")))
+    stand_in = _read(Snapshot().take(torch.empty(2, 3, device="meta")).file())
     assert (stand_in.is_meta, stand_in.shape) == (True, (2, 3))
 
 
 def test_a_snapshot_reuses_its_memory_and_stores_tied_weights_once():
     weight, snapshot = torch.zeros(100_000), Snapshot()
-    first = snapshot.take({"a": weight, "b": weight.detach()})
+    first = snapshot.take({"a": weight, "b": weight.detach()}).file()
     weight += 1
     assert first[1] < 1.1 * weight.nbytes
     assert _read(first)["b"].sum() == 0
