@@ -8,7 +8,6 @@ import os
 import shutil
 import threading
 import time
-import zlib
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,7 +17,7 @@ from typing import Any, TypeVar
 
 from ..run.checkpoints import Files, Stored, files_in, upload
 from ..run.ending import Ending
-from ..run.errors import DamagedCheckpointError, InputError, StorageError
+from ..run.errors import DamagedCheckpointError, InputError
 from ..run.folder import attempt_path
 from ..run.history import Row
 from ..run.journal import entry_key
@@ -30,6 +29,7 @@ from .group import Place, Report, Seat, Start
 from .ledger import Offer
 from .process import ACCESS, Scratch
 from .stacks import answer_with_stacks
+from .staging import sample, stage
 
 T = TypeVar("T")
 
@@ -110,11 +110,11 @@ class Reporter:
         if folder is not None and not os.path.isdir(folder):
             raise FileNotFoundError(f"The checkpoint's folder {folder} does not exist. Report it before it is deleted.")
         files = {} if folder is None else files_in(os.path.abspath(folder))
-        report = self._meet(metrics, {name: self.seat.size > 1 and _sample(*file) for name, file in files.items()})
+        report = self._meet(metrics, {name: self.seat.size > 1 and sample(*file) for name, file in files.items()})
         mine = self._mine(report, files)
         if report.owners and self._in_background:
             staging = self._scratch.path / f"staged-{self.seat.rank}-{self._calls}"
-            mine = _stage(Path(folder or ""), mine, staging, may_link=then_delete)
+            mine = stage(Path(folder or ""), mine, staging, may_link=then_delete)
             self._ask("barrier", ("staged", self._calls))  # ranks may share a folder, which any may then delete
             self._send(report, lambda: mine, afterwards=lambda: shutil.rmtree(staging, ignore_errors=True))
         else:
@@ -256,37 +256,3 @@ class Reporter:
                     said = str(error)
                 verdict.write(said)
         return folder, None if said == "sound" else said
-
-
-def _sample(source: Source, size: int) -> tuple[int, int]:
-    """Enough of a file to tell, nearly always, whether another rank's is the same."""
-    checksum = 0
-    with source() as stream:
-        for offset in (0, size // 3, size * 2 // 3) if stream.seekable() else ():
-            stream.seek(offset)
-            checksum = zlib.crc32(stream.read(4096), checksum)
-    return size, checksum
-
-
-def _stage(folder: Path, files: Files, target: Path, may_link: bool) -> Files:
-    """A hard link costs nothing, and is safe if nobody can write to the file again."""
-    try:
-        for name in files:
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            if not (may_link and _link(folder / name, target / name)):
-                shutil.copyfile(folder / name, target / name)
-    except OSError as error:
-        shutil.rmtree(target, ignore_errors=True)
-        raise StorageError(
-            f"Could not copy the checkpoint for its upload: {error}. Free some disk, point TMPDIR at a larger one, "
-            "or set background_upload=False, which needs no copy."
-        ) from None
-    return files_in(target)
-
-
-def _link(source: Path, target: Path) -> bool:
-    with suppress(OSError):  # another disk, among others
-        if not source.is_symlink() and source.stat().st_nlink == 1:
-            os.link(source, target)
-            return True
-    return False
