@@ -111,7 +111,7 @@ def goodput_with_loop(config):
     model, step = make_model()
     rank = ray.train.get_context().get_world_rank()
     ballast = torch.nn.Module()
-    ballast.register_buffer("values", torch.rand(256 * MIB // 4))
+    ballast.values = torch.nn.Parameter(torch.rand(256 * MIB // 4))  # a buffer would be saved once for each rank
     loop = Loop({"model": model, "ballast": ballast}, every_seconds=10)
     for _ in loop.epochs(1):
         for _ in loop.batches(torch.utils.data.DataLoader(range(10**6))):
