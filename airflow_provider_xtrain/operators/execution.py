@@ -51,6 +51,7 @@ class Execution:
         self._context = context
         self._ti = context["ti"]
         self._clears = self._ti.max_tries - (operator.retries or 0)
+        self._is_last_try = self._ti.try_number > self._ti.max_tries
         self._dag_run = str(getattr(context.get("dag_run"), "run_after", ""))
         self._launcher: Launcher | None = None
         self._watcher: Watcher | None = None
@@ -88,7 +89,7 @@ class Execution:
             )
             if "running" not in states.get(ti.run_id, {}).values():
                 self._release()
-            elif ti.try_number > ti.max_tries:
+            elif self._is_last_try:
                 self._give_up(XTrainError("its last try was evicted"))
         raise SystemExit(143)  # else execute() would go on
 
@@ -202,12 +203,12 @@ class Execution:
             yield
         except (AirflowTaskTimeout, TimeIsUpError) as error:
             self._release()
-            if self._ti.try_number > self._ti.max_tries:
+            if self._is_last_try:
                 self._give_up(XTrainError("its execution_timeout passed"))
             raise AirflowTaskTimeout(str(error)) from None
         except XTrainError as error:
             hopeless = isinstance(error, InputError)
-            if not isinstance(error, FencedError) and (hopeless or self._ti.try_number > self._ti.max_tries):
+            if not isinstance(error, FencedError) and (hopeless or self._is_last_try):
                 self._give_up(error)
             if hopeless:
                 raise AirflowFailException(str(error)) from None
