@@ -10,7 +10,7 @@ from airflow_provider_xtrain.run.journal import FORMAT
 from airflow_provider_xtrain.run.state import SWEEP_STATE
 from airflow_provider_xtrain.run.store import Access
 from tests.support.docs import ROOT
-from tests.support.sweeps import STORED_SWEEP, kill_driver_at, steps_by_trial, table_of
+from tests.support.sweeps import STORED_SEARCH, STORED_SWEEP, kill_driver_at, steps_by_trial, table_of
 from tests.support.trainings import NO_TORCH, Training
 
 
@@ -129,3 +129,15 @@ def test_a_stored_sweep_resumes(ray, tmp_path, number):
     trials = task.succeed()["trials"]
 
     assert {one["params"]["x"]: one["metrics"]["taken_in"] for one in trials} == {1: [1] * 3, 2: [1, 1, 2], 3: [2] * 3}
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_stored_sweep_resumes_with_its_searcher_and_its_scheduler(ray, tmp_path, number):
+    folder = shutil.copytree(ROOT / f"tests/fixtures/format-{number}-search", tmp_path / "task")
+    task = Training(ray, str(folder), Access(), tmp_path, sweep=True, **STORED_SEARCH)
+    trials = task.succeed()["trials"]
+    taken_in = {one["params"]["x"]: one["metrics"]["taken_in"] for one in trials}
+
+    # A new Optuna would try x=1 and x=2 again, and a new ASHA would let x=0.5 go on.
+    assert len(taken_in) == len(trials) == 4
+    assert [taken_in[x] for x in (1, 2, 0.5)] == [[1, 1, 1], [1, 1, 2], [2]]

@@ -33,4 +33,12 @@ STORED_SWEEP = {
     "fail_fast": True,
     "may_change": ["trace"],
 }
-"""The arguments of the sweep in tests/fixtures."""
+"""The arguments of the grid sweep in tests/fixtures."""
+
+STORED_SEARCH = STORED_SWEEP | {
+    "search_space": {"x": {"uniform": [0, 3]}},
+    "searcher": {"name": "optuna", "seed": 1, "points_to_evaluate": [{"x": 1}, {"x": 2}, {"x": 0.5}]},
+    "scheduler": {"name": "asha", "max_t": 3, "reduction_factor": 2},
+    "num_samples": 4,
+}
+"""The arguments of the sweep in tests/fixtures that has a searcher."""
