@@ -15,10 +15,11 @@ from airflow.sdk import BaseHook
 from airflow.sdk.log import mask_secret
 
 from .launch.address import clean_address
-from .launch.cluster import Cluster, Remote
-from .launch.embedded import Embedded
+from .launch.clusters.base import ClusterProvider
+from .launch.clusters.embedded import EmbeddedCluster
+from .launch.clusters.local_ray import ray_is_installed
+from .launch.clusters.static import StaticCluster
 from .launch.jobs import Jobs
-from .launch.local_ray import ray_is_installed
 from .launch.s3_settings import S3Settings
 from .run.arguments import flag, number
 from .run.errors import InputError, XTrainError
@@ -85,15 +86,15 @@ class ClusterRef:
             ) from None
         return cls(conn_id, address)
 
-    def open(self) -> Cluster:
+    def open(self) -> ClusterProvider:
         if self.conn_id:
             try:
-                return Remote(_jobs(BaseHook.get_connection(self.conn_id), self.address))
+                return StaticCluster(_jobs(BaseHook.get_connection(self.conn_id), self.address))
             except AirflowNotFoundException:
                 raise XTrainError(f"The connection {self.conn_id!r} cannot be found from here.") from None
         if self.address:
-            return Remote(Jobs(self.address))
-        return Embedded(_home() / "ray", self.embedded_on)
+            return StaticCluster(Jobs(self.address))
+        return EmbeddedCluster(_home() / "ray", self.embedded_on)
 
 
 def _jobs(connection: Connection, address: str | None) -> Jobs:

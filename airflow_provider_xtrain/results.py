@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .checkpoint.reader import CheckpointRef
 from .run import history
 from .run.arguments import checkpoint_uri
-from .run.checkpoints import Stored
 from .run.errors import InputError
 from .run.folder import Run
 from .run.location import clean_uri
@@ -28,7 +28,7 @@ def download_checkpoint(
     temporary folder. If anything is wrong, this raises and leaves no partial files.
     """
     access = _access(aws_conn_id)
-    stored = Stored.find(checkpoint_uri(checkpoint, "checkpoint"), access)
+    stored = CheckpointRef.find(checkpoint_uri(checkpoint, "checkpoint"), access)
     folder = Path(tempfile.mkdtemp(prefix="checkpoint-")) if target is None else Path(target).expanduser()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder. Download to a new one, so that no file is overwritten.")

@@ -16,10 +16,10 @@ from airflow_provider_xtrain.launch.jobs import Job
 from airflow_provider_xtrain.launch.watcher import Watch, Watcher
 from airflow_provider_xtrain.run.chunks import Chunks
 from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.presence import Mark
+from airflow_provider_xtrain.run.leases import WatcherLease
 from airflow_provider_xtrain.run.state import Checkpoint
-from airflow_provider_xtrain.runtime.books import Books
-from airflow_provider_xtrain.runtime.output import CHUNK_BYTES
+from airflow_provider_xtrain.runtime.coordinator.run_writer import RunWriter
+from airflow_provider_xtrain.runtime.driver.output import CHUNK_BYTES
 from tests.support.runs import claim
 
 _IMPORT = """
@@ -59,13 +59,13 @@ def long_runs(rig):
     for checkpoints, megabytes in ((10_000, 1000), (100, 10)):
         label = f"{checkpoints:,} checkpoints"
         run = Run.newest(f"s3://{rig.s3.bucket}/long-{checkpoints}", rig.s3.access())
-        books, log = Books(run, claim(run)), Chunks(run.store, 1, "log")
+        books, log = RunWriter(run, claim(run)), Chunks(run.store, 1, "log")
         for step in range(1, checkpoints + 1):
             files = {"state.pt": {"size": 1, "sha256": "0" * 64}}
             books.commit(Checkpoint(f"attempts/1/checkpoints/{step}", files, {"loss": 1 / step}, step, step))
         for _ in range(count := megabytes * 10**6 // CHUNK_BYTES):
             log.append((b"x" * 127 + b"\n") * (CHUNK_BYTES // 128))
-        mark = Mark(run.store, 1)
+        mark = WatcherLease(run.store, 1)
         mark.log_chunk = count
         mark.renew()
         cluster = SimpleNamespace(find=lambda _: Job("RUNNING"))
@@ -74,8 +74,8 @@ def long_runs(rig):
         def resume(run=run):
             """What a new try and its job read before they can train."""
             fresh = Run.newest(run.uri.rpartition("/")[0], run.access)
-            Books(fresh, 2).strays()
-            Mark(fresh.store, 1)
+            RunWriter(fresh, 2).strays()
+            WatcherLease(fresh.store, 1)
 
         polls[label], resumes[label] = _time(Watcher(watch, run, cluster, print).poll), _time(resume)
     yield "One poll, s", polls

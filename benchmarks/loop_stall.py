@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.loop.trees import tensors_of
-from airflow_provider_xtrain.run.ending import Ending
+from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.spec import Spec
 from tests.support.runs import Job, new_run
 
@@ -45,7 +45,7 @@ def _in_a_run(function, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         job = Job(new_run(folder), Spec("benchmark:train", keep_checkpoints=1))
         (outcome,) = job.train(lambda reporter: function(reporter, *arguments))
-    if isinstance(outcome, Ending):
+    if isinstance(outcome, Outcome):
         raise RuntimeError(outcome.detail or outcome.message)
     return outcome
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_provider_xtrain.launch.bundle import code_package
-from airflow_provider_xtrain.launch.local_ray import LocalRay
+from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
 from tests.support.s3 import S3Server
 from tests.support.trainings import Trace, Training, is_idle
 from tests.support.waiting import wait_for

@@ -56,7 +56,7 @@ def cluster_python(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ray(tmp_path_factory, cluster_python):
     """One cluster for the whole run. It has neither Airflow nor this package, and only logical GPUs."""
-    from airflow_provider_xtrain.launch.local_ray import LocalRay
+    from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
 
     options = ["--num-cpus=4", "--num-gpus=2", '--resources={"licence": 2}']
     with LocalRay(tmp_path_factory.mktemp("ray"), options, python=cluster_python) as cluster:

@@ -21,7 +21,7 @@ from ..run.arguments import seconds
 from ..run.errors import StorageError, XTrainError
 from ..run.store import Access
 from ..runtime import probe
-from . import clusters, output, places
+from . import clusters, locations, output
 from .probing import Finding, ask_nodes, judge_nodes
 
 _FOLDER = ".xtrain-check"
@@ -30,7 +30,7 @@ _CLUSTER_CHECKS = ("cluster", "token", "ray version", "resources", "probe job")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--storage", metavar="URI", help=places.STORAGE_HELP)
+    parser.add_argument("--storage", metavar="URI", help=locations.STORAGE_HELP)
     parser.add_argument("--forward-credentials", action="store_true", help="send your AWS keys with the job")
     parser.add_argument("--timeout", default=180, metavar="SECONDS", help="how long the job may take (default: 180)")
     output.add_json(parser)
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     options.timeout = seconds(options.timeout, "--timeout")
     address = clusters.choose_address(options.ray_address)
-    storage = places.choose_storage(options.storage, embedded=address is None)
+    storage = locations.choose_storage(options.storage, embedded=address is None)
     name = f"{_FOLDER}-{uuid.uuid4().hex[:12]}"
     with output.progress() as bar:
         task = bar.add_task("Trying the storage", total=None)

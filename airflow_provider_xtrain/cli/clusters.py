@@ -10,12 +10,13 @@ from typing import Any
 import httpx
 
 from ..launch.address import clean_address
-from ..launch.cluster import Cluster, Remote
-from ..launch.embedded import Embedded
+from ..launch.clusters.base import ClusterProvider
+from ..launch.clusters.embedded import EmbeddedCluster
+from ..launch.clusters.local_ray import ray_is_installed
+from ..launch.clusters.static import StaticCluster
 from ..launch.jobs import Jobs
-from ..launch.local_ray import ray_is_installed
 from ..run.errors import InputError
-from .places import home
+from .locations import home
 
 
 class RefusedError(InputError):
@@ -63,13 +64,13 @@ def choose_address(given: str | None) -> str | None:
     return clean_address(address, "RAY_ADDRESS") if address else None
 
 
-def embedded() -> Embedded:
-    return Embedded(home() / "ray")
+def embedded() -> EmbeddedCluster:
+    return EmbeddedCluster(home() / "ray")
 
 
-def open_cluster(address: str | None, options: argparse.Namespace) -> Cluster:
+def open_cluster(address: str | None, options: argparse.Namespace) -> ClusterProvider:
     if address:
-        return Remote(CommandLineJobs(address, _token(options.token_file), options.ca_bundle or True))
+        return StaticCluster(CommandLineJobs(address, _token(options.token_file), options.ca_bundle or True))
     if not ray_is_installed():
         raise InputError("No cluster is set. Pass --ray-address, or install the extra [ray] to train on this machine.")
     return embedded()

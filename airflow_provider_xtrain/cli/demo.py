@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..launch.local_ray import LocalRay
+from ..launch.clusters.local_ray import LocalRay
 from ..run.chunks import Chunks
 from ..run.errors import InputError, XTrainError
 from ..run.folder import Run

@@ -14,11 +14,11 @@ import re
 import shutil
 from pathlib import Path
 
-from ..run.checkpoints import Stored
+from ..checkpoint.reader import CheckpointRef
 from ..run.errors import InputError, suggest
 from ..run.state import Checkpoint, State
 from ..run.store import Access
-from . import output, places
+from . import locations, output
 from .summary import best_of
 from .transfer import metered
 
@@ -55,15 +55,15 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _find(options: argparse.Namespace, access: Access) -> Stored:
-    uri = places.locate(options.uri, "URI")
+def _find(options: argparse.Namespace, access: Access) -> CheckpointRef:
+    uri = locations.locate(options.uri, "URI")
     if re.search(r"/gen-\d+/attempts/\d+/checkpoints/[^/]+$", uri):
         if options.best or options.step is not None or options.trial:
             raise InputError("--best, --step and --trial choose within a run, and this URI names one checkpoint.")
-        return Stored.find(uri, access)
-    found = places.find_run(uri)
+        return CheckpointRef.find(uri, access)
+    found = locations.find_run(uri)
     checkpoint = _choose(found.journal.read(), options)
-    return Stored(found.uri_of(checkpoint.path), checkpoint.files)
+    return CheckpointRef(found.uri_of(checkpoint.path), checkpoint.files)
 
 
 def _choose(state: State, options: argparse.Namespace) -> Checkpoint:

@@ -11,7 +11,7 @@ from ..run.errors import InputError
 from ..run.folder import Run
 from ..run.store import Access
 from ..run.values import Json, describe
-from . import output, places
+from . import locations, output
 from .summary import in_brief
 
 _DEEPEST = 5
@@ -19,12 +19,12 @@ _DEEPEST = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("storage", metavar="STORAGE", nargs="?", help=places.STORAGE_HELP)
+    parser.add_argument("storage", metavar="STORAGE", nargs="?", help=locations.STORAGE_HELP)
     output.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    storage = places.choose_storage(options.storage, embedded=True)
+    storage = locations.choose_storage(options.storage, embedded=True)
     runs = sorted(_find_runs(storage), key=lambda about: about.get("started", 0), reverse=True)
     if options.json:
         output.print_json(runs)
@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _find_runs(storage: str) -> list[Json]:
     """Level by level, as a listing of every file would cover all checkpoints and logs."""
-    access = Access(patience=places.PATIENCE)
+    access = Access(patience=locations.PATIENCE)
     access.open(storage).names()  # a wrong storage is the caller's error, not an unreadable run
     runs, level = [], [storage]
     with output.progress() as bar, ThreadPoolExecutor(16) as pool:

@@ -14,7 +14,7 @@ from typing import Any
 
 import httpx
 
-from ..launch.processes import Servers, Service, free_ports
+from ..launch.clusters.processes import Servers, Service, free_ports
 from ..run.errors import XTrainError
 from ..run.values import Json
 

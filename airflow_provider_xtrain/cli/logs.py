@@ -10,19 +10,19 @@ import time
 from ..run.chunks import Chunks
 from ..run.errors import InputError
 from ..run.folder import Run
-from . import output, places
+from . import locations, output
 from .summary import status_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    places.add_run_uri(parser)
+    locations.add_run_uri(parser)
     parser.add_argument("--attempt", type=int, metavar="N", help="only this attempt")
     parser.add_argument("-f", "--follow", action="store_true", help="go on printing until no attempt is running")
     output.add_json(parser, "print one JSON object a line, with its attempt and line")
 
 
 def run(options: argparse.Namespace) -> int:
-    found = places.find_run(options.uri)
+    found = locations.find_run(options.uri)
     count = len(found.journal.read().attempts)
     if options.attempt is not None and not 1 <= options.attempt <= count:
         raise InputError(f"There is no attempt {options.attempt}: the run's last is {count}.")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..launch.jobs import Jobs, patiently
-from ..launch.order import Order
+from ..launch.request import JobRequest
 from ..run.errors import XTrainError
 from ..run.spec import Spec
 from ..run.values import Json
@@ -32,7 +32,10 @@ class Finding:
 
 def ask_nodes(jobs: Jobs, shared: str | None, variables: Mapping[str, str], timeout: float) -> list[Json]:
     """The job is set up as a training's is, so it meets what a training would."""
-    order, job_id = Order(Spec(probe.__name__), storage_variables=variables), f"xtrain-check-{uuid.uuid4().hex[:12]}"
+    order, job_id = (
+        JobRequest(Spec(probe.__name__), storage_variables=variables),
+        f"xtrain-check-{uuid.uuid4().hex[:12]}",
+    )
     command = shlex.join(["exec", "python", "-m", probe.__name__, *filter(None, [shared])])
     request = {**order.request("", 0, job_id), "entrypoint": command, "metadata": {}}
     give_up = time.monotonic() + timeout

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 
 from rich.filesize import decimal
 
+from ..checkpoint.retention import to_drop
 from ..run.arguments import optional, whole
 from ..run.folder import Run, attempt_path
-from ..run.retention import to_drop
 from ..run.state import SWEEP_STATE, State
 from ..run.values import Json
-from . import output, places
+from . import locations, output
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Plan:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    places.add_run_uri(parser)
+    locations.add_run_uri(parser)
     parser.add_argument(
         "--keep", metavar="N", help="how many checkpoints to keep (default: the run's keep_checkpoints)"
     )
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     keep = optional(whole(1))(options.keep, "--keep")
-    found = places.find_run(options.uri)
+    found = locations.find_run(options.uri)
     folders = _folders(found)
     plan = make_plan(found.journal.read(), folders, keep, options.keep_pinned)
 

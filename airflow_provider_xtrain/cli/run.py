@@ -21,14 +21,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ..checkpoint.reader import CheckpointRef
 from ..launch.bundle import code_package
-from ..launch.cluster import Cluster
+from ..launch.clusters.base import ClusterProvider
 from ..launch.jobs import patiently
 from ..launch.launcher import Launcher
-from ..launch.order import Order
+from ..launch.request import JobRequest
 from ..launch.watcher import Watch, Watcher
 from ..run.arguments import names
-from ..run.checkpoints import Stored
 from ..run.decide import Try, decide
 from ..run.errors import InputError, XTrainError
 from ..run.folder import Run
@@ -38,7 +38,7 @@ from ..run.search import trial_count
 from ..run.state import State
 from ..run.store import Access
 from ..run.values import Json
-from . import clusters, output, places, settings
+from . import clusters, locations, output, settings
 from .show import print_result
 from .stop import stop_attempt
 
@@ -46,7 +46,7 @@ from .stop import stop_attempt
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("what", metavar="ENTRYPOINT|FILE", help="module:function, or a .yaml, .json or .toml file")
     parser.add_argument("--name", help="the run's folder in the storage (default: the file's or entrypoint's name)")
-    parser.add_argument("--storage", metavar="URI", help=places.STORAGE_HELP)
+    parser.add_argument("--storage", metavar="URI", help=locations.STORAGE_HELP)
     parser.add_argument("--new", action="store_true", help="start a new generation from zero; the old one stays")
     parser.add_argument("--dry-run", action="store_true", help="print the arguments as understood, and do nothing")
     output.add_json(parser, "print the result as JSON; the job's output goes to standard error")
@@ -78,12 +78,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     arguments = settings.gather(options)
     address = clusters.choose_address(arguments["ray_address"])
-    storage = places.choose_storage(arguments["storage"], embedded=address is None)
+    storage = locations.choose_storage(arguments["storage"], embedded=address is None)
     if options.dry_run:
         output.print_json({**arguments, "ray_address": address, "storage": storage})
         return 0
     cluster, order = clusters.open_cluster(address, options), _order(arguments, storage)
-    found = Run.newest(f"{storage}/{segment(arguments['name'])}", Access(patience=places.PATIENCE))
+    found = Run.newest(f"{storage}/{segment(arguments['name'])}", Access(patience=locations.PATIENCE))
     state = found.journal.read()
     # The result is never marked as delivered, which would let it pass for that of changed settings.
     number = state.attempt.try_number + 1 if state.attempt else 1
@@ -92,11 +92,13 @@ def run(options: argparse.Namespace) -> int:
         output.remark("This run had finished, so nothing was trained. To train again, add --new.")
     else:
         if order.spec.resume_from_checkpoint and (options.new or not state.attempts):
-            Stored.find(order.spec.resume_from_checkpoint, found.access)  # a wrong URI must not become part of the run
+            CheckpointRef.find(
+                order.spec.resume_from_checkpoint, found.access
+            )  # a wrong URI must not become part of the run
         if address is None:
             output.remark("No cluster is set (--ray-address), so this runs on an embedded Ray on this machine.")
         elif options.new or not state.attempt or state.attempt.ending:  # a live job is watched through an outage
-            patiently(cluster.connect().version, places.PATIENCE)
+            patiently(cluster.connect().version, locations.PATIENCE)
         if options.new and state.attempts:
             stop_attempt(found, len(state.attempts), [cluster])
             found.journal.append(lambda now: None if now.closed else {"kind": "closed"})
@@ -105,19 +107,19 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _order(arguments: Json, storage: str) -> Order:
+def _order(arguments: Json, storage: str) -> JobRequest:
     spec, code, variables = settings.spec_of(arguments), None, {}
     if arguments["code_dir"]:
         folder, excludes = Path(arguments["code_dir"]), names(arguments["runtime_env"].get("excludes"), "excludes")
         if not folder.is_dir():
             raise InputError(f"code_dir {folder} is not a folder.")
-        for kept in (Path(storage), Path(storage, segment(arguments["name"])), places.home()):
+        for kept in (Path(storage), Path(storage, segment(arguments["name"])), locations.home()):
             if folder in kept.parents:  # runs are not code
                 excludes.append("/" + re.sub(r"[][*?\\]", r"\\\g<0>", kept.relative_to(folder).as_posix()))
         code = code_package(folder, excludes)
     if arguments["forward_credentials"] or spec.uses_s3(storage):
         variables = clusters.storage_variables(arguments["forward_credentials"])
-    return Order(spec, code, None, arguments["runtime_env"], variables)
+    return JobRequest(spec, code, None, arguments["runtime_env"], variables)
 
 
 def _is_done(run: Run, this: Try) -> bool:
@@ -135,7 +137,7 @@ def _is_done(run: Run, this: Try) -> bool:
     )
 
 
-def _train(run: Run, cluster: Cluster, order: Order, this: Try, poll_interval: float) -> Run:
+def _train(run: Run, cluster: ClusterProvider, order: JobRequest, this: Try, poll_interval: float) -> Run:
     """The generation that has the result."""
     while True:
         launcher, attempt = Launcher(run, cluster, order, this), None
@@ -153,7 +155,7 @@ def _train(run: Run, cluster: Cluster, order: Order, this: Try, poll_interval: f
                 output.remark("Stopping the job. Its checkpoints stay, and the same command resumes.")
                 with suppress(XTrainError):
                     launcher.mark.release()  # first, so that the job ends even after a second Ctrl-C
-                run = Run(launcher.run.uri, Access(patience=places.PATIENCE))
+                run = Run(launcher.run.uri, Access(patience=locations.PATIENCE))
                 stop_attempt(run, attempt.number if attempt else len(run.journal.read().attempts), [cluster])
             raise
         state = run.journal.read()

@@ -13,7 +13,7 @@ from ..run.search import check_sweep, sweep_spec
 from ..run.spec import Spec, Sweep
 from ..run.values import Json, build, merge
 from .files import PARSERS, read_assignment, read_settings
-from .places import locate
+from .locations import locate
 
 _SWEEP = asdict(Sweep())
 _DEFAULTS: Json = {

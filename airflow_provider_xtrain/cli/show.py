@@ -12,17 +12,17 @@ import time
 from rich.filesize import decimal
 
 from ..run.values import Json, describe
-from . import output, places
+from . import locations, output
 from .summary import in_full
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    places.add_run_uri(parser)
+    locations.add_run_uri(parser)
     output.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    (output.print_json if options.json else _print_run)(in_full(places.find_run(options.uri)))
+    (output.print_json if options.json else _print_run)(in_full(locations.find_run(options.uri)))
     return 0
 
 

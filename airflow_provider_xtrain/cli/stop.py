@@ -15,23 +15,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..launch.address import clean_address
-from ..launch.cluster import Cluster
+from ..launch.clusters.base import ClusterProvider
 from ..launch.launcher import STOP_WAIT
-from ..run.ending import Ending
 from ..run.errors import XTrainError
 from ..run.folder import Run
-from ..run.result import record_ending
-from . import clusters, output, places
+from ..run.outcome import Outcome
+from ..run.result import record_outcome
+from . import clusters, locations, output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    places.add_run_uri(parser)
+    locations.add_run_uri(parser)
     output.add_json(parser)
     clusters.add_arguments(parser, default="the cluster that the job was sent to")
 
 
 def run(options: argparse.Namespace) -> int:
-    found = places.find_run(options.uri)
+    found = locations.find_run(options.uri)
     attempt = found.journal.read().attempts[-1]
     was_live, through = attempt.ending is None, None
     if was_live:
@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def stop_attempt(run: Run, number: int, candidates: Sequence[Cluster]) -> str | None:
+def stop_attempt(run: Run, number: int, candidates: Sequence[ClusterProvider]) -> str | None:
     """End an attempt, and say whether through `ray` or `storage`. None if it had ended."""
     if not run.journal.read().is_live(number):
         return None
@@ -62,11 +62,11 @@ def stop_attempt(run: Run, number: int, candidates: Sequence[Cluster]) -> str | 
             if job is None or job.status != "RUNNING":  # Ray cannot stop a pending job; it meets the fence
                 break
             time.sleep(0.2)
-    record_ending(run, number, Ending("stopped", "it was stopped from the command line"))
+    record_outcome(run, number, Outcome("stopped", "it was stopped from the command line"))
     return "ray" if cluster else "storage"
 
 
-def _ask_to_stop(cluster: Cluster, job_id: str) -> bool:
+def _ask_to_stop(cluster: ClusterProvider, job_id: str) -> bool:
     try:
         if (job := cluster.find(job_id)) and job.live:
             cluster.connect().stop(job_id)

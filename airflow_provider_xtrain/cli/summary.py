@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from dataclasses import asdict
 
+from ..checkpoint.retention import ranked
 from ..run.folder import Run
-from ..run.presence import read_heartbeat
+from ..run.heartbeat import read_heartbeat
 from ..run.result import result_of
-from ..run.retention import ranked
 from ..run.state import Attempt, Checkpoint, State
 from ..run.values import Json
 

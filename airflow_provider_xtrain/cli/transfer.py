@@ -1,4 +1,4 @@
-"""`Stored.download`, with a progress bar."""
+"""`CheckpointRef.download`, with a progress bar."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import IO, Any, cast
 
 from ..run.store import Access, Source, Store
-from ..run.store.base import Tally
+from ..run.store.base import HashingStream
 from . import output
 
 
 @contextmanager
 def metered(access: Access, label: str, total: int) -> Iterator[Access]:
-    """An access for `Stored.download` that moves a bar, and that Ctrl-C stops in the middle of a file."""
+    """An access for `CheckpointRef.download` that moves a bar, and that Ctrl-C stops in the middle of a file."""
     interrupted = threading.Event()
 
     def interrupt(*_: object) -> None:
@@ -51,7 +51,7 @@ class _MeteredStore:
     store: Store
     count: Callable[[int], None]
 
-    def download(self, key: str, target: Source) -> Tally | None:
+    def download(self, key: str, target: Source) -> HashingStream | None:
         return self.store.download(key, lambda: cast(IO[bytes], _MeteredFile(target(), self.count)))
 
 

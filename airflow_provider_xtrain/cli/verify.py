@@ -7,24 +7,24 @@ from __future__ import annotations
 
 import argparse
 
-from ..run.checkpoints import Stored
+from ..checkpoint.reader import CheckpointRef
 from ..run.errors import DamagedCheckpointError, InputError
 from ..run.folder import Run
 from ..run.state import Checkpoint
 from ..run.store import Access
 from ..run.values import Json
-from . import output, places
+from . import locations, output
 from .summary import size_of
 from .transfer import metered
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    places.add_run_uri(parser)
+    locations.add_run_uri(parser)
     output.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    found = places.find_run(options.uri)
+    found = locations.find_run(options.uri)
     try:
         kept = _committed(found)
         journal_problem = _check_journal(found)
@@ -58,7 +58,7 @@ def _check_journal(run: Run) -> str | None:
 def _check(run: Run, checkpoint: Checkpoint, access: Access) -> Json | None:
     uri, problem = run.uri_of(checkpoint.path), None
     try:
-        Stored(uri, checkpoint.files).download(access, None)
+        CheckpointRef(uri, checkpoint.files).download(access, None)
     except DamagedCheckpointError as error:
         if checkpoint not in _committed(run):  # a live attempt dropped it meanwhile
             return None

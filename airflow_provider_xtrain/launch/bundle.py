@@ -22,7 +22,7 @@ IGNORE_FILES = (".gitignore", ".rayignore")
 LEFT_OUT = (".git", ".hg", ".env", ".env.*", "*.pyc", "__pycache__/", ".*_cache/", ".tox/", "node_modules/")
 
 _PACKAGE = Path(__file__).parent.parent
-_TRAVELS = ("__init__.py", "loop", "run", "runtime")
+_TRAVELS = ("__init__.py", "checkpoint", "loop", "run", "runtime")
 
 _Rules = list[tuple[str, GitIgnoreSpec]]
 

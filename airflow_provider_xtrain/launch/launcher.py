@@ -8,18 +8,19 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..run.decide import Job, Try, decide
-from ..run.ending import Ending
+from ..run.decide import JobStatus, Try, decide
 from ..run.errors import InputError, XTrainError
 from ..run.folder import Run
-from ..run.presence import Mark, read_heartbeat
-from ..run.result import record_ending
+from ..run.heartbeat import read_heartbeat
+from ..run.leases import WatcherLease
+from ..run.outcome import Outcome
+from ..run.result import record_outcome
 from ..run.state import Attempt, State
 from ..run.values import Json
-from .cluster import Cluster
+from .clusters.base import ClusterProvider
 from .jobs import UnreachableError, patiently
-from .order import Order
-from .watcher import ending_of
+from .request import JobRequest
+from .watcher import outcome_of
 
 OLDEST_RAY = (2, 58)
 FRESH_HEARTBEAT = 60.0
@@ -27,9 +28,11 @@ STOP_WAIT = 45.0
 
 
 class Launcher:
-    def __init__(self, run: Run, cluster: Cluster, order: Order, this: Try, deadline: float | None = None) -> None:
+    def __init__(
+        self, run: Run, cluster: ClusterProvider, order: JobRequest, this: Try, deadline: float | None = None
+    ) -> None:
         self.run = run
-        self.mark: Mark | None = None
+        self.mark: WatcherLease | None = None
         """Exists from the moment a job may, so that a kill during the submit can still release it."""
         self._cluster = cluster
         self._order = order
@@ -63,7 +66,7 @@ class Launcher:
                 case "wait":
                     raise UnreachableError(f"The cluster did not answer for {self._patience:g} s. Check its address.")
                 case "attach":
-                    self.mark = Mark(self.run.store, len(state.attempts), self._deadline)
+                    self.mark = WatcherLease(self.run.store, len(state.attempts), self._deadline)
                     return state.attempt
                 case "new_generation":
                     self._close(state)
@@ -71,7 +74,7 @@ class Launcher:
                     if attempt := self._begin(state, replace=decision.action == "replace", lost=lost):
                         return attempt
 
-    def _look_at_job(self, state: State) -> tuple[Job, Ending | None]:
+    def _look_at_job(self, state: State) -> tuple[JobStatus, Outcome | None]:
         if state.attempt is None or state.attempt.ending:
             return "gone", None
         try:
@@ -79,7 +82,7 @@ class Launcher:
         except UnreachableError:
             age = time.time() - read_heartbeat(self.run.store, state.attempt.number).get("time", 0)
             return ("live" if age < FRESH_HEARTBEAT else "unreachable"), None
-        return ("live", None) if job and job.live else ("gone", ending_of(job))
+        return ("live", None) if job and job.live else ("gone", outcome_of(job))
 
     def _close(self, state: State) -> None:
         before = len(state.attempts)
@@ -89,7 +92,7 @@ class Launcher:
             with suppress(XTrainError):  # it is fenced, and exits by itself when it notices
                 self._cluster.connect().stop(live.job_id)
 
-    def _begin(self, state: State, replace: bool, lost: Ending | None) -> Attempt | None:
+    def _begin(self, state: State, replace: bool, lost: Outcome | None) -> Attempt | None:
         """Claim and submit the next attempt. None if the journal moved meanwhile, which calls for a new decision."""
         before = len(state.attempts)
         jobs = self._cluster.connect()
@@ -98,18 +101,18 @@ class Launcher:
         for package in self._order.packages:
             patiently(lambda: jobs.upload(package), self._patience)  # noqa: B023
         if lost:
-            record_ending(self.run, before, lost)
+            record_outcome(self.run, before, lost)
         elif replace:
             self._stop(state.attempts[before - 1])
         if not self.run.journal.append(lambda now: self._claim(now, before, jobs.address)):
             return None
         attempt = self.run.journal.state.attempts[before]
-        self.mark = Mark(self.run.store, attempt.number, self._deadline)
+        self.mark = WatcherLease(self.run.store, attempt.number, self._deadline)
         try:
             request = self._order.request(self.run.uri, attempt.number, attempt.job_id)
             patiently(lambda: jobs.submit(request), self._patience)
         except InputError as error:
-            record_ending(self.run, attempt.number, Ending.of(error))
+            record_outcome(self.run, attempt.number, Outcome.of(error))
             raise
         return attempt
 

@@ -8,20 +8,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ..run.chunks import Chunks
-from ..run.ending import NO_STORAGE_EXIT_CODE, Ending, shorten
 from ..run.errors import InputError, StorageError, XTrainError
 from ..run.folder import Run
-from ..run.presence import RENEW_EVERY, Mark, read_heartbeat
-from ..run.result import record_ending
+from ..run.heartbeat import read_heartbeat
+from ..run.leases import RENEW_EVERY, WatcherLease
+from ..run.outcome import NO_STORAGE_EXIT_CODE, Outcome, shorten
+from ..run.result import record_outcome
 from ..run.state import Attempt
-from .cluster import Cluster
+from .clusters.base import ClusterProvider
 from .jobs import Job, UnreachableError
 
 LOG_BYTES_PER_POLL = 512 << 10
 LOG_CHUNKS_PER_POLL = 200
 
 
-class TimeIsUpError(XTrainError):
+class ExecutionTimeoutError(XTrainError):
     """The try's `execution_timeout` passed."""
 
 
@@ -41,12 +42,12 @@ class Watcher:
         self,
         watch: Watch,
         run: Run,
-        cluster: Cluster,
+        cluster: ClusterProvider,
         tell: Callable[[str], None],
-        mark: Mark | None = None,
+        mark: WatcherLease | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.mark = mark or Mark(run.store, watch.attempt, watch.deadline)
+        self.mark = mark or WatcherLease(run.store, watch.attempt, watch.deadline)
         self.pause = min(watch.poll_interval, RENEW_EVERY)
         """Seconds to sleep between calls of `poll`. The mark is renewed that often, however rare full polls are."""
         self._watch = watch
@@ -68,7 +69,9 @@ class Watcher:
     def poll(self) -> bool:
         """Whether the attempt has ended. Its ending is then in the journal."""
         if self._watch.deadline is not None and time.time() >= self._watch.deadline:
-            raise TimeIsUpError("The task's execution_timeout passed. Its job stops, and keeps its checkpoints.")
+            raise ExecutionTimeoutError(
+                "The task's execution_timeout passed. Its job stops, and keeps its checkpoints."
+            )
         try:
             ended = self._is_due() and self._look()
             if not ended and self._clock() >= self._next_renewal:
@@ -91,22 +94,22 @@ class Watcher:
     def _look(self) -> bool:
         attempt = self._run.journal.read().attempts[self._watch.attempt - 1]
         if attempt.ending is None and (ending := self._find_fault(attempt)):
-            record_ending(self._run, attempt.number, ending)  # unless the job recorded its own a moment ago
+            record_outcome(self._run, attempt.number, ending)  # unless the job recorded its own a moment ago
         self._show_log()  # after the journal: a job writes its last lines before its ending
         return attempt.ending is not None
 
-    def _find_fault(self, attempt: Attempt) -> Ending | None:
+    def _find_fault(self, attempt: Attempt) -> Outcome | None:
         """An ending that the job cannot record itself."""
         silence = self._silence(attempt)
         try:
             job = self._cluster.find(attempt.job_id)
         except (UnreachableError, InputError) as error:  # the token did for the submit, so a refusal may pass too
             if silence > self._watch.patience:
-                return Ending("lost", f"neither the cluster nor the job gave a sign for {silence:.0f} s. {error}")
+                return Outcome("lost", f"neither the cluster nor the job gave a sign for {silence:.0f} s. {error}")
             self._complain(f"{error} That does not mean that the job is dead, so the task goes on watching it.")
             return None
         if job is None or not job.live:
-            return ending_of(job)
+            return outcome_of(job)
         self._trouble = None
         if job.status == "PENDING":
             self._silent_since = None
@@ -114,7 +117,7 @@ class Watcher:
         if silence > self._watch.patience:
             with suppress(UnreachableError):
                 self._cluster.connect().stop(attempt.job_id)
-            return Ending("lost", f"its job wrote no heartbeat for {silence:.0f} s")
+            return Outcome("lost", f"its job wrote no heartbeat for {silence:.0f} s")
         return None
 
     def _silence(self, attempt: Attempt) -> float:
@@ -127,10 +130,10 @@ class Watcher:
             self._silent_since = self._clock()
         return self._clock() - self._silent_since
 
-    def _pending_too_long(self, attempt: Attempt, job: Job) -> Ending | None:
+    def _pending_too_long(self, attempt: Attempt, job: Job) -> Outcome | None:
         spec = self._run.journal.state.spec
         if spec and spec.schedule_timeout and time.time() - attempt.started > max(spec.schedule_timeout, 60):
-            return Ending("unschedulable", f"Ray did not start the job within schedule_timeout. {job.message}")
+            return Outcome("unschedulable", f"Ray did not start the job within schedule_timeout. {job.message}")
         return None
 
     def _show_log(self) -> None:
@@ -158,15 +161,15 @@ class Watcher:
         self._trouble = trouble
 
 
-def ending_of(job: Job | None) -> Ending:
+def outcome_of(job: Job | None) -> Outcome:
     """What to record for a job that is over but recorded nothing."""
     if job is None:
-        return Ending("lost", "the cluster does not know its job: the head restarted, or this is another cluster")
+        return Outcome("lost", "the cluster does not know its job: the head restarted, or this is another cluster")
     if job.status == "STOPPED":
-        return Ending("stopped", "its job was stopped through Ray")
+        return Outcome("stopped", "its job was stopped through Ray")
     detail = shorten(job.message, 8_000)
     if job.exit_code == NO_STORAGE_EXIT_CODE:
-        return Ending("storage", detail.strip().rpartition("\n")[2] or "the job cannot reach it", permanent=True)
+        return Outcome("storage", detail.strip().rpartition("\n")[2] or "the job cannot reach it", permanent=True)
     if "runtime_env setup failed" in job.message:
-        return Ending("bad_input", "Ray could not set up the job's runtime_env", detail)
-    return Ending("crashed", f"its driver ended ({job.status}, exit code {job.exit_code}) with no word", detail)
+        return Outcome("bad_input", "Ray could not set up the job's runtime_env", detail)
+    return Outcome("crashed", f"its driver ended ({job.status}, exit code {job.exit_code}) with no word", detail)

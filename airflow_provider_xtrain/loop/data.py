@@ -27,7 +27,7 @@ class Cursor:
     length: int = 0
 
 
-class Feed:
+class MapDataSource:
     def __init__(self, loader: DataLoader[Any], rank: int, size: int) -> None:
         _check(loader)
         self.loader = loader

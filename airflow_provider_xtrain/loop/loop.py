@@ -14,16 +14,16 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..run.errors import InputError
-from ..runtime.process import say
-from ..runtime.reporter import LateFiles, current
-from .data import Cursor, Feed, to_device
-from .keepers import FolderKeeper, Keeper, RunKeeper
+from ..runtime.common.process import say
+from ..runtime.worker.session import LateFiles, current
+from .backends import CheckpointBackend, FolderBackend, RunBackend
+from .data import Cursor, MapDataSource, to_device
 from .modules import settle_buckets
 from .objects import Objects
-from .pieces import is_sharded
 from .progress import FILE, Progress
 from .randomness import derive
 from .ranks import Ranks
+from .shards import is_sharded
 from .snapshot import Snapshot, file_of
 from .trees import Where, map_leaves
 
@@ -61,7 +61,7 @@ class Loop:
         self._objects = Objects(objects, ranks.rank, ranks.size)
         warm_names = self._objects.choose(warm_start)
         self._snapshots: dict[str, Snapshot] = {}
-        self._feed: Feed | None = None
+        self._feed: MapDataSource | None = None
         self._in_epoch = self._batches_begun = self._stepped_in_epoch = self._skipped_a_phase = False
         self._saves_granted = 0
         self._at = Progress(ranks.agree(derive(torch.initial_seed())), ranks.size)
@@ -69,9 +69,9 @@ class Loop:
         """The checkpoint, until the code is back where it was saved. What runs until then has run before."""
 
         if reporter:
-            self._keeper: Keeper = RunKeeper(reporter, self.finish)
+            self._keeper: CheckpointBackend = RunBackend(reporter, self.finish)
         else:
-            self._keeper = Keeper() if folder is None else FolderKeeper(folder, ranks)
+            self._keeper = CheckpointBackend() if folder is None else FolderBackend(folder, ranks)
         for module in self._objects.modules.values():
             settle_buckets(module)
         if (start := self._keeper.start) and self._keeper.is_warm:
@@ -109,7 +109,7 @@ class Loop:
                 "Call loop.batches() once in an epoch, for training. Iterate a validation loader directly."
             )
         if self._feed is None or self._feed.loader is not loader:
-            self._feed = Feed(loader, self._ranks.rank, self._ranks.size)
+            self._feed = MapDataSource(loader, self._ranks.rank, self._ranks.size)
         self._batches_begun = True
         if self._resuming:
             # The top of the epoch ran a second time, and may have stepped a schedule.
@@ -152,7 +152,7 @@ class Loop:
             if self._in_epoch:
                 self._end_epoch(last=at.epoch + 1 == count)
 
-    def _batches(self, feed: Feed) -> Iterator[Any]:
+    def _batches(self, feed: MapDataSource) -> Iterator[Any]:
         at, device = self._at, self._objects.device
         # A save comes after the next batch is read, so none falls between an epoch's last batch and its validation.
         for cursor, batch in feed.batches(at.seed, at.epoch, at.cursor):

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from ..run.errors import InputError, suggest
 from . import modules, randomness
-from .pieces import Pieces, Puzzle, is_sharded, name_of, shard_of, stand_in
+from .shards import ShardReader, Shards, is_sharded, name_of, shard_of, stand_in
 from .trees import Where, map_tensors, tensors_of
 
 _GRADIENTS = ".gradients"
@@ -146,7 +146,7 @@ class Objects:
 
     def _split(self, name: str, state: Any, owners: list[int] | None, files: dict[str, Any]) -> Any:
         """The state less what goes in pieces. This rank's pieces are added to the files."""
-        pieces: Pieces = {}
+        pieces: Shards = {}
 
         def split(where: Where, tensor: torch.Tensor) -> torch.Tensor:
             if is_sharded(tensor):
@@ -207,8 +207,8 @@ def _read(path: Path, trusted: bool) -> Any:
     return torch.load(path, map_location="cpu", mmap=True, weights_only=not trusted)
 
 
-def _puzzle(folder: Path, name: str) -> Puzzle:
-    return Puzzle(_read(path, trusted=False) for path in sorted(folder.glob(f"{name}.part-*.pt")))
+def _puzzle(folder: Path, name: str) -> ShardReader:
+    return ShardReader(_read(path, trusted=False) for path in sorted(folder.glob(f"{name}.part-*.pt")))
 
 
 def _names_in(folder: Path) -> list[str]:

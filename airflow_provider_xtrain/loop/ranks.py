@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 
 from ..run.errors import InputError
-from ..runtime.reporter import Reporter
+from ..runtime.worker.session import WorkerSession
 
 
 class Ranks:
-    def __init__(self, reporter: Reporter | None) -> None:
+    def __init__(self, reporter: WorkerSession | None) -> None:
         joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         if reporter and (self.rank, self.size) != (reporter.seat.rank, reporter.seat.size):

@@ -13,17 +13,17 @@ from airflow.providers.common.compat.sdk import AirflowFailException, AirflowTas
 from airflow.sdk import Asset
 
 from .. import hooks
+from ..checkpoint.reader import CheckpointRef
 from ..launch.bundle import code_package
 from ..launch.launcher import Launcher
-from ..launch.order import Order
-from ..launch.watcher import TimeIsUpError, Watch, Watcher
+from ..launch.request import JobRequest
+from ..launch.watcher import ExecutionTimeoutError, Watch, Watcher
 from ..links import RayJobLink
-from ..run.checkpoints import Stored
 from ..run.decide import Try
 from ..run.errors import FencedError, InputError, XTrainError
 from ..run.folder import Run
+from ..run.leases import WatcherLease
 from ..run.location import task_uri
-from ..run.presence import Mark
 from ..run.result import deliver, failure_of, record_giving_up, stopped_for_earlier_try
 from ..run.values import Json, build
 from ..triggers import XTrainTrigger
@@ -109,7 +109,7 @@ class Execution:
         map_index = -1 if ti.map_index is None else ti.map_index
         run = Run.newest(task_uri(storage, ti.dag_id, ti.run_id, ti.task_id, map_index), access)
         if order.spec.resume_from_checkpoint and not run.journal.read().attempts:
-            Stored.find(order.spec.resume_from_checkpoint, access)  # a wrong URI must not become part of the run
+            CheckpointRef.find(order.spec.resume_from_checkpoint, access)  # a wrong URI must not become part of the run
         this = Try(
             order.spec,
             order.fingerprint,
@@ -141,7 +141,7 @@ class Execution:
         self._wait(launcher.run, handover, launcher.mark)
         return self._conclude(launcher.run, handover)
 
-    def _order(self, arguments: Json, storage: str) -> Order:
+    def _order(self, arguments: Json, storage: str) -> JobRequest:
         spec = self._operator._spec(arguments)
         code = None
         if arguments["code_dir"]:
@@ -150,9 +150,9 @@ class Execution:
         variables = {}
         if arguments["aws_conn_id"] or arguments["forward_credentials"] or spec.uses_s3(storage):
             variables = hooks.storage_variables(arguments["aws_conn_id"], arguments["forward_credentials"])
-        return Order(spec, code, self._operator._module(), arguments["runtime_env"], variables)
+        return JobRequest(spec, code, self._operator._module(), arguments["runtime_env"], variables)
 
-    def _wait(self, run: Run, handover: Handover, mark: Mark | None) -> None:
+    def _wait(self, run: Run, handover: Handover, mark: WatcherLease | None) -> None:
         cluster = build(hooks.ClusterRef, handover.cluster).open()
         self._watcher = Watcher(build(Watch, handover.watch), run, cluster, self._tell, mark)
         self._watcher.wait()
@@ -193,7 +193,7 @@ class Execution:
         with suppress(XTrainError):
             if run and (attempts := len(run.journal.read().attempts)):
                 if run.journal.state.is_live(attempts):
-                    Mark(run.store, attempts).release()
+                    WatcherLease(run.store, attempts).release()
                 record_giving_up(run, attempts, error)
 
     @contextmanager
@@ -201,7 +201,7 @@ class Execution:
         self._active = True
         try:
             yield
-        except (AirflowTaskTimeout, TimeIsUpError) as error:
+        except (AirflowTaskTimeout, ExecutionTimeoutError) as error:
             self._release()
             if self._is_last_try:
                 self._give_up(XTrainError("its execution_timeout passed"))

@@ -10,7 +10,7 @@ from .state import NO_TRIAL, State
 from .values import Json
 
 Action = Literal["start", "return", "new_generation", "refuse", "wait", "attach", "replace", "resume"]
-Job = Literal["live", "gone", "unreachable"]
+JobStatus = Literal["live", "gone", "unreachable"]
 """What is known of the newest attempt's job. A fresh heartbeat makes it live even if the cluster does not answer."""
 
 
@@ -37,7 +37,7 @@ class Decision:
     """One sentence for the task's log."""
 
 
-def decide(state: State, job: Job, this: Try) -> Decision:
+def decide(state: State, job: JobStatus, this: Try) -> Decision:
     """The first rule that fits wins."""
     attempt = state.attempt
     if attempt is None or state.spec is None:
@@ -70,7 +70,7 @@ def decide(state: State, job: Job, this: Try) -> Decision:
     )
 
 
-def _has_work_to_protect(state: State, job: Job) -> bool:
+def _has_work_to_protect(state: State, job: JobStatus) -> bool:
     """Without any, a corrected `entrypoint` or `config` is simply taken: that is how a misspelling is mended."""
     running = state.is_live(len(state.attempts)) and job != "gone"
     return running or state.result is not None or bool(state.trials) or any(state.checkpoints.values())

@@ -34,7 +34,7 @@ def suggest(given: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names[:30])}." if names else "There are none."
 
 
-def is_slip(given: str, known: str) -> bool:
+def is_typo(given: str, known: str) -> bool:
     """Whether one name can hardly be anything but a mistyping of the other. Metrics have many near neighbours."""
     from difflib import SequenceMatcher
 

@@ -1,13 +1,9 @@
 """What a try hands back: the result of a finished run, or the story of a failed attempt."""
 
-from collections.abc import Sequence
-
-from .ending import Cause, Ending
 from .errors import FencedError, InputError, XTrainError
 from .folder import Run
-from .retention import ranked
-from .spec import Spec
-from .state import NO_TRIAL, Attempt, Checkpoint, State
+from .outcome import Cause, Outcome
+from .state import NO_TRIAL, Attempt, State
 from .values import Json
 
 SAME_FAILURE_LIMIT = 3
@@ -21,13 +17,6 @@ _ADVICE: dict[Cause, str] = {
     "stall": "Look at the stacks above, or raise stall_timeout. " + _RESUMES,
     "unschedulable": "Ask for less, add nodes, or raise schedule_timeout. " + _RESUMES,
 }
-
-
-def checkpoint_paths(kept: Sequence[Checkpoint], spec: Spec) -> Json:
-    """The two that a result names. Where none can be ranked, the latest is the best."""
-    latest = kept[-1] if kept else None
-    best = next(iter(ranked(kept, spec)), latest)
-    return {"checkpoint": latest and latest.path, "best_checkpoint": best and best.path}
 
 
 def result_of(run: Run) -> Json:
@@ -69,14 +58,14 @@ def failure_of(state: State, number: int) -> XTrainError:
 
 def _is_stuck(attempts: list[Attempt]) -> bool:
     def signature(attempt: Attempt) -> tuple[object, ...]:
-        ending = attempt.ending or Ending("lost", "")
+        ending = attempt.ending or Outcome("lost", "")
         return ending.cause, ending.message, ending.step, attempt.fingerprint
 
     last = [signature(attempt) for attempt in attempts[-SAME_FAILURE_LIMIT:]]
     return len(last) == SAME_FAILURE_LIMIT and len(set(last)) == 1 and last[0][0] in _REPEATABLE
 
 
-def record_ending(run: Run, attempt: int, ending: Ending) -> None:
+def record_outcome(run: Run, attempt: int, ending: Outcome) -> None:
     """End an attempt, which also fences its job. The first ending stands."""
     run.journal.append(
         lambda state: {"kind": "outcome", "attempt": attempt, **vars(ending)} if state.is_live(attempt) else None
@@ -94,7 +83,7 @@ def record_giving_up(run: Run, attempt: int, error: XTrainError) -> None:
     run.journal.append(draft)
 
 
-def record_restart(run: Run, attempt: int, ending: Ending, trial: str = NO_TRIAL) -> bool:
+def record_restart(run: Run, attempt: int, ending: Outcome, trial: str = NO_TRIAL) -> bool:
     """Spend one of the restarts that `max_failures` allows, if any is left for such an ending."""
 
     def draft(state: State) -> Json | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .ending import Ending
+from .outcome import Outcome
 from .spec import Spec
 from .values import Json, build
 
@@ -50,7 +50,7 @@ class Attempt:
     try_number: int
     started: float
     restarts: list[Json] = field(default_factory=list)
-    ending: Ending | None = None
+    ending: Outcome | None = None
     ended: float | None = None
 
 
@@ -105,7 +105,7 @@ class State:
             case "claim":
                 self.run_id = self.run_id or entry["id"]
                 self.spec, self.gave_up = Spec.from_json(entry["spec"]), None
-                self._end(entry, Ending("stopped", f"replaced by attempt {entry['attempt']}"))
+                self._end(entry, Outcome("stopped", f"replaced by attempt {entry['attempt']}"))
                 self.attempts.append(build(Attempt, {**entry, "number": entry["attempt"], "started": entry["time"]}))
             case "checkpoint":
                 checkpoint = build(Checkpoint, entry)
@@ -127,17 +127,17 @@ class State:
             case "restart":
                 self.attempts[-1].restarts.append({key: entry[key] for key in ("time", "trial", "cause", "message")})
             case "outcome":
-                self._end(entry, build(Ending, entry))
+                self._end(entry, build(Outcome, entry))
             case "result":
                 self.result = entry["result"]
-                self._end(entry, Ending("finished", "the training finished"))
+                self._end(entry, Outcome("finished", "the training finished"))
             case "delivered":
                 self.delivered = {key: entry[key] for key in ("try_number", "clears", "dag_run") if key in entry}
             case "gave_up":
                 self.gave_up = entry["message"]
             case "closed":
                 self.closed = True
-                self._end(entry, Ending("stopped", "a new generation began"))
+                self._end(entry, Outcome("stopped", "a new generation began"))
         self.length += 1
 
     def _forget(self, trial: str, paths: list[str]) -> None:
@@ -145,7 +145,7 @@ class State:
             gone = set(paths)
             self.checkpoints[trial] = [one for one in self.checkpoints.get(trial, []) if one.path not in gone]
 
-    def _end(self, entry: Json, ending: Ending) -> None:
+    def _end(self, entry: Json, ending: Outcome) -> None:
         if self.attempt and self.attempt.ending is None:
             self.attempt.ending, self.attempt.ended = ending, entry["time"]
 
@@ -154,7 +154,7 @@ class State:
         state = build(cls, fields)
         state.spec = fields["spec"] and Spec.from_json(fields["spec"])
         state.attempts = [
-            build(Attempt, {**one, "ending": one["ending"] and build(Ending, one["ending"])})
+            build(Attempt, {**one, "ending": one["ending"] and build(Outcome, one["ending"])})
             for one in fields["attempts"]
         ]
         state.checkpoints = {

@@ -12,11 +12,11 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from ..run.errors import InputError, StorageError
 from ..run.folder import Run
 from ..run.values import Json, build
-from ..run.waiting import Wanted, look
 from ..triggers import in_thread, task_state
+from .conditions import CheckpointCondition, look
 
 
-class Lookout:
+class RunPoller:
     def __init__(self, query: Json) -> None:
         self.uri: str = query["uri"]
         self._query = query
@@ -32,7 +32,7 @@ class Lookout:
                 self._run = Run.find(self.uri, access(self._query["aws_conn_id"], patience=0))
             while (state := self._run.journal.read()).closed and (self._run.uri != self.uri or state.result is None):
                 self._run = self._run.successor()
-            return look(self._run, self._query["wanted"] and build(Wanted, self._query["wanted"]), status)
+            return look(self._run, self._query["wanted"] and build(CheckpointCondition, self._query["wanted"]), status)
         return None
 
 
@@ -46,7 +46,7 @@ class XTrainSensorTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", {"query": self._query, "poke_interval": self._poke_interval}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        lookout, found = Lookout(self._query), None
+        lookout, found = RunPoller(self._query), None
         with suppress(InputError):
             while (found := await in_thread(lookout.look)) is None:
                 await asyncio.sleep(self._poke_interval)

@@ -19,7 +19,7 @@ from ..templating import Late, TypedTemplates, is_settled
 if TYPE_CHECKING:
     from airflow.sdk import DAG, Context
 
-    from .lookout import Lookout
+    from .lookout import RunPoller
 
 _CONDITIONS: dict[str, check.Check] = {
     "min_step": check.optional(check.whole(0)),
@@ -45,7 +45,7 @@ class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
         "external_map_index",
         "aws_conn_id",
     )
-    _lookout: Lookout | None = None
+    _lookout: RunPoller | None = None
 
     def __init__(
         self,
@@ -93,10 +93,10 @@ class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
         return event.get("found") or super().execute(context)
 
     def poke(self, context: Context) -> PokeReturnValue:
-        from .lookout import Lookout
+        from .lookout import RunPoller
 
         try:
-            self._lookout = self._lookout or Lookout(self._query(context))
+            self._lookout = self._lookout or RunPoller(self._query(context))
             found = self._lookout.look()
         except InputError as error:
             raise AirflowFailException(str(error)) from None
@@ -107,7 +107,7 @@ class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
 
     def _query(self, context: Context) -> Json:
         from ..hooks import choose_storage
-        from ..launch.local_ray import ray_is_installed
+        from ..launch.clusters.local_ray import ray_is_installed
 
         self._require_upstream_values()
         query = {"aws_conn_id": self.aws_conn_id, "wanted": self._wanted()}

@@ -32,7 +32,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Place:
+class RunLocation:
     run_uri: str
     aws_conn_id: str | None = None
 
@@ -40,7 +40,7 @@ class Place:
         return Run(self.run_uri, _access(self.aws_conn_id))
 
 
-def pointed_at(task: Task) -> Place | None:
+def pointed_at(task: Task) -> RunLocation | None:
     """The place that the task published, if it is a generation in this task instance's own folder."""
     if not isinstance(task.pointer, dict):
         return None
@@ -56,13 +56,13 @@ def pointed_at(task: Task) -> Place | None:
             "This tab reads S3, folders, and whatever `storage` in the [xtrain] section of Airflow's configuration "
             "names. This run is elsewhere: set that option to its storage, or use `xtrain show`."
         )
-    return Place(uri, conn_id)
+    return RunLocation(uri, conn_id)
 
 
-def in_default_storage(identity: Identity) -> Place | None:
+def in_default_storage(identity: Identity) -> RunLocation | None:
     """A guess for a task without a pointer. Most such tasks are no trainings, so a failure here is not news."""
     with suppress(XTrainError):
-        return Place(Run.newest(task_uri(_default_storage(), **vars(identity)), _access(None)).uri)
+        return RunLocation(Run.newest(task_uri(_default_storage(), **vars(identity)), _access(None)).uri)
     return None
 
 

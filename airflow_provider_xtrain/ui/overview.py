@@ -5,13 +5,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..run.retention import ranked, score
+from ..checkpoint.retention import ranked, score
 from ..run.spec import Spec
 from ..run.state import NO_TRIAL, Attempt, Checkpoint, State
 from ..run.values import Json, flatten, plain
 from .curves import MOST_METRICS, MOST_TRIALS, Curves, Resume, Track
-from .follower import Follower
 from .progress import progress
+from .reader import RunReader
 from .series import Series
 
 SILENT_AFTER = 60.0
@@ -22,7 +22,7 @@ DRAWN_TRIALS = 8
 _LONGEST_TEXT = 200
 
 
-def overview(follower: Follower, wanted_trials: Sequence[str] | None = None) -> Json:
+def overview(follower: RunReader, wanted_trials: Sequence[str] | None = None) -> Json:
     state, curves, now = follower.run.journal.state, follower.curves, time.time()
     spec = state.spec
     assert spec is not None
@@ -58,7 +58,7 @@ def overview(follower: Follower, wanted_trials: Sequence[str] | None = None) -> 
     }
 
 
-def _status(follower: Follower, now: float) -> str:
+def _status(follower: RunReader, now: float) -> str:
     attempt = follower.run.journal.state.attempts[-1]
     if attempt.ending:
         return attempt.ending.cause if attempt.ending.cause in ("finished", "stopped") else "failed"
@@ -96,7 +96,7 @@ def _cost(resume: Resume | None) -> Json | None:
     }
 
 
-def _checkpoints(follower: Follower, spec: Spec) -> list[Json]:
+def _checkpoints(follower: RunReader, spec: Spec) -> list[Json]:
     """The best, and then a training's from the newest on, or a sweep's by merit."""
     state = follower.run.journal.state
     kept = state.kept()

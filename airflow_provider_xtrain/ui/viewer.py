@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 
 from ..run.errors import StorageError
 from ..run.values import Json
-from .follower import Follower
-from .locate import Identity, Place, Task, in_default_storage, pointed_at
+from .locate import Identity, RunLocation, Task, in_default_storage, pointed_at
 from .overview import overview
+from .reader import RunReader
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -23,8 +23,8 @@ class Viewer:
     """Safe to share between threads."""
 
     def __init__(self) -> None:
-        self._places: _Recent[Identity, Place] = _Recent(_MOST_PLACES)
-        self._followers: _Recent[Place, Follower] = _Recent(MOST_RUNS)
+        self._places: _Recent[Identity, RunLocation] = _Recent(_MOST_PLACES)
+        self._followers: _Recent[RunLocation, RunReader] = _Recent(MOST_RUNS)
 
     def view(self, task: Task, trials: Sequence[str] | None = None) -> Json:
         """`run` is None for a task that has none. `trials` are those of a sweep whose curves are wanted."""
@@ -33,12 +33,12 @@ class Viewer:
         place = place or self._places.get(task.identity) or in_default_storage(task.identity)
         return {"task_state": task.state, "run": place and self._read(place, trials)}
 
-    def _read(self, place: Place, trials: Sequence[str] | None) -> Json | None:
+    def _read(self, place: RunLocation, trials: Sequence[str] | None) -> Json | None:
         follower = self._followers.get(place)
         if follower is None or not follower.run_is_unchanged():
             if not (run := place.open()).exists():
                 return None
-            self._followers.put(place, follower := Follower(run))
+            self._followers.put(place, follower := RunReader(run))
         if not follower.lock.acquire(timeout=_LONGEST_WAIT):
             raise StorageError(f"{place.run_uri} is slow to answer.")
         try:

@@ -4,12 +4,12 @@ import math
 import random
 import time
 
+from airflow_provider_xtrain.checkpoint.retention import to_drop
 from airflow_provider_xtrain.run.chunks import Chunks
-from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.history import Row
-from airflow_provider_xtrain.run.presence import write_heartbeat
-from airflow_provider_xtrain.run.retention import to_drop
+from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.spec import Spec, Sweep
 from airflow_provider_xtrain.run.state import Checkpoint
 from airflow_provider_xtrain.run.store import Access
@@ -93,7 +93,7 @@ def training(folder):
     train(2640, after=45)
     story.append("restart", trial="", cause="preempted", message="preempted on rank 5: its node was drained")
     train(5780, after=110)
-    story.end(Ending("lost", "the cluster's head restarted, and no longer knows the job", step=5780))
+    story.end(Outcome("lost", "the cluster's head restarted, and no longer knows the job", step=5780))
     story.now += 300
     story.claim()
     train(8150, after=50)
@@ -104,7 +104,7 @@ def failure(folder):
     story, train = _language_model(folder, began_ago=5000)
     story.claim()
     train(4370, after=45, blow_up_at=4010)
-    story.end(Ending("user_error", TRACEBACK.splitlines()[-1], TRACEBACK, rank=3, step=4370))
+    story.end(Outcome("user_error", TRACEBACK.splitlines()[-1], TRACEBACK, rank=3, step=4370))
     return story
 
 

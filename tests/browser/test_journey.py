@@ -4,7 +4,7 @@ import json
 
 from airflow_provider_xtrain.cli.demo import example_dags
 from airflow_provider_xtrain.cli.local_airflow import LocalAirflow
-from airflow_provider_xtrain.launch.local_ray import LocalRay
+from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
 from tests.browser.journey import fail_clear_and_resume
 
 

@@ -8,8 +8,8 @@ import pytest
 import uvicorn
 from playwright.sync_api import expect
 
-from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.location import task_uri
+from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.spec import Spec, Sweep
 from airflow_provider_xtrain.ui.app import PERMISSIONS, app
 from airflow_provider_xtrain.ui.database import read_task
@@ -147,7 +147,7 @@ def test_what_users_wrote_stays_text(page, show, folder):
     story.append("trial", trial=markup, status="errored", params={markup: markup}, error=markup)
     story.report(1, {markup: 1.0}, trial=markup, save=True)
     story.append("restart", trial=markup, cause="crashed", message=markup)
-    story.end(Ending("user_error", markup, markup))
+    story.end(Outcome("user_error", markup, markup))
     show(story)
     for section in ("summary", "failure", "charts", "trials", "attempts", "checkpoints"):
         expect(page.locator(f"#{section}")).to_contain_text(markup)

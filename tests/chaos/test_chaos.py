@@ -61,7 +61,7 @@ class Chaos:
         else:
             marks = {
                 "worker": ("ray::RayTrainWorker", "ray::trial"),
-                "controller": (".runtime.job ",),
+                "controller": (".runtime.controller ",),
                 "driver": (".runtime.driver ",),
             }
             found = [one for one in self.on_cluster() if any(mark in command_of(one) for mark in marks[victim])]

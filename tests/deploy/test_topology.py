@@ -11,9 +11,9 @@ import pytest
 from botocore.exceptions import ClientError
 
 from airflow_provider_xtrain.cli.local_airflow import LocalAirflow
+from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
+from airflow_provider_xtrain.launch.clusters.processes import Service, free_ports
 from airflow_provider_xtrain.launch.jobs import UnreachableError
-from airflow_provider_xtrain.launch.local_ray import LocalRay
-from airflow_provider_xtrain.launch.processes import Service, free_ports
 from tests.deploy import environments
 from tests.deploy.stack import Stack, compose_config
 from tests.support.postgres import Postgres

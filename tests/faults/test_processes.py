@@ -16,7 +16,7 @@ def ledger_of(ray):
     return next(one for one in ray.nodes[0].family() if one.status() != "zombie" and "Ledger" in one.name())
 
 
-@pytest.mark.parametrize("victim", ["worker", "job", "ledger", "driver"])
+@pytest.mark.parametrize("victim", ["worker", "controller", "ledger", "driver"])
 def test_a_kill_during_a_save_resumes_from_the_save_before(training, ray, s3, victim):
     task = training(trainer=NO_TORCH, num_workers=2, config={"steps": 4, "wait_after": [2]})
     task.start().until(lambda: len(task.trace.events("waiting")) == 2)
@@ -42,11 +42,11 @@ def test_a_kill_during_a_save_resumes_from_the_save_before(training, ray, s3, vi
     wait_for(lambda: is_idle(ray))
 
 
-@pytest.mark.parametrize("victim", ["trial", "job"])
+@pytest.mark.parametrize("victim", ["trial", "controller"])
 def test_a_sweep_heals_a_killed_process_inside_the_job(sweep, victim):
     task = sweep(search_space={"x": {"grid": [1, 2]}}, config={"steps": 3, "wait_before": [[2, 3]]})
     (waiting,) = task.start(max_concurrent_trials=1).until(lambda: task.trace.events("waiting"))
-    os.kill(waiting["pid"] if victim == "trial" else task.process("job").pid, signal.SIGKILL)
+    os.kill(waiting["pid"] if victim == "trial" else task.process("controller").pid, signal.SIGKILL)
     wait_for(lambda: not psutil.pid_exists(waiting["pid"]))
     task.trace.open(0)
 

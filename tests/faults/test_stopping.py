@@ -6,7 +6,8 @@ import zipfile
 
 import pytest
 
-from airflow_provider_xtrain.run.presence import RELEASE_GRACE, read_heartbeat
+from airflow_provider_xtrain.run.heartbeat import read_heartbeat
+from airflow_provider_xtrain.run.leases import RELEASE_GRACE
 from tests.support.trainings import Trace, is_idle
 from tests.support.waiting import wait_for
 

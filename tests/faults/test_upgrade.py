@@ -22,7 +22,7 @@ def test_a_task_that_the_release_deferred_is_completed_while_its_job_runs_on(air
         run.until(lambda: trace.events("waiting") and run.task()["state"] == "deferred")
     finally:
         restart_with(airflow, current)
-    assert processes_of(run.stored().uri, 1, "job"), "the job does not run the release's code"
+    assert processes_of(run.stored().uri, 1, "job"), "only the release names its controller `job`"
 
     trace.open(25)
     run.until(lambda: "rank 0 is at step 27" in run.log())  # only the new triggerer can have shown it

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_xtrain.launch.local_ray import LocalRay
+from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
 
 ROOT = Path(__file__).parents[2]
 

@@ -23,9 +23,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.results import read_metrics
-from airflow_provider_xtrain.run.ending import Ending
-from airflow_provider_xtrain.runtime.group import Seat
-from airflow_provider_xtrain.runtime.reporter import Reporter, current
+from airflow_provider_xtrain.run.outcome import Outcome
+from airflow_provider_xtrain.runtime.coordinator.group import RankInfo
+from airflow_provider_xtrain.runtime.worker.session import WorkerSession, current
 from tests.support.runs import Job
 
 
@@ -112,7 +112,7 @@ def same(weights, others):
 
 
 def attempt(run, function, spec=None, trial=""):
-    """One attempt in this process. Returns the function's value, or its `Ending`."""
+    """One attempt in this process. Returns the function's value, or its `Outcome`."""
     return Job(run, spec).train(lambda _: function(), trial=trial)[0]
 
 
@@ -139,7 +139,7 @@ def kill_after_commit():
 
 
 def attempt_on(ranks, run, function, spec=None, backend="gloo", timeout=120, meanwhile=None):
-    """One attempt with a process for each rank. Returns each rank's value or `Ending`; None if it was killed."""
+    """One attempt with a process for each rank. Returns each rank's value or `Outcome`; None if it was killed."""
     job, token = Job(run, spec), uuid.uuid4().hex
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "torch._dynamo"])  # which an optimizer imports, in seconds
@@ -149,7 +149,7 @@ def attempt_on(ranks, run, function, spec=None, backend="gloo", timeout=120, mea
 
         def launch(rank):
             receiver, sender = context.Pipe(duplex=False)
-            arguments = brief, Seat("", token, rank, ranks), folder, backend, timeout, function, sender
+            arguments = brief, RankInfo("", token, rank, ranks), folder, backend, timeout, function, sender
             process = context.Process(target=_work, args=arguments)
             process.start()
             sender.close()
@@ -176,7 +176,7 @@ def attempt_on(ranks, run, function, spec=None, backend="gloo", timeout=120, mea
 
 def succeeded(outcomes):
     for outcome in outcomes:
-        assert not isinstance(outcome, Ending), outcome.detail or outcome.message
+        assert not isinstance(outcome, Outcome), outcome.detail or outcome.message
     return outcomes
 
 
@@ -215,7 +215,7 @@ def _work(brief, seat, folder, backend, timeout, function, sender):
     elif torch.cuda.is_available():
         torch.cuda.set_device(seat.rank % torch.cuda.device_count())
     dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=timeout), seat.size, seat.rank)
-    reporter = Reporter(brief, seat, "node")
+    reporter = WorkerSession(brief, seat, "node")
     try:
         reporter.begin()
         value = function()
@@ -225,5 +225,5 @@ def _work(brief, seat, folder, backend, timeout, function, sender):
         value = reporter.fail(error)
     reporter.close()
     sender.send(value)
-    if not isinstance(value, Ending):
+    if not isinstance(value, Outcome):
         threading.Event().wait()  # its exit would break the connections of ranks that still work

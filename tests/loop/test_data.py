@@ -5,11 +5,11 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler, get_worker_info
 
 from airflow_provider_xtrain.loop import Loop
-from airflow_provider_xtrain.loop.data import Cursor, Feed, to_device
+from airflow_provider_xtrain.loop.data import Cursor, MapDataSource, to_device
 
 
 def shares(loader, size, epoch=0, cursor=None):
-    feeds = (Feed(loader, rank, size).batches(1, epoch, cursor or Cursor()) for rank in range(size))
+    feeds = (MapDataSource(loader, rank, size).batches(1, epoch, cursor or Cursor()) for rank in range(size))
     return [[batch.tolist() for _, batch in feed] for feed in feeds]
 
 

@@ -18,7 +18,7 @@ from airflow_provider_xtrain.loop.snapshot import Snapshot
 from airflow_provider_xtrain.run.history import read_lines
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store.folder import FolderStore
-from airflow_provider_xtrain.runtime.reporter import current
+from airflow_provider_xtrain.runtime.worker.session import current
 from tests.loop.support import attempt, checkpoints, history, make_model, newest, train
 from tests.support.runs import new_run
 

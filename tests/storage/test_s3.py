@@ -11,7 +11,8 @@ import pytest
 from botocore.config import Config
 
 from airflow_provider_xtrain import download_checkpoint, hooks
-from airflow_provider_xtrain.run.checkpoints import Stored, upload
+from airflow_provider_xtrain.checkpoint.reader import CheckpointRef
+from airflow_provider_xtrain.checkpoint.writer import upload
 from airflow_provider_xtrain.run.errors import DamagedCheckpointError, InputError, StorageError
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.journal import entry_key
@@ -99,7 +100,7 @@ def test_a_transfer_that_breaks_does_not_pass_for_damage(s3_uri, proxy, shaky, t
     faults = [proxy.fail(kind, 1, "PUT"), proxy.fail(kind, 2, "GET")]
     manifest = upload(shaky.open(s3_uri), "c", files_of(model=data))
     assert manifest == {"model": {"size": size, "sha256": hashlib.sha256(data).hexdigest()}}
-    Stored(f"{s3_uri}/c", manifest).download(shaky, tmp_path)
+    CheckpointRef(f"{s3_uri}/c", manifest).download(shaky, tmp_path)
     assert (tmp_path / "model").read_bytes() == data
     assert [fault.hits for fault in faults] == [1, 2]
 
@@ -110,14 +111,14 @@ def test_damage_is_found(s3, s3_uri, now, complaint):
     manifest = upload(store, "c", files_of(model=b"data"))
     store.write("c/model", now) if now else store.delete("c")
     with pytest.raises(DamagedCheckpointError, match=complaint):
-        Stored(f"{s3_uri}/c", manifest).download(s3.access(), None)
+        CheckpointRef(f"{s3_uri}/c", manifest).download(s3.access(), None)
 
 
 def test_more_than_a_thousand_entries_and_files_are_all_seen(s3, s3_uri):
     store, count = s3.access().open(s3_uri), 1005
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda number: store.write(entry_key(number), b""), range(1, count + 1)))
-    assert len(store.names("journal")) == len(Stored.find(f"{s3_uri}/journal", s3.access()).files) == count
+    assert len(store.names("journal")) == len(CheckpointRef.find(f"{s3_uri}/journal", s3.access()).files) == count
     store.delete("journal")
     assert store.files() == {}
 

@@ -1,6 +1,6 @@
 """Reads a run's journal and its training's own trace, and lists where the promise was broken."""
 
-from airflow_provider_xtrain.run.checkpoints import Stored
+from airflow_provider_xtrain.checkpoint.reader import CheckpointRef
 from airflow_provider_xtrain.run.errors import DamagedCheckpointError
 
 
@@ -29,7 +29,7 @@ def stale_commits(entries):
 def lost_checkpoints(run, entries, trace):
     for checkpoint in run.journal.state.kept():
         try:
-            Stored(run.uri_of(checkpoint.path), checkpoint.files).download(run.access, None)
+            CheckpointRef(run.uri_of(checkpoint.path), checkpoint.files).download(run.access, None)
         except DamagedCheckpointError as error:
             yield f"a kept checkpoint is not sound: {error}"
     damaged = set(run.journal.state.damaged)

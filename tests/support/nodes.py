@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-from airflow_provider_xtrain.launch.local_ray import LocalRay
+from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
 from tests.support.waiting import wait_for
 
 SMALL = "--object-store-memory=200000000"

@@ -9,7 +9,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from airflow_provider_xtrain.launch.processes import free_ports
+from airflow_provider_xtrain.launch.clusters.processes import free_ports
 from tests.support.waiting import wait_for
 
 

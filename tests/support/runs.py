@@ -10,10 +10,10 @@ from pathlib import Path
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store import Access
-from airflow_provider_xtrain.runtime.brief import Brief
-from airflow_provider_xtrain.runtime.group import Seat
-from airflow_provider_xtrain.runtime.ledger import Ledger
-from airflow_provider_xtrain.runtime.reporter import Reporter
+from airflow_provider_xtrain.runtime.coordinator.coordinator import Ledger
+from airflow_provider_xtrain.runtime.coordinator.group import RankInfo
+from airflow_provider_xtrain.runtime.worker.context import AttemptContext
+from airflow_provider_xtrain.runtime.worker.session import WorkerSession
 
 
 def new_run(folder):
@@ -49,7 +49,7 @@ class Job:
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._ledger = ledger(run.uri, self.attempt)
         state = run.journal.state
-        self.brief = Brief(run.uri, state.run_id, self.attempt, state.spec, self.ask)
+        self.brief = AttemptContext(run.uri, state.run_id, self.attempt, state.spec, self.ask)
 
     def ask(self, method, *arguments):
         return asyncio.run_coroutine_threadsafe(getattr(self._ledger, method)(*arguments), self._loop).result(30)
@@ -58,11 +58,11 @@ class Job:
         return "\n".join(self.ask("status", []).news)
 
     def train(self, function, ranks=1, trial=""):
-        """Call `function(reporter)` on each rank. Returns what each returned, or the `Ending` of what it raised."""
+        """Call `function(reporter)` on each rank. Returns what each returned, or the `Outcome` of what it raised."""
         token = uuid.uuid4().hex
 
         def work(rank):
-            reporter = Reporter(self.brief, Seat(trial, token, rank, ranks), "node")
+            reporter = WorkerSession(self.brief, RankInfo(trial, token, rank, ranks), "node")
             try:
                 reporter.begin()
                 value = function(reporter)

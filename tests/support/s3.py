@@ -10,7 +10,7 @@ from pathlib import Path
 import boto3
 from botocore.config import Config
 
-from airflow_provider_xtrain.launch.processes import Service, free_ports
+from airflow_provider_xtrain.launch.clusters.processes import Service, free_ports
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.run.store.s3 import CLIENT_CONFIG
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 
 from airflow_provider_xtrain.launch.bundle import code_package
-from airflow_provider_xtrain.launch.cluster import Remote
+from airflow_provider_xtrain.launch.clusters.static import StaticCluster
 from airflow_provider_xtrain.launch.launcher import Launcher
-from airflow_provider_xtrain.launch.order import Order
+from airflow_provider_xtrain.launch.request import JobRequest
 from airflow_provider_xtrain.launch.watcher import Watch, Watcher
 from airflow_provider_xtrain.run.arguments import check_arguments
 from airflow_provider_xtrain.run.decide import Try
@@ -79,10 +79,12 @@ class Training:
         given = check_arguments({"runtime_env": None, "config": None, "may_change": (), **self.arguments})
         given["config"]["trace"] = str(self.trace.folder)
         spec = sweep_spec(given) if self.sweep else build(Spec, given)
-        order = Order(spec, code_package(Path(given.get("code_dir", CODE))), None, given["runtime_env"], self.variables)
+        order = JobRequest(
+            spec, code_package(Path(given.get("code_dir", CODE))), None, given["runtime_env"], self.variables
+        )
         self.tries += 1
         this = Try(spec, order.fingerprint, self.tries, may_change=given["may_change"])
-        cluster = Remote(self.ray.jobs)
+        cluster = StaticCluster(self.ray.jobs)
         self._launcher = launcher = Launcher(self.run, cluster, order, this, deadline)
         self.attempt = launcher.launch(self._tell)
         self.watcher = None
@@ -126,7 +128,7 @@ class Training:
         return sorted({"/".join(name.split("/")[:4]) for name in self.run.store.files() if "/checkpoints/" in name})
 
     def process(self, role, attempt=None):
-        """The `driver` or the `job` (the controller) of an attempt."""
+        """The `driver` or the `controller` of an attempt."""
         return next(iter(processes_of(self._launcher.run.uri, attempt or self.attempt.number, role)), None)
 
     def kill(self, role):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_xtrain.run.checkpoints import Stored
+from airflow_provider_xtrain.checkpoint.reader import CheckpointRef
 from airflow_provider_xtrain.run.state import State
 from tests.support.checker import total_of, violations
 from tests.support.runs import Job, new_run, report
@@ -61,6 +61,6 @@ def test_it_fails_when_verification_is_off(check, monkeypatch):
             target.mkdir(exist_ok=True)
             (target / name).write_bytes(access.open(self.uri).read(name))
 
-    monkeypatch.setattr(Stored, "download", trusting)
+    monkeypatch.setattr(CheckpointRef, "download", trusting)
 
     assert "loaded a state that no training saved" in check()

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_xtrain import download_checkpoint, read_metrics
+from airflow_provider_xtrain.checkpoint.retention import to_drop
 from airflow_provider_xtrain.run.errors import DamagedCheckpointError, InputError
-from airflow_provider_xtrain.run.retention import to_drop
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.state import Checkpoint
 from airflow_provider_xtrain.run.store.folder import FolderStore

@@ -12,13 +12,13 @@ import pytest
 
 from airflow_provider_xtrain.cli import main
 from airflow_provider_xtrain.run.chunks import Chunks
-from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.result import record_ending
+from airflow_provider_xtrain.run.outcome import Outcome
+from airflow_provider_xtrain.run.result import record_outcome
 from airflow_provider_xtrain.run.state import Checkpoint
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.runtime import probe
-from airflow_provider_xtrain.runtime.books import Books
+from airflow_provider_xtrain.runtime.coordinator.run_writer import RunWriter
 from tests.support.runs import claim, new_run
 
 TOKEN = "the-secret-token"
@@ -88,8 +88,8 @@ def finish(run, attempt):
 
 
 def fail(run, attempt):
-    Books(run, attempt).commit(Checkpoint(f"attempts/{attempt}/checkpoints/1", {}, {}, step=1, index=1))
-    record_ending(run, attempt, Ending("user_error", "ValueError: boom"))
+    RunWriter(run, attempt).commit(Checkpoint(f"attempts/{attempt}/checkpoints/1", {}, {}, step=1, index=1))
+    record_outcome(run, attempt, Outcome("user_error", "ValueError: boom"))
 
 
 @pytest.fixture

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from airflow_provider_xtrain.checkpoint.writer import upload
 from airflow_provider_xtrain.cli import logs, main, prune
-from airflow_provider_xtrain.run.checkpoints import upload
 from airflow_provider_xtrain.run.chunks import Chunks
-from airflow_provider_xtrain.run.ending import Ending
-from airflow_provider_xtrain.run.presence import write_heartbeat
-from airflow_provider_xtrain.run.result import record_ending
+from airflow_provider_xtrain.run.heartbeat import write_heartbeat
+from airflow_provider_xtrain.run.outcome import Outcome
+from airflow_provider_xtrain.run.result import record_outcome
 from airflow_provider_xtrain.run.spec import Spec, Sweep
 from airflow_provider_xtrain.run.state import SWEEP_STATE, Checkpoint
-from airflow_provider_xtrain.runtime.books import Books
+from airflow_provider_xtrain.runtime.coordinator.run_writer import RunWriter
 from tests.support.runs import claim, new_run
 
 SPEC = Spec("train:main", metric="loss", keep_checkpoints=10)
@@ -37,7 +37,7 @@ def run(tmp_path):
     run = new_run(tmp_path / "runs/dag/manual/train")
     claim(run, SPEC)
     commit(run, 1, loss=0.9), commit(run, 2, loss=0.1)
-    record_ending(run, 1, Ending("user_error", f"ValueError: {HOSTILE}", "Traceback", rank=1))
+    record_outcome(run, 1, Outcome("user_error", f"ValueError: {HOSTILE}", "Traceback", rank=1))
     claim(run, SPEC, try_number=2)
     commit(run, 3, loss=0.5), commit(run, 4, loss=0.4)
     return run
@@ -45,7 +45,7 @@ def run(tmp_path):
 
 def commit(run, step, trial="", **metrics):
     attempt = len(run.journal.read().attempts)
-    path, books = f"attempts/{attempt}/checkpoints/{trial}{step}", Books(run, attempt)
+    path, books = f"attempts/{attempt}/checkpoints/{trial}{step}", RunWriter(run, attempt)
     source = Path(run.uri).parent / ".source"
     source.write_text(f"{trial}step {step}")
     files = upload(run.store, path, {"deep/model.txt": (lambda: source.open("rb"), source.stat().st_size)})
@@ -105,7 +105,7 @@ def test_following_logs_ends_with_the_last_lines_of_the_attempt(xtrain, run, mon
     def the_job_ends_meanwhile(seconds):
         if seconds and threading.current_thread() is threading.main_thread():
             Chunks(run.store, 2, "log").append(b"last words\n")
-            record_ending(run, 2, Ending("crashed", "it died"))
+            record_outcome(run, 2, Outcome("crashed", "it died"))
         sleep(0)
 
     monkeypatch.setattr(logs.time, "sleep", the_job_ends_meanwhile)
@@ -150,7 +150,7 @@ def test_in_a_sweep_download_takes_the_best_trial_and_prune_leaves_tunes_state(x
     claim(run, Spec("train:main", metric="loss", keep_checkpoints=5, sweep=Sweep()))
     for step in (1, 2):
         commit(run, step, "a", loss=1 / step), commit(run, step, "b", loss=9 / step), commit(run, step, SWEEP_STATE)
-    record_ending(run, 1, Ending("crashed", "it died"))
+    record_outcome(run, 1, Outcome("crashed", "it died"))
     assert xtrain("download", run.uri, tmp_path / "best", "--json")["checkpoint"].endswith("/a2")
     assert xtrain("download", run.uri, tmp_path / "other", "--trial=b", "--json")["checkpoint"].endswith("/b2")
     xtrain("prune", run.uri, "--keep=1", "--yes")
@@ -175,7 +175,7 @@ def test_prune_spares_what_a_live_attempt_needs(xtrain, run):
 
 def test_prune_releases_pins_unless_told_to_keep_them(xtrain, run):
     run.journal.append(lambda _: {"kind": "pin", "path": "attempts/1/checkpoints/1"})
-    record_ending(run, 2, Ending("stopped", "by hand"))
+    record_outcome(run, 2, Outcome("stopped", "by hand"))
     xtrain("prune", run.uri, "--keep=1", "--keep-pinned", "--yes")
     assert folders(run) == ["1", "2", "4"]
     xtrain("prune", run.uri, "--keep=1", "--yes")

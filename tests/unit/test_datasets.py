@@ -6,7 +6,8 @@ import pyarrow.parquet
 import pytest
 
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.runtime import csv_files, datasets
+from airflow_provider_xtrain.runtime.data import csv_files, datasets
+from airflow_provider_xtrain.runtime.data.files import list_files
 
 ROWS = [{"name": "Zoë", "size": 1.5}, {"name": "a;b,c", "size": 2.0}]
 CLEAN = 'name,size\nZoë,1.5\n"a;b,c",2\n'
@@ -66,7 +67,7 @@ def test_files_folders_and_globs(tmp_path):
         (tmp_path / name).write_text("x")
 
     def found(pattern):
-        return [file.removeprefix(f"{tmp_path}/") for file in datasets.list_files(f"{tmp_path}{pattern}")]
+        return [file.removeprefix(f"{tmp_path}/") for file in list_files(f"{tmp_path}{pattern}")]
 
     assert found("") == ["a.csv", "c.txt", "deep/b.csv"]
     assert found("/a.csv") == found("/*.csv") == ["a.csv"]

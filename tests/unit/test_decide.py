@@ -5,17 +5,17 @@ from dataclasses import replace
 import pytest
 
 from airflow_provider_xtrain.run.decide import Try, decide
-from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.errors import FencedError, InputError, XTrainError
+from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import failure_of, stopped_for_earlier_try
 from airflow_provider_xtrain.run.spec import Spec, Sweep
 from airflow_provider_xtrain.run.state import Attempt, Checkpoint, State
 
 SPEC = Spec("train:main", {"lr": 0.1, "epochs": 3, "model": {"depth": 2, "betas": [1.0, 0.5]}})
 SAME = Try(SPEC, "same", number=2)
-FAILED = Ending("user_error", "ValueError: no", step=7)
+FAILED = Outcome("user_error", "ValueError: no", step=7)
 RUNNING, ENDED = {}, {"ending": FAILED}
-FINISHED = {"ending": Ending("finished", "done"), "result": {}}
+FINISHED = {"ending": Outcome("finished", "done"), "result": {}}
 DELIVERED = {**FINISHED, "delivered": {"try_number": 1, "clears": 0}}
 
 
@@ -82,7 +82,7 @@ def test_a_resume_says_from_where_and_why():
 
 def test_a_misspelt_entrypoint_can_be_corrected_while_nothing_is_committed():
     misspelt = replace(SPEC, entrypoint="trian:main")
-    assert decide(stored(Ending("bad_input", "no module"), misspelt, steps=()), "gone", SAME).action == "resume"
+    assert decide(stored(Outcome("bad_input", "no module"), misspelt, steps=()), "gone", SAME).action == "resume"
     assert decide(stored(None, misspelt, steps=()), "live", SAME).action == "refuse"
 
 
@@ -129,9 +129,9 @@ def test_no_decision_breaks_the_promise(seed):
         ([FAILED] * 3, "fixed", XTrainError),
         ([FAILED, FAILED, replace(FAILED, step=8)], "same", XTrainError),
         ([FAILED, FAILED, replace(FAILED, message="KeyError")], "same", XTrainError),
-        ([FAILED, Ending("lost", "gone"), FAILED, FAILED], "same", XTrainError),
-        ([Ending("node_lost", "gone", step=7)] * 3, "same", XTrainError),
-        ([Ending("bad_input", "no module", permanent=True)], "same", InputError),
+        ([FAILED, Outcome("lost", "gone"), FAILED, FAILED], "same", XTrainError),
+        ([Outcome("node_lost", "gone", step=7)] * 3, "same", XTrainError),
+        ([Outcome("bad_input", "no module", permanent=True)], "same", InputError),
     ],
 )
 def test_retries_end_only_for_what_no_retry_can_mend(endings, fingerprint, kind):
@@ -153,4 +153,4 @@ def test_a_try_whose_run_was_taken_over_says_so():
 
 @pytest.mark.parametrize(("watcher", "earlier"), [(2, True), (3, False), (None, False)])
 def test_a_stop_meant_for_an_earlier_try_is_told_apart(watcher, earlier):
-    assert stopped_for_earlier_try(stored(Ending("stopped", "m", watcher=watcher)), 1, first_mark=3) is earlier
+    assert stopped_for_earlier_try(stored(Outcome("stopped", "m", watcher=watcher)), 1, first_mark=3) is earlier

@@ -12,7 +12,7 @@ import pytest
 
 from airflow_provider_xtrain.launch import bundle
 from airflow_provider_xtrain.run.arguments import check_arguments
-from airflow_provider_xtrain.run.errors import InputError, is_slip
+from airflow_provider_xtrain.run.errors import InputError, is_typo
 from airflow_provider_xtrain.run.location import clean_uri, task_uri
 from airflow_provider_xtrain.run.values import MAX_METRICS, finite, plain_metrics, revive
 
@@ -110,7 +110,7 @@ def test_odd_metrics_become_strict_json_and_only_finite_ones_rank():
 
 @pytest.mark.parametrize("given", ["val_los", "val_lsos", "Val-Loss", "valloss", "val_acuracy", "val_accuracu"])
 def test_a_mistyped_metric_is_noticed(given):
-    assert is_slip(given, "val_loss") or is_slip(given, "val_accuracy")
+    assert is_typo(given, "val_loss") or is_typo(given, "val_accuracy")
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_mistyped_metric_is_noticed(given):
     ["val_loss avg_loss", "val_loss kl_loss", "test_loss best_loss", "top1 top5", "top1 top11", "mse rmse", "mae mape"],
 )
 def test_a_near_neighbour_is_not_taken_for_a_mistyped_metric(pair):
-    assert not is_slip(*pair.split())
+    assert not is_typo(*pair.split())
 
 
 def test_metrics_hold_no_character_that_postgresql_refuses():

@@ -15,7 +15,7 @@ from airflow_provider_xtrain import hooks
 from airflow_provider_xtrain.launch.address import clean_address
 from airflow_provider_xtrain.launch.bundle import module_package
 from airflow_provider_xtrain.launch.jobs import Jobs
-from airflow_provider_xtrain.launch.order import Order
+from airflow_provider_xtrain.launch.request import JobRequest
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.spec import Spec
 from tests.support.fake_ray import FakeRay
@@ -72,7 +72,7 @@ def test_a_package_is_uploaded_once_and_pinned():
 
 def test_a_run_uri_stays_text_in_the_jobs_shell(tmp_path):
     uri = '/runs/it\'s "$HOME"; echo x `id`'
-    order = Order(Spec("a:b"), runtime_env={"py_executable": "printf '%s\\n'"})
+    order = JobRequest(Spec("a:b"), runtime_env={"py_executable": "printf '%s\\n'"})
     printed = subprocess.check_output(order.request(uri, 3, "job")["entrypoint"], shell=True, text=True, cwd=tmp_path)
     assert printed.splitlines()[-2:] == [uri, "3"]
 

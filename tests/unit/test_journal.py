@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.errors import FencedError, InputError
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.journal import SNAPSHOT, SNAPSHOT_EVERY, Journal, entry_key
-from airflow_provider_xtrain.run.result import record_ending
+from airflow_provider_xtrain.run.outcome import Outcome
+from airflow_provider_xtrain.run.result import record_outcome
 from airflow_provider_xtrain.run.spec import Spec, Sweep
 from airflow_provider_xtrain.run.state import State
 from airflow_provider_xtrain.run.store import Access
@@ -42,7 +42,7 @@ def edit(run, number, **fields):
     [
         claim,
         lambda run: run.journal.append(lambda _: {"kind": "closed"}),
-        lambda run: record_ending(run, 1, Ending("lost", "gone")),
+        lambda run: record_outcome(run, 1, Outcome("lost", "gone")),
     ],
 )
 def test_a_fenced_attempt_writes_nothing(run, fence):
@@ -62,13 +62,13 @@ def test_an_old_view_is_no_reason_to_write_nothing(run):
     first.journal.read(), second.journal.read()
     claim(run)
     commit(first, 2, step=1)
-    record_ending(second, 2, Ending("lost", "gone"))
+    record_outcome(second, 2, Outcome("lost", "gone"))
     assert run.journal.read().attempt.ending.cause == "lost"
 
 
 def test_the_first_ending_stands(run):
-    record_ending(reopened(run), 1, Ending("user_error", "first"))
-    record_ending(run, 1, Ending("lost", "second"))
+    record_outcome(reopened(run), 1, Outcome("user_error", "first"))
+    record_outcome(run, 1, Outcome("lost", "second"))
     assert reopened(run).journal.read().attempt.ending.message == "first"
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_xtrain.launch.bundle import module_package
-from airflow_provider_xtrain.launch.cluster import Remote
+from airflow_provider_xtrain.launch.clusters.static import StaticCluster
 from airflow_provider_xtrain.launch.jobs import Jobs, UnreachableError
 from airflow_provider_xtrain.launch.launcher import Launcher
-from airflow_provider_xtrain.launch.order import Order
+from airflow_provider_xtrain.launch.request import JobRequest
 from airflow_provider_xtrain.run.decide import Try
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.presence import write_heartbeat
+from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.result import deliver
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store import Access
@@ -24,7 +24,7 @@ from tests.support.proxy import Proxy
 from tests.support.runs import new_run
 from tests.support.taps import WRITES, Crash, Tapped
 
-ORDER = Order(Spec("train:main", {"lr": 0.1}), module_package("train", "1"))
+ORDER = JobRequest(Spec("train:main", {"lr": 0.1}), module_package("train", "1"))
 NEW_CODE = replace(ORDER, code=module_package("train", "2"))
 NEW_CONFIG = replace(ORDER, spec=Spec("train:main", {"lr": 0.2}))
 
@@ -43,7 +43,7 @@ def ray():
 def launch(folder, jobs, order=ORDER, access=None, **this):
     jobs = jobs if isinstance(jobs, Jobs) else Jobs(jobs.endpoint)
     run = Run.newest(str(folder), access or Access(patience=30))
-    return Launcher(run, Remote(jobs), order, Try(order.spec, order.fingerprint, **this)).launch(print)
+    return Launcher(run, StaticCluster(jobs), order, Try(order.spec, order.fingerprint, **this)).launch(print)
 
 
 def finish(folder):

@@ -15,10 +15,10 @@ from airflow.sdk import DAG, BaseOperator
 
 from airflow_provider_xtrain import XTrainOperator
 from airflow_provider_xtrain.provider import get_provider_info
-from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
 from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.result import record_ending
+from airflow_provider_xtrain.run.outcome import Outcome
+from airflow_provider_xtrain.run.result import record_outcome
 from airflow_provider_xtrain.run.store import Access
 from tests.support.fake_ray import FakeRay
 
@@ -149,7 +149,7 @@ def test_a_try_that_attached_to_a_stopping_job_starts_another_without_failing(ra
     defer(operator(), Instance())
     attached = defer(operator(), ti := Instance(try_number=2, max_tries=1))
     (job,) = ray.jobs.values()
-    record_ending(Run(job["metadata"]["xtrain_run_uri"], Access()), 1, Ending("stopped", "released", watcher=1))
+    record_outcome(Run(job["metadata"]["xtrain_run_uri"], Access()), 1, Outcome("stopped", "released", watcher=1))
     job["status"], ray.on_submit = "FAILED", finish
 
     result = operator(deferrable=False).execute_complete({"ti": ti}, {"handover": attached.trigger.serialize()[1]})

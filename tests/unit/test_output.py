@@ -3,7 +3,7 @@ import io
 from types import SimpleNamespace
 
 from airflow_provider_xtrain.run.chunks import Chunks
-from airflow_provider_xtrain.runtime.output import Output
+from airflow_provider_xtrain.runtime.driver.output import Output
 from tests.support.runs import new_run
 
 

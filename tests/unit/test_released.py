@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_xtrain import XTrainCheckpointSensor, XTrainOperator, XTuneOperator
-from airflow_provider_xtrain.run.ending import Ending
-from airflow_provider_xtrain.run.result import record_ending
+from airflow_provider_xtrain.run.outcome import Outcome
+from airflow_provider_xtrain.run.result import record_outcome
 from tests.support.contracts import commit
 from tests.support.fake_ray import FakeRay
 from tests.support.released import FIXTURES, LATEST, public_names
@@ -97,7 +97,7 @@ def test_a_task_that_a_release_deferred_gets_its_result_and_its_link(deferred):
 
 
 def test_an_event_that_a_release_stored_completes_the_task(deferred):
-    record_ending(deferred.run, 1, Ending("user_error", "ValueError: boom"))
+    record_outcome(deferred.run, 1, Outcome("user_error", "ValueError: boom"))
     handover = deferred.rows["operator"]["kwargs"]
 
     for event, message in [({}, "boom"), ({"trouble": "S3 is away", "watched": True}, "S3 is away")]:

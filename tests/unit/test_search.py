@@ -4,9 +4,9 @@ import pytest
 
 from airflow_provider_xtrain import XTuneOperator
 from airflow_provider_xtrain.run.decide import Try, decide
-from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.result import record_ending
+from airflow_provider_xtrain.run.outcome import Outcome
+from airflow_provider_xtrain.run.result import record_outcome
 from airflow_provider_xtrain.run.search import sweep_spec, trial_count
 from tests.support.runs import claim, new_run
 
@@ -78,5 +78,5 @@ def test_correcting_a_misspelt_metric_starts_the_sweep_anew(tmp_path):
     corrected = Try(sweep_spec({"search_space": SPACE, "metric": "loss"}), "new")
     assert decide(run.journal.state, "live", corrected).action == "refuse"
 
-    record_ending(run, 1, Ending.of(InputError("'los' was never reported.")))
+    record_outcome(run, 1, Outcome.of(InputError("'los' was never reported.")))
     assert decide(run.journal.state, "gone", corrected).action == "new_generation"

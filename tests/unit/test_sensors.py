@@ -8,12 +8,12 @@ from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSki
 from airflow.sdk import DAG
 
 from airflow_provider_xtrain import XTrainCheckpointSensor, XTrainOperator, XTrainRunSensor, download_checkpoint
-from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
 from airflow_provider_xtrain.run.location import task_uri
-from airflow_provider_xtrain.run.result import deliver, record_ending, record_giving_up
+from airflow_provider_xtrain.run.outcome import Outcome
+from airflow_provider_xtrain.run.result import deliver, record_giving_up, record_outcome
 from airflow_provider_xtrain.run.spec import Spec
-from airflow_provider_xtrain.run.waiting import Wanted, look
+from airflow_provider_xtrain.sensors.conditions import CheckpointCondition, look
 from tests.support.runs import Job, claim, new_run, report
 
 CONTEXT = {"ti": SimpleNamespace(dag_id="dag", run_id="manual__2026-01-01T00:00:00+00:00")}
@@ -36,7 +36,7 @@ def finish(run):
 def test_a_run_between_retries_is_not_a_failure_until_the_task_gives_up(run, tmp_path):
     sensor = XTrainRunSensor(task_id="wait", storage=tmp_path, external_task_id="train")
     assert not sensor.poke(CONTEXT)
-    record_ending(run, claim(run), Ending("user_error", "ValueError: boom"))
+    record_outcome(run, claim(run), Outcome("user_error", "ValueError: boom"))
     assert not sensor.poke(CONTEXT)
 
     record_giving_up(run, 1, XTrainError())
@@ -78,11 +78,11 @@ def test_retention_leaves_what_a_sensor_handed_out(run):
 @pytest.mark.parametrize(
     ("wanted", "step"),
     [
-        (Wanted(), 4),
-        (Wanted(metric="loss", threshold=0.2), 2),
-        (Wanted(metric="loss", threshold=0.1), None),
-        (Wanted(metric="loss", metric_mode="max", threshold=0.8), 1),
-        (Wanted(metric="loss", min_step=3), 4),
+        (CheckpointCondition(), 4),
+        (CheckpointCondition(metric="loss", threshold=0.2), 2),
+        (CheckpointCondition(metric="loss", threshold=0.1), None),
+        (CheckpointCondition(metric="loss", metric_mode="max", threshold=0.8), 1),
+        (CheckpointCondition(metric="loss", min_step=3), 4),
     ],
 )
 def test_conditions_choose_the_checkpoint(run, wanted, step):
@@ -130,7 +130,7 @@ def test_a_misspelt_task_of_the_same_dag_fails_at_once(tmp_path):
 def test_a_pin_outlives_its_trials_restart_from_zero(run):
     job = Job(run)
     job.train(lambda one: report(one, {}, model="pinned"), trial="t")
-    found = look(run, Wanted(), None)
+    found = look(run, CheckpointCondition(), None)
     run.journal.append(lambda _: {"kind": "trial", "trial": "t", "status": "running", "params": {}, "reset": True})
 
     assert (download_checkpoint(found) / "model").read_text() == "pinned"

@@ -8,7 +8,7 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from airflow_provider_xtrain.run.checkpoints import files_in
+from airflow_provider_xtrain.checkpoint.writer import files_in
 from airflow_provider_xtrain.run.errors import InputError, StorageError
 from airflow_provider_xtrain.run.store import Access
 from tests.support.contracts import StorageContract

@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 
 from airflow_provider_xtrain.run.chunks import Chunks
-from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.history import read_lines, surviving
 from airflow_provider_xtrain.run.location import task_uri
+from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.spec import Spec, Sweep
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from airflow_provider_xtrain.ui.curves import MOST_METRICS, MOST_POINTS
-from airflow_provider_xtrain.ui.follower import Follower
 from airflow_provider_xtrain.ui.locate import Identity, Task
+from airflow_provider_xtrain.ui.reader import RunReader
 from airflow_provider_xtrain.ui.series import Series
 from airflow_provider_xtrain.ui.viewer import Viewer
 from tests.browser.stories import Story
@@ -80,7 +80,7 @@ def test_each_interruption_is_charged_only_its_own_time(folder):
     story.append("restart", trial="", cause="crashed", message="crashed: a worker died")
     story.start_workers(after=5)
     story.report(2, {"loss": 1}, seconds=12)
-    story.end(Ending("lost", "gone"))
+    story.end(Outcome("lost", "gone"))
     story.claim()
     story.start_workers(after=100)
     story.flush()
@@ -166,7 +166,7 @@ def test_a_long_history_is_read_over_several_refreshes(folder):
     story = started(folder)
     for step in (1, 2):
         story.report(step, {"loss": step}, save=True)
-    follower, seen = Follower(story.run), []
+    follower, seen = RunReader(story.run), []
     while not follower.caught_up:
         follower.refresh(seconds=0)
         seen.append(follower.curves.tracks[""].rows)

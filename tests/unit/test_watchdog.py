@@ -4,10 +4,10 @@ import pytest
 import ray
 
 from airflow_provider_xtrain.run.spec import Spec
-from airflow_provider_xtrain.runtime import watchdog
-from airflow_provider_xtrain.runtime.deaths import ending_of_death
-from airflow_provider_xtrain.runtime.group import Place
-from airflow_provider_xtrain.runtime.ledger import Status
+from airflow_provider_xtrain.runtime.common.actor_deaths import outcome_of_death
+from airflow_provider_xtrain.runtime.controller import watchdog
+from airflow_provider_xtrain.runtime.coordinator.coordinator import Status
+from airflow_provider_xtrain.runtime.coordinator.group import WorkerLocation
 
 WEEK = 7 * 86400
 
@@ -15,7 +15,7 @@ WEEK = 7 * 86400
 @pytest.fixture
 def look(monkeypatch):
     monkeypatch.setattr(ray._private.state.state, "get_draining_nodes", dict)
-    monkeypatch.setattr(watchdog.startup, "settle", lambda: None)
+    monkeypatch.setattr(watchdog.startup, "resume_gc", lambda: None)
     monkeypatch.setattr(watchdog, "_stacks", lambda _, kill: pytest.fail("killed") if kill else "the stacks")
 
     def twice(silence, places, **limits):
@@ -27,7 +27,7 @@ def look(monkeypatch):
 
 
 def test_by_default_a_week_of_silence_ends_nothing_and_shows_the_stacks_once(look, capsys):
-    assert look(WEEK, [Place("node", 1, "file")]) is None
+    assert look(WEEK, [WorkerLocation("node", 1, "file")]) is None
     assert capsys.readouterr().out.count("the stacks") == 1
 
 
@@ -37,4 +37,4 @@ def test_workers_that_are_still_starting_get_more_time_than_stall_timeout(look):
 
 
 def test_a_kill_by_rays_memory_monitor_is_out_of_memory():
-    assert ending_of_death(ray.exceptions.OutOfMemoryError("killed")).cause == "out_of_memory"
+    assert outcome_of_death(ray.exceptions.OutOfMemoryError("killed")).cause == "out_of_memory"

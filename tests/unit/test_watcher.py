@@ -10,16 +10,16 @@ from types import SimpleNamespace
 import pytest
 
 from airflow_provider_xtrain import hooks, triggers
-from airflow_provider_xtrain.launch.cluster import Remote
+from airflow_provider_xtrain.launch.clusters.static import StaticCluster
 from airflow_provider_xtrain.launch.jobs import Jobs
-from airflow_provider_xtrain.launch.watcher import LOG_BYTES_PER_POLL, TimeIsUpError, Watch, Watcher
+from airflow_provider_xtrain.launch.watcher import LOG_BYTES_PER_POLL, ExecutionTimeoutError, Watch, Watcher
 from airflow_provider_xtrain.run.chunks import Chunks
-from airflow_provider_xtrain.run.ending import NO_STORAGE_EXIT_CODE, Ending
 from airflow_provider_xtrain.run.errors import StorageError
 from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.journal import entry_key
-from airflow_provider_xtrain.run.presence import write_heartbeat
-from airflow_provider_xtrain.run.result import record_ending
+from airflow_provider_xtrain.run.outcome import NO_STORAGE_EXIT_CODE, Outcome
+from airflow_provider_xtrain.run.result import record_outcome
 from airflow_provider_xtrain.triggers import XTrainTrigger
 from tests.support.contracts import commit
 from tests.support.fake_ray import FakeRay
@@ -36,7 +36,7 @@ class Scene:
         self.log = Chunks(self.run.store, 1, "log")
 
     def watch(self, deadline=None):
-        watch, cluster = Watch(self.run.uri, 1, 2, 300, deadline), Remote(Jobs(self.ray.address, self.ray.token))
+        watch, cluster = Watch(self.run.uri, 1, 2, 300, deadline), StaticCluster(Jobs(self.ray.address, self.ray.token))
         self.watcher = Watcher(watch, Run(self.run.uri, self.access), cluster, self.lines.append, clock=self.clock)
         return self
 
@@ -122,7 +122,7 @@ def test_a_job_pending_for_ever_is_abandoned_at_schedule_timeout(scene, monkeypa
 
 
 def test_the_deadline_ends_the_watch(scene):
-    with pytest.raises(TimeIsUpError):
+    with pytest.raises(ExecutionTimeoutError):
         scene.watch(deadline=time.time() - 1).poll()
 
 
@@ -145,7 +145,7 @@ def test_each_line_is_shown_once_with_bad_bytes_and_a_change_of_watcher(scene):
     scene.log.append(b"one \xff\xfe\n")
     scene.watch().poll()
     scene.log.append(b"two\n")
-    record_ending(scene.run, 1, Ending("user_error", "no"))
+    record_outcome(scene.run, 1, Outcome("user_error", "no"))
     assert scene.watch().poll()
     assert scene.lines == ["one ��", "two"]
 
@@ -156,7 +156,7 @@ def test_a_flood_costs_a_bounded_poll_and_its_end_is_shown(scene):
     for number in range(2, 801):  # 200 MiB
         first.with_stem(f"{number:06d}").hardlink_to(first)
     Chunks(scene.run.store, 1, "log").append(b"ValueError: the end\n")
-    record_ending(scene.run, 1, Ending("user_error", "no"))
+    record_outcome(scene.run, 1, Outcome("user_error", "no"))
     assert scene.watch().poll()
     assert scene.lines[-1] == "ValueError: the end"
     assert sum(map(len, scene.lines)) <= 2 * LOG_BYTES_PER_POLL

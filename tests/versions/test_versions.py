@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from airflow_provider_xtrain.launch.local_ray import LocalRay
+from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.store import Access
 from tests.support.docs import ROOT

@@ -32,7 +32,7 @@ class Access:
 
             return S3Store(uri, self.s3_client or default_client, self.patience)
         if "://" in uri:
-            from .other import FsspecStore
+            from .filesystem import FsspecStore
 
             return FsspecStore(uri)
         return FolderStore(uri)

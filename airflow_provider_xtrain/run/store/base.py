@@ -2,12 +2,15 @@
 
 import hashlib
 import io
+import json
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, Any
 
 from ..errors import InputError
+from ..values import Json
 
 Source = Callable[[], IO[bytes]]
 """Opens the bytes to upload. It is called again when an upload starts over."""
@@ -46,12 +49,18 @@ class Store(ABC):
         """Remove a folder and all in it, if it exists."""
 
     @abstractmethod
-    def upload(self, key: str, source: Source, size: int) -> "Tally":
+    def upload(self, key: str, source: Source, size: int) -> "HashingStream":
         """Stream a file in, and tally the bytes that went."""
 
     @abstractmethod
-    def download(self, key: str, target: Source) -> "Tally | None":
+    def download(self, key: str, target: Source) -> "HashingStream | None":
         """Stream a file out, and tally the bytes that came. None if it does not exist."""
+
+    def read_json(self, key: str) -> Json:
+        """The file's JSON object. Empty if the file is absent or half written."""
+        with suppress(ValueError):
+            return dict(json.loads(self.read(key) or b""))
+        return {}
 
     def check_create_once(self) -> None:
         """Refuse a store on which two writers could both win one journal slot."""
@@ -65,7 +74,7 @@ class Store(ABC):
             )
 
 
-class Tally(io.RawIOBase):
+class HashingStream(io.RawIOBase):
     """Passes a stream through, counting and hashing it. It cannot seek, so every byte passes once, in order."""
 
     def __init__(self, stream: IO[bytes]) -> None:
@@ -98,8 +107,8 @@ class Tally(io.RawIOBase):
         self.size += len(data)
 
 
-def pour(source: IO[bytes], target: IO[bytes]) -> Tally:
-    tally = Tally(source)
+def copy_stream(source: IO[bytes], target: IO[bytes]) -> HashingStream:
+    tally = HashingStream(source)
     while block := tally.read(BLOCK):
         target.write(block)
     return tally

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from ..errors import InputError, StorageError
-from .base import Source, Store, Tally, pour
+from .base import HashingStream, Source, Store, copy_stream
 
 _DRAFT = ".xtrain-draft-"
 _HOPELESS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOTSUP, errno.ENAMETOOLONG)
@@ -54,28 +54,28 @@ class FolderStore(Store):
         with self._explained(), suppress(FileNotFoundError):
             shutil.rmtree(Path(self.uri, folder))
 
-    def upload(self, key: str, source: Source, size: int) -> Tally:
+    def upload(self, key: str, source: Source, size: int) -> HashingStream:
         with self._explained(), source() as stream, self._draft(key, stream) as (draft, tally):
             draft.replace(Path(self.uri, key))
         return tally
 
-    def download(self, key: str, target: Source) -> Tally | None:
+    def download(self, key: str, target: Source) -> HashingStream | None:
         with self._explained():
             try:
                 stream = Path(self.uri, key).open("rb")  # noqa: SIM115
             except FileNotFoundError:
                 return None
             with stream, target() as sink:
-                return pour(stream, sink)
+                return copy_stream(stream, sink)
 
     @contextmanager
-    def _draft(self, key: str, stream: IO[bytes]) -> Iterator[tuple[Path, Tally]]:
+    def _draft(self, key: str, stream: IO[bytes]) -> Iterator[tuple[Path, HashingStream]]:
         """The bytes, safe on disk beside their final name."""
         draft = Path(self.uri, key).with_name(_DRAFT + uuid.uuid4().hex)
         draft.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
-                tally = pour(stream, file)
+                tally = copy_stream(stream, file)
                 file.flush()
                 os.fsync(file.fileno())
             yield draft, tally

@@ -18,7 +18,7 @@ from s3transfer.exceptions import RetriesExceededError  # type: ignore[import-un
 from urllib3.exceptions import HTTPError
 
 from ..errors import InputError, StorageError, XTrainError
-from .base import BLOCK, Source, Store, Tally, pour
+from .base import BLOCK, HashingStream, Source, Store, copy_stream
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -82,10 +82,10 @@ class S3Store(Store):
             if keys := [{"Key": item["Key"]} for item in page.get("Contents", [])]:
                 self._delete(keys)
 
-    def upload(self, key: str, source: Source, size: int) -> Tally:
-        def send(s3: S3Client) -> Tally:
+    def upload(self, key: str, source: Source, size: int) -> HashingStream:
+        def send(s3: S3Client) -> HashingStream:
             with source() as stream:
-                tally: Any = Tally(stream)
+                tally: Any = HashingStream(stream)
                 if size <= _PART:
                     s3.put_object(**self._at(key), Body=tally.read())
                 else:
@@ -96,14 +96,14 @@ class S3Store(Store):
         assert tally is not None
         return tally
 
-    def download(self, key: str, target: Source) -> Tally | None:
-        def fetch(s3: S3Client) -> Tally:
+    def download(self, key: str, target: Source) -> HashingStream | None:
+        def fetch(s3: S3Client) -> HashingStream:
             reply: Any = s3.get_object(**self._at(key))
             with closing(reply["Body"]) as body, target() as stream:
                 if reply["ContentLength"] <= _PART:
-                    return pour(body, stream)
+                    return copy_stream(body, stream)
                 body.close()  # parts in parallel are faster
-                tally: Any = Tally(stream)
+                tally: Any = HashingStream(stream)
                 s3.download_fileobj(**self._at(key), Fileobj=tally, Config=_transfer(0))
             return tally  # type: ignore[no-any-return]
 

@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from ...run.checkpoints import Stored
-from ...run.ending import Ending
+from ...checkpoint.reader import CheckpointRef
+from ...checkpoint.retention import checkpoint_paths
 from ...run.folder import Run, attempt_path
-from ...run.result import checkpoint_paths
+from ...run.outcome import Outcome
 from ...run.state import NO_TRIAL
 from ...run.values import Json
-from ..brief import Brief
-from ..datasets import read_datasets
-from ..process import ACCESS
-from .worker import load_function
+from ..common.process import ACCESS
+from ..data.datasets import read_datasets
+from ..worker.context import AttemptContext
+from ..worker.train_function import load_function
 from .workers import Workers
 
 
-def run_training(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> Json | Ending:
+def run_training(run: Run, brief: AttemptContext, workers_wanted: Callable[[], None]) -> Json | Outcome:
     spec = brief.spec
     load_function(spec.entrypoint)  # what can be wrong with the input fails here, before any GPU is taken
     if spec.resume_from_checkpoint and not run.journal.state.kept():
-        Stored.find(spec.resume_from_checkpoint, ACCESS)
+        CheckpointRef.find(spec.resume_from_checkpoint, ACCESS)
     datasets = read_datasets(spec)
     while True:
         workers = Workers(brief, datasets)

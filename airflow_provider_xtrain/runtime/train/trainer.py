@@ -13,16 +13,16 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ...run.arguments import import_path
 from ...run.errors import InputError, suggest
 from ...run.spec import Spec
-from ..brief import Brief
-from ..demand import demand
-from ..process import load
-from .worker import work
+from ..common.resources import demand
+from ..common.user_code import load
+from ..worker.context import AttemptContext
+from ..worker.train_function import work
 
 DEFAULT_TRAINER = "ray.train.torch:TorchTrainer"
 _SCALING_OPTIONS = ("placement_strategy", "accelerator_type", "label_selector", "elastic_resize_monitor_interval_s")
 
 
-def build_trainer(brief: Brief, datasets: dict[str, Any], callbacks: list[Any], folder: str) -> Any:
+def build_trainer(brief: AttemptContext, datasets: dict[str, Any], callbacks: list[Any], folder: str) -> Any:
     """Ray keeps nothing that matters in `folder`: checkpoints and restarts are ours."""
     spec = brief.spec
     options = {name: value for name, value in spec.trainer_options.items() if name != "callbacks"}

@@ -13,24 +13,24 @@ from typing import Any
 import ray
 import ray.train
 
-from ...run.ending import Ending, shorten
 from ...run.history import Row
+from ...run.outcome import Outcome, shorten
 from ...run.values import revive
-from ..brief import Brief
-from ..deaths import NODE_VERDICT_WAIT, ending_of_death
-from ..group import Report
-from ..line import Line
-from ..process import Scratch
-from . import internals
+from ..common.actor_deaths import NODE_VERDICT_WAIT, outcome_of_death
+from ..common.scratch import Scratch
+from ..coordinator.actor import Line
+from ..coordinator.group import Report
+from ..ray_compat import train_controller
+from ..worker.context import AttemptContext
+from ..worker.train_function import keep_artifacts
 from .trainer import build_trainer, load_callbacks
-from .worker import keep_artifacts
 
 _BROKEN_LINK = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe|DistNetworkError|DistBackendError", re.I)
 
 
 class Workers:
-    def __init__(self, brief: Brief, datasets: dict[str, Any]) -> None:
-        self.ending: Ending | None = None
+    def __init__(self, brief: AttemptContext, datasets: dict[str, Any]) -> None:
+        self.ending: Outcome | None = None
         """Why they failed, once `run` is over."""
         self.last_row: Row | None = None
         self._callbacks = load_callbacks(brief.spec)
@@ -39,7 +39,7 @@ class Workers:
         self._line = brief.ask
         self._scratch = Scratch(f"ray-{brief.run_id}-{brief.attempt}-{brief.trial}")
         self._trainer = build_trainer(self._brief, datasets, self._callbacks, str(self._scratch.path))
-        self._hooks = internals.Hooks(lambda group: self._line.send("placed", brief.trial, group), self._leaving)
+        self._hooks = train_controller.Hooks(lambda group: self._line.send("placed", brief.trial, group), self._leaving)
 
     def run(self) -> Generator[Report, None, None]:
         """Train, yielding each report if they are relayed. Closing the generator ends the workers."""
@@ -58,7 +58,7 @@ class Workers:
 
     def _fit(self, fitted: Future[BaseException | None]) -> None:
         try:
-            internals.fit(self._trainer, self._hooks)
+            train_controller.fit(self._trainer, self._hooks)
             fitted.set_result(None)
         except BaseException as error:
             fitted.set_result(error)
@@ -81,7 +81,9 @@ class Workers:
     def _leaving(self, ranks: list[tuple[Any, str]]) -> None:
         """Find the cause while the workers still stand. When one dies, its peers raise errors of their own."""
         if self._hooks.cancel.is_set() and self._brief.spec.keep_artifacts:  # Tune has stopped or paused the trial
-            ray.wait([internals.call(actor, keep_artifacts) for actor, _ in ranks], num_returns=len(ranks), timeout=50)
+            ray.wait(
+                [train_controller.call(actor, keep_artifacts) for actor, _ in ranks], num_returns=len(ranks), timeout=50
+            )
         failure, last_row = self._line("dismiss", self._brief.trial)
         self.last_row = last_row or self.last_row
         suspicious = failure is not None and _BROKEN_LINK.search(failure.message)
@@ -92,25 +94,25 @@ class Workers:
             for actor, _ in ranks:
                 ray.kill(actor)
 
-    def _explain(self, error: BaseException) -> Ending:
+    def _explain(self, error: BaseException) -> Outcome:
         cause = getattr(error, "controller_failure", error)
         if isinstance(error, ray.train.PreemptionError):
             ranks = error.preemption_info.preempted_ranks
-            ending = Ending("preempted", f"the node of ranks {ranks} was drained", rank=min(ranks, default=None))
+            ending = Outcome("preempted", f"the node of ranks {ranks} was drained", rank=min(ranks, default=None))
         elif self.ending:
             ending = self.ending
-        elif isinstance(cause, internals.DiedAtStartError):
-            death = ending_of_death(cause.__cause__ or cause)
+        elif isinstance(cause, train_controller.DiedAtStartError):
+            death = outcome_of_death(cause.__cause__ or cause)
             ending = replace(death, message=f"as the workers started, {death.message}")
         elif "InsufficientClusterResources" in type(cause).__name__:
-            ending = Ending("unschedulable", str(error), permanent=True)
+            ending = Outcome("unschedulable", str(error), permanent=True)
         else:
-            ending = replace(Ending.of(cause), cause="crashed", message=shorten(str(error), 2000))
+            ending = replace(Outcome.of(cause), cause="crashed", message=shorten(str(error), 2000))
         return replace(ending, step=self.last_row.step if self.last_row else None)
 
 
-def _first_death(ranks: list[tuple[Any, str]], timeout: float) -> Ending | None:
-    pings = [internals.call(actor, os.getpid) for actor, _ in ranks]
+def _first_death(ranks: list[tuple[Any, str]], timeout: float) -> Outcome | None:
+    pings = [train_controller.call(actor, os.getpid) for actor, _ in ranks]
     ray.wait(pings, num_returns=len(pings), timeout=timeout)
     for rank, ping in enumerate(pings):
         try:
@@ -118,5 +120,5 @@ def _first_death(ranks: list[tuple[Any, str]], timeout: float) -> Ending | None:
         except ray.exceptions.GetTimeoutError:
             continue
         except ray.exceptions.RayError as error:
-            return ending_of_death(error, rank, ranks[rank][1])
+            return outcome_of_death(error, rank, ranks[rank][1])
     return None

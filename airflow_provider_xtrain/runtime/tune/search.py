@@ -13,7 +13,7 @@ from ...run.errors import InputError, suggest
 from ...run.search import GRIDS, as_distribution
 from ...run.spec import Sweep
 from ...run.values import Json
-from ..process import load
+from ..common.user_code import load
 
 # Ray counts some of these in seconds, which would make a sweep's decisions depend on the machine.
 _BY_ITERATION = {"time_attr": "training_iteration"}

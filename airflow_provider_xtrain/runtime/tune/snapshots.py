@@ -13,18 +13,19 @@ from typing import Any
 from ray import cloudpickle
 from ray.tune.experiment import Trial
 
-from ...run.checkpoints import Stored, upload
+from ...checkpoint.reader import CheckpointRef
+from ...checkpoint.writer import upload
 from ...run.errors import DamagedCheckpointError
 from ...run.folder import Run, attempt_path
 from ...run.state import SWEEP_STATE, Checkpoint
-from ..brief import Brief
-from ..process import ACCESS, say
+from ..common.process import ACCESS, say
+from ..worker.context import AttemptContext
 
 SCHEDULER_FILE = "scheduler.state"
 _COPIES = ("state.zip", "state-copy.zip")
 
 
-def save(run: Run, brief: Brief, files: Iterable[Path], scheduler: Any, trial_ids: Iterable[str]) -> None:
+def save(run: Run, brief: AttemptContext, files: Iterable[Path], scheduler: Any, trial_ids: Iterable[str]) -> None:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for file in files:
@@ -45,7 +46,7 @@ def fetch(run: Run, folder: Path) -> bool:
     for snapshot in reversed(state.kept(SWEEP_STATE)):
         for name, about in snapshot.files.items():
             try:
-                Stored(run.uri_of(snapshot.path), {name: about}).download(ACCESS, folder)
+                CheckpointRef(run.uri_of(snapshot.path), {name: about}).download(ACCESS, folder)
             except DamagedCheckpointError as error:
                 say(f"A copy of Tune's state is damaged, so another is tried: {error}")
                 continue

@@ -12,19 +12,21 @@ from typing import Any
 
 from ray import tune
 
-from ...run.checkpoints import Stored
-from ...run.ending import Ending
+from ...checkpoint.reader import CheckpointRef
 from ...run.errors import InputError
 from ...run.folder import Run
+from ...run.outcome import Outcome
 from ...run.spec import Spec
 from ...run.values import Json
-from ..brief import Brief
-from ..datasets import read_datasets
-from ..demand import demand
-from ..process import ACCESS, Scratch
-from . import controller, search, snapshots, verdict
-from .bodies import load_trainable
+from ..common.process import ACCESS
+from ..common.resources import demand
+from ..common.scratch import Scratch
+from ..data.datasets import read_datasets
+from ..ray_compat import tune_controller
+from ..worker.context import AttemptContext
+from . import results, search, snapshots
 from .trial import trial_class
+from .trial_runners import load_trainable
 
 _SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # which prints even with verbose=0
@@ -37,7 +39,7 @@ _COORDINATOR = {"memory": float(1 << 20)}
 """A distributed trial's own process takes no CPU, so it can never hold one that its workers need."""
 
 
-def run_sweep(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> Json | Ending:
+def run_sweep(run: Run, brief: AttemptContext, workers_wanted: Callable[[], None]) -> Json | Outcome:
     spec, sweep = brief.spec, brief.spec.sweep
     assert sweep is not None
     for name, value in _SETTINGS.items():
@@ -46,7 +48,7 @@ def run_sweep(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> Jso
         logging.getLogger(f"ray.tune.{name}").disabled = True
     warnings.filterwarnings("ignore", "Consider boosting PBT")
     if spec.resume_from_checkpoint and not run.journal.state.trials:
-        Stored.find(spec.resume_from_checkpoint, ACCESS)
+        CheckpointRef.find(spec.resume_from_checkpoint, ACCESS)
     trainable = trial_class(brief, _check_entrypoint(brief))
     space, stop = search.make_space(sweep), search.make_stop(sweep)
     searcher, searchers_limit = search.make_searcher(sweep)
@@ -84,7 +86,7 @@ def run_sweep(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> Jso
             resume_errored=has_time and sweep.errored_trials == "resume",
             restart_errored=has_time and sweep.errored_trials == "restart",
         )
-    context = controller.Context(
+    context = tune_controller.Context(
         run,
         brief,
         sweep,
@@ -92,29 +94,29 @@ def run_sweep(run: Run, brief: Brief, workers_wanted: Callable[[], None]) -> Jso
         most_concurrent=sweep.max_concurrent_trials or searchers_limit,
         seconds_left=seconds_left,
     )
-    controller.install(context)
+    tune_controller.install(context)
     workers_wanted()
     try:
         tuner.fit()
-    except controller.SweepInterrupted as interruption:
+    except tune_controller.SweepInterrupted as interruption:
         if interruption.ending:
             return interruption.ending
     finally:
         scratch.close()
-    if failure := verdict.failure(run, sweep, context.failures, stopped_early=not context.finished):
-        verdict.write_table(run, brief.attempt, spec)
+    if failure := results.failure(run, sweep, context.failures, stopped_early=not context.finished):
+        results.write_table(run, brief.attempt, spec)
         spent = f"{failure.message}\nThe time_budget is spent. Raise it, or max_errored_trials."
         return failure if has_time else replace(failure, message=spent, permanent=True)
-    return verdict.result(run, brief.attempt, spec)
+    return results.result(run, brief.attempt, spec)
 
 
-def _check_entrypoint(brief: Brief) -> dict[str, float]:
+def _check_entrypoint(brief: AttemptContext) -> dict[str, float]:
     """Fail before any trial starts if it cannot work. Returns what each trial's own process needs."""
     spec = brief.spec
     if not spec.num_workers:
         return _own_resources(load_trainable(spec), spec) or demand(spec)[1]
     from ..train.trainer import build_trainer, load_callbacks
-    from ..train.worker import load_function
+    from ..worker.train_function import load_function
 
     load_function(spec.entrypoint)
     scratch = Scratch(f"check-{os.getpid()}")

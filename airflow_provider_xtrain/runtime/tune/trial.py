@@ -11,21 +11,22 @@ from typing import Any, ClassVar
 from ray import tune
 from ray.tune.result import RESULT_DUPLICATE
 
-from ...run.ending import Ending
-from ...run.errors import InputError, is_slip, suggest
+from ...run.errors import InputError, is_typo, suggest
 from ...run.history import Row
+from ...run.outcome import Outcome
 from ...run.values import Json, finite, flatten, merge, revive
-from ..brief import Brief
-from ..process import prepare_for_user_code, say
-from ..sweep_ledger import Backlog
-from . import bodies
+from ..common.process import say
+from ..common.user_code import prepare_for_user_code
+from ..coordinator.sweeps import Backlog
+from ..worker.context import AttemptContext
+from . import trial_runners
 
 CHECKPOINT_KEY = "xtrain_checkpoint"
 _WORST = 1e30  # finite, as an infinity would turn a scheduler's percentiles into NaN
 
 
-class Trial(tune.Trainable):  # type: ignore[misc]
-    brief: ClassVar[Brief]
+class JournalledTrial(tune.Trainable):  # type: ignore[misc]
+    brief: ClassVar[AttemptContext]
 
     def setup(self, config: Json) -> None:
         prepare_for_user_code()
@@ -41,10 +42,10 @@ class Trial(tune.Trainable):  # type: ignore[misc]
     def train(self) -> Json:
         try:
             return next(self._results)
-        except bodies.TrialFailedError:
+        except trial_runners.TrialFailedError:
             raise
         except Exception as error:
-            raise bodies.TrialFailedError(Ending.of(error)) from None
+            raise trial_runners.TrialFailedError(Outcome.of(error)) from None
 
     def cleanup(self) -> None:
         self._results.close()
@@ -73,18 +74,18 @@ class Trial(tune.Trainable):  # type: ignore[misc]
         wanted = () if self._doubted else filter(None, (self._brief.spec.metric, *self._limits))
         self._doubted = True
         for name in (name for name in wanted if name not in names):
-            if any(is_slip(name, known) for known in names):
+            if any(is_typo(name, known) for known in names):
                 raise InputError(f"{name!r} was never reported. {suggest(name, names)}")
             say(f"WARNING: the sweep ranks or stops by {name!r}, which trial {self.trial_id} has not reported yet.")
 
-    def _rows(self, backlog: Backlog) -> bodies.Body:
+    def _rows(self, backlog: Backlog) -> trial_runners.Body:
         yield from backlog.rows
         if backlog.finished:
             return
         if self._brief.spec.num_workers:
-            yield from bodies.distributed(replace(self._brief, relay=True))
+            yield from trial_runners.distributed(replace(self._brief, relay=True))
         else:
-            yield from bodies.single_process(self._brief, self._trial_info, self._storage)
+            yield from trial_runners.single_process(self._brief, self._trial_info, self._storage)
 
     def _result(self, row: Row, metrics: Json) -> Json:
         spec = self._brief.spec
@@ -95,6 +96,8 @@ class Trial(tune.Trainable):  # type: ignore[misc]
         return {**result, CHECKPOINT_KEY: row.checkpoint}
 
 
-def trial_class(brief: Brief, resources: dict[str, float]) -> Any:
+def trial_class(brief: AttemptContext, resources: dict[str, float]) -> Any:
     bundles = tune.PlacementGroupFactory([resources])
-    return type("trial", (Trial,), {"brief": brief, "default_resource_request": classmethod(lambda *_: bundles)})
+    return type(
+        "trial", (JournalledTrial,), {"brief": brief, "default_resource_request": classmethod(lambda *_: bundles)}
+    )

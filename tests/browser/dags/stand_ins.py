@@ -2,8 +2,8 @@
 
 from airflow.sdk import DAG, Param, conf, task
 
-from airflow_provider_xtrain.run.ending import Ending
 from airflow_provider_xtrain.run.location import task_uri
+from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.spec import Spec
 from tests.browser.stories import Story
 
@@ -18,7 +18,7 @@ with DAG("digits", params={"fail_once_at_epoch": Param(0, type="integer", title=
         ti.xcom_push("xtrain_run", {"run_uri": story.run.uri, "aws_conn_id": None})
         for epoch in range(story.start_workers() + 1, 13):
             if epoch == params["fail_once_at_epoch"] and story.attempt == 1:
-                story.end(Ending("user_error", f"RuntimeError: Failing once at epoch {epoch}, as asked"))
+                story.end(Outcome("user_error", f"RuntimeError: Failing once at epoch {epoch}, as asked"))
                 raise RuntimeError("as asked")
             story.report(epoch, {"epoch": epoch, "loss": 1 / epoch}, seconds=0, save=True)
         story.append("result", result={})

@@ -1,0 +1,1 @@
+"""The kinds of Ray cluster that a job can be sent to."""

@@ -1,0 +1,97 @@
+"""The local Ray that serves when no cluster is configured.
+
+It must outlive the task process that wanted it, since that process defers or may be killed. So a keeper process
+owns it, shares it among this machine's tasks, and ends it when it has been idle for a while.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ..jobs import Job, Jobs, UnreachableError
+from .local_ray import LocalRay
+from .processes import Service
+
+IDLE_SECONDS = 30.0
+SILENT_SECONDS = 3600.0
+
+
+class EmbeddedCluster:
+    def __init__(self, folder: str | Path, host: str | None = None) -> None:
+        self._folder = Path(folder)
+        self._host = host or socket.gethostname()
+        self._record = self._folder / "cluster.json"
+        self._door = FileLock(self._folder / "door.lock")
+        """Held to take the cluster into use, and to shut it down."""
+        self._keeper = FileLock(self._folder / "keeper.lock")
+        """Held by the keeper for as long as it lives."""
+
+    def connect(self) -> Jobs:
+        self._check_host()
+        self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with self._door:
+            if self._running() is None:
+                self._record.unlink(missing_ok=True)
+                command = [sys.executable, "-m", __name__, str(self._folder)]
+                Service(command, os.environ, self._folder / "embedded-ray.log").wait_until(self._running)
+            self._record.touch()
+            jobs = self._running()
+        if jobs is None:
+            raise UnreachableError(f"The embedded Ray ended at once. See the logs in {self._folder}.")
+        return jobs
+
+    def find(self, job_id: str) -> Job | None:
+        self._check_host()
+        jobs = self._running()
+        return jobs.find(job_id) if jobs else None
+
+    def keep(self) -> None:
+        """The keeper's life."""
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        with self._keeper, LocalRay(self._folder) as ray:
+            draft = self._record.with_suffix(".draft")
+            draft.touch(mode=0o600)
+            draft.write_text(json.dumps({"address": ray.address, "token": ray.token, "pid": os.getpid()}))
+            draft.replace(self._record)
+            while ray.nodes[0].process.poll() is None and not self._retire_if_idle(ray):
+                time.sleep(2)
+
+    def _retire_if_idle(self, ray: LocalRay) -> bool:
+        patience = IDLE_SECONDS
+        try:
+            if ray.jobs.any_live():
+                os.utime(self._record)
+        except UnreachableError:  # a busy machine, most likely, and not an idle one
+            patience = SILENT_SECONDS
+        with suppress(Timeout), self._door.acquire(timeout=0):
+            if time.time() - self._record.stat().st_mtime > patience:
+                self._record.unlink()
+                return True
+        return False
+
+    def _running(self) -> Jobs | None:
+        with suppress(FileNotFoundError):
+            record = json.loads(self._record.read_text())
+            try:
+                with self._keeper.acquire(timeout=0.2):  # not 0: another process may be looking too
+                    return None
+            except Timeout:
+                return Jobs(record["address"], record["token"])
+        return None
+
+    def _check_host(self) -> None:
+        if self._host != socket.gethostname():
+            raise UnreachableError(f"The embedded Ray runs on {self._host}, and cannot be asked from here.")
+
+
+if __name__ == "__main__":
+    EmbeddedCluster(sys.argv[1]).keep()

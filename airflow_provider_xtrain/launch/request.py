@@ -1,0 +1,62 @@
+"""All that a job is given. Building the request is pure; the launcher sends it."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..run.spec import Spec
+from ..run.values import Json, digest
+from .bundle import Package, runtime_package
+
+_DEFAULT_VARIABLES = {
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_JOB_STOP_WAIT_TIME_S": "40",  # time to commit what is in flight; Ray's own is 3 s
+}
+_DOLLAR = "A0_XTRAIN_DOLLAR"  # sorts first, so that Ray sets it before the variables that use it
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    spec: Spec
+    code: Package | None = None
+    """The job's working folder."""
+
+    module: Package | None = None
+    """The function of a `@task.xtrain`."""
+
+    runtime_env: Json = field(default_factory=dict, repr=False)
+    storage_variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Where S3 is, and its keys if they are forwarded. Keys expire and change, so the fingerprint leaves them out."""
+
+    @property
+    def packages(self) -> list[Package]:
+        return [package for package in (runtime_package(), self.module, self.code) if package]
+
+    @property
+    def code_digest(self) -> str:
+        return digest([package.digest for package in (self.code, self.module) if package])[:16]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([self.spec, self.code_digest, self.runtime_env])
+
+    def request(self, run_uri: str, attempt: int, job_id: str) -> Json:
+        """The body for the Jobs API. The driver reads the spec from its claim, so this stays small."""
+        # Ray expands `$NAME` in values, but only once: this keeps a `$` in a secret as it is.
+        literal = {name: value.replace("$", f"${{{_DOLLAR}}}") for name, value in self.storage_variables.items()}
+        env = {key: value for key, value in self.runtime_env.items() if key != "excludes"}
+        env["env_vars"] = {_DOLLAR: "$", **_DEFAULT_VARIABLES, **literal, **env.get("env_vars", {})}
+        ours = [package.uri for package in (runtime_package(), self.module) if package]
+        env["py_modules"] = [*ours, *env.get("py_modules", [])]
+        if self.code:
+            env["working_dir"] = self.code.uri
+        python = env.get("py_executable", "python")
+        return {
+            "submission_id": job_id,
+            "entrypoint": f"exec {python} -m airflow_provider_xtrain.runtime.driver {shlex.quote(run_uri)} {attempt}",
+            "runtime_env": env,
+            "metadata": {"xtrain_run_uri": run_uri, "xtrain_attempt": str(attempt)},
+        }

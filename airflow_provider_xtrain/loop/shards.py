@@ -1,0 +1,94 @@
+"""Tensors that other ranks save, whole or in shards. In the state, a meta tensor stands for each."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ..run.errors import InputError
+from .trees import Where
+
+Shards = dict[str, tuple[list[int], torch.Tensor]]
+"""By the tensor's name: where this piece begins in each dimension, and its values."""
+
+
+def is_sharded(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and whoever has a DTensor has done so
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def name_of(where: Where) -> str:
+    return "/".join(map(str, where))
+
+
+def shard_of(where: Where, tensor: Any) -> Shards:
+    """This rank's shard of a DTensor, unless a lower rank has the same."""
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise InputError(f"{name_of(where)} is a partial DTensor. Redistribute it in state_dict().")
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None or any(
+        at and how.is_replicate() for at, how in zip(coordinate, tensor.placements, strict=True)
+    ):
+        return {}
+    return {name_of(where): (list(tensor.__create_chunk_list__()[0].offsets), tensor.detach().to_local())}
+
+
+class ShardReader:
+    """All ranks' pieces of one object."""
+
+    def __init__(self, parts: Iterable[Shards]) -> None:
+        self._pieces: dict[str, dict[tuple[int, ...], torch.Tensor]] = defaultdict(dict)
+        for part in parts:
+            for name, (offset, values) in part.items():
+                self._pieces[name].setdefault(tuple(offset), values)
+
+    def restore(self, where: Where, saved: torch.Tensor, like: Any) -> torch.Tensor:
+        """The saved tensor, sharded as `like` is now. It may still be mapped from its file."""
+        origin = (0,) * saved.dim()
+        pieces = self._pieces[name_of(where)] if saved.is_meta else {origin: saved}
+        if is_sharded(like):
+            from torch.distributed.tensor import DTensor, Replicate
+
+            if like.shape == saved.shape:
+                chunk = like.__create_chunk_list__()[0]
+                local = _cut(where, pieces, chunk.offsets, chunk.sizes, saved.dtype)
+                return DTensor.from_local(
+                    local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+                ).to(like.device)
+            if saved.is_meta:
+                whole = _cut(where, pieces, origin, saved.shape, saved.dtype)
+                return DTensor.from_local(whole, like.device_mesh, [Replicate()] * like.device_mesh.ndim)
+        if origin in pieces and pieces[origin].shape == saved.shape:
+            return pieces[origin]
+        return _cut(where, pieces, origin, saved.shape, saved.dtype)
+
+
+def _cut(
+    where: Where,
+    pieces: dict[tuple[int, ...], torch.Tensor],
+    offset: Sequence[int],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """One block of the whole tensor, read from the pieces that overlap it."""
+    block, filled = torch.empty(tuple(shape), dtype=dtype, device="cpu"), 0
+    for start, values in pieces.items():
+        target = block
+        for dim, (wanted, held) in enumerate(zip(offset, start, strict=True)):
+            low, high = max(wanted, held), min(wanted + block.shape[dim], held + values.shape[dim])
+            if high <= low:
+                break
+            target, values = target.narrow(dim, low - wanted, high - low), values.narrow(dim, low - held, high - low)
+        else:
+            filled += target.copy_(values).numel()
+    if filled != block.numel():
+        raise InputError(f"The checkpoint lacks some of {name_of(where)}. Copy its folder with all its .part- files.")
+    return block

@@ -1,0 +1,17 @@
+"""The file that a running job rewrites every few seconds, to show that it is alive."""
+
+import time
+
+from .folder import attempt_path
+from .store import Store
+from .values import Json, encode
+
+
+def read_heartbeat(store: Store, attempt: int) -> Json:
+    """`time`, `seconds` since the job began, and how many `log_chunks` it wrote. Empty before the first beat."""
+    return store.read_json(attempt_path(attempt, "heartbeat.json"))
+
+
+def write_heartbeat(store: Store, attempt: int, seconds: float, log_chunks: int) -> None:
+    beat = {"time": time.time(), "seconds": round(seconds, 1), "log_chunks": log_chunks}
+    store.write(attempt_path(attempt, "heartbeat.json"), encode(beat))

@@ -1,0 +1,89 @@
+"""Any fsspec filesystem that can create a file only if it is absent."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ..errors import InputError, StorageError, XTrainError
+from .base import HashingStream, Source, Store, copy_stream
+
+
+class FsspecStore(Store):
+    def __init__(self, uri: str) -> None:
+        super().__init__(uri)
+        try:
+            import fsspec
+
+            # Cached listings would hide what other machines wrote.
+            self._fs, root = fsspec.core.url_to_fs(uri, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise InputError(
+                f"Cannot open {uri}: {error}. Correct the scheme, or install its fsspec package for Airflow "
+                "and on the cluster."
+            ) from error
+        self._root: str = root.rstrip("/")
+
+    def read(self, key: str) -> bytes | None:
+        with self._explained(), suppress(FileNotFoundError):
+            return bytes(self._fs.cat_file(self._path(key)))
+        return None
+
+    def write(self, key: str, data: bytes) -> None:
+        with self._explained():
+            self._fs.pipe_file(self._prepared(key), data)
+
+    def create(self, key: str, data: bytes) -> bool:
+        # Not pipe_file(mode="create"): fsspec's default for that looks first and writes after, which is a race.
+        with self._explained(), suppress(FileExistsError):
+            path = self._prepared(key)
+            try:
+                with self._fs.open(path, "xb") as file:
+                    file.write(data)
+            except (NotImplementedError, ValueError) as error:
+                raise InputError(
+                    f"The filesystem of {self.uri} has no create-if-absent (mode 'xb'): {error}. "
+                    "A stale job could then damage a run. Use S3 or a shared folder."
+                ) from error
+            return True
+        return False
+
+    def names(self, folder: str = "", after: str = "") -> list[str]:
+        with self._explained(), suppress(FileNotFoundError):
+            paths = (path.rstrip("/") for path in self._fs.ls(self._path(folder), detail=False))
+            found = (path.rpartition("/")[2] for path in paths if path != self._path(folder))
+            return sorted(name for name in found if name > after)
+        return []
+
+    def files(self, folder: str = "") -> dict[str, int]:
+        prefix = self._path(folder) + "/"
+        with self._explained():
+            found = self._fs.find(self._path(folder), detail=True)
+        return {path[len(prefix) :]: about["size"] for path, about in found.items() if path.startswith(prefix)}
+
+    def delete(self, folder: str) -> None:
+        with self._explained(), suppress(FileNotFoundError):
+            self._fs.rm(self._path(folder), recursive=True)
+
+    def upload(self, key: str, source: Source, size: int) -> HashingStream:
+        with self._explained(), source() as stream, self._fs.open(self._prepared(key), "wb") as file:
+            return copy_stream(stream, file)
+
+    def download(self, key: str, target: Source) -> HashingStream | None:
+        with self._explained(), suppress(FileNotFoundError), self._fs.open(self._path(key)) as file, target() as sink:
+            return copy_stream(file, sink)
+        return None
+
+    def _path(self, key: str) -> str:
+        return f"{self._root}/{key}".rstrip("/")
+
+    def _prepared(self, key: str) -> str:
+        self._fs.makedirs(self._path(key).rpartition("/")[0], exist_ok=True)
+        return self._path(key)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except XTrainError:
+            raise
+        except Exception as error:  # each filesystem has errors of its own
+            raise StorageError(f"Cannot use {self.uri}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,1 @@
+"""What several kinds of process on the cluster need."""

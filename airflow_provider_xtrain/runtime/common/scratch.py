@@ -1,0 +1,40 @@
+"""Local scratch folders, under TMPDIR."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+
+class Scratch:
+    """A local folder that lasts while any process holds it. What a killed process left, a later one removes."""
+
+    def __init__(self, name: str) -> None:
+        root = Path(tempfile.gettempdir(), f"xtrain-{os.getuid()}")
+        root.mkdir(mode=0o700, exist_ok=True)
+        for other in root.iterdir():
+            with suppress(OSError):
+                if time.time() - other.stat().st_mtime > 5:  # a newer one may be about to be held
+                    _remove_if_free(other)
+        self.path = root / name
+        self.path.mkdir(exist_ok=True)
+        self._held = os.open(self.path, os.O_RDONLY)
+        fcntl.flock(self._held, fcntl.LOCK_SH)
+
+    def close(self) -> None:
+        fcntl.flock(self._held, fcntl.LOCK_UN)
+        os.close(self._held)
+        with suppress(OSError):
+            _remove_if_free(self.path)
+
+
+def _remove_if_free(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The actor that pairs the ranks' `report()` calls and commits their checkpoints."""

@@ -1,0 +1,68 @@
+"""What the ledger has to say in the task's log: progress, commits, and doubts about the metric."""
+
+from __future__ import annotations
+
+import time
+
+from ...run.errors import InputError, is_typo, suggest
+from ...run.history import Row
+from ...run.state import NO_TRIAL
+from ...run.values import Json, describe, flatten
+
+PROGRESS_EVERY = 10.0
+
+
+class ProgressLog:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._warned: set[str] = set()
+        self._shown_at = 0.0
+
+    def take(self) -> list[str]:
+        lines, self._lines = self._lines, []
+        return lines
+
+    def tell(self, line: str, trial: str = NO_TRIAL) -> None:
+        self._lines.append(f"Trial {trial}: {line}" if trial else line)
+
+    def warn_once(self, subject: str, line: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            self.tell(f"WARNING: {line}")
+
+    def reported(self, row: Row) -> None:
+        if not row.checkpoint and time.monotonic() - self._shown_at > PROGRESS_EVERY:
+            self._show("Step", row)
+
+    def committed(self, row: Row) -> None:
+        self._show("Committed the checkpoint of step", row)
+
+    def _show(self, words: str, row: Row) -> None:
+        if not row.trial:  # a sweep has its table
+            self._shown_at = time.monotonic()
+            self.tell(f"{words} {row.step}: {describe(row.metrics)}")
+
+
+class RankingMetric:
+    """Whether the task's `metric` has been reported."""
+
+    def __init__(self, name: str | None, news: ProgressLog) -> None:
+        self._missing = name
+        self._others: set[str] = set()
+        self._news = news
+
+    def look_in(self, metrics: Json) -> None:
+        if self._missing:
+            self._others.update(flatten(metrics))
+            self._missing = None if self._missing in self._others else self._missing
+
+    def doubt(self) -> None:
+        """It may be computed only now and then, so only a slip of the pen fails before the end."""
+        if name := self._missing:
+            self._news.warn_once(name, f"the metric {name!r} has not been reported yet. If it never is, this fails.")
+            if any(is_typo(name, other) for other in self._others):
+                self.require()
+
+    def require(self) -> None:
+        if name := self._missing:
+            raise InputError(f"The metric {name!r} was never reported. {suggest(name, self._others)}")

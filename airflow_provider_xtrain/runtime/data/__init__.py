@@ -1,0 +1,1 @@
+"""The task's `datasets`, read through Ray Data."""

@@ -1,0 +1,136 @@
+"""CSV as people save it: with a byte-order mark, another delimiter, CRLF, or blank rows."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import inspect
+import re
+from functools import reduce
+from typing import Any
+
+import pyarrow
+import pyarrow.compute
+import pyarrow.csv
+import ray.data
+
+from ...run.errors import InputError, suggest
+from ...run.values import Json
+from .files import filesystem_of
+
+_SAMPLE = 1 << 20
+_GROUPS = {
+    "read_options": pyarrow.csv.ReadOptions,
+    "parse_options": pyarrow.csv.ParseOptions,
+    "convert_options": pyarrow.csv.ConvertOptions,
+}
+_ABOVE_HEADER = re.compile(r"[\s,;]*|sep=.")
+_COMMA_NUMBER = re.compile(r"-?\d[\d.\s]*,\d[\d.,]*")
+
+
+def read_csv(label: str, files: list[str], options: Json) -> Any:
+    dataset = ray.data.read_csv(files, **{"file_extensions": None, **reader_options(label, files, options)})
+    resources = {"num_cpus": options["num_cpus"]} if "num_cpus" in options else {}
+    return dataset.map_batches(tidied, batch_format="pyarrow", batch_size=None, **resources)
+
+
+def reader_options(label: str, files: list[str], options: Json) -> Json:
+    """`options` are those of pyarrow's CSV reader, by their own names, and those of `ray.data.read_csv`."""
+    guesses = [_guess(label, file, options) | options for file in dict.fromkeys([files[0], files[-1]])]
+    if guesses[0] != guesses[-1]:
+        raise InputError(
+            f"{label}: {files[0]} and {files[-1]} differ in delimiter, encoding or first row. Save them alike."
+        )
+    grouped = _grouped(label, guesses[0])
+    if not any(_try_reading(label, file, grouped) for file in files):
+        raise InputError(f"{label} is empty: {files[0]} has no rows below its header.")
+    return grouped
+
+
+def _guess(label: str, uri: str, options: Json) -> Json:
+    filesystem, path = filesystem_of(uri)
+    with filesystem.open_input_stream(path) as stream:
+        sample = stream.read(_SAMPLE)
+    encoding = options.get(
+        "encoding", "utf-16" if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf8"
+    )
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(sample).lstrip("\ufeff")
+    except (UnicodeError, LookupError) as error:
+        raise InputError(
+            f"{label}: {uri} is not {encoding} text ({error}). Pass an option such as 'encoding': 'cp1252'."
+        ) from None
+    lines = text.splitlines()[options.get("skip_rows", 0) :]
+    blank = next((place for place, line in enumerate(lines) if not _ABOVE_HEADER.fullmatch(line)), 0)
+    header = lines[blank] if lines else ""
+    delimiter = max(",;\t|", key=lambda mark: len(next(csv.reader([header], delimiter=mark), [])))
+    return {
+        "encoding": encoding,
+        "delimiter": delimiter,
+        "use_threads": False,
+        "newlines_in_values": True,
+        "invalid_row_handler": _skip_if_blank,
+        **({"skip_rows": blank} if blank else {}),
+    }
+
+
+def _skip_if_blank(row: Any) -> str:
+    return "error" if row.text.strip(" \t,;") else "skip"
+
+
+def _grouped(label: str, settings: Json) -> Json:
+    rest = dict(settings)
+    groups = {
+        name: kind(**{key: rest.pop(key) for key in list(rest) if hasattr(kind, key)}) for name, kind in _GROUPS.items()
+    }
+    known = {
+        *inspect.signature(ray.data.read_csv).parameters,
+        *(key for kind in _GROUPS.values() for key in vars(kind)),
+    }
+    if unknown := sorted(set(rest) - known):
+        raise InputError(f"{label} has no option {unknown[0]!r}. {suggest(unknown[0], known)}")
+    return groups | rest
+
+
+def _try_reading(label: str, uri: str, options: Json) -> int:
+    """How many rows its first block has. Raises for what would be misread in silence."""
+    filesystem, path = filesystem_of(uri)
+    with filesystem.open_input_stream(path) as stream:
+        try:
+            reader = pyarrow.csv.open_csv(stream, **{name: options[name] for name in _GROUPS})
+            block = tidied(pyarrow.Table.from_batches([reader.read_next_batch()]))
+        except StopIteration:
+            return 0
+        except pyarrow.ArrowInvalid as error:
+            raise InputError(
+                f"{label}: cannot read {uri}: {error}. Mend that row, or pass options such as 'delimiter', or "
+                "'skip_rows' for lines above the header."
+            ) from None
+    if len(names := block.column_names) > 1 and not any(names[1:]):
+        raise InputError(f"{label}: the first row of {uri} looks like a title. Pass 'skip_rows' to get to the header.")
+    if twice := [name for name in block.column_names if block.column_names.count(name) > 1]:
+        raise InputError(f"{label}: {uri} has several columns named {twice[0]!r}. Rename them, or pass 'column_names'.")
+    for name, column in zip(block.column_names, block.columns, strict=True):
+        typed = name in options["convert_options"].column_types
+        values = [value for value in column.to_pylist() if value] if pyarrow.types.is_string(column.type) else []
+        commas = [value for value in values if _COMMA_NUMBER.fullmatch(value)]
+        if commas and not typed and all(re.fullmatch(r"[-\d.,\s]+", value) for value in values):
+            raise InputError(
+                f"{label}: column {name!r} of {uri} holds {commas[0]!r}, which would be read as text. "
+                "If the comma is a decimal point, pass 'decimal_point': ','. Save numbers without thousands "
+                f"separators. For text, pass 'column_types': {{{name!r}: 'string'}}."
+            )
+    return int(block.num_rows)
+
+
+def tidied(table: Any) -> Any:
+    """Without the blank rows and columns that spreadsheets save, or spaces around the columns' names."""
+
+    def has_value(column: Any) -> Any:
+        is_text = pyarrow.types.is_string(column.type)
+        return pyarrow.compute.not_equal(column, "").fill_null(False) if is_text else column.is_valid()
+
+    names = [name.strip() for name in table.column_names]
+    blank = [not name and pyarrow.types.is_null(column.type) for name, column in zip(names, table.columns, strict=True)]
+    table = table.rename_columns(names).select([place for place, is_blank in enumerate(blank) if not is_blank])
+    return table.filter(reduce(pyarrow.compute.or_, map(has_value, table.columns))) if table.num_columns else table

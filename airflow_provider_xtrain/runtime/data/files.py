@@ -1,0 +1,52 @@
+"""Finding the files that a dataset's URI or glob names."""
+
+import re
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..common.process import ACCESS
+
+
+def list_files(uri: str) -> list[str]:
+    """The files with content that a file's URI, a folder's or a glob names."""
+    parts = uri.split("/")
+    fixed = next((place for place, part in enumerate(parts) if re.search(r"[*?\[]", part)), len(parts))
+    if fixed == len(parts):
+        return [uri] if _is_file(uri) else _visible(uri, ACCESS.open(uri).files())
+    root = "/".join(parts[:fixed])
+    sizes = ACCESS.open(root).files()
+    return _visible(root, {name: size for name, size in sizes.items() if _matches(name.split("/"), parts[fixed:])})
+
+
+def _is_file(uri: str) -> bool:
+    filesystem, path = filesystem_of(uri)
+    about = filesystem.get_file_info(path)
+    return bool(about.is_file and about.size)
+
+
+def _visible(root: str, sizes: dict[str, int]) -> list[str]:
+    """Markers such as `_SUCCESS` and `.DS_Store` are not data."""
+    return [f"{root}/{name}" for name, size in sorted(sizes.items()) if size and not re.search(r"(^|/)[._]", name)]
+
+
+def _matches(path: list[str], pattern: list[str]) -> bool:
+    if not path or not pattern:
+        return not path and not pattern
+    if pattern[0] == "**":
+        return _matches(path, pattern[1:]) or _matches(path[1:], pattern) or len(pattern) == 1
+    return fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
+
+
+def filesystem_of(uri: str) -> tuple[Any, str]:
+    """A pyarrow filesystem, and the path on it."""
+    import pyarrow.fs
+
+    if uri.startswith("s3://"):
+        bucket = uri.split("/")[2]
+        return pyarrow.fs.FileSystem.from_uri(f"s3://{bucket}")[0], uri.removeprefix("s3://")  # honours the endpoint
+    if "://" not in uri:
+        return pyarrow.fs.LocalFileSystem(), uri
+    import fsspec
+
+    filesystem, path = fsspec.core.url_to_fs(uri)
+    return pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(filesystem)), path

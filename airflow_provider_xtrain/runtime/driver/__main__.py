@@ -1,0 +1,165 @@
+"""The Ray job's entrypoint. It supervises the process that trains, and always has the last word in the journal.
+
+It imports neither Ray nor the user's code, so whatever happens to those, it can still say what happened.
+"""
+
+from __future__ import annotations
+
+import json
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from ...run.chunks import Chunks, flush_interval
+from ...run.errors import FencedError, XTrainError
+from ...run.folder import Run
+from ...run.heartbeat import write_heartbeat
+from ...run.leases import LeaseMonitor
+from ...run.outcome import NO_STORAGE_EXIT_CODE, Outcome
+from ...run.result import record_outcome, record_restart
+from ...run.store import Access
+from ...run.values import Json, build
+from ..common.process import ACCESS
+from ..common.scratch import Scratch
+from .output import Output
+
+LOOK_EVERY = 2.0
+STOP_GRACE = 30.0
+FENCED_EXIT_CODE = 75
+
+
+class Driver:
+    def __init__(self, run: Run, attempt: int) -> None:
+        self._run = run
+        self._attempt = attempt
+        assert run.journal.state.spec is not None
+        self._spec = run.journal.state.spec
+        self._output = Output(Chunks(run.store, attempt, "log"))
+        self._audience = LeaseMonitor(run.store, attempt, self._spec.orphan_timeout)
+        self._began = time.monotonic()
+        self._stop: Outcome | None = None
+        self._fenced = False
+
+    def run(self) -> int:
+        signal.signal(
+            signal.SIGTERM, lambda *_: self._ask_to_stop(Outcome("stopped", "its job was stopped through Ray"))
+        )
+        threading.Thread(target=self._repeat, args=(self._look_around, lambda: LOOK_EVERY), daemon=True).start()
+        threading.Thread(target=self._repeat, args=(self._output.flush, self._flush_pause), daemon=True).start()
+        try:
+            outcome = self._train()
+            self._output.flush(final=True)
+            write_heartbeat(self._run.store, self._attempt, self._seconds(), self._output.chunks_written)
+            if isinstance(outcome, Outcome):
+                record_outcome(self._run, self._attempt, outcome)
+                return 1
+            self._run.journal.append_as(self._attempt, lambda _: {"kind": "result", "result": outcome})
+        except FencedError as error:
+            self._output.say(f"{error} Exiting.")
+            self._output.flush(final=True)
+            return FENCED_EXIT_CODE
+        return 0
+
+    def _train(self) -> Json | Outcome:
+        """The result, or why there is none. The training process is started again if it dies."""
+        while True:
+            word = self._supervise()
+            if self._fenced:
+                raise FencedError(f"Attempt {self._attempt} has ended or was replaced.")
+            if "result" in word:
+                return word["result"]  # type: ignore[no-any-return]
+            ending = build(Outcome, word["ending"])
+            if self._stop:
+                return replace(self._stop, step=ending.step)
+            if not word.get("died") or not record_restart(self._run, self._attempt, ending):
+                return ending
+            self._output.say(f"Restarting: {ending.headline()}.")
+
+    def _supervise(self) -> Json:
+        scratch = Scratch(self._run.journal.state.attempts[self._attempt - 1].job_id)
+        last_word = scratch.path / "last-word.json"
+        kind = "sweep" if self._spec.sweep else "training"
+        command = [
+            sys.executable,
+            "-m",
+            "airflow_provider_xtrain.runtime.controller",
+            self._run.uri,
+            str(self._attempt),
+            kind,
+            str(last_word),
+        ]
+        # The child reads its standard input to learn that we died.
+        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        reader = threading.Thread(target=self._output.follow, args=(child.stdout,), daemon=True)
+        reader.start()
+        kill_at = None
+        while child.poll() is None:
+            if self._stop and kill_at is None:
+                self._output.say(f"Stopping: {self._stop.message}.")
+                child.terminate()
+                kill_at = time.monotonic() + STOP_GRACE
+            if self._fenced or (kill_at and time.monotonic() > kill_at):
+                child.kill()
+            time.sleep(0.05)
+        reader.join(2)  # a grandchild may hold the pipe open
+        try:
+            return dict(json.loads(last_word.read_bytes()))
+        except (OSError, ValueError):
+            message = f"the training's controller died with exit code {child.returncode}"
+            return {"died": True, "ending": vars(Outcome("crashed", message))}
+        finally:
+            scratch.close()
+
+    def _look_around(self) -> None:
+        if not self._run.journal.read().is_live(self._attempt):
+            self._fenced = True
+            return
+        write_heartbeat(self._run.store, self._attempt, self._seconds(), self._output.chunks_written)
+        if reason := self._audience.reason_to_stop():
+            self._ask_to_stop(reason)
+
+    def _ask_to_stop(self, reason: Outcome) -> None:
+        self._stop = self._stop or reason
+
+    def _repeat(self, chore: Callable[[], None], pause: Callable[[], float]) -> None:
+        while True:
+            with suppress(XTrainError):  # if storage stays away, the training fails at its next commit and says so
+                chore()
+            rested = time.monotonic()
+            while time.monotonic() - rested < pause():
+                time.sleep(0.1)
+
+    def _flush_pause(self) -> float:
+        return 0 if self._output.is_behind else flush_interval(self._seconds())
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._began
+
+
+def main(run_uri: str, attempt: int) -> int:
+    try:
+        Run(run_uri, Access(patience=120)).exists()  # a wrong endpoint should not take the full patience
+        run = Run(run_uri, ACCESS)
+        found = len(run.journal.read().attempts) >= attempt
+    except XTrainError as error:
+        print(f"The cluster cannot reach the storage. {error}".replace("\n", " "))
+        return NO_STORAGE_EXIT_CODE if isinstance(error, ValueError) else 1
+    if not found:
+        print(
+            f"The cluster cannot see {run_uri}, where Airflow wrote this run. `storage` must be the same place "
+            "for Airflow and every Ray node: use S3, or a folder that all of them mount at this path."
+        )
+        return NO_STORAGE_EXIT_CODE
+    if not run.journal.state.is_live(attempt):
+        print(f"Attempt {attempt} ended before its job could start.")
+        return FENCED_EXIT_CODE
+    return Driver(run, attempt).run()
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1], int(sys.argv[2])))

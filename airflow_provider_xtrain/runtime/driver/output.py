@@ -1,0 +1,67 @@
+"""Carries a job's output to storage, where it outlives the cluster."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+from contextlib import suppress
+from io import BufferedIOBase
+
+from ...run.chunks import Chunks
+
+CHUNK_BYTES = 256 << 10
+BACKLOG_BYTES = 32 << 20
+_COLOURS = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
+
+
+class Output:
+    def __init__(self, chunks: Chunks) -> None:
+        self.chunks_written = 0
+        self._chunks = chunks
+        self._backlog = bytearray()
+        self._dropped = 0
+        self._backlog_lock = threading.Lock()
+        self._flush_lock = threading.Lock()
+
+    def say(self, message: str) -> None:
+        self.write(f"[xtrain] {message}\n".encode(errors="replace"))
+
+    def follow(self, stream: BufferedIOBase) -> None:
+        while data := stream.read1(1 << 16):
+            self.write(data)
+
+    def write(self, data: bytes) -> None:
+        with suppress(OSError):  # a full disk must not stop the reading, or the training would block in `print`
+            # Ray's own log endpoint answers 500 for one byte that is not UTF-8.
+            sys.stdout.buffer.write(data.decode(errors="replace").encode())
+            sys.stdout.buffer.flush()
+        with self._backlog_lock:
+            self._backlog += data
+            if len(self._backlog) > BACKLOG_BYTES:  # storage is away or slow; training must not wait for it
+                self._dropped += BACKLOG_BYTES // 2
+                del self._backlog[: BACKLOG_BYTES // 2]
+
+    @property
+    def is_behind(self) -> bool:
+        return len(self._backlog) >= CHUNK_BYTES
+
+    def flush(self, final: bool = False) -> None:
+        """Write what has come so far: whole lines only, unless it is final."""
+        with self._flush_lock:
+            for _ in range(len(self._backlog) // (CHUNK_BYTES // 2) + 1):
+                if data := self._take(final):
+                    self._chunks.append(_COLOURS.sub(b"", data))
+                    self.chunks_written += 1
+
+    def _take(self, final: bool) -> bytes:
+        with self._backlog_lock:
+            data = bytes(self._backlog[:CHUNK_BYTES])
+            whole_lines = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            if len(data) == CHUNK_BYTES:
+                data = data[:whole_lines] if whole_lines > CHUNK_BYTES // 2 else data
+            elif not final:
+                data = data[:whole_lines]
+            del self._backlog[: len(data)]
+            dropped, self._dropped = self._dropped, 0
+        return (f"[xtrain] {dropped:,} bytes of output came too fast to keep.\n".encode() if dropped else b"") + data

@@ -1,0 +1,45 @@
+"""Taking over the files of a reported checkpoint, so that the training may go on while they are uploaded."""
+
+import os
+import shutil
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from ...checkpoint.writer import Files, files_in
+from ...run.errors import StorageError
+from ...run.store import Source
+
+
+def sample(source: Source, size: int) -> tuple[int, int]:
+    """Enough of a file to tell, nearly always, whether another rank's is the same."""
+    checksum = 0
+    with source() as stream:
+        for offset in (0, size // 3, size * 2 // 3) if stream.seekable() else ():
+            stream.seek(offset)
+            checksum = zlib.crc32(stream.read(4096), checksum)
+    return size, checksum
+
+
+def stage(folder: Path, files: Files, target: Path, may_link: bool) -> Files:
+    """A hard link costs nothing, and is safe if nobody can write to the file again."""
+    try:
+        for name in files:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            if not (may_link and _link(folder / name, target / name)):
+                shutil.copyfile(folder / name, target / name)
+    except OSError as error:
+        shutil.rmtree(target, ignore_errors=True)
+        raise StorageError(
+            f"Could not copy the checkpoint for its upload: {error}. Free some disk, point TMPDIR at a larger one, "
+            "or set background_upload=False, which needs no copy."
+        ) from None
+    return files_in(target)
+
+
+def _link(source: Path, target: Path) -> bool:
+    with suppress(OSError):  # another disk, among others
+        if not source.is_symlink() and source.stat().st_nlink == 1:
+            os.link(source, target)
+            return True
+    return False

@@ -1,0 +1,77 @@
+"""What sensors look for in a run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..checkpoint.retention import ranked, score
+from ..run.errors import InputError
+from ..run.folder import Run
+from ..run.result import result_of
+from ..run.spec import Spec
+from ..run.state import Checkpoint, State
+from ..run.values import Json
+
+_OVER = ("failed", "upstream_failed", "skipped", "removed", "success")
+
+
+@dataclass(frozen=True)
+class CheckpointCondition:
+    """A checkpoint's conditions."""
+
+    min_step: int | None = None
+    metric: str | None = None
+    metric_mode: str = "min"
+    threshold: float | None = None
+
+    def choose(self, state: State) -> Checkpoint | None:
+        """Of those that qualify: the best by the metric, or else the furthest."""
+        fitting = [one for one in state.kept() if self.min_step is None or one.step >= self.min_step]
+        if self.metric is None:
+            return max(reversed(fitting), key=lambda one: one.index, default=None)
+        by = Spec("", metric=self.metric, metric_mode=self.metric_mode)
+        best = next(iter(ranked(fitting, by)), None)
+        if best is None or self.threshold is None:
+            return best
+        bar, merit = score({self.metric: self.threshold}, by), score(best.metrics, by)
+        return best if bar is not None and merit is not None and merit >= bar else None
+
+
+def look(run: Run, wanted: CheckpointCondition | None, task_state: str | None) -> Json | None:
+    """The run's result, or the wanted checkpoint. None if it may still come; an `InputError` if it will not.
+
+    `task_state` is what Airflow says of the training task, if it knows that task. It outranks the journal, which
+    learns of a clear only when the next try starts.
+    """
+    state = run.journal.read()
+    if state.delivered and task_state not in (None, *_OVER):
+        return None
+    if wanted is None and state.result is not None:
+        return result_of(run)
+    if wanted is not None and (pinned := _pin(run, wanted)):
+        found = {"checkpoint": run.uri_of(pinned.path), "step": pinned.step, "metrics": pinned.metrics}
+        return {"run_uri": run.uri, **found, "trial_id": pinned.trial or None}
+    if state.result is not None:
+        kept = ", ".join(str(one.step) for one in state.kept()[-10:]) or "none"
+        raise InputError(f"The run {run.uri} finished with no checkpoint that meets {wanted}. Steps kept: {kept}.")
+    if task_state in _OVER:
+        raise InputError(
+            f"The training task is over (state {task_state}), and {run.uri} holds no finished run."
+            + ("" if state.attempts else " If it did train, give this sensor the same `storage`.")
+        )
+    if task_state is None and state.gave_up:
+        raise InputError(f"The run {run.uri} failed with no retry left: {state.gave_up}")
+    return None
+
+
+def _pin(run: Run, wanted: CheckpointCondition) -> Checkpoint | None:
+    """Chosen in view of the very entry before the pin, so that no commit can drop it in between."""
+    chosen = None
+
+    def draft(state: State) -> Json | None:
+        nonlocal chosen
+        chosen = wanted.choose(state)
+        return {"kind": "pin", "path": chosen.path} if chosen and chosen.path not in state.pins else None
+
+    run.journal.append(draft)
+    return chosen

@@ -1,0 +1,66 @@
+"""Keeps up with one run in storage, reading only what is new."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from ..run.chunks import Chunks
+from ..run.folder import Run
+from ..run.heartbeat import read_heartbeat
+from ..run.journal import entry_key
+from ..run.values import Json
+from .curves import Curves
+
+READING_TIME = 1.0
+"""Seconds that one refresh spends on history. A long one takes several, and the page fills as they come."""
+
+_MOST_READS = 8
+
+
+class RunReader:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.lock = threading.Lock()
+        spec = run.journal.state.spec
+        self.curves = Curves(spec.metric if spec else None)
+        self.heartbeat: Json = {}
+        self.caught_up = False
+        self.damaged_chunks = 0
+        self._first_entry = run.store.read(entry_key(1))
+        self._attempt, self._chunk = 1, 0
+
+    def run_is_unchanged(self) -> bool:
+        """False once the folder was deleted, even if another run has taken its name."""
+        return self.run.store.read(entry_key(1)) == self._first_entry
+
+    def refresh(self, seconds: float = READING_TIME) -> None:
+        state = self.run.journal.read()
+        attempts = len(state.attempts)
+        self.heartbeat = read_heartbeat(self.run.store, attempts) if state.is_live(attempts) else {}
+        give_up = time.monotonic() + seconds
+        self.caught_up = self._read_attempt(give_up)
+        while self.caught_up and self._attempt < attempts:
+            self._attempt, self._chunk = self._attempt + 1, 0
+            self.caught_up = self._read_attempt(give_up)
+
+    def _read_attempt(self, give_up: float) -> bool:
+        """Whether it reached the end. The further behind it is, the more chunks it fetches at once."""
+        chunks, batch = Chunks(self.run.store, self._attempt, "metrics"), 1
+        with ThreadPoolExecutor(_MOST_READS, thread_name_prefix="xtrain-tab") as pool:
+            while True:
+                for data in pool.map(chunks.read, range(self._chunk + 1, self._chunk + 1 + batch)):
+                    if data is None:
+                        return True
+                    self._chunk += 1
+                    self._take(data)
+                if time.monotonic() >= give_up:
+                    return False
+                batch = min(batch * 2, _MOST_READS)
+
+    def _take(self, data: bytes) -> None:
+        try:
+            for line in json.loads(b"[%b]" % b",".join(data.splitlines())):  # twice as fast as line by line
+                self.curves.add(line)
+        except (ValueError, KeyError, TypeError):
+            self.damaged_chunks += 1
