@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+from ..run.entries import Commit, Manifest
 from ..run.errors import DamagedCheckpointError, InputError
 from ..run.folder import Run
-from ..run.state import Manifest
 from ..run.store import Access, Store
 from .transfer import for_each_file
 
@@ -33,8 +33,8 @@ class CheckpointRef:
                 if checkpoint.path == inside["path"]:
                     return cls(uri, checkpoint.files)
             if inside["path"] in run.journal.state.pins:  # of a trial that has since started from zero
-                commits = (entry for entry in run.journal.entries() if entry["kind"] == "checkpoint")
-                return cls(uri, next(entry["files"] for entry in commits if entry["path"] == inside["path"]))
+                commits = (entry.checkpoint for entry in run.journal.entries() if isinstance(entry, Commit))
+                return cls(uri, next(one.files for one in commits if one.path == inside["path"]))
             raise InputError(
                 f"{uri} is not a checkpoint that its run keeps: it was dropped by `keep_checkpoints`, found damaged, "
                 "or never committed. Take the one in the run's result, or one from XTrainCheckpointSensor."

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from ..run.entries import Checkpoint
 from ..run.spec import Spec
-from ..run.state import Checkpoint
 from ..run.values import Json, finite
 
 

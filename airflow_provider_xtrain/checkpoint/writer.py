@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from ..run.state import Manifest
+from ..run.entries import Manifest
 from ..run.store import Access, Source, Store
 from .transfer import for_each_file
 

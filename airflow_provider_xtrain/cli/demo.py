@@ -107,6 +107,6 @@ class _Progress:
                 for line in data.decode(errors="replace").splitlines():
                     if line.startswith("[xtrain] "):
                         print(" ", line.removeprefix("[xtrain] "), flush=True)
-            if attempt.ending:
-                print(f"Attempt {attempt.number}: {attempt.ending.headline()}.", flush=True)
+            if attempt.outcome:
+                print(f"Attempt {attempt.number}: {attempt.outcome.headline()}.", flush=True)
                 self._attempt, self._chunk = self._attempt + 1, None

@@ -15,8 +15,9 @@ import shutil
 from pathlib import Path
 
 from ..checkpoint.reader import CheckpointRef
+from ..run.entries import Checkpoint
 from ..run.errors import InputError, suggest
-from ..run.state import Checkpoint, State
+from ..run.state import State
 from ..run.store import Access
 from . import locations, output
 from .summary import best_of

@@ -38,15 +38,15 @@ def _print_attempt(run: Run, number: int, follow: bool, as_json: bool) -> None:
     chunks, shown, warned = Chunks(run.store, number, "log"), 0, False
     decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a chunk may end inside a character
     while True:
-        ending = run.journal.read().attempts[number - 1].ending  # first: a job writes its last lines before it
+        outcome = run.journal.read().attempts[number - 1].outcome  # first: a job writes its last lines before it
         for shown, data in chunks.after(shown):  # noqa: B007, B020
             if lines := decoder.decode(data).splitlines():
                 if as_json:
                     lines = [json.dumps({"attempt": number, "line": line}) for line in lines]
                 output.say("\n".join(lines))
-        if ending:
-            output.remark(f"--- Attempt {number} ended ({ending.headline()})")
-        if ending or not follow:
+        if outcome:
+            output.remark(f"--- Attempt {number} ended ({outcome.headline()})")
+        if outcome or not follow:
             return
         if not warned and (warned := status_of(run) == "silent"):
             output.remark("--- The job has given no sign of life for over a minute.")

@@ -14,8 +14,9 @@ from rich.filesize import decimal
 
 from ..checkpoint.retention import to_drop
 from ..run.arguments import optional, whole
+from ..run.entries import SWEEP_STATE, Prune
 from ..run.folder import Run, attempt_path
-from ..run.state import SWEEP_STATE, State
+from ..run.state import State
 from ..run.values import Json
 from . import locations, output
 
@@ -43,15 +44,14 @@ def run(options: argparse.Namespace) -> int:
     folders = _folders(found)
     plan = make_plan(found.journal.read(), folders, keep, options.keep_pinned)
 
-    def draft(state: State) -> Json | None:
+    def make_entry(state: State) -> Prune | None:
         """Runs again if anyone appended meanwhile, so the entry rests on all that came before it."""
         nonlocal plan
         plan = make_plan(state, folders, keep, options.keep_pinned)
-        entry = {"kind": "prune", "unpinned": plan.unpinned, "dropped": list(plan.reasons)}
-        return entry if plan.unpinned or plan.reasons else None
+        return Prune(plan.unpinned, list(plan.reasons)) if plan.unpinned or plan.reasons else None
 
     if options.yes:
-        found.journal.append(draft)
+        found.journal.append(make_entry)
     rows = []
     with output.progress() as bar:
         for path in bar.track(plan.reasons, description="Deleting" if options.yes else "Measuring"):

@@ -30,6 +30,7 @@ from ..launch.request import JobRequest
 from ..launch.watcher import Watch, Watcher
 from ..run.arguments import names
 from ..run.decide import Try, decide
+from ..run.entries import Closed
 from ..run.errors import InputError, XTrainError
 from ..run.folder import Run
 from ..run.location import segment
@@ -97,11 +98,11 @@ def run(options: argparse.Namespace) -> int:
             )  # a wrong URI must not become part of the run
         if address is None:
             output.remark("No cluster is set (--ray-address), so this runs on an embedded Ray on this machine.")
-        elif options.new or not state.attempt or state.attempt.ending:  # a live job is watched through an outage
+        elif options.new or not state.attempt or state.attempt.outcome:  # a live job is watched through an outage
             patiently(cluster.connect().version, locations.PATIENCE)
         if options.new and state.attempts:
             stop_attempt(found, len(state.attempts), [cluster])
-            found.journal.append(lambda now: None if now.closed else {"kind": "closed"})
+            found.journal.append(lambda now: None if now.closed else Closed())
         found = _train(Run(found.uri, Access()), cluster, order, this, arguments["poll_interval"] or 1)
     (output.print_json if options.json else print_result)(result_of(found))
     return 0

@@ -33,18 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     found = locations.find_run(options.uri)
     attempt = found.journal.read().attempts[-1]
-    was_live, through = attempt.ending is None, None
+    was_live, through = attempt.outcome is None, None
     if was_live:
         address = clean_address(options.ray_address) if options.ray_address else attempt.cluster
         through = stop_attempt(found, attempt.number, [clusters.embedded(), clusters.open_cluster(address, options)])
-    ending = found.journal.read().attempts[attempt.number - 1].ending
-    assert ending is not None
+    outcome = found.journal.read().attempts[attempt.number - 1].outcome
+    assert outcome is not None
     if options.json:
-        output.print_json({"run_uri": found.uri, "attempt": attempt.number, "through": through, "cause": ending.cause})
+        output.print_json({"run_uri": found.uri, "attempt": attempt.number, "through": through, "cause": outcome.cause})
     elif was_live:
-        output.say(f"Attempt {attempt.number} has ended ({ending.headline()}). Its checkpoints stay.")
+        output.say(f"Attempt {attempt.number} has ended ({outcome.headline()}). Its checkpoints stay.")
     else:
-        output.say(f"Nothing is running: attempt {attempt.number} had ended ({ending.headline()}).")
+        output.say(f"Nothing is running: attempt {attempt.number} had ended ({outcome.headline()}).")
     return 0
 
 

@@ -6,10 +6,11 @@ import time
 from dataclasses import asdict
 
 from ..checkpoint.retention import ranked
+from ..run.entries import Checkpoint
 from ..run.folder import Run
 from ..run.heartbeat import read_heartbeat
 from ..run.result import result_of
-from ..run.state import Attempt, Checkpoint, State
+from ..run.state import Attempt, State
 from ..run.values import Json
 
 SILENCE = 60.0
@@ -19,8 +20,8 @@ def status_of(run: Run) -> str:
     """Storage alone cannot tell a dead job from a cut-off one, so both are `silent`."""
     state = run.journal.state
     attempt = state.attempts[-1]
-    if attempt.ending:
-        return attempt.ending.cause if attempt.ending.cause in ("finished", "stopped") else "failed"
+    if attempt.outcome:
+        return attempt.outcome.cause if attempt.outcome.cause in ("finished", "stopped") else "failed"
     if (beat := read_heartbeat(run.store, attempt.number).get("time")) is None:
         return "starting"
     return "running" if time.time() - beat < SILENCE else "silent"
@@ -79,9 +80,10 @@ def in_full(run: Run) -> Json:
 
 
 def _attempt(attempt: Attempt) -> Json:
-    ending = asdict(attempt.ending) if attempt.ending else {}
-    own = ("number", "try_number", "job_id", "cluster", "started", "ended", "restarts")
+    outcome = asdict(attempt.outcome) if attempt.outcome else {}
+    own = ("number", "try_number", "job_id", "cluster", "started", "ended")
     return {
         **{name: getattr(attempt, name) for name in own},
-        **{name: ending.get(name) for name in ("cause", "message", "detail", "rank", "step")},
+        "restarts": attempt.restarts_as_json(),
+        **{name: outcome.get(name) for name in ("cause", "message", "detail", "rank", "step")},
     }

@@ -8,9 +8,9 @@ from __future__ import annotations
 import argparse
 
 from ..checkpoint.reader import CheckpointRef
+from ..run.entries import Checkpoint
 from ..run.errors import DamagedCheckpointError, InputError
 from ..run.folder import Run
-from ..run.state import Checkpoint
 from ..run.store import Access
 from ..run.values import Json
 from . import locations, output

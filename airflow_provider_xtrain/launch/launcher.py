@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..run.decide import JobStatus, Try, decide
+from ..run.entries import Claim, Closed
 from ..run.errors import InputError, XTrainError
 from ..run.folder import Run
 from ..run.heartbeat import read_heartbeat
@@ -16,7 +17,6 @@ from ..run.leases import WatcherLease
 from ..run.outcome import Outcome
 from ..run.result import record_outcome
 from ..run.state import Attempt, State
-from ..run.values import Json
 from .clusters.base import ClusterProvider
 from .jobs import UnreachableError, patiently
 from .request import JobRequest
@@ -75,7 +75,7 @@ class Launcher:
                         return attempt
 
     def _look_at_job(self, state: State) -> tuple[JobStatus, Outcome | None]:
-        if state.attempt is None or state.attempt.ending:
+        if state.attempt is None or state.attempt.outcome:
             return "gone", None
         try:
             job = self._cluster.find(state.attempt.job_id)
@@ -87,8 +87,10 @@ class Launcher:
     def _close(self, state: State) -> None:
         before = len(state.attempts)
         live = state.attempt if state.is_live(before) else None
-        entry = {"kind": "closed"}
-        if self.run.journal.append(lambda now: None if now.closed or len(now.attempts) != before else entry) and live:
+        if (
+            self.run.journal.append(lambda now: None if now.closed or len(now.attempts) != before else Closed())
+            and live
+        ):
             with suppress(XTrainError):  # it is fenced, and exits by itself when it notices
                 self._cluster.connect().stop(live.job_id)
 
@@ -116,21 +118,20 @@ class Launcher:
             raise
         return attempt
 
-    def _claim(self, state: State, before: int, cluster: str) -> Json | None:
+    def _claim(self, state: State, before: int, cluster: str) -> Claim | None:
         """Written before the submit, so that no crash leaves a job that the journal does not know."""
         if state.closed or state.result is not None or len(state.attempts) != before:
             return None
         name = re.sub(r"[^A-Za-z0-9]+", "-", self._order.spec.entrypoint)[-40:].strip("-")
-        return {
-            "kind": "claim",
-            "attempt": before + 1,
-            "job_id": f"xtrain-{name}-{before + 1}-{uuid.uuid4().hex[:12]}",
-            "cluster": cluster,
-            "spec": self._order.spec,
-            "code": self._order.code_digest,
-            "fingerprint": self._try.fingerprint,
-            "try_number": self._try.number,
-        }
+        return Claim(
+            attempt=before + 1,
+            job_id=f"xtrain-{name}-{before + 1}-{uuid.uuid4().hex[:12]}",
+            cluster=cluster,
+            spec=self._order.spec,
+            code=self._order.code_digest,
+            fingerprint=self._try.fingerprint,
+            try_number=self._try.number,
+        )
 
     def _stop(self, attempt: Attempt) -> None:
         """Stop a job, giving it time to commit what is in flight before the next claim fences it."""

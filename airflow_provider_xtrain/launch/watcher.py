@@ -67,7 +67,7 @@ class Watcher:
             time.sleep(self.pause)
 
     def poll(self) -> bool:
-        """Whether the attempt has ended. Its ending is then in the journal."""
+        """Whether the attempt has ended. Its outcome is then in the journal."""
         if self._watch.deadline is not None and time.time() >= self._watch.deadline:
             raise ExecutionTimeoutError(
                 "The task's execution_timeout passed. Its job stops, and keeps its checkpoints."
@@ -93,13 +93,13 @@ class Watcher:
 
     def _look(self) -> bool:
         attempt = self._run.journal.read().attempts[self._watch.attempt - 1]
-        if attempt.ending is None and (ending := self._find_fault(attempt)):
-            record_outcome(self._run, attempt.number, ending)  # unless the job recorded its own a moment ago
-        self._show_log()  # after the journal: a job writes its last lines before its ending
-        return attempt.ending is not None
+        if attempt.outcome is None and (outcome := self._find_fault(attempt)):
+            record_outcome(self._run, attempt.number, outcome)  # unless the job recorded its own a moment ago
+        self._show_log()  # after the journal: a job writes its last lines before its outcome
+        return attempt.outcome is not None
 
     def _find_fault(self, attempt: Attempt) -> Outcome | None:
-        """An ending that the job cannot record itself."""
+        """An outcome that the job cannot record itself."""
         silence = self._silence(attempt)
         try:
             job = self._cluster.find(attempt.job_id)

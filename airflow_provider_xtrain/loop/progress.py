@@ -11,7 +11,7 @@ from ..run.values import Json, build, encode, plain_metrics, revive
 from .data import Cursor
 
 FILE = "loop.json"
-FORMAT = 1
+LOOP_FORMAT = 1
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Progress:
     """The latest value of everything logged."""
 
     def encode(self) -> bytes:
-        return encode({"format": FORMAT, **vars(self), "metrics": plain_metrics(self.metrics)})
+        return encode({"format": LOOP_FORMAT, **vars(self), "metrics": plain_metrics(self.metrics)})
 
     @classmethod
     def read(cls, folder: Path) -> Progress:
@@ -39,6 +39,6 @@ class Progress:
                 f"The checkpoint to resume from has no readable {FILE}, so Loop did not write it. Start a new run. "
                 "To keep the weights, give it this checkpoint as resume_from_checkpoint."
             ) from None
-        if fields["format"] > FORMAT:
+        if fields["format"] > LOOP_FORMAT:
             raise InputError("The checkpoint was written by a newer Loop. Upgrade airflow-provider-xtrain.")
         return build(cls, {**fields, "cursor": build(Cursor, fields["cursor"]), "metrics": revive(fields["metrics"])})

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .entries import NO_TRIAL
 from .spec import Spec
-from .state import NO_TRIAL, State
+from .state import State
 from .values import Json
 
 Action = Literal["start", "return", "new_generation", "refuse", "wait", "attach", "replace", "resume"]
@@ -43,22 +44,22 @@ def decide(state: State, job: JobStatus, this: Try) -> Decision:
     if attempt is None or state.spec is None:
         return Decision("start", "Starting: nothing is stored for this run yet.")
     if delivered := state.delivered:
-        uncleared = (this.clears, this.dag_run) == (delivered["clears"], delivered.get("dag_run", ""))
-        if uncleared and this.number > delivered["try_number"]:
-            return Decision("return", f"Returning the result again: try {delivered['try_number']} finished training.")
+        uncleared = (this.clears, this.dag_run) == (delivered.clears, delivered.dag_run)
+        if uncleared and this.number > delivered.try_number:
+            return Decision("return", f"Returning the result again: try {delivered.try_number} finished training.")
         return Decision("new_generation", "Starting a new generation: this run had finished, and it stays as it is.")
     changed = _decide_on_changes(state.spec, this)
     if changed and (changed.action != "refuse" or _has_work_to_protect(state, job)):
         was_mended = (
-            attempt.ending and attempt.ending.cause == "bad_input" and state.spec.search() != this.spec.search()
+            attempt.outcome and attempt.outcome.cause == "bad_input" and state.spec.search() != this.spec.search()
         )
         if was_mended and state.trials:  # its saved state has the mistake built in
             return Decision("new_generation", "Starting a new generation: the sweep's search was corrected.")
         return changed
     if state.result is not None:
         return Decision("return", f"Returning the result: attempt {attempt.number} finished while nobody watched.")
-    if attempt.ending:
-        return Decision("resume", f"{_resuming(state)}: attempt {attempt.number} ended ({attempt.ending.headline()}).")
+    if attempt.outcome:
+        return Decision("resume", f"{_resuming(state)}: attempt {attempt.number} ended ({attempt.outcome.headline()}).")
     if job == "unreachable":
         return Decision("wait", f"Waiting for the cluster to answer: attempt {attempt.number} may still be training.")
     if job == "gone":

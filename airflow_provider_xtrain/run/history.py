@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from .chunks import Chunks
+from .entries import NO_TRIAL
 from .folder import Run
-from .state import NO_TRIAL
 from .values import Json, build
 
 

@@ -1,9 +1,10 @@
 """What a try hands back: the result of a finished run, or the story of a failed attempt."""
 
+from .entries import NO_TRIAL, Delivered, Ended, GaveUp, Restart
 from .errors import FencedError, InputError, XTrainError
 from .folder import Run
 from .outcome import Cause, Outcome
-from .state import NO_TRIAL, Attempt, State
+from .state import Attempt, State
 from .values import Json
 
 SAME_FAILURE_LIMIT = 3
@@ -29,68 +30,66 @@ def result_of(run: Run) -> Json:
 
 def deliver(run: Run, try_number: int, clears: int, dag_run: str = "") -> Json:
     """Note who took the result, which tells a later retry from a later clear."""
-    run.journal.append(lambda _: {"kind": "delivered", "try_number": try_number, "clears": clears, "dag_run": dag_run})
+    run.journal.append(lambda _: Delivered(try_number, clears, dag_run))
     return result_of(run)
 
 
 def stopped_for_earlier_try(state: State, number: int, first_mark: int) -> bool:
     """Whether this try attached to a job that was already stopping, which should not cost it a retry."""
-    ending = state.attempts[number - 1].ending
-    return ending is not None and ending.watcher is not None and ending.watcher < first_mark
+    outcome = state.attempts[number - 1].outcome
+    return outcome is not None and outcome.watcher is not None and outcome.watcher < first_mark
 
 
 def failure_of(state: State, number: int) -> XTrainError:
     """The error for an attempt that ended unfinished. An `InputError` spends no retries."""
-    ending = state.attempts[number - 1].ending
-    assert ending is not None
+    outcome = state.attempts[number - 1].outcome
+    assert outcome is not None
     if state.closed or len(state.attempts) > number:
-        return FencedError(f"Attempt {number} is over ({ending.headline()}), and another try has taken the run over.")
-    advice = "Mend that, then clear the task." if ending.permanent else _ADVICE.get(ending.cause, _RESUMES)
+        return FencedError(f"Attempt {number} is over ({outcome.headline()}), and another try has taken the run over.")
+    advice = "Mend that, then clear the task." if outcome.permanent else _ADVICE.get(outcome.cause, _RESUMES)
     if stuck := _is_stuck(state.attempts):
         advice = (
             f"That is {SAME_FAILURE_LIMIT} attempts in a row with this error at this step, so no more retries are "
             "spent on it. Fix the cause and clear the task: it resumes from the last checkpoint."
         )
-    detail = f"\n{ending.detail.rstrip()}\n" if ending.detail else ""
-    story = f"Attempt {number} did not finish.{detail}\nCause: {ending.summary()}\n{advice}"
-    return InputError(story) if ending.permanent or stuck else XTrainError(story)
+    detail = f"\n{outcome.detail.rstrip()}\n" if outcome.detail else ""
+    story = f"Attempt {number} did not finish.{detail}\nCause: {outcome.summary()}\n{advice}"
+    return InputError(story) if outcome.permanent or stuck else XTrainError(story)
 
 
 def _is_stuck(attempts: list[Attempt]) -> bool:
     def signature(attempt: Attempt) -> tuple[object, ...]:
-        ending = attempt.ending or Outcome("lost", "")
-        return ending.cause, ending.message, ending.step, attempt.fingerprint
+        outcome = attempt.outcome or Outcome("lost", "")
+        return outcome.cause, outcome.message, outcome.step, attempt.fingerprint
 
     last = [signature(attempt) for attempt in attempts[-SAME_FAILURE_LIMIT:]]
     return len(last) == SAME_FAILURE_LIMIT and len(set(last)) == 1 and last[0][0] in _REPEATABLE
 
 
-def record_outcome(run: Run, attempt: int, ending: Outcome) -> None:
-    """End an attempt, which also fences its job. The first ending stands."""
-    run.journal.append(
-        lambda state: {"kind": "outcome", "attempt": attempt, **vars(ending)} if state.is_live(attempt) else None
-    )
+def record_outcome(run: Run, attempt: int, outcome: Outcome) -> None:
+    """End an attempt, which also fences its job. The first outcome stands."""
+    run.journal.append(lambda state: Ended(outcome, attempt=attempt) if state.is_live(attempt) else None)
 
 
 def record_giving_up(run: Run, attempt: int, error: XTrainError) -> None:
     """Tell sensors that no retry follows this attempt."""
 
-    def draft(state: State) -> Json | None:
-        ending = state.attempts[-1].ending
+    def make_entry(state: State) -> GaveUp | None:
+        outcome = state.attempts[-1].outcome
         is_last = len(state.attempts) == attempt and not state.closed
-        return {"kind": "gave_up", "message": ending.headline() if ending else str(error)[:300]} if is_last else None
+        return GaveUp(outcome.headline() if outcome else str(error)[:300]) if is_last else None
 
-    run.journal.append(draft)
+    run.journal.append(make_entry)
 
 
-def record_restart(run: Run, attempt: int, ending: Outcome, trial: str = NO_TRIAL) -> bool:
-    """Spend one of the restarts that `max_failures` allows, if any is left for such an ending."""
+def record_restart(run: Run, attempt: int, outcome: Outcome, trial: str = NO_TRIAL) -> bool:
+    """Spend one of the restarts that `max_failures` allows, if any is left for such an outcome."""
 
-    def draft(state: State) -> Json | None:
+    def make_entry(state: State) -> Restart | None:
         assert state.spec is not None
-        used = sum(restart["trial"] == trial for restart in state.attempts[-1].restarts)
-        if not ending.allows_restart(state.spec.max_failures, used):
+        used = sum(restart.trial == trial for restart in state.attempts[-1].restarts)
+        if not outcome.allows_restart(state.spec.max_failures, used):
             return None
-        return {"kind": "restart", "trial": trial, "cause": ending.cause, "message": ending.headline()}
+        return Restart(trial, outcome.cause, outcome.headline())
 
-    return run.journal.append_as(attempt, draft) is not None
+    return run.journal.append_as(attempt, make_entry) is not None

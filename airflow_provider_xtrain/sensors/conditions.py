@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..checkpoint.retention import ranked, score
+from ..run.entries import Checkpoint, Pin
 from ..run.errors import InputError
 from ..run.folder import Run
 from ..run.result import result_of
 from ..run.spec import Spec
-from ..run.state import Checkpoint, State
+from ..run.state import State
 from ..run.values import Json
 
 _OVER = ("failed", "upstream_failed", "skipped", "removed", "success")
@@ -68,10 +69,10 @@ def _pin(run: Run, wanted: CheckpointCondition) -> Checkpoint | None:
     """Chosen in view of the very entry before the pin, so that no commit can drop it in between."""
     chosen = None
 
-    def draft(state: State) -> Json | None:
+    def make_entry(state: State) -> Pin | None:
         nonlocal chosen
         chosen = wanted.choose(state)
-        return {"kind": "pin", "path": chosen.path} if chosen and chosen.path not in state.pins else None
+        return Pin(chosen.path) if chosen and chosen.path not in state.pins else None
 
-    run.journal.append(draft)
+    run.journal.append(make_entry)
     return chosen

@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from ..run.state import NO_TRIAL
+from ..run.entries import NO_TRIAL
 from ..run.values import Json, flatten
 from .series import Series
 

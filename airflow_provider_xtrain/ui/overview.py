@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..checkpoint.retention import ranked, score
+from ..run.entries import NO_TRIAL, Checkpoint
 from ..run.spec import Spec
-from ..run.state import NO_TRIAL, Attempt, Checkpoint, State
+from ..run.state import Attempt, State
 from ..run.values import Json, flatten, plain
 from .curves import MOST_METRICS, MOST_TRIALS, Curves, Resume, Track
 from .progress import progress
@@ -60,8 +61,8 @@ def overview(follower: RunReader, wanted_trials: Sequence[str] | None = None) ->
 
 def _status(follower: RunReader, now: float) -> str:
     attempt = follower.run.journal.state.attempts[-1]
-    if attempt.ending:
-        return attempt.ending.cause if attempt.ending.cause in ("finished", "stopped") else "failed"
+    if attempt.outcome:
+        return attempt.outcome.cause if attempt.outcome.cause in ("finished", "stopped") else "failed"
     if not follower.heartbeat:
         return "starting"
     return "silent" if now - follower.heartbeat["time"] > SILENT_AFTER else "running"
@@ -69,8 +70,8 @@ def _status(follower: RunReader, now: float) -> str:
 
 def _attempt(attempt: Attempt, resumes: list[Resume]) -> Json:
     setbacks = [one for one in resumes if one.reached.attempt == attempt.number]
-    restarts, later = [], [*(one["time"] for one in attempt.restarts[1:]), math.inf]
-    for restart, until in list(zip(attempt.restarts, later, strict=False))[-MOST_ATTEMPTS:]:
+    restarts, later = [], [*(one.time for one in attempt.restarts[1:]), math.inf]
+    for restart, until in list(zip(attempt.restarts_as_json(), later, strict=False))[-MOST_ATTEMPTS:]:
         own = (one for one in setbacks if one.attempt == attempt.number and restart["time"] - 1e-3 <= one.time < until)
         restarts.append({**restart, "cost": _cost(next(own, None))})
     return {
@@ -78,7 +79,7 @@ def _attempt(attempt: Attempt, resumes: list[Resume]) -> Json:
         "try_number": attempt.try_number,
         "started": attempt.started,
         "ended": attempt.ended,
-        "ending": attempt.ending and vars(attempt.ending),
+        "ending": attempt.outcome and vars(attempt.outcome),
         "cost": _cost(next((one for one in setbacks if one.attempt > attempt.number), None)),
         "restarts": restarts,
     }

@@ -1,7 +1,8 @@
 """How far a run has come, where its config or its sweep says how far it will go."""
 
+from ..run.entries import NO_TRIAL
 from ..run.search import trial_count
-from ..run.state import NO_TRIAL, State
+from ..run.state import State
 from ..run.values import Json
 from .curves import Curves
 

@@ -6,14 +6,15 @@ import time
 
 from airflow_provider_xtrain.checkpoint.retention import to_drop
 from airflow_provider_xtrain.run.chunks import Chunks
+from airflow_provider_xtrain.run.entries import Checkpoint
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.history import Row
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.spec import Spec, Sweep
-from airflow_provider_xtrain.run.state import Checkpoint
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.run.values import encode, plain
+from tests.support.runs import store_entry
 
 TRACEBACK = """Traceback (most recent call last):
   File "language.py", line 84, in train
@@ -31,7 +32,7 @@ class Story:
 
     def append(self, kind, **fields):
         self.flush()
-        self.run.journal.append(lambda _: {"kind": kind, "attempt": self.attempt, "time": self.now, **fields})
+        store_entry(self.run, kind=kind, attempt=self.attempt, time=self.now, **fields)
 
     def flush(self):
         if self._lines:
@@ -60,8 +61,8 @@ class Story:
             dropped = to_drop([*self.run.journal.state.kept(trial), saved], self.spec)
             self.append("checkpoint", **vars(saved), dropped=dropped)
 
-    def end(self, ending):
-        self.append("outcome", **vars(ending))
+    def end(self, outcome):
+        self.append("outcome", **vars(outcome))
 
 
 def _language_model(folder, began_ago):
@@ -125,6 +126,6 @@ def sweep(folder):
             metrics = {"epoch": epoch, "accuracy": accuracy, "loss": -1.9 * math.log(accuracy)}
             story.report(epoch, metrics, 11, trial, save=epoch == epochs)
         if number < 10:
-            ending = {"status": "errored", "error": "CUDA out of memory"} if number == 4 else {"status": "finished"}
-            story.append("trial", metrics=metrics, iterations=epochs, **about, **ending)
+            outcome = {"status": "errored", "error": "CUDA out of memory"} if number == 4 else {"status": "finished"}
+            story.append("trial", metrics=metrics, iterations=epochs, **about, **outcome)
     return story

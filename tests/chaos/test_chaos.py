@@ -160,11 +160,11 @@ def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_
             ]
             attempts = [attempt for run in chaos.runs for attempt in run.stored().journal.state.attempts]
             print(f"{len(schedule)} faults of {len(set(schedule))} kinds, over {len(chaos.runs)} runs.")
-            endings = Counter(attempt.ending.cause for attempt in attempts if attempt.ending)
-            restarts = Counter(restart["cause"] for attempt in attempts for restart in attempt.restarts)
-            print(f"Attempts: {dict(endings)}. Restarts: {dict(restarts)}.")
+            outcomes = Counter(attempt.outcome.cause for attempt in attempts if attempt.outcome)
+            restarts = Counter(restart.cause for attempt in attempts for restart in attempt.restarts)
+            print(f"Attempts: {dict(outcomes)}. Restarts: {dict(restarts)}.")
             assert found == []
-            assert not {"user_error", "bad_input"} & {*endings, *restarts}, "a fault was blamed on the user"
+            assert not {"user_error", "bad_input"} & {*outcomes, *restarts}, "a fault was blamed on the user"
 
             wait_for(lambda: is_idle(ray), 120)
             ours = ("airflow_provider_xtrain.runtime", "ray::RayTrainWorker", "ray::trial", "Ledger")

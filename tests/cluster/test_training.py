@@ -6,6 +6,7 @@ from pathlib import Path
 
 from airflow_provider_xtrain.run.errors import InputError
 from tests.support.docs import blocks
+from tests.support.runs import stored_entries
 from tests.support.trainings import NO_TORCH, ElsewhereNow, is_idle
 from tests.support.waiting import wait_for
 
@@ -27,7 +28,7 @@ def test_workers_get_what_was_asked_for_and_faults_are_healed_inside_the_job(tra
     start = task.trace.events("start")[0]
     assert (len(start["gpus"]), start["variables"]) == (1, {"GREETING": "7", "HOME": str(Path.home())})
     # Its peer's "connection closed" is an effect, and must not pass for the user's error.
-    assert [restart["cause"] for restart in task.state.attempt.restarts] == ["crashed"]
+    assert [restart.cause for restart in task.state.attempt.restarts] == ["crashed"]
     assert result["attempt_count"] == 1
 
     assert [one.step for one in task.state.kept()] == [2, 5, 6]
@@ -70,9 +71,7 @@ def test_a_stale_job_is_fenced_and_exits(training, ray):
     driver.resume()
     wait_for(lambda: is_idle(ray))
 
-    commits = [
-        (entry["attempt"], entry["step"]) for entry in task.run.journal.entries() if entry["kind"] == "checkpoint"
-    ]
+    commits = [(entry["attempt"], entry["step"]) for entry in stored_entries(task.run) if entry["kind"] == "checkpoint"]
     assert commits == [(1, 1), (1, 2), (2, 3), (2, 4)]
     assert task.run.store.files(task.state.kept()[-1].path) == kept != {}
 
@@ -102,7 +101,7 @@ def test_more_gpus_than_exist_fail_at_schedule_timeout(training, ray):
     task = training(trainer=NO_TORCH, num_workers=3, use_gpu=True, schedule_timeout=5, config={"steps": 1})
 
     assert "Asked for 3 x (1 GPU); the cluster has 2 GPU" in str(task.fail())
-    assert task.state.attempt.ending.cause == "unschedulable"
+    assert task.state.attempt.outcome.cause == "unschedulable"
     wait_for(lambda: is_idle(ray))
 
 

@@ -72,7 +72,7 @@ def test_a_stalled_trial_is_restarted(sweep):
     task.trace.open(0)
 
     assert task.finish()["attempt_count"] == 1
-    assert task.state.attempt.restarts[0]["cause"] == "stall"
+    assert task.state.attempt.restarts[0].cause == "stall"
     assert "wait_at" in task.log
     assert task.trace.steps() == [1, 2, 3]
 
@@ -109,7 +109,7 @@ def test_running_out_of_memory_is_its_own_cause(training):
     task = training(trainer=NO_TORCH, config={"steps": 2, "run_out_of_memory_after": [1]})
     task.fail()
 
-    assert task.state.attempt.ending.cause == "out_of_memory"
+    assert task.state.attempt.outcome.cause == "out_of_memory"
 
 
 def test_a_module_that_raises_on_import_fails_with_that_exception(training):
@@ -134,6 +134,6 @@ def test_a_job_that_nobody_watches_stops_at_orphan_timeout(training, ray):
     task = training(trainer=NO_TORCH, config={"steps": 2, "wait_after": [1]}, orphan_timeout=12)
     task.start().until(lambda: task.trace.events("waiting"))
 
-    assert "orphan_timeout" in wait_for(lambda: task.state.attempt.ending).message
+    assert "orphan_timeout" in wait_for(lambda: task.state.attempt.outcome).message
     wait_for(lambda: is_idle(ray))
     assert [one.step for one in task.state.kept()] == [1]

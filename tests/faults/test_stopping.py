@@ -31,7 +31,7 @@ def held(airflow, tmp_path):
 
 def assert_stops(run, within=60):
     journal = run.stored().journal
-    assert wait_for(lambda: journal.read().attempt.ending, within, every=1).cause == "stopped"
+    assert wait_for(lambda: journal.read().attempt.outcome, within, every=1).cause == "stopped"
     assert [one.step for one in journal.state.kept()] == [1]
     run.finish("failed")
 
@@ -114,7 +114,7 @@ def test_a_sweep_that_is_marked_failed_stops_and_a_clear_resumes_it_leaving_no_s
     run = airflow.run("sweep", config={"trace": str(tmp_path), "steps": 2, "wait_before": [[1, 2]]})
     run.until(lambda: trace.events("waiting"))
     run.mark("failed")
-    assert wait_for(lambda: run.stored().journal.read().attempt.ending, 60, every=1).cause == "stopped"
+    assert wait_for(lambda: run.stored().journal.read().attempt.outcome, 60, every=1).cause == "stopped"
     wait_for(lambda: is_idle(ray))
 
     trace.open(0)

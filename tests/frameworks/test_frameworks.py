@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
+from tests.support.runs import stored_entries
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,7 +35,7 @@ def test_an_example_is_killed_and_resumes(training, entrypoint, workers, config,
     task.finish()
     task.succeed()
 
-    commits = [entry for entry in task.run.journal.entries() if entry["kind"] == "checkpoint"]
+    commits = [entry for entry in stored_entries(task.run) if entry["kind"] == "checkpoint"]
     assert [entry["step"] for entry in commits] == steps
     assert {entry["attempt"] for entry in commits} == {1, 2}
     assert commits[-1]["metrics"]["loss"] < commits[0]["metrics"]["loss"]

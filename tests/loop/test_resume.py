@@ -209,12 +209,12 @@ def test_a_warm_start_takes_the_weights_alone(tmp_path):
 def test_a_warm_start_that_cannot_be_read_names_the_way_out(tmp_path, name, content, message):
     (tmp_path / "given").mkdir()
     torch.save(content, tmp_path / "given" / name)
-    ending = attempt(
+    outcome = attempt(
         new_run(tmp_path / "run"), train, Spec("train:main", resume_from_checkpoint=str(tmp_path / "given"))
     )
-    assert ending.permanent
-    assert message in ending.message
-    assert "warm_start=[]" in ending.message
+    assert outcome.permanent
+    assert message in outcome.message
+    assert "warm_start=[]" in outcome.message
 
 
 def test_a_checkpoint_of_other_code_is_not_resumed(tmp_path):

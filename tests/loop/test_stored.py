@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from airflow_provider_xtrain.run.journal import FORMAT
+from airflow_provider_xtrain.run.entries import FORMAT
 from tests.loop.support import attempt_on, history, succeeded, train
 from tests.support.released import FIXTURES
 from tests.support.runs import new_run

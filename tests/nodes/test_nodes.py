@@ -17,7 +17,7 @@ def test_a_job_waits_for_its_first_nodes_and_outlives_the_loss_of_one(training, 
     task.trace.open(3)
     ray.grow()
     assert task.finish()["attempt_count"] == 1
-    assert [restart["cause"] for restart in task.state.attempt.restarts] == ["node_lost"]
+    assert [restart.cause for restart in task.state.attempt.restarts] == ["node_lost"]
     assert task.trace.steps() == [1, 2, 3, 4, 5, 6]
     assert task.stored_checkpoints() == [one.path for one in task.state.kept()]
     assert [one.step for one in task.state.kept()] == [5, 6]
@@ -35,7 +35,7 @@ def test_loop_saves_at_once_when_its_node_is_drained(training, ray):
     ray.grow()
 
     assert task.finish()["attempt_count"] == 1
-    assert [restart["cause"] for restart in task.state.attempt.restarts] == ["preempted"]
+    assert [restart.cause for restart in task.state.attempt.restarts] == ["preempted"]
     last_pid = task.trace.events("step")[-1]["pid"]
     assert task.trace.steps(pid=last_pid) == list(range(saved.step + 1, 1001))
 
@@ -81,7 +81,7 @@ def test_a_sweep_outlives_a_lost_node_and_a_restarted_head(sweep, ray):
     task.trace.open(0)
     ray.grow()
     task.until(lambda: task.trace.events("waiting", gate=1))
-    assert [restart["cause"] for restart in task.state.attempt.restarts] == ["node_lost"]
+    assert [restart.cause for restart in task.state.attempt.restarts] == ["node_lost"]
 
     ray.restart_head()
     assert "Cause: lost" in str(task.finish())

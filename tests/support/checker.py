@@ -2,11 +2,12 @@
 
 from airflow_provider_xtrain.checkpoint.reader import CheckpointRef
 from airflow_provider_xtrain.run.errors import DamagedCheckpointError
+from tests.support.runs import stored_entries
 
 
 def violations(run, trace, green, steps):
     """`trace` has a `start` event for each start of a worker, with the `step` and `total` that it loaded."""
-    entries = list(run.journal.entries())
+    entries = stored_entries(run)
     return [
         *stale_commits(entries),
         *lost_checkpoints(run, entries, trace),
@@ -61,7 +62,7 @@ def unfinished(state, steps):
         if trial.status != "finished" or trial.metrics["path"] != [trial.params["x"]] * steps:
             yield f"the task is green with an unfinished trial: {trial}"
     for attempt in state.attempts:
-        if attempt.ending is None:
+        if attempt.outcome is None:
             yield f"attempt {attempt.number} has no recorded cause"
 
 

@@ -9,35 +9,35 @@ from contextlib import suppress
 
 import pytest
 
+from airflow_provider_xtrain.run.entries import Checkpoint, Commit, Pin, from_json
 from airflow_provider_xtrain.run.errors import FencedError
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.state import State
-from tests.support.runs import claim
+from tests.support.runs import claim, stored_entries
 from tests.support.taps import WRITES, Crash, Tapped
 
 
 def commit(run, attempt, step, keep=2):
     """Append a checkpoint entry that has no files."""
 
-    def draft(state):
+    def make_entry(state):
         dropped = [one.path for one in state.kept()[: 1 - keep or None]]
-        fields = {"path": f"attempts/{attempt}/checkpoints/{step}", "files": {}, "metrics": {}, "dropped": dropped}
-        return {"kind": "checkpoint", "step": step, "index": step, **fields}
+        return Commit(Checkpoint(f"attempts/{attempt}/checkpoints/{step}", {}, {}, step, step), dropped)
 
-    return run.journal.append_as(attempt, draft)
+    return run.journal.append_as(attempt, make_entry)
 
 
 def check_history(uri, access, acknowledged):
     """Each acknowledged entry is there once, only the newest claim commits, and any reader agrees with a replay."""
     run, replayed, claims = Run(uri, access), State(), 0
-    entries = list(run.journal.entries())
+    entries = stored_entries(run)
     for entry in entries:
         claims += entry["kind"] == "claim"
         assert entry["attempt"] == claims
-        replayed.apply(entry)
+        replayed.apply(from_json(entry))
     ids = [entry["id"] for entry in entries]
     assert len(set(ids)) == len(ids)
-    assert {entry["id"] for entry in acknowledged} <= set(ids)
+    assert {entry.id for entry in acknowledged} <= set(ids)
     assert run.journal.read() == replayed
     return entries
 
@@ -115,7 +115,7 @@ class StorageContract:
         def append(name):
             journal = Run(uri, access).journal
             for count in range(6):
-                journal.append(lambda _: {"kind": "pin", "path": f"{name}-{count}"})  # noqa: B023
+                journal.append(lambda _: Pin(f"{name}-{count}"))  # noqa: B023
 
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(append, range(4)))

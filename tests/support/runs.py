@@ -1,15 +1,20 @@
 """Runs and ranks without a cluster: the real journal, ledger and reporter, with threads for workers."""
 
 import asyncio
+import json
 import tempfile
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from airflow_provider_xtrain.run.entries import Claim
 from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.journal import entry_key
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store import Access
+from airflow_provider_xtrain.run.values import encode
 from airflow_provider_xtrain.runtime.coordinator.coordinator import Ledger
 from airflow_provider_xtrain.runtime.coordinator.group import RankInfo
 from airflow_provider_xtrain.runtime.worker.context import AttemptContext
@@ -23,20 +28,24 @@ def new_run(folder):
 def claim(run, spec=None, fingerprint="same", try_number=1, cluster="http://127.0.0.1:9"):
     """Begin the next attempt, and return its number."""
 
-    def draft(state):
+    def make_entry(state):
         number = len(state.attempts) + 1
-        return {
-            "kind": "claim",
-            "attempt": number,
-            "job_id": f"job-{number}",
-            "cluster": cluster,
-            "spec": spec or Spec("train:main"),
-            "code": "code",
-            "fingerprint": fingerprint,
-            "try_number": try_number,
-        }
+        arguments = cluster, spec or Spec("train:main"), "code", fingerprint, try_number
+        return Claim(f"job-{number}", *arguments, attempt=number)
 
-    return run.journal.append(draft)["attempt"]
+    return run.journal.append(make_entry).attempt
+
+
+def stored_entries(run):
+    """The journal's files as they are, without the code that parses them."""
+    return [json.loads(run.store.read(entry_key(number))) for number in range(1, run.journal.read().length + 1)]
+
+
+def store_entry(run, **fields):
+    """Write the journal's next file directly, as another release or another clock would."""
+    entry = {"format": 1, "id": uuid.uuid4().hex, "time": time.time(), **fields}
+    assert run.store.create(entry_key(run.journal.read().length + 1), encode(entry))
+    run.journal.read()
 
 
 class Job:

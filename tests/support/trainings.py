@@ -99,7 +99,7 @@ class Training:
         def holds():
             ended = self.watcher.poll()
             value = condition()
-            assert value or not ended, f"the attempt ended: {self.state.attempt.ending}"
+            assert value or not ended, f"the attempt ended: {self.state.attempt.outcome}"
             return value
 
         return wait_for(holds, timeout, every=0.2)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_xtrain.checkpoint.reader import CheckpointRef
+from airflow_provider_xtrain.run.entries import Finished
 from airflow_provider_xtrain.run.state import State
 from tests.support.checker import total_of, violations
 from tests.support.runs import Job, new_run, report
@@ -39,7 +40,7 @@ def check(tmp_path):
         altered = {"step": newest.step, "total": total_of(newest.step) + 1}
         run.store.write(f"{newest.path}/state", json.dumps(altered).encode())
         (state,) = live.train(until(6))
-        run.journal.append_as(2, lambda _: {"kind": "result", "result": {"metrics": state}})
+        run.journal.append_as(2, lambda _: Finished({"metrics": state}))
         return "\n".join(violations(run, trace, green=True, steps=6))
 
     return story

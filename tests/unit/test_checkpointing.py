@@ -11,9 +11,9 @@ import pytest
 
 from airflow_provider_xtrain import download_checkpoint, read_metrics
 from airflow_provider_xtrain.checkpoint.retention import to_drop
+from airflow_provider_xtrain.run.entries import Checkpoint, Pin
 from airflow_provider_xtrain.run.errors import DamagedCheckpointError, InputError
 from airflow_provider_xtrain.run.spec import Spec
-from airflow_provider_xtrain.run.state import Checkpoint
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from tests.support.runs import Job, claim, new_run, report
 from tests.support.waiting import wait_for
@@ -127,7 +127,7 @@ def test_what_was_reported_is_committed_before_an_exception_is_acted_on(run, mon
         saving(1)(reporter)
         raise ValueError("boom")
 
-    assert [ending.message for ending in job.train(train, ranks=2)] == ["ValueError: boom"] * 2
+    assert [outcome.message for outcome in job.train(train, ranks=2)] == ["ValueError: boom"] * 2
     assert kept(run) == [1]
 
 
@@ -152,8 +152,8 @@ def test_a_full_disk_on_one_rank_commits_nothing_and_earlier_checkpoints_stay_so
             raise OSError(errno.ENOSPC, "No space left on device")
 
     before_each_upload(monkeypatch, full)
-    for ending in Job(run).train(train, ranks=2):
-        assert (ending.cause, "No space left" in ending.message) == ("storage", True)
+    for outcome in Job(run).train(train, ranks=2):
+        assert (outcome.cause, "No space left" in outcome.message) == ("storage", True)
     assert len(on_disk(run)) == 2
     assert Job(run).train(start_of) == [{"shard0": "1", "shard1": "1"}]
     assert on_disk(run) == {run.journal.read().kept()[0].path}
@@ -202,8 +202,8 @@ def test_with_no_sound_checkpoint_every_attempt_fails_until_the_files_are_back(r
     Job(run).train(saving(1))
     HARMS["cut"](newest(run))
     for _ in range(2):
-        [ending] = Job(run).train(start_of)
-        assert (ending.permanent, "No sound checkpoint" in ending.message) == (True, True)
+        [outcome] = Job(run).train(start_of)
+        assert (outcome.permanent, "No sound checkpoint" in outcome.message) == (True, True)
     Path(newest(run), "model").write_text("weights 1")
     assert Job(run).train(start_of) == [{"model": "weights 1"}]
 
@@ -211,7 +211,7 @@ def test_with_no_sound_checkpoint_every_attempt_fails_until_the_files_are_back(r
 def test_the_best_the_last_two_and_pinned_checkpoints_stay(run):
     Job(run, RANKED).train(saving(1))
     first = run.journal.read().kept()[0]
-    run.journal.append(lambda _: {"kind": "pin", "path": first.path})
+    run.journal.append(lambda _: Pin(first.path))
     Job(run, RANKED).train(saving(2, 3, 4, 5, 6, losses={2: -math.inf, 3: 0.1, 4: math.nan}))
     assert kept(run) == [1, 3, 5, 6]
     assert on_disk(run) == {one.path for one in run.journal.read().kept()}
@@ -243,9 +243,9 @@ def test_a_stale_job_commits_nothing_and_deletes_nothing(run):
         Job(run).train(saving(3))
         saving(10, 11, 12)(reporter)
 
-    [ending] = stale.train(train)
+    [outcome] = stale.train(train)
     stale.ask("close", True)
-    assert (ending.cause, kept(run)) == ("stopped", [2, 3])
+    assert (outcome.cause, kept(run)) == ("stopped", [2, 3])
     assert {one.path for one in run.journal.read().kept()} <= on_disk(run)
 
 
@@ -283,8 +283,8 @@ def test_starting_over_gets_a_loud_warning(run, train, warned):
 
 
 def test_a_misspelt_metric_fails_early_and_keeps_the_checkpoint(run):
-    [ending] = Job(run, Spec("a:b", metric="los")).train(saving(1, 2, 3))
-    assert (ending.permanent, "Did you mean 'loss'?" in ending.message, kept(run)) == (True, True, [1])
+    [outcome] = Job(run, Spec("a:b", metric="los")).train(saving(1, 2, 3))
+    assert (outcome.permanent, "Did you mean 'loss'?" in outcome.message, kept(run)) == (True, True, [1])
 
 
 def test_a_metric_that_is_computed_every_few_epochs_is_not_taken_for_a_misspelling(run):

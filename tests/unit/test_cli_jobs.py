@@ -12,10 +12,10 @@ import pytest
 
 from airflow_provider_xtrain.cli import main
 from airflow_provider_xtrain.run.chunks import Chunks
+from airflow_provider_xtrain.run.entries import Checkpoint, Finished
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import record_outcome
-from airflow_provider_xtrain.run.state import Checkpoint
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.runtime import probe
 from airflow_provider_xtrain.runtime.coordinator.run_writer import RunWriter
@@ -84,7 +84,7 @@ class Handler(BaseHTTPRequestHandler):
 def finish(run, attempt):
     Chunks(run.store, attempt, "log").append(b"[bold]training\n")
     result = {"checkpoint": None, "best_checkpoint": None, "metrics": {"loss": 0.5}}
-    run.journal.append_as(attempt, lambda _: {"kind": "result", "result": result})
+    run.journal.append_as(attempt, lambda _: Finished(result))
 
 
 def fail(run, attempt):
@@ -157,7 +157,7 @@ def test_ctrl_c_releases_the_mark_and_stops_the_job(xtrain, ray, tmp_path):
     finally:
         signal.signal(signal.SIGINT, before)
     assert list(ray.statuses.values()) == ["STOPPED"]
-    assert run.journal.read().attempt.ending.cause == "stopped"
+    assert run.journal.read().attempt.outcome.cause == "stopped"
     assert json.loads(run.store.read("attempts/1/watchers/000001.json"))["released"]
 
 

@@ -9,11 +9,11 @@ import pytest
 from airflow_provider_xtrain.checkpoint.writer import upload
 from airflow_provider_xtrain.cli import logs, main, prune
 from airflow_provider_xtrain.run.chunks import Chunks
+from airflow_provider_xtrain.run.entries import SWEEP_STATE, Checkpoint, Pin
 from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import record_outcome
 from airflow_provider_xtrain.run.spec import Spec, Sweep
-from airflow_provider_xtrain.run.state import SWEEP_STATE, Checkpoint
 from airflow_provider_xtrain.runtime.coordinator.run_writer import RunWriter
 from tests.support.runs import claim, new_run
 
@@ -125,7 +125,7 @@ def test_verify_names_altered_and_missing_files_and_changes_nothing(xtrain, run)
 
 def test_verify_notices_a_lost_entry_that_the_snapshot_hides(xtrain, run):
     for _ in range(20):
-        run.journal.append(lambda _: {"kind": "pin", "path": "attempts/2/checkpoints/4"})
+        run.journal.append(lambda _: Pin("attempts/2/checkpoints/4"))
     Path(run.uri, "journal/000002.json").unlink()
     assert "journal" in xtrain("verify", run.uri, "--json", code=1)["problems"][0]
 
@@ -174,7 +174,7 @@ def test_prune_spares_what_a_live_attempt_needs(xtrain, run):
 
 
 def test_prune_releases_pins_unless_told_to_keep_them(xtrain, run):
-    run.journal.append(lambda _: {"kind": "pin", "path": "attempts/1/checkpoints/1"})
+    run.journal.append(lambda _: Pin("attempts/1/checkpoints/1"))
     record_outcome(run, 2, Outcome("stopped", "by hand"))
     xtrain("prune", run.uri, "--keep=1", "--keep-pinned", "--yes")
     assert folders(run) == ["1", "2", "4"]
@@ -188,7 +188,7 @@ def test_prune_plans_again_when_someone_appends_before_it(xtrain, run, monkeypat
     def racing(*arguments):
         calls.append(plan := make_plan(*arguments))
         if len(calls) == 2:  # the entry is drafted, and not yet in
-            run.journal.append(lambda _: {"kind": "pin", "path": "attempts/1/checkpoints/1"})
+            run.journal.append(lambda _: Pin("attempts/1/checkpoints/1"))
         return plan
 
     monkeypatch.setattr(prune, "make_plan", racing)

@@ -5,27 +5,28 @@ from dataclasses import replace
 import pytest
 
 from airflow_provider_xtrain.run.decide import Try, decide
+from airflow_provider_xtrain.run.entries import Checkpoint, Delivered
 from airflow_provider_xtrain.run.errors import FencedError, InputError, XTrainError
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import failure_of, stopped_for_earlier_try
 from airflow_provider_xtrain.run.spec import Spec, Sweep
-from airflow_provider_xtrain.run.state import Attempt, Checkpoint, State
+from airflow_provider_xtrain.run.state import Attempt, State
 
 SPEC = Spec("train:main", {"lr": 0.1, "epochs": 3, "model": {"depth": 2, "betas": [1.0, 0.5]}})
 SAME = Try(SPEC, "same", number=2)
 FAILED = Outcome("user_error", "ValueError: no", step=7)
-RUNNING, ENDED = {}, {"ending": FAILED}
-FINISHED = {"ending": Outcome("finished", "done"), "result": {}}
-DELIVERED = {**FINISHED, "delivered": {"try_number": 1, "clears": 0}}
+RUNNING, ENDED = {}, {"outcome": FAILED}
+FINISHED = {"outcome": Outcome("finished", "done"), "result": {}}
+DELIVERED = {**FINISHED, "delivered": Delivered(try_number=1, clears=0)}
 
 
-def attempt(number, ending, fingerprint="same"):
-    return Attempt(number, f"job-{number}", "cluster", fingerprint, "code", number, 0.0, ending=ending)
+def attempt(number, outcome, fingerprint="same"):
+    return Attempt(number, f"job-{number}", "cluster", fingerprint, "code", number, 0.0, outcome=outcome)
 
 
-def stored(ending=None, spec=SPEC, steps=(7,), **fields):
+def stored(outcome=None, spec=SPEC, steps=(7,), **fields):
     checkpoints = {"": [Checkpoint(f"c{step}", {}, {}, step, step) for step in steps]}
-    return State(spec=spec, attempts=[attempt(1, ending)], checkpoints=checkpoints, **fields)
+    return State(spec=spec, attempts=[attempt(1, outcome)], checkpoints=checkpoints, **fields)
 
 
 def changed(on_change="fail", may_change=(), **config):
@@ -114,15 +115,15 @@ def test_no_decision_breaks_the_promise(seed):
             assert state.result is None
             assert not (forbidden and state.kept())
         if action == "resume":
-            assert state.attempt.ending or job == "gone"
+            assert state.attempt.outcome or job == "gone"
         if action == "attach":
-            assert (job, this.fingerprint, state.attempt.ending) == ("live", "same", None)
+            assert (job, this.fingerprint, state.attempt.outcome) == ("live", "same", None)
         if action == "new_generation":
             assert state.delivered or (forbidden and this.on_change == "restart")
 
 
 @pytest.mark.parametrize(
-    ("endings", "fingerprint", "kind"),
+    ("outcomes", "fingerprint", "kind"),
     [
         ([FAILED] * 2, "same", XTrainError),
         ([FAILED] * 3, "same", InputError),
@@ -134,10 +135,10 @@ def test_no_decision_breaks_the_promise(seed):
         ([Outcome("bad_input", "no module", permanent=True)], "same", InputError),
     ],
 )
-def test_retries_end_only_for_what_no_retry_can_mend(endings, fingerprint, kind):
-    state = State(attempts=[attempt(number, ending) for number, ending in enumerate(endings, 1)])
+def test_retries_end_only_for_what_no_retry_can_mend(outcomes, fingerprint, kind):
+    state = State(attempts=[attempt(number, outcome) for number, outcome in enumerate(outcomes, 1)])
     state.attempt.fingerprint = fingerprint
-    assert type(failure_of(state, len(endings))) is kind
+    assert type(failure_of(state, len(outcomes))) is kind
 
 
 def test_a_failure_ends_with_the_exception_its_rank_and_what_to_do():

@@ -7,17 +7,30 @@ from pathlib import Path
 
 import pytest
 
+from airflow_provider_xtrain.run.entries import (
+    Closed,
+    Damaged,
+    Delivered,
+    Ended,
+    Finished,
+    Pin,
+    Prune,
+    Restart,
+    Trial,
+    TrialUpdate,
+)
 from airflow_provider_xtrain.run.errors import FencedError, InputError
 from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.journal import SNAPSHOT, SNAPSHOT_EVERY, Journal, entry_key
+from airflow_provider_xtrain.run.journal import SNAPSHOT_EVERY, Journal, entry_key
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import record_outcome
+from airflow_provider_xtrain.run.snapshot import SNAPSHOT
 from airflow_provider_xtrain.run.spec import Spec, Sweep
 from airflow_provider_xtrain.run.state import State
-from airflow_provider_xtrain.run.store import Access
+from airflow_provider_xtrain.run.store import Access, Store
 from airflow_provider_xtrain.run.values import encode
 from tests.support.contracts import commit
-from tests.support.runs import claim, new_run
+from tests.support.runs import claim, new_run, store_entry
 from tests.support.taps import Tapped
 
 
@@ -41,7 +54,7 @@ def edit(run, number, **fields):
     "fence",
     [
         claim,
-        lambda run: run.journal.append(lambda _: {"kind": "closed"}),
+        lambda run: run.journal.append(lambda _: Closed()),
         lambda run: record_outcome(run, 1, Outcome("lost", "gone")),
     ],
 )
@@ -53,8 +66,8 @@ def test_a_fenced_attempt_writes_nothing(run, fence):
 
 
 def test_someone_elses_entry_is_taken_into_account_and_does_not_fence(run):
-    reopened(run).journal.append(lambda _: {"kind": "pin", "path": "a"})
-    assert run.journal.append_as(1, lambda state: {"kind": "note", "pins": state.pins})["pins"] == ["a"]
+    reopened(run).journal.append(lambda _: Pin("a"))
+    assert run.journal.append_as(1, lambda state: Damaged("", list(state.pins))).paths == ["a"]
 
 
 def test_an_old_view_is_no_reason_to_write_nothing(run):
@@ -63,13 +76,13 @@ def test_an_old_view_is_no_reason_to_write_nothing(run):
     claim(run)
     commit(first, 2, step=1)
     record_outcome(second, 2, Outcome("lost", "gone"))
-    assert run.journal.read().attempt.ending.cause == "lost"
+    assert run.journal.read().attempt.outcome.cause == "lost"
 
 
-def test_the_first_ending_stands(run):
+def test_the_first_outcome_stands(run):
     record_outcome(reopened(run), 1, Outcome("user_error", "first"))
     record_outcome(run, 1, Outcome("lost", "second"))
-    assert reopened(run).journal.read().attempt.ending.message == "first"
+    assert reopened(run).journal.read().attempt.outcome.message == "first"
 
 
 @pytest.mark.parametrize("harm", ["none", "missing", "old", "cut", "empty", "altered", "other shape", "newer"])
@@ -97,14 +110,14 @@ def test_a_snapshot_holds_all_that_the_entries_do(run, seed):
     chance = random.Random(seed)
     spec = Spec("a:b", {"x": [1.5, None, "é"]}, [1, 2], sweep=Sweep({"lr": {"uniform": [0, 1]}}))
     others = [
-        {"kind": "pin", "path": "p"},
-        {"kind": "prune", "unpinned": ["p"], "dropped": ["attempts/1/checkpoints/1"]},
-        {"kind": "damaged", "trial": "", "paths": ["attempts/1/checkpoints/2"]},
-        {"kind": "trial", "trial": "t1", "status": "errored", "params": {"lr": 0.1}, "error": "no"},
-        {"kind": "restart", "trial": "", "cause": "crashed", "message": "m"},
-        {"kind": "outcome", "cause": "stall", "message": "m", "rank": 1},
-        {"kind": "result", "result": {"checkpoint": None}},
-        {"kind": "delivered", "try_number": 2, "clears": 1},
+        Pin("p"),
+        Prune(["p"], ["attempts/1/checkpoints/1"]),
+        Damaged("", ["attempts/1/checkpoints/2"]),
+        TrialUpdate(Trial("t1", "errored", {"lr": 0.1}, error="no")),
+        Restart("", "crashed", "m"),
+        Ended(Outcome("stall", "m", rank=1)),
+        Finished({"checkpoint": None}),
+        Delivered(2, 1),
     ]
     for step in range(SNAPSHOT_EVERY):
         if not run.journal.state.is_live(attempt := len(run.journal.state.attempts)):
@@ -122,7 +135,7 @@ def test_a_snapshot_holds_all_that_the_entries_do(run, seed):
 
 def test_the_snapshot_of_a_release_that_knew_fewer_entries_is_not_trusted(run):
     for _ in range(SNAPSHOT_EVERY):
-        run.journal.append(lambda _: {"kind": "pin", "path": "p"})
+        run.journal.append(lambda _: Pin("p"))
     state = json.loads(run.store.read(SNAPSHOT))["state"]
     del state["pins"]
     run.store.write(SNAPSHOT, encode({"format": 1, "sha256": sha256(encode(state)).hexdigest(), "state": state}))
@@ -152,7 +165,7 @@ def test_a_newer_format_is_refused(run):
 
 def test_unknown_keys_and_kinds_are_ignored(run):
     commit(run, 1, step=1)
-    run.journal.append(lambda _: {"kind": "from the future"})
+    store_entry(run, kind="from the future")
     edit(run, 1, colour="red", spec={"entrypoint": "train:main", "colour": "red"})
     edit(run, 2, colour="red")
     assert reopened(run).journal.read() == run.journal.state
@@ -163,13 +176,14 @@ def test_a_closed_generation_is_followed_by_the_next(tmp_path):
         run = new_run(tmp_path)
         assert run.uri == f"{tmp_path}/gen-{generation}"
         claim(run)
-        run.journal.append(lambda _: {"kind": "closed"})
+        run.journal.append(lambda _: Closed())
 
 
 class InMemory(dict):
     """Enough of a store for a journal too long to write to disk in a test."""
 
     reads = 0
+    read_json = Store.read_json
 
     def read(self, key):
         self.reads += 1
@@ -204,6 +218,6 @@ def test_snapshots_keep_up_with_a_growing_sweep(monkeypatch):
     store = InMemory()
     journal = Journal(store)
     for number in range(6000):
-        entry = {"kind": "trial", "trial": str(number // 2), "status": "running", "params": {}}
+        entry = TrialUpdate(Trial(str(number // 2), "running", {}))
         journal.append(lambda _: entry)  # noqa: B023
     assert json.loads(store[SNAPSHOT])["state"]["length"] > 4000

@@ -12,6 +12,7 @@ from airflow_provider_xtrain.launch.jobs import Jobs, UnreachableError
 from airflow_provider_xtrain.launch.launcher import Launcher
 from airflow_provider_xtrain.launch.request import JobRequest
 from airflow_provider_xtrain.run.decide import Try
+from airflow_provider_xtrain.run.entries import Finished
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.heartbeat import write_heartbeat
@@ -21,7 +22,7 @@ from airflow_provider_xtrain.run.store import Access
 from tests.support.contracts import commit
 from tests.support.fake_ray import FakeRay
 from tests.support.proxy import Proxy
-from tests.support.runs import new_run
+from tests.support.runs import new_run, stored_entries
 from tests.support.taps import WRITES, Crash, Tapped
 
 ORDER = JobRequest(Spec("train:main", {"lr": 0.1}), module_package("train", "1"))
@@ -48,7 +49,7 @@ def launch(folder, jobs, order=ORDER, access=None, **this):
 
 def finish(folder):
     run = new_run(folder)
-    run.journal.append_as(run.journal.read().attempt.number, lambda _: {"kind": "result", "result": {}})
+    run.journal.append_as(run.journal.read().attempt.number, lambda _: Finished({}))
     return run
 
 
@@ -193,8 +194,8 @@ def test_a_refused_submission_ends_the_attempt_and_quotes_no_secret(tmp_path, ra
     ray.on_submit = lambda job: (400, f"TypeError: bad runtime_env {job['runtime_env']}"[:400])
     with pytest.raises(InputError) as raised:
         launch(tmp_path, ray, replace(ORDER, storage_variables={"AWS_SECRET_ACCESS_KEY": "marker-secret"}))
-    assert new_run(tmp_path).journal.read().attempt.ending.cause == "bad_input"
-    assert "marker-secret" not in str(raised.value) + json.dumps(list(new_run(tmp_path).journal.entries()))
+    assert new_run(tmp_path).journal.read().attempt.outcome.cause == "bad_input"
+    assert "marker-secret" not in str(raised.value) + json.dumps(stored_entries(new_run(tmp_path)))
 
 
 def test_renewed_keys_do_not_replace_a_job(tmp_path, ray):

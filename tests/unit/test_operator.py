@@ -15,6 +15,7 @@ from airflow.sdk import DAG, BaseOperator
 
 from airflow_provider_xtrain import XTrainOperator
 from airflow_provider_xtrain.provider import get_provider_info
+from airflow_provider_xtrain.run.entries import Finished
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.outcome import Outcome
@@ -110,9 +111,7 @@ def operator(tmp_path):
 
 def finish(job):
     run = Run(job["metadata"]["xtrain_run_uri"], Access())
-    run.journal.append_as(
-        run.journal.read().attempt.number, lambda _: {"kind": "result", "result": {"checkpoint": "c"}}
-    )
+    run.journal.append_as(run.journal.read().attempt.number, lambda _: Finished({"checkpoint": "c"}))
 
 
 def defer(task, ti):

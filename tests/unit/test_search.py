@@ -4,6 +4,7 @@ import pytest
 
 from airflow_provider_xtrain import XTuneOperator
 from airflow_provider_xtrain.run.decide import Try, decide
+from airflow_provider_xtrain.run.entries import Trial, TrialUpdate
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import record_outcome
@@ -74,7 +75,7 @@ def test_every_distribution_and_named_scheduler_becomes_rays():
 def test_correcting_a_misspelt_metric_starts_the_sweep_anew(tmp_path):
     run = new_run(tmp_path)
     claim(run, sweep_spec({"search_space": SPACE, "metric": "los"}))
-    run.journal.append(lambda _: {"kind": "trial", "trial": "t", "status": "running", "params": {}})
+    run.journal.append(lambda _: TrialUpdate(Trial("t", "running", {})))
     corrected = Try(sweep_spec({"search_space": SPACE, "metric": "loss"}), "new")
     assert decide(run.journal.state, "live", corrected).action == "refuse"
 

@@ -8,6 +8,7 @@ from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSki
 from airflow.sdk import DAG
 
 from airflow_provider_xtrain import XTrainCheckpointSensor, XTrainOperator, XTrainRunSensor, download_checkpoint
+from airflow_provider_xtrain.run.entries import Closed, Finished, Trial, TrialUpdate
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
 from airflow_provider_xtrain.run.location import task_uri
 from airflow_provider_xtrain.run.outcome import Outcome
@@ -30,7 +31,7 @@ def save(job, losses):
 
 def finish(run):
     result = {"checkpoint": None, "best_checkpoint": None, "metrics": {"loss": 1}}
-    run.journal.append(lambda state: {"kind": "result", "attempt": len(state.attempts), "result": result})
+    run.journal.append(lambda state: Finished(result, attempt=len(state.attempts)))
 
 
 def test_a_run_between_retries_is_not_a_failure_until_the_task_gives_up(run, tmp_path):
@@ -99,7 +100,7 @@ def test_a_run_that_finishes_without_such_a_checkpoint_fails_the_sensor(run):
 
 def test_a_deferred_sensor_follows_the_run_into_its_next_generation(run):
     claim(run)
-    run.journal.append(lambda _: {"kind": "closed"})
+    run.journal.append(lambda _: Closed())
     save(Job(run.successor()), {7: 1.0})
     sensor = XTrainCheckpointSensor(task_id="wait", run_uri=run.uri, deferrable=True)
     with pytest.raises(TaskDeferred) as deferred:
@@ -131,6 +132,6 @@ def test_a_pin_outlives_its_trials_restart_from_zero(run):
     job = Job(run)
     job.train(lambda one: report(one, {}, model="pinned"), trial="t")
     found = look(run, CheckpointCondition(), None)
-    run.journal.append(lambda _: {"kind": "trial", "trial": "t", "status": "running", "params": {}, "reset": True})
+    run.journal.append(lambda _: TrialUpdate(Trial("t", "running", {}), reset=True))
 
     assert (download_checkpoint(found) / "model").read_text() == "pinned"

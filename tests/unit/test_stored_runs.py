@@ -1,5 +1,6 @@
 """Every release opens and resumes the runs in tests/fixtures. Never change one: a new format gets a new folder."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,9 +8,13 @@ import pytest
 
 from airflow_provider_xtrain import download_checkpoint, read_metrics
 from airflow_provider_xtrain.run.decide import Try, decide
-from airflow_provider_xtrain.run.journal import FORMAT, SNAPSHOT
+from airflow_provider_xtrain.run.entries import FORMAT, from_json, to_json
+from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.snapshot import SNAPSHOT, load_snapshot
 from airflow_provider_xtrain.run.spec import Spec
-from tests.support.runs import Job, new_run, report
+from airflow_provider_xtrain.run.store import Access
+from airflow_provider_xtrain.run.values import encode
+from tests.support.runs import Job, new_run, report, stored_entries
 
 SPEC = Spec("train:main", {"lr": 0.1, "epochs": 8}, num_workers=2, metric="loss")
 
@@ -22,7 +27,7 @@ def folder(request, tmp_path):
 def test_a_stored_run_opens(folder, tmp_path):
     run = new_run(folder)
     state = run.journal.read()
-    assert [attempt.ending.cause for attempt in state.attempts] == ["user_error", "stopped"]
+    assert [attempt.outcome.cause for attempt in state.attempts] == ["user_error", "stopped"]
     assert [one.step for one in state.kept()] == [2, 3, 4, 5]
     assert state.pins == [state.kept()[1].path]
     best = download_checkpoint(run.uri_of(state.kept()[0].path), tmp_path / "best")
@@ -43,3 +48,25 @@ def test_a_stored_run_resumes(folder):
     assert Job(run, SPEC).train(train, ranks=2) == ["step 5, rank 0", "step 5, rank 1"]
     assert [one.step for one in run.journal.read().kept()] == [2, 3, 5, 6]
     assert [row["step"] for row in read_metrics(run.uri)] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[1].glob("fixtures/format-1*/gen-1")), ids=lambda path: path.parent.name
+)
+def test_entries_are_written_with_the_keys_and_values_that_the_release_wrote(path):
+    entries = stored_entries(Run(str(path), Access()))
+
+    assert len(entries) >= 5
+    for stored in entries:
+        written = json.loads(encode(to_json(from_json(stored))))
+        spec, stored_spec = written.pop("spec", {}), stored.pop("spec", {})
+        assert stored.items() <= written.items()
+        assert {name: spec[name] for name in stored_spec if name != "sweep"}.items() <= stored_spec.items()
+
+
+def test_a_snapshot_that_the_release_wrote_is_used():
+    store = Access().open(str(Path(__file__).parents[1] / "fixtures/format-1-snapshot"))
+    state = load_snapshot(store)
+
+    assert (state.length, state.attempts[0].outcome.cause) == (20, "lost")
+    assert (state.attempts[0].restarts[0].cause, state.delivered.clears) == ("crashed", 1)

@@ -14,6 +14,7 @@ from airflow_provider_xtrain.launch.clusters.static import StaticCluster
 from airflow_provider_xtrain.launch.jobs import Jobs
 from airflow_provider_xtrain.launch.watcher import LOG_BYTES_PER_POLL, ExecutionTimeoutError, Watch, Watcher
 from airflow_provider_xtrain.run.chunks import Chunks
+from airflow_provider_xtrain.run.entries import Finished
 from airflow_provider_xtrain.run.errors import StorageError
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.heartbeat import write_heartbeat
@@ -41,11 +42,11 @@ class Scene:
         return self
 
     def poll(self, after=10, beat=False):
-        """The attempt's ending, if the watcher says that it is over."""
+        """The attempt's outcome, if the watcher says that it is over."""
         self.clock.now += after
         if beat:
             write_heartbeat(self.run.store, 1, 0, 0)
-        return self.watcher.poll() and self.run.journal.read().attempt.ending
+        return self.watcher.poll() and self.run.journal.read().attempt.outcome
 
 
 @pytest.fixture
@@ -69,14 +70,14 @@ def scene(tmp_path):
 def test_a_job_that_ends_without_a_word_is_never_a_success(scene, job, cause, permanent):
     assert not scene.watch().poll()
     scene.ray.end("job-1", **job) if job else scene.ray.restart_head()
-    ending = scene.poll()
-    assert (ending.cause, ending.permanent, scene.run.journal.read().result) == (cause, permanent, None)
+    outcome = scene.poll()
+    assert (outcome.cause, outcome.permanent, scene.run.journal.read().result) == (cause, permanent, None)
 
 
 def test_a_result_written_just_before_the_job_ends_stands(scene):
     def finish(_, key):
         if key.endswith("heartbeat.json"):
-            scene.run.journal.append_as(1, lambda _: {"kind": "result", "result": {}})
+            scene.run.journal.append_as(1, lambda _: Finished({}))
             scene.ray.end("job-1", "SUCCEEDED")
 
     scene.access.after = finish

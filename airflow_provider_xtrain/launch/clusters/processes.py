@@ -1,4 +1,4 @@
-"""Starting local servers, and ending exactly the processes that we started."""
+"""Starting local servers, and outcome exactly the processes that we started."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ LOG_DELAY = 0.6
 
 
 def run_job(run_uri: str, attempt: int, is_sweep: bool, stop: threading.Event) -> Json:
-    """The last word for the driver: a `result` or an `ending`."""
+    """The last word for the driver: a `result` or an `outcome`."""
     startup.defer_gc()
     ray.init(logging_level="WARNING", runtime_env=startup.runtime_env())
     signal.signal(signal.SIGTERM, lambda *_: stop.set())  # ray.init has set its own
@@ -46,14 +46,14 @@ def run_job(run_uri: str, attempt: int, is_sweep: bool, stop: threading.Event) -
     watchdog = Watchdog(spec, line)
     work = _in_thread(lambda: _work(run, brief, watchdog.workers_wanted))
     try:
-        outcome = _watch(work, watchdog, line, stop)
-        line("close", work.done() and not isinstance(outcome, Outcome))
+        result = _watch(work, watchdog, line, stop)
+        line("close", work.done() and not isinstance(result, Outcome))
         watchdog.look()
     except ray.exceptions.RayActorError as error:
         return {"died": True, "ending": Outcome("crashed", "the job's ledger died", str(error), step=watchdog.step)}
-    if isinstance(outcome, Outcome):
-        return {"ending": outcome if outcome.step is not None else replace(outcome, step=watchdog.step)}
-    return {"result": outcome}
+    if isinstance(result, Outcome):
+        return {"ending": result if result.step is not None else replace(result, step=watchdog.step)}
+    return {"result": result}
 
 
 def _work(run: Run, brief: AttemptContext, workers_wanted: Callable[[], None]) -> Json | Outcome:
@@ -74,8 +74,8 @@ def _watch(work: Future[Json | Outcome], watchdog: Watchdog, line: Line, stop: t
         if stop.is_set():
             line("wind_down", WIND_DOWN)
             return Outcome("stopped", "the training's controller was told to stop")
-        if ending := watchdog.look():
-            return ending
+        if outcome := watchdog.look():
+            return outcome
         wait([work], timeout=0.5)
     return work.result()
 
@@ -98,8 +98,8 @@ def main(run_uri: str, attempt: int, is_sweep: bool, last_word: Path) -> None:
     try:
         word = run_job(run_uri, attempt, is_sweep, threading.Event())
     except Exception as error:
-        ending = Outcome.of(error)
-        word = {"died": True, "ending": replace(ending, cause="crashed") if ending.cause == "user_error" else ending}
+        outcome = Outcome.of(error)
+        word = {"died": True, "ending": replace(outcome, cause="crashed") if outcome.cause == "user_error" else outcome}
     last_word.write_bytes(encode(word))
     if trainers := sys.modules.get("airflow_provider_xtrain.runtime.ray_compat.train_controller"):
         with suppress(Exception):

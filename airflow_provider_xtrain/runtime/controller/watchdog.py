@@ -6,9 +6,9 @@ import time
 
 import ray
 
+from ...run.entries import NO_TRIAL
 from ...run.outcome import Outcome, shorten
 from ...run.spec import Spec
-from ...run.state import NO_TRIAL
 from ..common import startup
 from ..common.process import say
 from ..common.resources import demand
@@ -38,15 +38,15 @@ class Watchdog:
         self._asked_to_start = time.monotonic()
 
     def look(self) -> Outcome | None:
-        """Relay the ledger's news and deal with stalls. Returns an ending if the job has to give up."""
+        """Relay the ledger's news and deal with stalls. Returns an outcome if the job has to give up."""
         draining = list(ray._private.state.state.get_draining_nodes())
         status: Status = self._line("status", draining)
         self.step = status.step
         for news in status.news:
             say(news)
         for trial, (silence, places) in status.silences.items():
-            if ending := self._judge_silence(trial, silence, places):
-                return ending
+            if outcome := self._judge_silence(trial, silence, places):
+                return outcome
         if self._asked_to_start is None:
             return self._judge_silence(NO_TRIAL, time.monotonic() - self._began, [])
         return self._judge_wait(min(status.waiting, time.monotonic() - self._asked_to_start))
@@ -81,9 +81,9 @@ class Watchdog:
             return Outcome("stall", f"imports, the datasets or the workers' start hung for {silence:.0f} s")
         elif places and silence > limit:
             message = f"no progress for {limit:g} s (stall_timeout)"
-            ending = Outcome("stall", message, shorten(_stacks(places, kill=False)))
-            say(f"Stall: {message}.\n{ending.detail}")
-            self._line("failed", trial, ending)  # before the kill, which would otherwise pass for the cause
+            outcome = Outcome("stall", message, shorten(_stacks(places, kill=False)))
+            say(f"Stall: {message}.\n{outcome.detail}")
+            self._line("failed", trial, outcome)  # before the kill, which would otherwise pass for the cause
             _stacks(places, kill=True)
         return None
 

@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 
 from ...checkpoint.reader import CheckpointRef
 from ...run.chunks import flush_interval
+from ...run.entries import Checkpoint, Damaged, Manifest
 from ...run.errors import DamagedCheckpointError, InputError, StorageError, XTrainError
 from ...run.folder import Run, attempt_path
 from ...run.history import Row, step_of
 from ...run.outcome import Outcome
 from ...run.result import record_restart
-from ...run.state import Checkpoint, Manifest
 from ...run.values import Json
 from ..common.process import ACCESS
 from .group import Group, RankInfo, Report, Start, WorkerLocation
@@ -212,11 +212,11 @@ class Ledger:
         if group.reported:
             self._metric.require()
 
-    async def failed(self, trial: str, ending: Outcome, token: str | None = None) -> None:
+    async def failed(self, trial: str, outcome: Outcome, token: str | None = None) -> None:
         """The first failure is the cause, and later ones are its effects."""
         group = self._groups.get(trial)
         if group and token in (None, group.token) and group.failure is None:
-            group.failure = ending
+            group.failure = outcome
 
     # For those who run workers.
 
@@ -243,12 +243,12 @@ class Ledger:
     async def reservation(self, trial: str) -> Any:
         return self._placed.get(trial, (0, None))[1]
 
-    async def restart(self, trial: str, ending: Outcome) -> bool:
-        allowed = await self._write(lambda: record_restart(self._books.run, self._books.attempt, ending, trial))
+    async def restart(self, trial: str, outcome: Outcome) -> bool:
+        allowed = await self._write(lambda: record_restart(self._books.run, self._books.attempt, outcome, trial))
         if allowed:
-            if ending.cause in ("user_error", "storage", "out_of_memory"):
-                self._news.tell(ending.detail)
-            self._news.tell(f"Restarting {f'trial {trial}' if trial else 'the workers'}: {ending.headline()}.")
+            if outcome.cause in ("user_error", "storage", "out_of_memory"):
+                self._news.tell(outcome.detail)
+            self._news.tell(f"Restarting {f'trial {trial}' if trial else 'the workers'}: {outcome.headline()}.")
         return allowed
 
     # For the job's watchdog.
@@ -324,7 +324,7 @@ class Ledger:
 
     async def _begin(self, group: Group, start: Start | None) -> None:
         if damaged := [one.checkpoint for one in group.damaged if one.checkpoint]:
-            entry = {"kind": "damaged", "trial": damaged[0].trial, "paths": [one.path for one in damaged]}
+            entry = Damaged(damaged[0].trial, [one.path for one in damaged])
             await self._write(lambda: self._books.append(entry))
         group.began = True
         group.checkpoint = checkpoint = start.checkpoint if start else None

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ...checkpoint.reader import CheckpointRef
+from ...run.entries import Checkpoint
 from ...run.errors import XTrainError
 from ...run.history import Row
 from ...run.outcome import Outcome
-from ...run.state import Checkpoint
 from ...run.values import Json
 
 T = TypeVar("T")

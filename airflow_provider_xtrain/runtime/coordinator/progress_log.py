@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 
+from ...run.entries import NO_TRIAL
 from ...run.errors import InputError, is_typo, suggest
 from ...run.history import Row
-from ...run.state import NO_TRIAL
 from ...run.values import Json, describe, flatten
 
 PROGRESS_EVERY = 10.0

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from ...checkpoint.retention import to_drop
 from ...run.chunks import Chunks
+from ...run.entries import SWEEP_STATE, Checkpoint, Commit, Entry
 from ...run.errors import XTrainError
 from ...run.folder import Run, attempt_path
 from ...run.history import Row
-from ...run.state import SWEEP_STATE, Checkpoint, State
+from ...run.state import State
 from ...run.values import Json, encode
 
 log = logging.getLogger(__name__)
@@ -41,22 +42,22 @@ class RunWriter:
             self._metrics.append(b"\n".join(self._lines[:count]) + b"\n")
             del self._lines[:count]
 
-    def append(self, fields: Json) -> None:
+    def append(self, entry: Entry) -> None:
         self.flush()  # first, so that the history never has a gap before what the journal says
-        self.run.journal.append_as(self.attempt, lambda _: fields)
+        self.run.journal.append_as(self.attempt, lambda _: entry)
 
     def commit(self, checkpoint: Checkpoint) -> list[str]:
         """Make an uploaded checkpoint exist. Returns the folders that this commit dropped, for `delete`."""
         policy = replace(self.spec, metric=None, keep_checkpoints=2) if checkpoint.trial == SWEEP_STATE else self.spec
 
-        def draft(state: State) -> Json:
+        def make_entry(state: State) -> Commit:
             dropped = to_drop([*state.kept(checkpoint.trial), checkpoint], policy, {*state.pins, *self.held})
-            return {"kind": "checkpoint", **vars(checkpoint), "dropped": dropped}
+            return Commit(checkpoint, dropped)
 
         self.flush()
-        entry = self.run.journal.append_as(self.attempt, draft)
+        entry = self.run.journal.append_as(self.attempt, make_entry)
         assert entry is not None
-        return list(entry["dropped"])
+        return entry.dropped
 
     def delete(self, paths: Sequence[str]) -> None:
         """A failure here costs only space, which the next sweep gets back."""

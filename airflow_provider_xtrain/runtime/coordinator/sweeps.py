@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...run.entries import Checkpoint, Trial, TrialStatus, TrialUpdate
 from ...run.heartbeat import read_heartbeat
 from ...run.history import Row, read_lines, surviving
-from ...run.state import Checkpoint
 from ...run.values import Json, digest, merge
 from .coordinator import Ledger
 from .group import Group, Start
@@ -93,14 +93,16 @@ class SweepLedger(Ledger):
     async def commit_state(self, state: Checkpoint) -> None:
         await self._commit(state)
 
-    async def _record(self, trial: str, status: str, params: Json, **more: object) -> None:
+    async def _record(
+        self, trial: str, status: TrialStatus, params: Json, error: str | None = None, reset: bool = False
+    ) -> None:
         rows = self._reports.get(trial, [])
         metrics: Json = {}
         for row in rows:
             metrics = merge(metrics, row.metrics)
         iterations = rows[-1].index if rows else 0
-        fields = {"trial": trial, "status": status, "params": params, "metrics": metrics, "iterations": iterations}
-        await self._write(lambda: self._books.append({"kind": "trial", **fields, **more}))
+        entry = TrialUpdate(Trial(trial, status, params, metrics, iterations or 0, error), reset)
+        await self._write(lambda: self._books.append(entry))
 
     def _must_copy(self, trial: str) -> bool:
         admission, own = self._admissions[trial], self._books.state.kept(trial)

@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...run.chunks import Chunks, flush_interval
+from ...run.entries import Finished
 from ...run.errors import FencedError, XTrainError
 from ...run.folder import Run
 from ...run.heartbeat import write_heartbeat
@@ -52,13 +53,13 @@ class Driver:
         threading.Thread(target=self._repeat, args=(self._look_around, lambda: LOOK_EVERY), daemon=True).start()
         threading.Thread(target=self._repeat, args=(self._output.flush, self._flush_pause), daemon=True).start()
         try:
-            outcome = self._train()
+            result = self._train()
             self._output.flush(final=True)
             write_heartbeat(self._run.store, self._attempt, self._seconds(), self._output.chunks_written)
-            if isinstance(outcome, Outcome):
-                record_outcome(self._run, self._attempt, outcome)
+            if isinstance(result, Outcome):
+                record_outcome(self._run, self._attempt, result)
                 return 1
-            self._run.journal.append_as(self._attempt, lambda _: {"kind": "result", "result": outcome})
+            self._run.journal.append_as(self._attempt, lambda _: Finished(result))
         except FencedError as error:
             self._output.say(f"{error} Exiting.")
             self._output.flush(final=True)
@@ -73,12 +74,12 @@ class Driver:
                 raise FencedError(f"Attempt {self._attempt} has ended or was replaced.")
             if "result" in word:
                 return word["result"]  # type: ignore[no-any-return]
-            ending = build(Outcome, word["ending"])
+            outcome = build(Outcome, word["ending"])
             if self._stop:
-                return replace(self._stop, step=ending.step)
-            if not word.get("died") or not record_restart(self._run, self._attempt, ending):
-                return ending
-            self._output.say(f"Restarting: {ending.headline()}.")
+                return replace(self._stop, step=outcome.step)
+            if not word.get("died") or not record_restart(self._run, self._attempt, outcome):
+                return outcome
+            self._output.say(f"Restarting: {outcome.headline()}.")
 
     def _supervise(self) -> Json:
         scratch = Scratch(self._run.journal.state.attempts[self._attempt - 1].job_id)

@@ -45,10 +45,10 @@ _RESUME = ResumeConfig.ResumeType
 
 
 class SweepInterrupted(BaseException):
-    """Ends the sweep as it stands. Not an `Exception`, which Tune would answer by starting over or ending trials."""
+    """Ends the sweep as it stands. Not an `Exception`, which Tune would answer by starting over or outcome trials."""
 
     def __init__(self, error: BaseException | Outcome | None = None) -> None:
-        self.ending = Outcome.of(error) if isinstance(error, BaseException) else error
+        self.outcome = Outcome.of(error) if isinstance(error, BaseException) else error
 
 
 @dataclass
@@ -287,16 +287,16 @@ class Controller(TuneController):  # type: ignore[misc]
         super().stop_trial(trial)
 
     def _process_trial_failure(self, trial: Any, exception: Exception) -> None:
-        ending = self._explain(trial, exception)
-        if ending.cause in ("bad_input", "stopped"):
-            raise SweepInterrupted(ending)
-        if restarts := self._ask("restart", trial.trial_id, ending):
+        outcome = self._explain(trial, exception)
+        if outcome.cause in ("bad_input", "stopped"):
+            raise SweepInterrupted(outcome)
+        if restarts := self._ask("restart", trial.trial_id, outcome):
             self._await_leaving(trial)
         else:
             self._admit(trial)  # its process may have died before it could start
-            self.context.failures[trial.trial_id] = ending
-            self._ask("end", trial.trial_id, ending.message.strip().splitlines()[0][:300])
-            self._progress.failed(trial.trial_id, ending)
+            self.context.failures[trial.trial_id] = outcome
+            self._ask("end", trial.trial_id, outcome.message.strip().splitlines()[0][:300])
+            self._progress.failed(trial.trial_id, outcome)
         trial.max_failures = -1 if restarts else 0
         trial.run_metadata.num_failures += 1
         with self._keeping_error_from_optuna():
@@ -312,11 +312,11 @@ class Controller(TuneController):  # type: ignore[misc]
         if reservation:  # a trial that was killed leaves its workers' resources taken
             ray.util.remove_placement_group(reservation)
         cause = getattr(exception, "cause", None) or exception
-        ending: Outcome = (
+        outcome: Outcome = (
             cause.args[0] if isinstance(cause, TrialFailedError) else recorded or outcome_of_death(exception)
         )
-        rank = ending.rank if self.context.brief.spec.num_workers else None
-        return replace(ending, rank=rank, step=last_row.step if last_row else ending.step)
+        rank = outcome.rank if self.context.brief.spec.num_workers else None
+        return replace(outcome, rank=rank, step=last_row.step if last_row else outcome.step)
 
     @contextmanager
     def _keeping_error_from_optuna(self) -> Iterator[None]:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from ...checkpoint.reader import CheckpointRef
 from ...checkpoint.retention import checkpoint_paths
+from ...run.entries import NO_TRIAL
 from ...run.folder import Run, attempt_path
 from ...run.outcome import Outcome
-from ...run.state import NO_TRIAL
 from ...run.values import Json
 from ..common.process import ACCESS
 from ..data.datasets import read_datasets
@@ -28,10 +28,10 @@ def run_training(run: Run, brief: AttemptContext, workers_wanted: Callable[[], N
         workers = Workers(brief, datasets)
         workers_wanted()
         deque(workers.run(), maxlen=0)
-        if workers.ending is None:
+        if workers.outcome is None:
             break
-        if not brief.ask("restart", NO_TRIAL, workers.ending):
-            return workers.ending
+        if not brief.ask("restart", NO_TRIAL, workers.outcome):
+            return workers.outcome
 
     kept = run.journal.read().kept(NO_TRIAL)
     last = workers.last_row or (kept[-1] if kept else None)

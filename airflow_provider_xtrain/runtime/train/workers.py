@@ -30,7 +30,7 @@ _BROKEN_LINK = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe|Dist
 
 class Workers:
     def __init__(self, brief: AttemptContext, datasets: dict[str, Any]) -> None:
-        self.ending: Outcome | None = None
+        self.outcome: Outcome | None = None
         """Why they failed, once `run` is over."""
         self.last_row: Row | None = None
         self._callbacks = load_callbacks(brief.spec)
@@ -54,7 +54,7 @@ class Workers:
             fitted.result()
             self._line("vacate", self._brief.trial)
             self._scratch.close()
-        self.ending = self._explain(error) if error else None
+        self.outcome = self._explain(error) if error else None
 
     def _fit(self, fitted: Future[BaseException | None]) -> None:
         try:
@@ -89,7 +89,7 @@ class Workers:
         suspicious = failure is not None and _BROKEN_LINK.search(failure.message)
         if (failure is None or suspicious) and not self._hooks.cancel.is_set():
             failure = _first_death(ranks, NODE_VERDICT_WAIT if suspicious else 5) or failure
-        self.ending = failure
+        self.outcome = failure
         if failure:  # else Ray waits up to 30 s for ranks that are stuck in a collective
             for actor, _ in ranks:
                 ray.kill(actor)
@@ -98,17 +98,17 @@ class Workers:
         cause = getattr(error, "controller_failure", error)
         if isinstance(error, ray.train.PreemptionError):
             ranks = error.preemption_info.preempted_ranks
-            ending = Outcome("preempted", f"the node of ranks {ranks} was drained", rank=min(ranks, default=None))
-        elif self.ending:
-            ending = self.ending
+            outcome = Outcome("preempted", f"the node of ranks {ranks} was drained", rank=min(ranks, default=None))
+        elif self.outcome:
+            outcome = self.outcome
         elif isinstance(cause, train_controller.DiedAtStartError):
             death = outcome_of_death(cause.__cause__ or cause)
-            ending = replace(death, message=f"as the workers started, {death.message}")
+            outcome = replace(death, message=f"as the workers started, {death.message}")
         elif "InsufficientClusterResources" in type(cause).__name__:
-            ending = Outcome("unschedulable", str(error), permanent=True)
+            outcome = Outcome("unschedulable", str(error), permanent=True)
         else:
-            ending = replace(Outcome.of(cause), cause="crashed", message=shorten(str(error), 2000))
-        return replace(ending, step=self.last_row.step if self.last_row else None)
+            outcome = replace(Outcome.of(cause), cause="crashed", message=shorten(str(error), 2000))
+        return replace(outcome, step=self.last_row.step if self.last_row else None)
 
 
 def _first_death(ranks: list[tuple[Any, str]], timeout: float) -> Outcome | None:

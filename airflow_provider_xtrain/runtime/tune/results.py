@@ -11,10 +11,10 @@ import pyarrow
 import pyarrow.parquet
 
 from ...checkpoint.retention import checkpoint_paths, score
+from ...run.entries import Trial
 from ...run.folder import Run, attempt_path
 from ...run.outcome import Outcome, shorten
 from ...run.spec import Spec, Sweep
-from ...run.state import Trial
 from ...run.values import Json, encode, flatten, merge, revive
 
 SUMMARY_ROWS = 20
@@ -49,7 +49,7 @@ def result(run: Run, attempt: int, spec: Spec) -> Json | Outcome:
     }
 
 
-def failure(run: Run, sweep: Sweep, endings: Mapping[str, Outcome], stopped_early: bool) -> Outcome | None:
+def failure(run: Run, sweep: Sweep, outcomes: Mapping[str, Outcome], stopped_early: bool) -> Outcome | None:
     """The trials' errors, grouped, unless `max_errored_trials` allows them."""
     trials = run.journal.read().trials.values()
     groups = defaultdict(list)
@@ -62,13 +62,13 @@ def failure(run: Run, sweep: Sweep, endings: Mapping[str, Outcome], stopped_earl
     largest = sorted(groups.items(), key=lambda group: -len(group[1]))[:10]
     lines = [f"  {len(ids)} x {error} ({', '.join(ids[:5])}{', …' if len(ids) > 5 else ''})" for error, ids in largest]
     limit = "fail_fast is on" if stopped_early else f"max_errored_trials is {sweep.max_errored_trials}"
-    examples = [next((endings[one] for one in ids if one in endings), None) for _, ids in largest]
+    examples = [next((outcomes[one] for one in ids if one in outcomes), None) for _, ids in largest]
     known = list(filter(None, examples))
-    hopeless = {"ignore": count, "resume": sum(ending.permanent for ending in endings.values())}
+    hopeless = {"ignore": count, "resume": sum(outcome.permanent for outcome in outcomes.values())}
     return Outcome(
         known[0].cause if known else "user_error",
         "\n".join([f"{count} of {len(trials)} trials failed, and {limit}:", *lines]),
-        shorten("\n".join(ending.detail for ending in known[:3])),
+        shorten("\n".join(outcome.detail for outcome in known[:3])),
         step=sum(trial.iterations for trial in trials),
         permanent=hopeless.get(sweep.errored_trials, 0) > sweep.max_errored_trials,
     )

@@ -15,9 +15,9 @@ from ray.tune.experiment import Trial
 
 from ...checkpoint.reader import CheckpointRef
 from ...checkpoint.writer import upload
+from ...run.entries import SWEEP_STATE, Checkpoint
 from ...run.errors import DamagedCheckpointError
 from ...run.folder import Run, attempt_path
-from ...run.state import SWEEP_STATE, Checkpoint
 from ..common.process import ACCESS, say
 from ..worker.context import AttemptContext
 

@@ -99,8 +99,8 @@ def run_sweep(run: Run, brief: AttemptContext, workers_wanted: Callable[[], None
     try:
         tuner.fit()
     except tune_controller.SweepInterrupted as interruption:
-        if interruption.ending:
-            return interruption.ending
+        if interruption.outcome:
+            return interruption.outcome
     finally:
         scratch.close()
     if failure := results.failure(run, sweep, context.failures, stopped_early=not context.finished):

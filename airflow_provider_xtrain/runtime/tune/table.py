@@ -33,11 +33,11 @@ class TrialTable:
                 self._shown = table
                 say(table)
 
-    def failed(self, trial: str, ending: Outcome) -> None:
+    def failed(self, trial: str, outcome: Outcome) -> None:
         """Each different traceback is shown once."""
-        detail = "" if ending.detail in self._tracebacks else f"\n{ending.detail.rstrip()}"
-        self._tracebacks.add(ending.detail)
-        say(f"Trial {trial} failed: {ending.headline()}.{detail}")
+        detail = "" if outcome.detail in self._tracebacks else f"\n{outcome.detail.rstrip()}"
+        self._tracebacks.add(outcome.detail)
+        say(f"Trial {trial} failed: {outcome.headline()}.{detail}")
 
     def _table(self, trials: Sequence[Any]) -> str:
         """Running trials first, then the best."""

@@ -55,8 +55,8 @@ def distributed(brief: AttemptContext) -> Body:
     with closing(workers.run()) as reports:
         for report in reports:
             yield report.row
-    if workers.ending:
-        raise TrialFailedError(workers.ending)
+    if workers.outcome:
+        raise TrialFailedError(workers.outcome)
 
 
 def single_process(brief: AttemptContext, trial_info: Any, storage: Any) -> Body:
@@ -82,8 +82,8 @@ def _reporting(brief: AttemptContext) -> Iterator[WorkerSession]:
         reporter.keep_artifacts()
         raise
     except BaseException as error:
-        ending: Outcome = reporter.fail(error)
-        raise TrialFailedError(ending) from None
+        outcome: Outcome = reporter.fail(error)
+        raise TrialFailedError(outcome) from None
     finally:
         reporter.close()
 

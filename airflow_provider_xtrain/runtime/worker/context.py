@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...run.entries import NO_TRIAL
 from ...run.spec import Spec
-from ...run.state import NO_TRIAL
 from ...run.values import Json
 
 

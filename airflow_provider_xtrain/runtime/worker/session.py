@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 
 from ...checkpoint.reader import CheckpointRef
 from ...checkpoint.writer import Files, files_in, upload
+from ...run.entries import Checkpoint, Manifest
 from ...run.errors import DamagedCheckpointError, InputError
 from ...run.folder import attempt_path
 from ...run.history import Row
 from ...run.journal import entry_key
 from ...run.outcome import Outcome
-from ...run.state import Checkpoint, Manifest
 from ...run.store import Source
 from ...run.values import plain_metrics
 from ..common.process import ACCESS
@@ -167,13 +167,13 @@ class WorkerSession:
 
     def fail(self, error: BaseException) -> Outcome:
         """The function raised. What it had reported is committed before anyone acts on that."""
-        ending = Outcome.of(error, self.seat.rank)
+        outcome = Outcome.of(error, self.seat.rank)
         with suppress(Exception):
-            self.brief.ask("failed", self.seat.trial, ending, self.seat.token)
+            self.brief.ask("failed", self.seat.trial, outcome, self.seat.token)
             self.wait()
             self._send_lines()
             self.keep_artifacts()
-        return ending
+        return outcome
 
     def keep_artifacts(self) -> None:
         """Upload the working folder, once for each node. Ranks on a node share it."""

@@ -1,0 +1,211 @@
+"""The journal's entries, and their stored form. docs/format.md describes each.
+
+Released runs hold these `kind`s and field names, so none may be renamed. A new field needs a default.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from .outcome import Cause, Outcome
+from .spec import Spec
+from .values import Json, build
+
+FORMAT = 1
+
+NO_TRIAL = ""
+"""The trial id of a run that is not a sweep."""
+
+
+SWEEP_STATE = "tune-state"
+"""The trial id under which a sweep commits Tune's own state."""
+
+
+TrialStatus = Literal["running", "finished", "errored"]
+
+Manifest = dict[str, Json]
+"""Each file's `size` and `sha256`, by its path inside the checkpoint."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    """Its folder, from the root of the run."""
+
+    files: Manifest
+    metrics: Json
+    step: int
+    index: int
+    """How many reports lead up to it."""
+
+    seconds: float = 0.0
+    """How much training time leads up to it."""
+
+    trial: str = NO_TRIAL
+    origin: str | None = None
+    """In population-based training, names the copy of another trial that it descends from."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    id: str
+    status: TrialStatus
+    params: Json
+    """The values drawn from the search space."""
+
+    metrics: Json = field(default_factory=dict)
+    iterations: int = 0
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """What every entry has. The journal fills these in. A kind from a later release is read as a bare `Entry`."""
+
+    kind: ClassVar[str] = ""
+    id: str = ""
+    time: float = 0.0
+    attempt: int | None = None
+
+    def own_fields(self) -> Json:
+        """The fields that are particular to this kind."""
+        return {name: value for name, value in vars(self).items() if name not in ("id", "time", "attempt")}
+
+
+@dataclass(frozen=True)
+class Claim(Entry):
+    """Begins the next attempt, which fences the job of the one before."""
+
+    kind = "claim"
+    job_id: str
+    cluster: str
+    spec: Spec
+    code: str
+    fingerprint: str
+    try_number: int
+
+
+@dataclass(frozen=True)
+class Commit(Entry):
+    """The checkpoint exists from here on, and those at the paths in `dropped` no longer do."""
+
+    kind = "checkpoint"
+    checkpoint: Checkpoint
+    dropped: list[str]
+
+
+@dataclass(frozen=True)
+class Damaged(Entry):
+    """These checkpoints failed verification, and are never loaded again."""
+
+    kind = "damaged"
+    trial: str
+    paths: list[str]
+
+
+@dataclass(frozen=True)
+class Pin(Entry):
+    """Retention keeps this checkpoint, because a sensor handed it out."""
+
+    kind = "pin"
+    path: str
+
+
+@dataclass(frozen=True)
+class Prune(Entry):
+    kind = "prune"
+    unpinned: list[str]
+    dropped: list[str]
+
+
+@dataclass(frozen=True)
+class TrialUpdate(Entry):
+    """Replaces what is known of a trial. With `reset`, the trial's checkpoints are forgotten."""
+
+    kind = "trial"
+    trial: Trial
+    reset: bool = False
+
+
+@dataclass(frozen=True)
+class Restart(Entry):
+    """Workers are started again inside the attempt, which spends one of `max_failures`."""
+
+    kind = "restart"
+    trial: str
+    cause: Cause
+    message: str
+
+
+@dataclass(frozen=True)
+class Ended(Entry):
+    """The attempt ended without finishing the training."""
+
+    kind = "outcome"
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Finished(Entry):
+    """The attempt finished the training."""
+
+    kind = "result"
+    result: Json
+
+
+@dataclass(frozen=True)
+class Delivered(Entry):
+    """A try returned the result. With this, a later try can tell whether it is a retry or follows a clear."""
+
+    kind = "delivered"
+    try_number: int
+    clears: int
+    dag_run: str = ""
+
+
+@dataclass(frozen=True)
+class GaveUp(Entry):
+    """The task failed with no retry left, so sensors stop waiting."""
+
+    kind = "gave_up"
+    message: str
+
+
+@dataclass(frozen=True)
+class Closed(Entry):
+    """This generation of the run is over, and the next one takes its place."""
+
+    kind = "closed"
+
+
+_KINDS = {kind.kind: kind for kind in Entry.__subclasses__()}
+
+
+def to_json(entry: Entry) -> Json:
+    """The stored form, which is flat."""
+    fields = entry.own_fields()
+    match entry:
+        case Commit():
+            fields = {**vars(fields.pop("checkpoint")), **fields}
+        case Ended():
+            fields = vars(entry.outcome)
+        case TrialUpdate():
+            fields = {**vars(entry.trial), **fields, "trial": entry.trial.id}
+            del fields["id"]
+    attempt = {} if entry.attempt is None else {"attempt": entry.attempt}
+    return {"format": FORMAT, "id": entry.id, "time": entry.time, "kind": entry.kind, **attempt, **fields}
+
+
+def from_json(fields: Json) -> Entry:
+    """Keys and kinds that this release does not know are ignored."""
+    kind, nested = _KINDS.get(fields["kind"], Entry), dict[str, object]()
+    if kind is Claim:
+        nested["spec"] = Spec.from_json(fields["spec"])
+    elif kind is Commit:
+        nested["checkpoint"] = build(Checkpoint, fields)
+    elif kind is Ended:
+        nested["outcome"] = build(Outcome, fields)
+    elif kind is TrialUpdate:
+        nested["trial"] = build(Trial, {**fields, "id": fields["trial"]})
+    return build(kind, fields | nested)

@@ -1,0 +1,59 @@
+"""`snapshot.json`: a stored copy of a run's state, which saves a reader from fetching every journal entry.
+
+A snapshot that is missing, old or damaged changes no answer.
+"""
+
+import hashlib
+from contextlib import suppress
+
+from .entries import FORMAT, Checkpoint, Delivered, Restart, Trial
+from .outcome import Outcome
+from .spec import Spec
+from .state import Attempt, State
+from .store import Store
+from .values import Json, build, encode
+
+SNAPSHOT = "snapshot.json"
+
+
+def save_snapshot(store: Store, state: State) -> None:
+    fields = _to_json(state)
+    store.write(SNAPSHOT, encode({"format": FORMAT, "sha256": _sha256(fields), "state": fields}))
+
+
+def load_snapshot(store: Store) -> State | None:
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        snapshot = store.read_json(SNAPSHOT)
+        state = _from_json(snapshot["state"])
+        # The checksum is of the state as this release reads it. That rejects the snapshot of a release with other
+        # fields, which may have ignored entries that this one knows.
+        if snapshot["format"] == FORMAT and snapshot["sha256"] == _sha256(_to_json(state)):
+            return state
+    return None
+
+
+def _to_json(state: State) -> Json:
+    def attempt(one: Attempt) -> Json:
+        fields = {**vars(one), "restarts": one.restarts_as_json()}
+        return {"ending" if name == "outcome" else name: value for name, value in fields.items()}
+
+    delivered = state.delivered and state.delivered.own_fields()
+    return {**vars(state), "attempts": list(map(attempt, state.attempts)), "delivered": delivered}
+
+
+def _from_json(fields: Json) -> State:
+    def attempt(one: Json) -> Attempt:
+        restarts = [build(Restart, restart) for restart in one["restarts"]]
+        return build(Attempt, {**one, "restarts": restarts, "outcome": one["ending"] and build(Outcome, one["ending"])})
+
+    state = build(State, fields)
+    state.spec = fields["spec"] and Spec.from_json(fields["spec"])
+    state.attempts = list(map(attempt, fields["attempts"]))
+    state.checkpoints = {name: [build(Checkpoint, one) for one in kept] for name, kept in fields["checkpoints"].items()}
+    state.trials = {name: build(Trial, one) for name, one in fields["trials"].items()}
+    state.delivered = fields["delivered"] and build(Delivered, fields["delivered"])
+    return state
+
+
+def _sha256(fields: Json) -> str:
+    return hashlib.sha256(encode(fields)).hexdigest()
