@@ -21,7 +21,7 @@ from .launch.clusters.local_ray import ray_is_installed
 from .launch.clusters.static import StaticCluster
 from .launch.jobs import Jobs
 from .launch.s3_settings import S3Settings
-from .run.arguments import flag, number
+from .run.checks import flag, number
 from .run.errors import InputError, XTrainError
 from .run.location import clean_uri
 from .run.store import Access

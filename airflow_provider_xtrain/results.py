@@ -11,7 +11,7 @@ from typing import Any
 
 from .checkpoint.reader import CheckpointRef
 from .run import history
-from .run.arguments import checkpoint_uri
+from .run.checks import checkpoint_uri
 from .run.errors import InputError
 from .run.folder import Run
 from .run.location import clean_uri

@@ -17,7 +17,7 @@ from contextlib import suppress
 
 from ..launch.jobs import Jobs, UnreachableError
 from ..launch.launcher import check_ray_version
-from ..run.arguments import seconds
+from ..run.checks import seconds
 from ..run.errors import StorageError, XTrainError
 from ..run.store import Access
 from ..runtime import probe

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from rich.filesize import decimal
 
 from ..checkpoint.retention import to_drop
-from ..run.arguments import optional, whole
+from ..run.checks import optional, whole
 from ..run.entries import SWEEP_STATE, Prune
 from ..run.folder import Run, attempt_path
 from ..run.state import State

@@ -28,14 +28,14 @@ from ..launch.jobs import patiently
 from ..launch.launcher import Launcher
 from ..launch.request import JobRequest
 from ..launch.watcher import Watch, Watcher
-from ..run.arguments import names
+from ..run.arguments import spec_of
+from ..run.checks import names
 from ..run.decide import Try, decide
 from ..run.entries import Closed
 from ..run.errors import InputError, XTrainError
 from ..run.folder import Run
 from ..run.location import segment
 from ..run.result import failure_of, result_of, stopped_for_earlier_try
-from ..run.search import trial_count
 from ..run.state import State
 from ..run.store import Access
 from ..run.values import Json
@@ -109,7 +109,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _order(arguments: Json, storage: str) -> JobRequest:
-    spec, code, variables = settings.spec_of(arguments), None, {}
+    spec, code, variables = spec_of(arguments), None, {}
     if arguments["code_dir"]:
         folder, excludes = Path(arguments["code_dir"]), names(arguments["runtime_env"].get("excludes"), "excludes")
         if not folder.is_dir():
@@ -180,7 +180,7 @@ def _progress(state: State) -> tuple[str, int, int | None]:
     assert state.spec is not None
     if state.spec.sweep:
         over = sum(trial.status != "running" for trial in state.trials.values())
-        return f"{over} of {len(state.trials)} started trials are over", over, trial_count(state.spec.sweep)
+        return f"{over} of {len(state.trials)} started trials are over", over, state.spec.sweep.trial_count()
     if not (kept := state.kept()):
         return "No checkpoint yet", 0, None
     epoch, epochs = kept[-1].metrics.get("epoch"), state.spec.config.get("epochs")

@@ -4,26 +4,15 @@ from __future__ import annotations
 
 import argparse
 import os
-from dataclasses import asdict
 from pathlib import Path
 
-from ..run.arguments import CHECKS, check_arguments, text
+from ..run.arguments import COMMON_ARGUMENTS, SWEEP_ARGUMENTS, check_arguments, with_defaults
+from ..run.checks import text
 from ..run.errors import InputError, suggest
-from ..run.search import check_sweep, sweep_spec
-from ..run.spec import Spec, Sweep
-from ..run.values import Json, build, merge
+from ..run.values import Json, merge
 from .files import PARSERS, read_assignment, read_settings
 from .locations import locate
 
-_SWEEP = asdict(Sweep())
-_DEFAULTS: Json = {
-    **{name: value for name, value in asdict(Spec("", num_workers=None)).items() if name != "sweep"},
-    **dict.fromkeys(("name", "code_dir", "storage", "ray_address", "poll_interval")),
-    "runtime_env": {},
-    "on_change": "fail",
-    "may_change": [],
-    "forward_credentials": False,
-}
 _AIRFLOW_ONLY = {
     "ray_conn_id": "Use ray_address, with the token in RAY_AUTH_TOKEN.",
     "aws_conn_id": "Use the AWS_* variables or a profile.",
@@ -40,30 +29,24 @@ def gather(options: argparse.Namespace) -> Json:
     if Path(options.what).suffix.lower() in PARSERS and (":" not in options.what or os.path.exists(options.what)):
         file = Path(options.what).expanduser()
         given, folder = {"name": file.stem, **_anchored(read_settings(file), file.parent)}, file.parent
-    flags = {name: value for name in _DEFAULTS if (value := vars(options).get(name)) is not None}
+    flags = {name: value for name in ("name", *COMMON_ARGUMENTS) if (value := vars(options).get(name)) is not None}
     layers = [{"config": read_settings(Path(path).expanduser())} for path in options.config_files]
     layers += [_anchored(read_assignment(one, "--with"), Path()) for one in options.arguments]
     layers += [_anchored(flags, Path()), *({"config": read_assignment(one, "--set")} for one in options.assignments)]
     for layer in layers:
         given = merge(given, layer)
     _check_names(given)
-    arguments = check_arguments({**_DEFAULTS, **given})
-    if arguments.keys() & _SWEEP.keys():
-        arguments = check_sweep({**_SWEEP, **arguments})
+    arguments = {
+        name: value for name, value in check_arguments(with_defaults(given)).items() if name not in _AIRFLOW_ONLY
+    }
     arguments["name"] = text(_name(arguments), "name")
     if "code_dir" not in given and "working_dir" not in arguments["runtime_env"]:
         arguments["code_dir"] = _folder_holding(arguments["entrypoint"], folder)
     return arguments
 
 
-def spec_of(arguments: Json) -> Spec:
-    if "search_space" in arguments:
-        return sweep_spec(arguments)
-    return build(Spec, {**arguments, "num_workers": arguments["num_workers"] or 1})
-
-
 def _name(arguments: Json) -> object:
-    name = arguments["name"]
+    name = arguments.get("name")
     if name is None:
         return arguments["entrypoint"].replace(":", ".")
     return str(name) if type(name) is int else name
@@ -76,7 +59,7 @@ def _anchored(given: Json, folder: Path) -> Json:
 
 
 def _check_names(given: Json) -> None:
-    known = {*_DEFAULTS, *_SWEEP, *CHECKS} - _AIRFLOW_ONLY.keys()
+    known = {"name", *COMMON_ARGUMENTS, *SWEEP_ARGUMENTS} - _AIRFLOW_ONLY.keys()
     for name in given:
         if name in _AIRFLOW_ONLY:
             raise InputError(f"{name} means something only in Airflow. {_AIRFLOW_ONLY[name]}")

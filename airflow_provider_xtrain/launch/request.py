@@ -17,6 +17,16 @@ _DEFAULT_VARIABLES = {
 }
 _DOLLAR = "A0_XTRAIN_DOLLAR"  # sorts first, so that Ray sets it before the variables that use it
 
+_FIELDS_OF_FORMAT_1 = frozenset(
+    """
+    entrypoint config num_workers use_gpu resources_per_worker metric metric_mode keep_checkpoints keep_artifacts
+    resume_from_checkpoint datasets max_failures schedule_timeout stall_timeout orphan_timeout trainer trainer_options
+    background_upload sweep search_space num_samples searcher scheduler max_concurrent_trials resources_per_trial stop
+    time_budget fail_fast errored_trials resume_unfinished max_errored_trials
+    """.split()  # noqa: SIM905
+)
+"""Never add to these. A newer field counts in the fingerprint only when it is not at its default."""
+
 
 @dataclass(frozen=True)
 class JobRequest:
@@ -41,7 +51,8 @@ class JobRequest:
 
     @property
     def fingerprint(self) -> str:
-        return digest([self.spec, self.code_digest, self.runtime_env])
+        """A try attaches to a running job only if their fingerprints are equal."""
+        return digest([_fingerprinted(self.spec), self.code_digest, self.runtime_env])
 
     def request(self, run_uri: str, attempt: int, job_id: str) -> Json:
         """The body for the Jobs API. The driver reads the spec from its claim, so this stays small."""
@@ -60,3 +71,15 @@ class JobRequest:
             "runtime_env": env,
             "metadata": {"xtrain_run_uri": run_uri, "xtrain_attempt": str(attempt)},
         }
+
+
+def _fingerprinted(spec: Spec) -> Json:
+    """Without this, a release that adds an argument would make every retry replace its healthy job."""
+
+    def fields(given: object, defaults: object) -> Json:
+        values = vars(given).items()
+        return {
+            name: value for name, value in values if name in _FIELDS_OF_FORMAT_1 or value != getattr(defaults, name)
+        }
+
+    return {**fields(spec, type(spec)("")), "sweep": spec.sweep and fields(spec.sweep, type(spec.sweep)())}

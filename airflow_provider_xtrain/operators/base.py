@@ -1,14 +1,14 @@
-"""What both operators take. docs/reference.md describes each argument."""
+"""What both operators share. Their arguments are declared in run/spec.py, and described in docs/reference.md."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..links import RayJobLink
-from ..run.arguments import CHECKS, check_arguments
+from ..run.arguments import COMMON_ARGUMENTS, check_arguments, templated
 from ..run.errors import InputError
 from ..templating import Late, TypedTemplates, is_settled
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from ..launch.bundle import Package
-    from ..run.spec import Spec
     from ..run.values import Json
     from .execution import Execution
 
@@ -26,40 +25,15 @@ Seconds = timedelta | float | Late
 class TrainingOperator(TypedTemplates):
     """A run on a Ray cluster that goes on from its checkpoints whenever the task is tried again."""
 
-    template_fields: Sequence[str] = (
-        "entrypoint",
-        "code_dir",
-        "config",
-        "num_workers",
-        "use_gpu",
-        "resources_per_worker",
-        "storage",
-        "ray_conn_id",
-        "ray_address",
-        "aws_conn_id",
-        "runtime_env",
-        "metric",
-        "metric_mode",
-        "keep_checkpoints",
-        "resume_from_checkpoint",
-        "datasets",
-        "max_failures",
-        "on_change",
-        "may_change",
-        "schedule_timeout",
-        "stall_timeout",
-        "orphan_timeout",
-        "trainer",
-        "trainer_options",
-    )
+    template_fields: Sequence[str] = templated(COMMON_ARGUMENTS)
     template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
         ("config", "runtime_env", "datasets", "search_space"), "json"
     )
     operator_extra_links = (RayJobLink(),)
     ui_color = "#d7ecfb"
 
+    _argument_names: tuple[str, ...] = ()
     _execution: Execution | None = None
-    _job_page = ""
 
     def __init__(
         self,
@@ -97,71 +71,47 @@ class TrainingOperator(TypedTemplates):
         **kwargs: Any,
     ) -> None:
         super().__init__(multiple_outputs=multiple_outputs, **kwargs)
-        self.entrypoint = entrypoint
-        self.code_dir = os.fspath(code_dir) if isinstance(code_dir, os.PathLike) else code_dir
-        self.config = config
-        self.num_workers = num_workers
-        self.use_gpu = use_gpu
-        self.resources_per_worker = resources_per_worker
-        self.storage = str(storage) if isinstance(storage, os.PathLike) else storage
-        self.ray_conn_id = ray_conn_id
-        self.ray_address = ray_address
-        self.aws_conn_id = aws_conn_id
-        self.runtime_env = runtime_env
-        self.metric = metric
-        self.metric_mode = metric_mode
-        self.keep_checkpoints = keep_checkpoints
-        self.keep_artifacts = keep_artifacts
-        self.resume_from_checkpoint = resume_from_checkpoint
-        self.datasets = datasets
-        self.max_failures = max_failures
-        self.on_change = on_change
-        self.may_change = may_change
-        self.schedule_timeout = schedule_timeout
-        self.stall_timeout = stall_timeout
-        self.orphan_timeout = orphan_timeout
-        self.trainer = trainer
-        self.trainer_options = trainer_options
-        self.background_upload = background_upload
-        self.forward_credentials = forward_credentials
-        self.deferrable = deferrable
-        self.poll_interval = poll_interval
-        self._check_settled(self._given(TrainingOperator.template_fields, CHECKS), check_arguments)
+        code_dir = os.fspath(code_dir) if isinstance(code_dir, os.PathLike) else code_dir
+        storage = str(storage) if isinstance(storage, os.PathLike) else storage
+        self._set_arguments(COMMON_ARGUMENTS, locals())
 
     def execute(self, context: Context) -> Json:
-        from .execution import Execution
-
-        self._execution = Execution(self, context)
-        return self._execution.start()
+        return self._new_execution(context).start()
 
     def execute_complete(self, context: Context, event: Json) -> Json:
-        from .execution import Execution
-
-        self._execution = Execution(self, context)
-        return self._execution.resume(event)
+        return self._new_execution(context).resume(event)
 
     def on_kill(self) -> None:
         if self._execution:
             self._execution.on_kill()
 
-    def _arguments(self) -> Json:
-        """Every argument, rendered and clean."""
-        self._require_upstream_values()
-        return check_arguments(self._given(TrainingOperator.template_fields, CHECKS))
+    @property
+    def _job_page(self) -> str:
+        """For `RayJobLink`."""
+        return self._execution.job_page if self._execution else ""
 
-    def _spec(self, arguments: Json) -> Spec:
-        raise NotImplementedError
+    def _new_execution(self, context: Context) -> Execution:
+        from .execution import Execution
+
+        self._execution = Execution(self, context, self._arguments, self._module)
+        return self._execution
+
+    def _set_arguments(self, names: Collection[str], values: Mapping[str, Any]) -> None:
+        """Make each an attribute, where Airflow renders it. Fail now for bad values that need no rendering."""
+        for name in names:
+            setattr(self, name, values[name])
+        self._argument_names += tuple(names)
+        settled = {name: value for name in self._argument_names if is_settled(value := getattr(self, name))}
+        try:
+            check_arguments(settled)
+        except InputError as error:
+            raise InputError(f"Task {self.task_id!r}: {error}") from None
+
+    def _arguments(self) -> Json:
+        """Every argument, rendered and checked."""
+        self._require_upstream_values()
+        return check_arguments({name: getattr(self, name) for name in self._argument_names})
 
     def _module(self) -> Package | None:
         """Code to ship besides `code_dir`."""
         return None
-
-    def _given(self, *groups: Sequence[str] | Mapping[str, Any]) -> Json:
-        return {name: getattr(self, name) for names in groups for name in names}
-
-    def _check_settled(self, given: Json, check: Any) -> None:
-        """Fail when the DAG is parsed, for all that is known by then."""
-        try:
-            check({name: value for name, value in given.items() if is_settled(value)})
-        except InputError as error:
-            raise InputError(f"Task {self.task_id!r}: {error}") from None

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow.providers.common.compat.sdk import AirflowFailException, AirflowTaskTimeout
-from airflow.sdk import Asset
+from airflow.sdk import Asset, BaseOperator
 
 from .. import hooks
 from ..checkpoint.reader import CheckpointRef
-from ..launch.bundle import code_package
+from ..launch.bundle import Package, code_package
 from ..launch.launcher import Launcher
 from ..launch.request import JobRequest
 from ..launch.watcher import ExecutionTimeoutError, Watch, Watcher
 from ..links import RayJobLink
+from ..run.arguments import spec_of
 from ..run.decide import Try
 from ..run.errors import FencedError, InputError, XTrainError
 from ..run.folder import Run
@@ -30,8 +31,6 @@ from ..triggers import XTrainTrigger
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
-
-    from .base import TrainingOperator
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,16 @@ class Handover:
 
 
 class Execution:
-    def __init__(self, operator: TrainingOperator, context: Context) -> None:
+    def __init__(
+        self,
+        operator: BaseOperator,
+        context: Context,
+        arguments: Callable[[], Json],
+        module: Callable[[], Package | None],
+    ) -> None:
+        self.job_page = ""
+        self._arguments = arguments
+        self._module = module
         self._operator = operator
         self._context = context
         self._ti = context["ti"]
@@ -66,7 +74,7 @@ class Execution:
     def resume(self, event: Json) -> Json:
         handover = build(Handover, event["handover"])
         watch = build(Watch, handover.watch)
-        self._operator._job_page = handover.job_page
+        self.job_page = handover.job_page
         with self._airflow_errors():
             self._run = run = Run(watch.run_uri, hooks.access(handover.aws_conn_id))
             if trouble := event.get("trouble"):
@@ -95,7 +103,7 @@ class Execution:
 
     def _launch(self, deadline: float | None) -> Json:
         operator, ti = self._operator, self._ti
-        arguments = operator._arguments()
+        arguments = self._arguments()
         cluster = hooks.ClusterRef.choose(arguments["ray_conn_id"], arguments["ray_address"])
         storage = hooks.choose_storage(arguments["storage"], embedded=bool(cluster.embedded_on))
         if cluster.embedded_on:
@@ -127,22 +135,20 @@ class Execution:
             return self._deliver(launcher.run)
 
         with suppress(XTrainError):
-            operator._job_page = opened.connect().page(attempt.job_id)
-        ti.xcom_push(RayJobLink().xcom_key, operator._job_page)
-        self._tell(f"Attempt {attempt.number} is Ray job {operator._job_page}")
+            self.job_page = opened.connect().page(attempt.job_id)
+        ti.xcom_push(RayJobLink().xcom_key, self.job_page)
+        self._tell(f"Attempt {attempt.number} is Ray job {self.job_page}")
         self._tell(f"The run is kept in {launcher.run.uri}")
         interval = arguments["poll_interval"] or hooks.setting("poll_interval", 2)
         watch = Watch(launcher.run.uri, attempt.number, interval, access.patience, deadline)
-        handover = Handover(
-            vars(watch), vars(cluster), arguments["aws_conn_id"], launcher.mark.number, operator._job_page
-        )
+        handover = Handover(vars(watch), vars(cluster), arguments["aws_conn_id"], launcher.mark.number, self.job_page)
         if arguments["deferrable"]:
             operator.defer(trigger=XTrainTrigger(**vars(handover)), method_name="execute_complete")
         self._wait(launcher.run, handover, launcher.mark)
         return self._conclude(launcher.run, handover)
 
     def _order(self, arguments: Json, storage: str) -> JobRequest:
-        spec = self._operator._spec(arguments)
+        spec = spec_of(arguments)
         code = None
         if arguments["code_dir"]:
             folder = Path(self._operator.dag.fileloc).parent / Path(arguments["code_dir"].strip()).expanduser()
@@ -150,7 +156,7 @@ class Execution:
         variables = {}
         if arguments["aws_conn_id"] or arguments["forward_credentials"] or spec.uses_s3(storage):
             variables = hooks.storage_variables(arguments["aws_conn_id"], arguments["forward_credentials"])
-        return JobRequest(spec, code, self._operator._module(), arguments["runtime_env"], variables)
+        return JobRequest(spec, code, self._module(), arguments["runtime_env"], variables)
 
     def _wait(self, run: Run, handover: Handover, mark: WatcherLease | None) -> None:
         cluster = build(hooks.ClusterRef, handover.cluster).open()

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..run.search import SWEEP_CHECKS, check_sweep, sweep_spec
+from ..run.arguments import SWEEP_ARGUMENTS, templated
 from ..templating import Late
 from .base import Seconds, TrainingOperator
-
-if TYPE_CHECKING:
-    from ..run.spec import Spec
-    from ..run.values import Json
 
 
 class XTuneOperator(TrainingOperator):
@@ -23,7 +19,7 @@ class XTuneOperator(TrainingOperator):
     Returns what `XTrainOperator` does, for the best trial, and `best_config`, `trials` and `trials_table`.
     """
 
-    template_fields: Sequence[str] = (*TrainingOperator.template_fields, *SWEEP_CHECKS)
+    template_fields: Sequence[str] = (*TrainingOperator.template_fields, *templated(SWEEP_ARGUMENTS))
     ui_color = "#e6dcfa"
 
     def __init__(
@@ -44,19 +40,4 @@ class XTuneOperator(TrainingOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.search_space = search_space
-        self.num_samples = num_samples
-        self.searcher = searcher
-        self.scheduler = scheduler
-        self.max_concurrent_trials = max_concurrent_trials
-        self.resources_per_trial = resources_per_trial
-        self.stop = stop
-        self.time_budget = time_budget
-        self.fail_fast = fail_fast
-        self.errored_trials = errored_trials
-        self.resume_unfinished = resume_unfinished
-        self.max_errored_trials = max_errored_trials
-        self._check_settled(self._given(XTuneOperator.template_fields), check_sweep)
-
-    def _spec(self, arguments: Json) -> Spec:
-        return sweep_spec({**arguments, **self._given(SWEEP_CHECKS)})
+        self._set_arguments(SWEEP_ARGUMENTS, locals())

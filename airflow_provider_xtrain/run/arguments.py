@@ -1,200 +1,126 @@
-"""From arguments as people give them to a `Spec`. Each check returns the clean value, or names the fix."""
+"""From arguments as people give them to a `Spec`, by the declarations in spec.py."""
 
-import math
-import re
-from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
-from .errors import InputError, suggest
-from .location import clean_uri
-from .values import Json, strict_json
-
-Check = Callable[[Any, str], Any]
-
-DATA_FORMATS = {
-    "parquet": "parquet",
-    "pq": "parquet",
-    "csv": "csv",
-    "tsv": "csv",
-    "jsonl": "json",
-    "ndjson": "json",
-    "json": "json",
-}
+from .checks import Check
+from .errors import InputError
+from .search_checks import GRIDS, MAX_TRIALS, SCHEDULERS, distributions, grid_size
+from .spec import NO_TEMPLATES, Spec, Sweep, TaskOptions
+from .values import Json, build
 
 
-def optional(check: Check) -> Check:
-    return lambda value, name: None if value is None else check(value, name)
+@dataclass(frozen=True)
+class Argument:
+    check: Check
+    takes_templates: bool
 
 
-def text(value: Any, name: str) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise InputError(f"{name} must be some text, not {value!r}.")
-    return value.strip()
+def _declared_in(*classes: Any) -> dict[str, Argument]:
+    notes = {one.name: getattr(one.type, "__metadata__", ()) for kind in classes for one in fields(kind)}
+    return {name: Argument(note[0], NO_TEMPLATES not in note) for name, note in notes.items() if note}
 
 
-def flag(value: Any, name: str) -> bool:
-    if str(value).strip().lower() not in ("true", "false"):
-        raise InputError(f"{name} must be True or False, not {value!r}.")
-    return str(value).strip().lower() == "true"
+COMMON_ARGUMENTS = _declared_in(Spec, TaskOptions)
+SWEEP_ARGUMENTS = _declared_in(Sweep)
+_ALL = COMMON_ARGUMENTS | SWEEP_ARGUMENTS
 
 
-def number(value: Any, name: str) -> float:
-    try:
-        if not isinstance(value, bool) and math.isfinite(float(value)):
-            return float(value)
-    except (TypeError, ValueError):
-        pass
-    raise InputError(f"{name} must be a number, not {value!r}.")
-
-
-def whole(least: int) -> Check:
-    def check(value: Any, name: str) -> int:
-        if not (given := number(value, name)).is_integer() or given < least:
-            raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-        return int(given)
-
-    return check
-
-
-def seconds(value: Any, name: str) -> float:
-    length = value.total_seconds() if isinstance(value, timedelta) else number(value, f"{name} (in seconds)")
-    if length <= 0:
-        raise InputError(f"{name} must be a timedelta or seconds above zero, not {value!r}.")
-    return length
-
-
-def one_of(*choices: str) -> Check:
-    def check(value: Any, name: str) -> str:
-        if (choice := str(value).strip().lower()) not in choices:
-            raise InputError(f"{name} cannot be {value!r}. {suggest(choice, choices)}")
-        return choice
-
-    return check
-
-
-def mapping(value: Any, name: str) -> Json:
-    if value is None:
-        return {}
-    if not isinstance(value, Mapping):
-        raise InputError(f"{name} must be a dict, not the {type(value).__name__} {str(value)[:80]!r}.")
-    return strict_json(value, name)  # type: ignore[no-any-return]
-
-
-def names(value: Any, name: str) -> list[str]:
-    if not isinstance(value, (Sequence, set, type(None))):
-        raise InputError(f"{name} must be a list of names, not {value!r}.")
-    return [text(one, name) for one in ([value] if isinstance(value, str) else value or [])]
-
-
-def import_path(value: Any, name: str) -> str:
-    """`pkg.train:main`, also when spelled `pkg/train.py:main` or `pkg.train.main`."""
-    if not isinstance(value, str):
-        raise InputError(f"{name} must be text such as 'train:main', not {value!r}. It is imported on the cluster.")
-    given = value.strip()
-    module, _, attribute = given.rpartition(":" if ":" in given else ".")
-    module = module.strip().removeprefix("./").removesuffix(".py").replace("/", ".")
-    attribute = attribute.strip()
-    sound = re.fullmatch(r"[\w-]+(\.[\w-]+)*", module) and all(part.isidentifier() for part in attribute.split("."))
-    if not sound or (":" not in given and attribute == "py"):
-        raise InputError(f"{name} {value!r} must name a module and something in it, as in 'train:main'.")
-    return f"{module}:{attribute}"
-
-
-def workers(value: Any, name: str) -> int | list[int]:
-    if not isinstance(value, (list, tuple)):
-        return int(whole(1)(value, name))
-    bounds = [whole(1)(bound, name) for bound in value]
-    if len(bounds) != 2 or bounds[0] > bounds[1]:
-        raise InputError(f"{name} must be a count, or (min, max) for elastic training, not {value!r}.")
-    return bounds
-
-
-def resources(value: Any, name: str) -> dict[str, float] | None:
-    amounts = {}
-    for resource, given in mapping(value, name).items():
-        amount = number(given, f"{name}[{resource!r}]")
-        resource = resource.upper() if resource.upper() in ("CPU", "GPU") else resource
-        if amount < 0 or (amount > 1 and not amount.is_integer()):
-            raise InputError(f"{name}[{resource!r}] must be a fraction of one or a whole number, not {given!r}.")
-        amounts[resource] = amount
-    if amounts and not any(amounts.values()):
-        raise InputError(
-            f"{name} asks for nothing, which Ray cannot place. Ask for a fraction, such as {{'CPU': 0.1}}."
-        )
-    return amounts or None
-
-
-def checkpoint_uri(value: Any, name: str) -> str:
-    """A URI, or the result of an upstream task or sensor."""
-    if isinstance(value, Mapping):
-        if not value.get("checkpoint"):
-            raise InputError(f"{name} was given a result without a checkpoint. The upstream task must report one.")
-        value = value["checkpoint"]
-    return clean_uri(value, name)
-
-
-def datasets(value: Any, name: str) -> dict[str, Json]:
-    """Each is a URI, or a dict of `uri`, `format` and the reader's options."""
-    cleaned = {}
-    for key, given in mapping(value, name).items():
-        where = f"{name}[{key!r}]"
-        options = dict(given) if isinstance(given, dict) else {"uri": given}
-        options["uri"] = clean_uri(options.get("uri"), where)
-        if "format" in options:
-            options["format"] = DATA_FORMATS[one_of(*DATA_FORMATS)(options["format"], f"{where}['format']")]
-        cleaned[key] = options
-    return cleaned
-
-
-def runtime_env(value: Any, name: str) -> Json:
-    env = mapping(value, name)
-    variables = mapping(env.get("env_vars"), f"{name}['env_vars']")
-    if odd := [key for key, setting in variables.items() if isinstance(setting, (dict, list, type(None)))]:
-        raise InputError(f"{name}['env_vars'][{odd[0]!r}] must be text or a number.")
-    if sum(len(key) + len(str(setting)) for key, setting in variables.items()) > 50_000:
-        raise InputError(f"{name}['env_vars'] exceeds 50 kB, which hangs Ray's jobs. Pass large values in `config`.")
-    return {**env, "env_vars": {key: str(setting) for key, setting in variables.items()}}
-
-
-CHECKS: dict[str, Check] = {
-    "entrypoint": import_path,
-    "config": mapping,
-    "num_workers": optional(workers),
-    "use_gpu": flag,
-    "resources_per_worker": resources,
-    "metric": optional(text),
-    "metric_mode": one_of("min", "max"),
-    "keep_checkpoints": optional(whole(1)),
-    "keep_artifacts": flag,
-    "resume_from_checkpoint": optional(checkpoint_uri),
-    "datasets": datasets,
-    "max_failures": optional(whole(-1)),
-    "schedule_timeout": optional(seconds),
-    "stall_timeout": optional(seconds),
-    "orphan_timeout": optional(seconds),
-    "trainer": optional(import_path),
-    "trainer_options": mapping,
-    "background_upload": flag,
-    "code_dir": optional(text),
-    "storage": optional(clean_uri),
-    "runtime_env": runtime_env,
-    "on_change": one_of("fail", "resume", "restart"),
-    "may_change": names,
-    "forward_credentials": flag,
-    "deferrable": flag,
-    "poll_interval": optional(seconds),
-}
+def templated(arguments: Mapping[str, Argument]) -> tuple[str, ...]:
+    return tuple(name for name, argument in arguments.items() if argument.takes_templates)
 
 
 def check_arguments(given: Mapping[str, Any]) -> Json:
     """Clean the arguments that are present, alone and against each other. Unknown ones pass through."""
-    clean = {name: CHECKS[name](value, name) if name in CHECKS else value for name, value in given.items()}
-    gpus = (clean.get("resources_per_worker") or {}).get("GPU")
-    if gpus and clean.get("use_gpu") is False:
-        raise InputError("resources_per_worker asks for a GPU, but use_gpu is False. Set use_gpu=True.")
-    if gpus == 0 and clean.get("use_gpu"):
-        raise InputError("use_gpu is True, but resources_per_worker asks for 0 GPUs. Drop one of the two.")
-    if clean.get("code_dir") and "working_dir" in clean.get("runtime_env", {}):
-        raise InputError("code_dir and runtime_env['working_dir'] both name the job's folder. Keep code_dir alone.")
+    clean = {name: _ALL[name].check(value, name) if name in _ALL else value for name, value in given.items()}
+    for names, conflict, message in _CONFLICTS + (_SWEEP_CONFLICTS if _is_sweep(given) else []):
+        if set(names.split()) <= set(clean) and conflict(*(clean[name] for name in names.split())):
+            raise InputError(message)
     return clean
+
+
+def with_defaults(given: Mapping[str, Any]) -> Json:
+    """`num_workers` stays None here, because its default differs between a training and a sweep."""
+    defaults = vars(Spec("", num_workers=None)) | vars(TaskOptions()) | (vars(Sweep()) if _is_sweep(given) else {})
+    return {**{name: value for name, value in defaults.items() if name in _ALL}, **given}
+
+
+def spec_of(arguments: Mapping[str, Any]) -> Spec:
+    """From arguments that are complete and checked."""
+    if _is_sweep(arguments):
+        return build(Spec, {**arguments, "sweep": build(Sweep, arguments)})
+    return build(Spec, {**arguments, "num_workers": arguments["num_workers"] or 1})
+
+
+def _is_sweep(given: Mapping[str, Any]) -> bool:
+    return not SWEEP_ARGUMENTS.keys().isdisjoint(given)
+
+
+def _name(chosen: Json | None) -> str | None:
+    return chosen["name"] if chosen else None
+
+
+_Conflict = tuple[str, Callable[..., object], str]
+"""Arguments that cannot go together: their names, a test that takes their values, and the message."""
+
+_CONFLICTS: list[_Conflict] = [
+    (
+        "resources_per_worker use_gpu",
+        lambda resources, use_gpu: (resources or {}).get("GPU") and not use_gpu,
+        "resources_per_worker asks for a GPU, but use_gpu is False. Set use_gpu=True.",
+    ),
+    (
+        "resources_per_worker use_gpu",
+        lambda resources, use_gpu: (resources or {}).get("GPU") == 0 and use_gpu,
+        "use_gpu is True, but resources_per_worker asks for 0 GPUs. Drop one of the two.",
+    ),
+    (
+        "code_dir runtime_env",
+        lambda code_dir, runtime_env: code_dir and "working_dir" in runtime_env,
+        "code_dir and runtime_env['working_dir'] both name the job's folder. Keep code_dir alone.",
+    ),
+]
+_SWEEP_CONFLICTS: list[_Conflict] = [
+    (
+        "search_space num_samples",
+        lambda space, samples: grid_size(space) * abs(samples) > MAX_TRIALS,
+        f"The grid times num_samples makes more than {MAX_TRIALS:,} trials. Sample with 'choice' instead of 'grid'.",
+    ),
+    (
+        "num_samples time_budget",
+        lambda samples, budget: samples < 0 and budget is None,
+        "num_samples=-1 draws trials without end, so it needs a time_budget.",
+    ),
+    (
+        "errored_trials max_errored_trials",
+        lambda policy, most: policy == "ignore" and most == 0,
+        "errored_trials='ignore' needs max_errored_trials above 0, or no retry could ever succeed.",
+    ),
+    (
+        "searcher search_space",
+        lambda searcher, space: _name(searcher) == "optuna" and any(n in GRIDS for n, _ in distributions(space)),
+        "Optuna cannot search a 'grid'. Use 'choice', or the default searcher.",
+    ),
+    (
+        "searcher scheduler",
+        lambda searcher, scheduler: _name(searcher) == "optuna" and _name(scheduler) == "pbt",
+        "PBT chooses its own values, so it cannot be used with Optuna. Drop one of the two.",
+    ),
+    (
+        "metric searcher scheduler",
+        lambda metric, *both: not metric and {*map(_name, both)} & {"optuna", *SCHEDULERS[1:]},
+        "This searcher or scheduler compares trials, so it needs `metric` and `metric_mode`.",
+    ),
+    (
+        "num_workers resources_per_trial",
+        lambda workers, resources: workers and resources,
+        "With num_workers, a trial's resources are those of its workers. Use resources_per_worker.",
+    ),
+    (
+        "num_workers resources_per_worker datasets trainer trainer_options",
+        lambda workers, *for_workers: not workers and any(for_workers),
+        "resources_per_worker, datasets, trainer and trainer_options apply to distributed trials. Set num_workers. "
+        "For a Tune function or class, use resources_per_trial.",
+    ),
+]

@@ -1,58 +1,95 @@
-"""What a run trains, and with what. A claim stores it, so it holds no secret."""
+"""The operators' arguments, each declared once: its type, its check and its default.
 
-from __future__ import annotations
+Templating, the checks at parse time, `xtrain run` and the stored spec all follow from these declarations. To add an
+argument, add a field here, the same name to the operator's `__init__`, and a row to docs/reference.md.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
+from . import checks, search_checks
+from .checks import one_of, optional, whole
+from .location import clean_uri
 from .values import Json, build, flatten
+
+NO_TEMPLATES = "no templates"
+"""Marks an argument that Airflow does not render."""
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """The arguments that say how a try runs. They are not stored, and may hold secrets."""
+
+    code_dir: Annotated[str | None, optional(checks.text)] = None
+    storage: Annotated[str | None, optional(clean_uri)] = None
+    ray_conn_id: Annotated[str | None, checks.unchecked] = "xtrain_default"
+    ray_address: Annotated[str | None, checks.unchecked] = None
+    aws_conn_id: Annotated[str | None, checks.unchecked] = None
+    runtime_env: Annotated[Json, checks.runtime_env] = field(default_factory=dict, repr=False)
+    on_change: Annotated[str, one_of("fail", "resume", "restart")] = "fail"
+    may_change: Annotated[list[str], checks.names] = field(default_factory=list)
+    forward_credentials: Annotated[bool, checks.flag, NO_TEMPLATES] = False
+    deferrable: Annotated[bool, checks.flag, NO_TEMPLATES] = True
+    poll_interval: Annotated[float | None, optional(checks.seconds), NO_TEMPLATES] = None
 
 
 @dataclass(frozen=True)
 class Sweep:
-    search_space: Json | str = field(default_factory=dict)
+    """The arguments that only `XTuneOperator` takes. They are part of the spec."""
+
+    search_space: Annotated[Json | str, search_checks.search_space] = field(default_factory=dict)
     """Plain data, or the `module:function` that returns Ray's own objects."""
 
-    num_samples: int = 1
-    searcher: Json | None = None
-    scheduler: Json | None = None
-    max_concurrent_trials: int | None = None
-    resources_per_trial: dict[str, float] | None = None
-    stop: dict[str, float] | str | None = None
-    time_budget: float | None = None
-    fail_fast: bool = False
-    errored_trials: str = "resume"
-    resume_unfinished: bool = True
-    max_errored_trials: int = 0
+    num_samples: Annotated[int, search_checks.num_samples] = 1
+    searcher: Annotated[Json | None, optional(search_checks.named(search_checks.SEARCHERS))] = None
+    scheduler: Annotated[Json | None, optional(search_checks.named(search_checks.SCHEDULERS))] = None
+    max_concurrent_trials: Annotated[int | None, optional(whole(1))] = None
+    resources_per_trial: Annotated[dict[str, float] | None, checks.resources] = None
+    stop: Annotated[dict[str, float] | str | None, search_checks.stop] = None
+    time_budget: Annotated[float | None, optional(checks.seconds)] = None
+    fail_fast: Annotated[bool, checks.flag] = False
+    errored_trials: Annotated[str, one_of("resume", "restart", "ignore")] = "resume"
+    resume_unfinished: Annotated[bool, checks.flag] = True
+    max_errored_trials: Annotated[int, whole(0)] = 0
+
+    def trial_count(self) -> int | None:
+        """How many trials it will have, if that is known before it runs."""
+        if isinstance(self.search_space, str) or self.num_samples < 0:
+            return None
+        if self.searcher and (":" in self.searcher["name"] or self.searcher.get("points_to_evaluate")):
+            return None
+        return self.num_samples * search_checks.grid_size(self.search_space)
 
 
 @dataclass(frozen=True)
 class Spec:
-    entrypoint: str
-    config: Json = field(default_factory=dict)
-    num_workers: int | list[int] | None = 1
+    """The arguments that describe the training. The job reads them from the journal, so they hold no secret."""
+
+    entrypoint: Annotated[str, checks.import_path]
+    config: Annotated[Json, checks.mapping] = field(default_factory=dict)
+    num_workers: Annotated[int | list[int] | None, optional(checks.workers)] = 1
     """A count, `[min, max]`, or None in a sweep whose trials are not distributed."""
 
-    use_gpu: bool = False
-    resources_per_worker: dict[str, float] | None = None
-    metric: str | None = None
-    metric_mode: str = "min"
-    keep_checkpoints: int | None = None
-    keep_artifacts: bool = False
-    resume_from_checkpoint: str | None = None
-    datasets: dict[str, Json] = field(default_factory=dict)
-    max_failures: int | None = None
-    schedule_timeout: float | None = 3600.0
-    stall_timeout: float | None = None
-    orphan_timeout: float | None = 6 * 3600.0
-    trainer: str | None = None
-    trainer_options: Json = field(default_factory=dict)
-    background_upload: bool = True
+    use_gpu: Annotated[bool, checks.flag] = False
+    resources_per_worker: Annotated[dict[str, float] | None, checks.resources] = None
+    metric: Annotated[str | None, optional(checks.text)] = None
+    metric_mode: Annotated[str, one_of("min", "max")] = "min"
+    keep_checkpoints: Annotated[int | None, optional(whole(1))] = None
+    keep_artifacts: Annotated[bool, checks.flag, NO_TEMPLATES] = False
+    resume_from_checkpoint: Annotated[str | None, optional(checks.checkpoint_uri)] = None
+    datasets: Annotated[dict[str, Json], checks.datasets] = field(default_factory=dict)
+    max_failures: Annotated[int | None, optional(whole(-1))] = None
+    schedule_timeout: Annotated[float | None, optional(checks.seconds)] = 3600.0
+    stall_timeout: Annotated[float | None, optional(checks.seconds)] = None
+    orphan_timeout: Annotated[float | None, optional(checks.seconds)] = 6 * 3600.0
+    trainer: Annotated[str | None, optional(checks.import_path)] = None
+    trainer_options: Annotated[Json, checks.mapping] = field(default_factory=dict)
+    background_upload: Annotated[bool, checks.flag, NO_TEMPLATES] = True
     sweep: Sweep | None = None
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Spec:
+    def from_json(cls, fields: Mapping[str, Any]) -> "Spec":
         sweep = fields.get("sweep")
         return build(cls, {**fields, "sweep": sweep and build(Sweep, sweep)})
 
@@ -61,7 +98,7 @@ class Spec:
         return any(uri.startswith("s3://") for uri in uris)
 
     def identity(self) -> Json:
-        """What makes this the same training as another, under the names that `may_change` takes."""
+        """The values that `on_change` guards, under the names that `may_change` takes."""
         return {
             "entrypoint": self.entrypoint,
             "resume_from_checkpoint": self.resume_from_checkpoint,
@@ -69,7 +106,7 @@ class Spec:
         }
 
     def search(self) -> Json:
-        """What a sweep's saved state has built in, and so cannot change while it resumes."""
+        """The values that Tune's saved state depends on, which therefore cannot change when a sweep resumes."""
         if self.sweep is None:
             return {"operator": "XTrainOperator"}
         sweep = self.sweep

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.providers.common.compat.sdk import AirflowFailException
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
-from ..run import arguments as check
+from ..run import checks
 from ..run.errors import InputError, suggest
 from ..run.location import clean_uri, task_uri
 from ..run.values import Json
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 
     from .lookout import RunPoller
 
-_CONDITIONS: dict[str, check.Check] = {
-    "min_step": check.optional(check.whole(0)),
-    "metric": check.optional(check.text),
-    "metric_mode": check.one_of("min", "max"),
-    "threshold": check.optional(check.number),
+_CONDITIONS: dict[str, checks.Check] = {
+    "min_step": checks.optional(checks.whole(0)),
+    "metric": checks.optional(checks.text),
+    "metric_mode": checks.one_of("min", "max"),
+    "threshold": checks.optional(checks.number),
 }
 
 
@@ -114,10 +114,10 @@ class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
         if self.external_task_id is None:
             return {**query, "uri": clean_uri(self.run_uri, "run_uri"), "task": None}
         task = (
-            check.text(self.external_dag_id or context["ti"].dag_id, "external_dag_id"),
+            checks.text(self.external_dag_id or context["ti"].dag_id, "external_dag_id"),
             str(self.external_run_id or context["ti"].run_id),
-            check.text(self.external_task_id, "external_task_id"),
-            check.whole(-1)(self.external_map_index, "external_map_index"),
+            checks.text(self.external_task_id, "external_task_id"),
+            checks.whole(-1)(self.external_map_index, "external_map_index"),
         )
         if task[0] == context["ti"].dag_id and (dag := self.get_dag()):
             _check_task(dag, *task[2:])

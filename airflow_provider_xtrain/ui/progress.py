@@ -1,7 +1,6 @@
 """How far a run has come, where its config or its sweep says how far it will go."""
 
 from ..run.entries import NO_TRIAL
-from ..run.search import trial_count
 from ..run.state import State
 from ..run.values import Json
 from .curves import Curves
@@ -39,7 +38,7 @@ def _of_training(state: State, curves: Curves) -> tuple[str, float, int, float] 
 def _of_sweep(state: State, now: float) -> tuple[str, float, int, float] | None:
     assert state.spec is not None
     assert state.spec.sweep is not None
-    if not (total := trial_count(state.spec.sweep)):
+    if not (total := state.spec.sweep.trial_count()):
         return None
     done = sum(trial.status != "running" for trial in state.trials.values())
     seconds = sum((attempt.ended or now) - attempt.started for attempt in state.attempts)

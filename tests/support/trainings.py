@@ -12,14 +12,11 @@ from airflow_provider_xtrain.launch.clusters.static import StaticCluster
 from airflow_provider_xtrain.launch.launcher import Launcher
 from airflow_provider_xtrain.launch.request import JobRequest
 from airflow_provider_xtrain.launch.watcher import Watch, Watcher
-from airflow_provider_xtrain.run.arguments import check_arguments
+from airflow_provider_xtrain.run.arguments import check_arguments, spec_of, with_defaults
 from airflow_provider_xtrain.run.decide import Try
 from airflow_provider_xtrain.run.errors import XTrainError
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.result import deliver, failure_of
-from airflow_provider_xtrain.run.search import sweep_spec
-from airflow_provider_xtrain.run.spec import Spec
-from airflow_provider_xtrain.run.values import build
 from tests.support.waiting import wait_for
 
 NO_TORCH = "ray.train.data_parallel_trainer:DataParallelTrainer"
@@ -76,11 +73,11 @@ class Training:
 
     def start(self, deadline=None, **changes):
         self.arguments |= changes
-        given = check_arguments({"runtime_env": None, "config": None, "may_change": (), **self.arguments})
+        given = check_arguments(with_defaults(({"num_samples": 1} if self.sweep else {}) | self.arguments))
         given["config"]["trace"] = str(self.trace.folder)
-        spec = sweep_spec(given) if self.sweep else build(Spec, given)
+        spec = spec_of(given)
         order = JobRequest(
-            spec, code_package(Path(given.get("code_dir", CODE))), None, given["runtime_env"], self.variables
+            spec, code_package(Path(given["code_dir"] or CODE)), None, given["runtime_env"], self.variables
         )
         self.tries += 1
         this = Try(spec, order.fingerprint, self.tries, may_change=given["may_change"])

@@ -3,15 +3,19 @@
 import pytest
 
 from airflow_provider_xtrain import XTuneOperator
+from airflow_provider_xtrain.run.arguments import check_arguments, spec_of, with_defaults
 from airflow_provider_xtrain.run.decide import Try, decide
 from airflow_provider_xtrain.run.entries import Trial, TrialUpdate
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import record_outcome
-from airflow_provider_xtrain.run.search import sweep_spec, trial_count
 from tests.support.runs import claim, new_run
 
 SPACE = {"lr": {"loguniform": [1e-4, 1e-1]}}
+
+
+def sweep_spec(arguments):
+    return spec_of(check_arguments(with_defaults({"entrypoint": "a:b", **arguments})))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +60,7 @@ def test_a_scheduler_has_several_spellings(given):
 
 def test_trials_are_the_nested_grid_times_the_samples():
     space = {"a": {"grid": [1, 2, 3]}, "b": {"c": {"grid": [1, 2, 3]}, "layers": [8, 8]}, **SPACE}
-    assert trial_count(sweep_spec({"search_space": space, "num_samples": 3}).sweep) == 27
+    assert sweep_spec({"search_space": space, "num_samples": 3}).sweep.trial_count() == 27
 
 
 def test_every_distribution_and_named_scheduler_becomes_rays():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ...run.arguments import DATA_FORMATS
+from ...run.checks import DATA_FORMATS
 from ...run.errors import InputError, XTrainError
 from ...run.spec import Spec
 from ...run.values import Json

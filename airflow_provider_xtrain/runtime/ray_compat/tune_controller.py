@@ -28,7 +28,7 @@ from ray.tune.search import BasicVariantGenerator, basic_variant
 from ...run.errors import InputError
 from ...run.folder import Run
 from ...run.outcome import Outcome
-from ...run.search import MAX_TRIALS
+from ...run.search_checks import MAX_TRIALS
 from ...run.spec import Sweep
 from ...run.values import Json, merge, plain
 from ..common.actor_deaths import outcome_of_death

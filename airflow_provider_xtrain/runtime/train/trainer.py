@@ -10,7 +10,7 @@ from typing import Any
 from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig, UserCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from ...run.arguments import import_path
+from ...run.checks import import_path
 from ...run.errors import InputError, suggest
 from ...run.spec import Spec
 from ..common.resources import demand

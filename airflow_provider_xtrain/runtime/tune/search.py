@@ -10,7 +10,7 @@ from ray.tune import schedulers
 from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, SearchAlgorithm, Searcher
 
 from ...run.errors import InputError, suggest
-from ...run.search import GRIDS, as_distribution
+from ...run.search_checks import GRIDS, as_distribution
 from ...run.spec import Sweep
 from ...run.values import Json
 from ..common.user_code import load
