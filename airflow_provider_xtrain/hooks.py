@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import threading
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import AirflowNotFoundException, conf
@@ -23,7 +21,8 @@ from .launch.jobs import Jobs
 from .launch.s3_settings import S3Settings
 from .run.checks import flag, number
 from .run.errors import InputError, XTrainError
-from .run.location import clean_uri
+from .run.location import clean_uri, local_home
+from .run.ray_versions import check_ray_version
 from .run.store import Access
 from .run.store.s3 import CLIENT_CONFIG
 
@@ -50,15 +49,13 @@ class XTrainHook(BaseHook):
         return _jobs(self.get_connection(self.ray_conn_id), address=None)
 
     def test_connection(self) -> tuple[bool, str]:
-        from .launch.launcher import check_ray_version
-
         try:
             jobs = self.get_conn()
-            check_ray_version(version := jobs.version()["ray_version"])
+            warning = check_ray_version(version := jobs.version()["ray_version"])
             jobs.find("xtrain-connection-test")  # the version may be open to all; this needs the token
         except XTrainError as error:
             return False, str(error)
-        return True, f"Ray {version} answers at {jobs.address}."
+        return True, f"Ray {version} answers at {jobs.address}. {warning or ''}".strip()
 
 
 @dataclass(frozen=True)
@@ -94,7 +91,7 @@ class ClusterRef:
                 raise XTrainError(f"The connection {self.conn_id!r} cannot be found from here.") from None
         if self.address:
             return StaticCluster(Jobs(self.address))
-        return EmbeddedCluster(_home() / "ray", self.embedded_on)
+        return EmbeddedCluster(local_home() / "ray", self.embedded_on)
 
 
 def _jobs(connection: Connection, address: str | None) -> Jobs:
@@ -115,10 +112,6 @@ def _host(connection: Connection) -> str:
     return host if schema in ("", "http", "https") else f"{host.rstrip('/')}/{schema}"
 
 
-def _home() -> Path:
-    return Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser() / "xtrain"
-
-
 def setting(name: str, fallback: float) -> float:
     return number(conf.get("xtrain", name, fallback=None) or fallback, f"[xtrain] {name} in Airflow's configuration")
 
@@ -127,16 +120,16 @@ def choose_storage(given: str | None, embedded: bool) -> str:
     if storage := given or conf.get("xtrain", "storage", fallback=None):
         return clean_uri(storage)
     if embedded:
-        return str(_home() / "runs")
+        return str(local_home() / "runs")
     raise InputError(
         "No storage is set. Pass storage='s3://bucket/prefix', or set `storage` in the [xtrain] section of "
         "Airflow's configuration. The cluster must be able to reach it."
     )
 
 
-def access(aws_conn_id: str | None, patience: float | None = None) -> Access:
-    patience = setting("outage_timeout", 300) if patience is None else patience
-    return Access((lambda: s3_settings(aws_conn_id).client) if aws_conn_id else None, patience)
+def access(aws_conn_id: str | None, outage_timeout: float | None = None) -> Access:
+    outage_timeout = setting("outage_timeout", 300) if outage_timeout is None else outage_timeout
+    return Access((lambda: s3_settings(aws_conn_id).client) if aws_conn_id else None, outage_timeout)
 
 
 _known: dict[str, tuple[float, S3Settings]] = {}

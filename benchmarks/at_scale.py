@@ -65,11 +65,11 @@ def long_runs(rig):
             books.commit(Checkpoint(f"attempts/1/checkpoints/{step}", files, {"loss": 1 / step}, step, step))
         for _ in range(count := megabytes * 10**6 // CHUNK_BYTES):
             log.append((b"x" * 127 + b"\n") * (CHUNK_BYTES // 128))
-        mark = WatcherLease(run.store, 1)
-        mark.log_chunk = count
-        mark.renew()
+        lease = WatcherLease(run.store, 1)
+        lease.log_chunk = count
+        lease.renew()
         cluster = SimpleNamespace(find=lambda _: Job("RUNNING"))
-        watch = Watch(run.uri, 1, poll_interval=0, patience=300)
+        watch = Watch(run.uri, 1, poll_interval=0, outage_timeout=300)
 
         def resume(run=run):
             """What a new try and its job read before they can train."""
@@ -108,7 +108,7 @@ def many_triggers(rig, count=500):
 async def _defer(uris, address):
     from airflow_provider_xtrain.triggers import XTrainTrigger
 
-    triggers = [XTrainTrigger(vars(Watch(uri, 1, 2, 300)), {"address": address}, None) for uri in uris]
+    triggers = [XTrainTrigger(Watch(uri, 1, 2, 300).to_json(), {"address": address}, None) for uri in uris]
     tasks = [asyncio.ensure_future(anext(triggers[0].run()))]  # the first pays for imports and clients
     await asyncio.sleep(3)
     gc.collect()

@@ -60,7 +60,7 @@ class Rig(ExitStack):
     def _through_the_provider(self, function, storage, trace, trials):
         sweep = {"search_space": {"x": {"uniform": [0, 1]}}, "num_samples": trials, "metric": "loss"}
         task = Training(self.ray, storage, self.s3.access(), trace.folder, self.variables, sweep=bool(trials))
-        task._tell = task.lines.append
+        task._log_line = task.lines.append
         task.poll_interval = 2
         task.start(
             entrypoint=f"workloads:{function}",

@@ -12,6 +12,7 @@ from typing import IO
 from ..run.entries import Commit, Manifest
 from ..run.errors import DamagedCheckpointError, InputError
 from ..run.folder import Run
+from ..run.spec import Spec
 from ..run.store import Access, Store
 from .transfer import for_each_file
 
@@ -66,3 +67,9 @@ class CheckpointRef:
             raise DamagedCheckpointError(f"{self.uri}/{name} has {found.size:,} bytes, not {expected['size']:,}.")
         if found.sha256 != expected.get("sha256", found.sha256):
             raise DamagedCheckpointError(f"{self.uri}/{name} was altered: its checksum differs.")
+
+
+def check_warm_start(spec: Spec, access: Access) -> None:
+    """Fail early if `resume_from_checkpoint` names no checkpoint."""
+    if spec.resume_from_checkpoint:
+        CheckpointRef.find(spec.resume_from_checkpoint, access)

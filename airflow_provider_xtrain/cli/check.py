@@ -16,16 +16,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ..launch.jobs import Jobs, UnreachableError
-from ..launch.launcher import check_ray_version
 from ..run.checks import seconds
 from ..run.errors import StorageError, XTrainError
+from ..run.ray_versions import check_ray_version
 from ..run.store import Access
 from ..runtime import probe
 from . import clusters, locations, output
 from .probing import Finding, ask_nodes, judge_nodes
 
 _FOLDER = ".xtrain-check"
-_PATIENCE = 2.0
+_OUTAGE_TIMEOUT = 2.0
 _CLUSTER_CHECKS = ("cluster", "token", "ray version", "resources", "probe job")
 
 
@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
             findings += _check_cluster(address, shared, options)
         finally:
             with suppress(XTrainError):
-                Access(patience=0).open(storage).delete(name)
+                Access(outage_timeout=0).open(storage).delete(name)
     ok = all(finding.status != "failed" for finding in findings)
     if options.json:
         output.print_json({"ok": ok, "checks": list(map(vars, findings))})
@@ -62,8 +62,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _check_storage(storage: str, name: str) -> Finding:
     try:
-        probe.try_storage(f"{storage}/{name}", _PATIENCE)
-        Access(patience=_PATIENCE).open(storage).write(f"{name}/{probe.SAMPLE}", b"sample")
+        probe.try_storage(f"{storage}/{name}", _OUTAGE_TIMEOUT)
+        Access(outage_timeout=_OUTAGE_TIMEOUT).open(storage).write(f"{name}/{probe.SAMPLE}", b"sample")
     except XTrainError as error:
         advice = "This command reaches S3 by AWS_ENDPOINT_URL, AWS_PROFILE and the other AWS_* variables: check them."
         if not storage.startswith("s3://"):
@@ -97,8 +97,8 @@ def _try_cluster(address: str | None, shared: str | None, options: argparse.Name
         yield Finding("cluster", "warning", f"The embedded Ray answers. {advice}")
     jobs.find("xtrain-check")  # the version may be open to all; this needs the token
     yield Finding("token", "ok", "The cluster accepts our requests.")
-    check_ray_version(version := jobs.version()["ray_version"])
-    yield Finding("ray version", "ok", f"Ray {version}")
+    warning = check_ray_version(version := jobs.version()["ray_version"])
+    yield Finding("ray version", "warning" if warning else "ok", warning or f"Ray {version}")
     yield _check_resources(jobs)
     needs_s3 = options.forward_credentials or (shared or "").startswith("s3://")
     variables = clusters.storage_variables(options.forward_credentials) if needs_s3 else {}

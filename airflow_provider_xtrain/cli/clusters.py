@@ -16,7 +16,7 @@ from ..launch.clusters.local_ray import ray_is_installed
 from ..launch.clusters.static import StaticCluster
 from ..launch.jobs import Jobs
 from ..run.errors import InputError
-from .locations import home
+from ..run.location import local_home
 
 
 class RefusedError(InputError):
@@ -65,7 +65,7 @@ def choose_address(given: str | None) -> str | None:
 
 
 def embedded() -> EmbeddedCluster:
-    return EmbeddedCluster(home() / "ray")
+    return EmbeddedCluster(local_home() / "ray")
 
 
 def open_cluster(address: str | None, options: argparse.Namespace) -> ClusterProvider:

@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         home = options.home or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="xtrain-demo-")))
         storage = clean_uri(options.storage or home.resolve() / "runs")
-        Access(patience=5).open(storage).names()
+        Access(outage_timeout=5).open(storage).names()
         try:
             airflow, ray = _start(stack, home.resolve(), storage)
             _train(airflow, storage)

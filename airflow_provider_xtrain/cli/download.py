@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    access = Access(patience=60)
+    access = Access(outage_timeout=60)
     stored = _find(options, access)
     folder = Path(options.target or stored.uri.rpartition("/")[2]).expanduser().absolute()
     total = sum(about["size"] for about in stored.files.values())

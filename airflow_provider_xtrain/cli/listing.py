@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _find_runs(storage: str) -> list[Json]:
     """Level by level, as a listing of every file would cover all checkpoints and logs."""
-    access = Access(patience=locations.PATIENCE)
+    access = Access(outage_timeout=locations.OUTAGE_TIMEOUT)
     access.open(storage).names()  # a wrong storage is the caller's error, not an unreadable run
     runs, level = [], [storage]
     with output.progress() as bar, ThreadPoolExecutor(16) as pool:

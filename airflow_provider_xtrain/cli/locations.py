@@ -8,19 +8,14 @@ from pathlib import Path
 
 from ..run.errors import InputError
 from ..run.folder import Run
-from ..run.location import clean_uri
+from ..run.location import clean_uri, local_home
 from ..run.store import Access
 
-PATIENCE = 10.0
+OUTAGE_TIMEOUT = 10.0
 """Someone is waiting at a terminal, so a silent server is reported soon."""
 
 STORAGE_VARIABLE = "AIRFLOW__XTRAIN__STORAGE"
 STORAGE_HELP = f"s3://bucket/prefix, a folder or an fsspec URL (default: ${STORAGE_VARIABLE})"
-
-
-def home() -> Path:
-    """The operators' own, so that a machine has one embedded Ray."""
-    return Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser().absolute() / "xtrain"
 
 
 def locate(given: object, name: str, base: Path = Path()) -> str:
@@ -34,7 +29,7 @@ def choose_storage(given: str | None, embedded: bool) -> str:
     if (storage := given if given is not None else os.environ.get(STORAGE_VARIABLE) or None) is not None:
         return locate(storage, "storage")
     if embedded:
-        return str(home() / "runs")
+        return str(local_home() / "runs")
     raise InputError("No storage is set. Pass --storage s3://bucket/prefix, or a folder that the cluster mounts too.")
 
 
@@ -44,7 +39,7 @@ def add_run_uri(parser: argparse.ArgumentParser) -> None:
 
 def find_run(given: str) -> Run:
     uri = locate(given, "RUN_URI")
-    run = Run.find(uri, Access(patience=PATIENCE))
+    run = Run.find(uri, Access(outage_timeout=OUTAGE_TIMEOUT))
     if not run.exists():
         raise InputError(f"There is no run at {uri}. `xtrain list STORAGE` shows the runs of a storage.")
     return run

@@ -10,8 +10,8 @@ import time
 from ..run.chunks import Chunks
 from ..run.errors import InputError
 from ..run.folder import Run
+from ..run.status import read_status
 from . import locations, output
-from .summary import status_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +48,6 @@ def _print_attempt(run: Run, number: int, follow: bool, as_json: bool) -> None:
             output.remark(f"--- Attempt {number} ended ({outcome.headline()})")
         if outcome or not follow:
             return
-        if not warned and (warned := status_of(run) == "silent"):
+        if not warned and (warned := read_status(run) == "silent"):
             output.remark("--- The job has given no sign of life for over a minute.")
         time.sleep(0.5)

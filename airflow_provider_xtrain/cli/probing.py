@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from ..launch.jobs import Jobs, patiently
+from ..launch.jobs import Jobs, retry_while_unreachable
 from ..launch.request import JobRequest
 from ..run.errors import XTrainError
 from ..run.spec import Spec
@@ -32,18 +32,18 @@ class Finding:
 
 def ask_nodes(jobs: Jobs, shared: str | None, variables: Mapping[str, str], timeout: float) -> list[Json]:
     """The job is set up as a training's is, so it meets what a training would."""
-    order, job_id = (
+    request, job_id = (
         JobRequest(Spec(probe.__name__), storage_variables=variables),
         f"xtrain-check-{uuid.uuid4().hex[:12]}",
     )
     command = shlex.join(["exec", "python", "-m", probe.__name__, *filter(None, [shared])])
-    request = {**order.request("", 0, job_id), "entrypoint": command, "metadata": {}}
+    body = {**request.body("", 0, job_id), "entrypoint": command, "metadata": {}}
     give_up = time.monotonic() + timeout
-    for package in order.packages:
+    for package in request.packages:
         jobs.upload(package)
     try:
-        patiently(lambda: jobs.submit(request), min(timeout, 30))
-        while (job := patiently(lambda: jobs.find(job_id), min(timeout, 30))) and job.live:
+        retry_while_unreachable(lambda: jobs.submit(body), min(timeout, 30))
+        while (job := retry_while_unreachable(lambda: jobs.find(job_id), min(timeout, 30))) and job.live:
             if time.monotonic() > give_up:
                 raise XTrainError(
                     f"It was still {job.status} after {timeout:g} s. Look at {jobs.page(job_id)}, or raise --timeout."

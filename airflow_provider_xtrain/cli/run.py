@@ -16,29 +16,28 @@ from __future__ import annotations
 
 import argparse
 import re
-import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..checkpoint.reader import CheckpointRef
+from ..checkpoint.reader import check_warm_start
 from ..launch.bundle import code_package
 from ..launch.clusters.base import ClusterProvider
-from ..launch.jobs import patiently
-from ..launch.launcher import Launcher
+from ..launch.jobs import retry_while_unreachable
 from ..launch.request import JobRequest
-from ..launch.watcher import Watch, Watcher
+from ..launch.supervisor import Supervisor
+from ..launch.watcher import Watch
 from ..run.arguments import spec_of
 from ..run.checks import names
 from ..run.decide import Try, decide
 from ..run.entries import Closed
 from ..run.errors import InputError, XTrainError
 from ..run.folder import Run
-from ..run.location import segment
-from ..run.result import failure_of, result_of, stopped_for_earlier_try
+from ..run.location import local_home, segment
+from ..run.result import result_of
+from ..run.spec import Spec, TaskOptions
 from ..run.state import State
 from ..run.store import Access
-from ..run.values import Json
+from ..run.values import build
 from . import clusters, locations, output, settings
 from .show import print_result
 from .stop import stop_attempt
@@ -78,49 +77,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     arguments = settings.gather(options)
-    address = clusters.choose_address(arguments["ray_address"])
-    storage = locations.choose_storage(arguments["storage"], embedded=address is None)
+    task = build(TaskOptions, arguments)
+    address = clusters.choose_address(task.ray_address)
+    storage = locations.choose_storage(task.storage, embedded=address is None)
     if options.dry_run:
         output.print_json({**arguments, "ray_address": address, "storage": storage})
         return 0
-    cluster, order = clusters.open_cluster(address, options), _order(arguments, storage)
-    found = Run.newest(f"{storage}/{segment(arguments['name'])}", Access(patience=locations.PATIENCE))
+    folder = f"{storage}/{segment(arguments['name'])}"
+    cluster, request = clusters.open_cluster(address, options), _job_request(spec_of(arguments), task, storage, folder)
+    found = Run.newest(folder, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
     state = found.journal.read()
-    # The result is never marked as delivered, which would let it pass for that of changed settings.
+    # This command never records the result as delivered. `decide` would then return it even for changed settings.
     number = state.attempt.try_number + 1 if state.attempt else 1
-    this = Try(order.spec, order.fingerprint, number, 0, arguments["on_change"], arguments["may_change"])
+    this = Try(request.spec, request.fingerprint, number, 0, task.on_change, task.may_change)
     if not options.new and _is_done(found, this):
         output.remark("This run had finished, so nothing was trained. To train again, add --new.")
     else:
-        if order.spec.resume_from_checkpoint and (options.new or not state.attempts):
-            CheckpointRef.find(
-                order.spec.resume_from_checkpoint, found.access
-            )  # a wrong URI must not become part of the run
         if address is None:
             output.remark("No cluster is set (--ray-address), so this runs on an embedded Ray on this machine.")
         elif options.new or not state.attempt or state.attempt.outcome:  # a live job is watched through an outage
-            patiently(cluster.connect().version, locations.PATIENCE)
+            retry_while_unreachable(cluster.connect().version, locations.OUTAGE_TIMEOUT)
         if options.new and state.attempts:
+            check_warm_start(request.spec, found.access)  # before the running job is stopped for nothing
             stop_attempt(found, len(state.attempts), [cluster])
             found.journal.append(lambda now: None if now.closed else Closed())
-        found = _train(Run(found.uri, Access()), cluster, order, this, arguments["poll_interval"] or 1)
+        found = _train(Run(found.uri, Access()), cluster, request, this, task.poll_interval or 1)
     (output.print_json if options.json else print_result)(result_of(found))
     return 0
 
 
-def _order(arguments: Json, storage: str) -> JobRequest:
-    spec, code, variables = spec_of(arguments), None, {}
-    if arguments["code_dir"]:
-        folder, excludes = Path(arguments["code_dir"]), names(arguments["runtime_env"].get("excludes"), "excludes")
+def _job_request(spec: Spec, task: TaskOptions, storage: str, run_folder: str) -> JobRequest:
+    code, variables = None, {}
+    if task.code_dir:
+        folder, excludes = Path(task.code_dir), names(task.runtime_env.get("excludes"), "excludes")
         if not folder.is_dir():
             raise InputError(f"code_dir {folder} is not a folder.")
-        for kept in (Path(storage), Path(storage, segment(arguments["name"])), locations.home()):
+        for kept in (Path(storage), Path(run_folder), local_home()):
             if folder in kept.parents:  # runs are not code
                 excludes.append("/" + re.sub(r"[][*?\\]", r"\\\g<0>", kept.relative_to(folder).as_posix()))
         code = code_package(folder, excludes)
-    if arguments["forward_credentials"] or spec.uses_s3(storage):
-        variables = clusters.storage_variables(arguments["forward_credentials"])
-    return JobRequest(spec, code, None, arguments["runtime_env"], variables)
+    if task.forward_credentials or spec.uses_s3(storage):
+        variables = clusters.storage_variables(task.forward_credentials)
+    return JobRequest(spec, code, None, task.runtime_env, variables)
 
 
 def _is_done(run: Run, this: Try) -> bool:
@@ -138,42 +136,36 @@ def _is_done(run: Run, this: Try) -> bool:
     )
 
 
-def _train(run: Run, cluster: ClusterProvider, order: JobRequest, this: Try, poll_interval: float) -> Run:
-    """The generation that has the result."""
-    while True:
-        launcher, attempt = Launcher(run, cluster, order, this), None
-        try:
-            attempt = launcher.launch(output.remark)
-            run = launcher.run
-            if attempt is None or launcher.mark is None:
-                return run
-            page = cluster.connect().page(attempt.job_id)
-            output.remark(f"Attempt {attempt.number} is Ray job {page}. The run is kept in {run.uri}")
-            watch = Watch(run.uri, attempt.number, poll_interval, run.access.patience)
-            _follow(Watcher(watch, run, cluster, output.remark, launcher.mark), run)
-        except KeyboardInterrupt:
-            if launcher.mark:
-                output.remark("Stopping the job. Its checkpoints stay, and the same command resumes.")
-                with suppress(XTrainError):
-                    launcher.mark.release()  # first, so that the job ends even after a second Ctrl-C
-                run = Run(launcher.run.uri, Access(patience=locations.PATIENCE))
-                stop_attempt(run, attempt.number if attempt else len(run.journal.read().attempts), [cluster])
-            raise
-        state = run.journal.read()
-        if state.result is not None:
-            return run
-        if not stopped_for_earlier_try(state, attempt.number, launcher.mark.number):
-            error = failure_of(state, attempt.number)
-            raise type(error)(f"{error}\nWithout Airflow, a retry or a clear is running the same command again.")
+def _train(run: Run, cluster: ClusterProvider, request: JobRequest, this: Try, poll_interval: float) -> Run:
+    """Returns the generation that has the result."""
+    supervisor = Supervisor(run, cluster, output.remark)
 
-
-def _follow(watcher: Watcher, run: Run) -> None:
-    with output.progress() as bar:
-        task = bar.add_task("Training", total=None)
-        while not watcher.poll():
-            label, done, total = _progress(run.journal.state)
+    def wait(watch: Watch) -> None:
+        def show_progress() -> None:
+            label, done, total = _progress(supervisor.run.journal.state)
             bar.update(task, description=label, completed=done, total=total)
-            time.sleep(watcher.pause)
+
+        with output.progress() as bar:
+            task = bar.add_task("Training", total=None)
+            supervisor.watch(watch).wait(show_progress)
+
+    try:
+        supervisor.train(request, this, poll_interval, wait)
+    except KeyboardInterrupt:
+        if lease := supervisor.lease:
+            output.remark("Stopping the job. Its checkpoints stay, and the same command resumes.")
+            supervisor.release()  # first, so that the job ends even after a second Ctrl-C
+            stop_attempt(
+                Run(supervisor.run.uri, Access(outage_timeout=locations.OUTAGE_TIMEOUT)), lease.attempt, [cluster]
+            )
+        raise
+    except XTrainError as error:
+        if supervisor.lease and not supervisor.run.journal.state.is_live(supervisor.lease.attempt):
+            raise type(error)(
+                f"{error}\nWithout Airflow, a retry or a clear is running the same command again."
+            ) from None
+        raise
+    return supervisor.run
 
 
 def _progress(state: State) -> tuple[str, int, int | None]:

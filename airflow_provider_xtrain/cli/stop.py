@@ -10,17 +10,16 @@ as failed instead, which stops the job too.
 from __future__ import annotations
 
 import argparse
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from ..launch.address import clean_address
 from ..launch.clusters.base import ClusterProvider
-from ..launch.launcher import STOP_WAIT
+from ..launch.stopping import stop_and_wait
 from ..run.errors import XTrainError
 from ..run.folder import Run
 from ..run.outcome import Outcome
 from ..run.result import record_outcome
+from ..run.state import Attempt
 from . import clusters, locations, output
 
 
@@ -52,24 +51,17 @@ def stop_attempt(run: Run, number: int, candidates: Sequence[ClusterProvider]) -
     """End an attempt, and say whether through `ray` or `storage`. None if it had ended."""
     if not run.journal.read().is_live(number):
         return None
-    job_id = run.journal.state.attempts[number - 1].job_id
-    cluster = next((one for one in candidates if _ask_to_stop(one, job_id)), None)
-    give_up = time.monotonic() + STOP_WAIT
-    with output.progress() as bar, suppress(XTrainError):
-        bar.add_task("Waiting for the job to commit what is in flight", total=None)
-        while cluster and time.monotonic() < give_up and run.journal.read().is_live(number):
-            job = cluster.find(job_id)
-            if job is None or job.status != "RUNNING":  # Ray cannot stop a pending job; it meets the fence
-                break
-            time.sleep(0.2)
+    through_ray = any(_stop_on(cluster, run, run.journal.state.attempts[number - 1]) for cluster in candidates)
     record_outcome(run, number, Outcome("stopped", "it was stopped from the command line"))
-    return "ray" if cluster else "storage"
+    return "ray" if through_ray else "storage"
 
 
-def _ask_to_stop(cluster: ClusterProvider, job_id: str) -> bool:
+def _stop_on(cluster: ClusterProvider, run: Run, attempt: Attempt) -> bool:
     try:
-        if (job := cluster.find(job_id)) and job.live:
-            cluster.connect().stop(job_id)
+        if (job := cluster.find(attempt.job_id)) and job.live:
+            with output.progress() as bar:
+                bar.add_task("Waiting for the job to commit what is in flight", total=None)
+                stop_and_wait(run, cluster, attempt, outage_timeout=0)
             return True
     except XTrainError as error:
         output.remark(f"{error}\nEnding the attempt in storage instead. A checkpoint in flight is not committed.")

@@ -2,29 +2,15 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import asdict
 
 from ..checkpoint.retention import ranked
 from ..run.entries import Checkpoint
 from ..run.folder import Run
-from ..run.heartbeat import read_heartbeat
 from ..run.result import result_of
 from ..run.state import Attempt, State
+from ..run.status import read_status
 from ..run.values import Json
-
-SILENCE = 60.0
-
-
-def status_of(run: Run) -> str:
-    """Storage alone cannot tell a dead job from a cut-off one, so both are `silent`."""
-    state = run.journal.state
-    attempt = state.attempts[-1]
-    if attempt.outcome:
-        return attempt.outcome.cause if attempt.outcome.cause in ("finished", "stopped") else "failed"
-    if (beat := read_heartbeat(run.store, attempt.number).get("time")) is None:
-        return "starting"
-    return "running" if time.time() - beat < SILENCE else "silent"
 
 
 def best_of(state: State, checkpoints: list[Checkpoint]) -> Checkpoint | None:
@@ -43,7 +29,7 @@ def in_brief(run: Run) -> Json:
     return {
         "run_uri": run.uri,
         "kind": "sweep" if state.spec.sweep else "training",
-        "status": status_of(run),
+        "status": read_status(run),
         "entrypoint": state.spec.entrypoint,
         "started": state.attempts[0].started,
         "ended": state.attempts[-1].ended,

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import ssl
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -15,11 +13,11 @@ from urllib.parse import urlsplit
 import httpx
 
 from ..run.errors import InputError, XTrainError
+from ..run.retry import retry
 from ..run.values import Json
 from .bundle import Package
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 _STATUSES = ("PENDING", "RUNNING", "STOPPED", "SUCCEEDED", "FAILED")
 
@@ -40,7 +38,7 @@ class Job:
 
 
 class Jobs:
-    """Each method asks once. Wrap it in `patiently` to wait out an outage."""
+    """Each method sends its request once. Wrap it in `retry_while_unreachable` to wait out an outage."""
 
     def __init__(self, address: str, token: str | None = None, verify: bool | str = True, page: str = "") -> None:
         self.address = address
@@ -138,19 +136,11 @@ class Jobs:
         return "If the cluster runs without token auth, empty the connection's Token field."
 
 
-def patiently(ask: Callable[[], T], patience: float) -> T:
-    """Ask again, for up to `patience` seconds, while the cluster is unreachable."""
-    deadline, pause = time.monotonic() + patience, 0.25
-    while True:
-        try:
-            return ask()
-        except UnreachableError as error:
-            if time.monotonic() >= deadline:
-                raise UnreachableError(f"{error} Gave up after {patience:g} s. Check the cluster's address.") from None
-            if pause == 1:
-                log.warning("%s Trying again for up to %g s.", error, patience)
-        time.sleep(pause)
-        pause = min(pause * 2, 5)
+def retry_while_unreachable(call: Callable[[], T], timeout: float) -> T:
+    try:
+        return retry(call, UnreachableError, timeout)
+    except UnreachableError as error:
+        raise UnreachableError(f"{error} Gave up after {timeout:g} s. Check the cluster's address.") from None
 
 
 def _json(reply: httpx.Response) -> Json:

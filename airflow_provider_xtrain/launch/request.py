@@ -1,4 +1,4 @@
-"""All that a job is given. Building the request is pure; the launcher sends it."""
+"""All that a Ray job is given: its spec, code and environment. Nothing here contacts the cluster."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class JobRequest:
         """A try attaches to a running job only if their fingerprints are equal."""
         return digest([_fingerprinted(self.spec), self.code_digest, self.runtime_env])
 
-    def request(self, run_uri: str, attempt: int, job_id: str) -> Json:
+    def body(self, run_uri: str, attempt: int, job_id: str) -> Json:
         """The body for the Jobs API. The driver reads the spec from its claim, so this stays small."""
         # Ray expands `$NAME` in values, but only once: this keeps a `$` in a secret as it is.
         literal = {name: value.replace("$", f"${{{_DOLLAR}}}") for name, value in self.storage_variables.items()}

@@ -1,4 +1,4 @@
-"""Follows one attempt to its end. The operator, the trigger and the command line share this one `poll`."""
+"""Polls one attempt until it ends: shows its log, renews the lease, and records the outcome of a job that died."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ..run.leases import RENEW_EVERY, WatcherLease
 from ..run.outcome import NO_STORAGE_EXIT_CODE, Outcome, shorten
 from ..run.result import record_outcome
 from ..run.state import Attempt
+from ..run.values import Json, build
 from .clusters.base import ClusterProvider
 from .jobs import Job, UnreachableError
 
@@ -33,8 +34,17 @@ class Watch:
     run_uri: str
     attempt: int
     poll_interval: float
-    patience: float
+    outage_timeout: float
     deadline: float | None = None
+    """When the task's `execution_timeout` passes, in Unix seconds."""
+
+    def to_json(self) -> Json:
+        """Deferred tasks of earlier releases hold these keys, so they may not change."""
+        return {"patience" if name == "outage_timeout" else name: value for name, value in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, fields: Json) -> Watch:
+        return build(cls, {**fields, "outage_timeout": fields["patience"]})
 
 
 class Watcher:
@@ -43,27 +53,28 @@ class Watcher:
         watch: Watch,
         run: Run,
         cluster: ClusterProvider,
-        tell: Callable[[str], None],
-        mark: WatcherLease | None = None,
+        log_line: Callable[[str], None],
+        lease: WatcherLease | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.mark = mark or WatcherLease(run.store, watch.attempt, watch.deadline)
+        self.lease = lease or WatcherLease(run.store, watch.attempt, watch.deadline)
         self.pause = min(watch.poll_interval, RENEW_EVERY)
-        """Seconds to sleep between calls of `poll`. The mark is renewed that often, however rare full polls are."""
+        """Seconds to sleep between calls of `poll`. The lease is renewed that often, whatever `poll_interval` is."""
         self._watch = watch
         self._run = run
         self._cluster = cluster
-        self._tell = tell
+        self._log_line = log_line
         self._clock = clock
-        self._log = Chunks(run.store, watch.attempt, "log")
-        self._next_look = self._next_renewal = clock()
+        self._chunks = Chunks(run.store, watch.attempt, "log")
+        self._next_check = self._next_renewal = clock()
         self._storage_answered = clock()
         self._silent_since: float | None = None
         self._heartbeat: float | None = None
         self._trouble: str | None = None
 
-    def wait(self) -> None:
+    def wait(self, after_poll: Callable[[], None] = lambda: None) -> None:
         while not self.poll():
+            after_poll()
             time.sleep(self.pause)
 
     def poll(self) -> bool:
@@ -73,25 +84,25 @@ class Watcher:
                 "The task's execution_timeout passed. Its job stops, and keeps its checkpoints."
             )
         try:
-            ended = self._is_due() and self._look()
+            ended = self._is_due() and self._check()
             if not ended and self._clock() >= self._next_renewal:
-                self.mark.renew()
+                self.lease.renew()
                 self._storage_answered = self._clock()
                 self._next_renewal = self._clock() + RENEW_EVERY * 0.9
         except StorageError as error:
-            if self._clock() - self._storage_answered > self._watch.patience:
+            if self._clock() - self._storage_answered > self._watch.outage_timeout:
                 raise
-            self._silent_since = None  # the job cannot show life while its storage is away
-            self._complain(f"Waiting for the storage: {error}")
+            self._silent_since = None  # the job cannot write its heartbeat while the storage is down
+            self._log_trouble(f"Waiting for the storage: {error}")
             return False
         return ended
 
     def _is_due(self) -> bool:
-        if due := self._clock() >= self._next_look:
-            self._next_look = self._clock() + self._watch.poll_interval * 0.9
+        if due := self._clock() >= self._next_check:
+            self._next_check = self._clock() + self._watch.poll_interval * 0.9
         return due
 
-    def _look(self) -> bool:
+    def _check(self) -> bool:
         attempt = self._run.journal.read().attempts[self._watch.attempt - 1]
         if attempt.outcome is None and (outcome := self._find_fault(attempt)):
             record_outcome(self._run, attempt.number, outcome)  # unless the job recorded its own a moment ago
@@ -103,10 +114,12 @@ class Watcher:
         silence = self._silence(attempt)
         try:
             job = self._cluster.find(attempt.job_id)
-        except (UnreachableError, InputError) as error:  # the token did for the submit, so a refusal may pass too
-            if silence > self._watch.patience:
-                return Outcome("lost", f"neither the cluster nor the job gave a sign for {silence:.0f} s. {error}")
-            self._complain(f"{error} That does not mean that the job is dead, so the task goes on watching it.")
+        except (UnreachableError, InputError) as error:  # the token worked for the submit, so a 401 may be brief
+            if silence > self._watch.outage_timeout:
+                return Outcome(
+                    "lost", f"the cluster did not answer and the job wrote no heartbeat for {silence:.0f} s. {error}"
+                )
+            self._log_trouble(f"{error} That does not mean that the job is dead, so the task goes on watching it.")
             return None
         if job is None or not job.live:
             return outcome_of(job)
@@ -114,14 +127,14 @@ class Watcher:
         if job.status == "PENDING":
             self._silent_since = None
             return self._pending_too_long(attempt, job)
-        if silence > self._watch.patience:
+        if silence > self._watch.outage_timeout:
             with suppress(UnreachableError):
                 self._cluster.connect().stop(attempt.job_id)
             return Outcome("lost", f"its job wrote no heartbeat for {silence:.0f} s")
         return None
 
     def _silence(self, attempt: Attempt) -> float:
-        """Seconds for which the job was seen to be silent. The time before the look that found it so is not known."""
+        """Seconds for which the heartbeat has not changed, from the first poll that found it unchanged."""
         heartbeat = read_heartbeat(self._run.store, attempt.number).get("time")
         if heartbeat != self._heartbeat:
             self._heartbeat, self._silent_since = heartbeat, None
@@ -137,27 +150,29 @@ class Watcher:
         return None
 
     def _show_log(self) -> None:
-        """Show what is new, within a budget: a flood is cut down to its two ends."""
-        shown, first = 0, self.mark.log_chunk
-        for number, data in self._log.after(first):
+        """Show the job's new output. If there is too much, show only its start and its end."""
+        shown, first = 0, self.lease.log_chunk
+        for number, data in self._chunks.after(first):
             self._show(number, data)
             shown += len(data)
             if shown >= LOG_BYTES_PER_POLL or number - first >= LOG_CHUNKS_PER_POLL:
-                last = self._log.count(at_least=number)
+                last = self._chunks.count(at_least=number)
                 if last - 2 > number:
-                    self._tell(f"[…] The job prints faster than this log can show. See: xtrain logs {self._run.uri}")
+                    self._log_line(
+                        f"[…] The job prints faster than this log can show. See: xtrain logs {self._run.uri}"
+                    )
                 for tail in range(max(number + 1, last - 1), last + 1):
-                    self._show(tail, self._log.read(tail) or b"")
+                    self._show(tail, self._chunks.read(tail) or b"")
                 return
 
     def _show(self, number: int, data: bytes) -> None:
         for line in data.decode(errors="replace").splitlines():
-            self._tell(line)
-        self.mark.log_chunk = number
+            self._log_line(line)
+        self.lease.log_chunk = number
 
-    def _complain(self, trouble: str) -> None:
+    def _log_trouble(self, trouble: str) -> None:
         if self._trouble is None:
-            self._tell(trouble)
+            self._log_line(trouble)
         self._trouble = trouble
 
 
@@ -172,4 +187,6 @@ def outcome_of(job: Job | None) -> Outcome:
         return Outcome("storage", detail.strip().rpartition("\n")[2] or "the job cannot reach it", permanent=True)
     if "runtime_env setup failed" in job.message:
         return Outcome("bad_input", "Ray could not set up the job's runtime_env", detail)
-    return Outcome("crashed", f"its driver ended ({job.status}, exit code {job.exit_code}) with no word", detail)
+    return Outcome(
+        "crashed", f"its driver ended ({job.status}, exit code {job.exit_code}) without recording why", detail
+    )

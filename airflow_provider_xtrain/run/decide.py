@@ -30,6 +30,9 @@ class Try:
     dag_run: str = ""
     """Tells a DAG run from a deleted one of the same id, whose try numbers it repeats."""
 
+    deadline: float | None = None
+    """When the task's `execution_timeout` passes, in Unix seconds."""
+
 
 @dataclass(frozen=True)
 class Decision:

@@ -6,12 +6,18 @@ from .folder import attempt_path
 from .store import Store
 from .values import Json, encode
 
+FRESH_FOR = 60.0
+
 
 def read_heartbeat(store: Store, attempt: int) -> Json:
-    """`time`, `seconds` since the job began, and how many `log_chunks` it wrote. Empty before the first beat."""
+    """`time`, `seconds` since the job began, and how many `log_chunks` it wrote. Empty before the first one."""
     return store.read_json(attempt_path(attempt, "heartbeat.json"))
 
 
 def write_heartbeat(store: Store, attempt: int, seconds: float, log_chunks: int) -> None:
     beat = {"time": time.time(), "seconds": round(seconds, 1), "log_chunks": log_chunks}
     store.write(attempt_path(attempt, "heartbeat.json"), encode(beat))
+
+
+def is_fresh(heartbeat: Json) -> bool:
+    return bool(time.time() - heartbeat.get("time", 0) < FRESH_FOR)

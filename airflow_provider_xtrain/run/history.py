@@ -1,13 +1,17 @@
 """The metrics that a run reported, over all its attempts."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from .chunks import Chunks
 from .entries import NO_TRIAL
 from .folder import Run
 from .values import Json, build
+
+P = TypeVar("P")
 
 
 @dataclass(frozen=True)
@@ -38,18 +42,32 @@ def read_lines(run: Run) -> Iterator[Json]:
             yield from map(json.loads, data.splitlines())
 
 
+def roll_back(saved: dict[str, P], resumed: str | None, start: P, end: P) -> P:
+    """The position in a trial's history from which training goes on after workers start. Later rows were lost.
+
+    `saved` has each checkpoint's position by its path, oldest first, and loses those after the returned position.
+    `resumed` is the checkpoint that the workers loaded, or None. One that is not in `saved`, such as another trial's
+    in population-based training, loses nothing.
+    """
+    if resumed is not None and resumed not in saved:
+        return end
+    while saved and next(reversed(saved)) != resumed:
+        saved.popitem()
+    return start if resumed is None else saved[resumed]
+
+
 def surviving(lines: Iterable[Json]) -> dict[str, list[Row]]:
-    """Each trial's rows, less those that were trained again because no checkpoint had saved them."""
+    """Each trial's rows, without those that were trained again because no checkpoint had saved them."""
     trials: dict[str, list[Row]] = {}
+    row_counts: dict[str, dict[str, int]] = defaultdict(dict)
     for line in lines:
-        rows = trials.setdefault(line["trial"], [])
-        if "resumed" not in line:
-            rows.append(build(Row, line))
-        elif line["resumed"] is None:
-            rows.clear()
+        rows, saved = trials.setdefault(line["trial"], []), row_counts[line["trial"]]
+        if "resumed" in line:
+            del rows[roll_back(saved, line["resumed"], 0, len(rows)) :]
         else:
-            saved = (place for place in range(len(rows), 0, -1) if rows[place - 1].checkpoint == line["resumed"])
-            del rows[next(saved, len(rows)) :]
+            rows.append(row := build(Row, line))
+            if row.checkpoint:
+                saved[row.checkpoint] = len(rows)
     return trials
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from .errors import InputError
@@ -58,3 +59,8 @@ def segment(name: str) -> str:
     if name and safe == name:
         return name
     return f"{safe}~{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:12]}"
+
+
+def local_home() -> Path:
+    """Where the embedded Ray and its runs are kept. The operators and the command line share it."""
+    return Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser().absolute() / "xtrain"

@@ -34,10 +34,10 @@ def deliver(run: Run, try_number: int, clears: int, dag_run: str = "") -> Json:
     return result_of(run)
 
 
-def stopped_for_earlier_try(state: State, number: int, first_mark: int) -> bool:
+def stopped_for_earlier_try(state: State, number: int, first_lease: int) -> bool:
     """Whether this try attached to a job that was already stopping, which should not cost it a retry."""
     outcome = state.attempts[number - 1].outcome
-    return outcome is not None and outcome.watcher is not None and outcome.watcher < first_mark
+    return outcome is not None and outcome.watcher is not None and outcome.watcher < first_lease
 
 
 def failure_of(state: State, number: int) -> XTrainError:

@@ -18,10 +18,13 @@ PACKAGES = ("ray", "torch", "pyarrow", "boto3")
 NODE_WAIT = 60.0
 
 
-def try_storage(uri: str, patience: float) -> None:
+def try_storage(uri: str, outage_timeout: float) -> None:
     """Do all that a run does to its storage, in a folder of its own. Raises `XTrainError`."""
     name = uuid.uuid4().hex
-    parent, store = Access(patience=patience).open(uri), Access(patience=patience).open(f"{uri}/{name}")
+    parent, store = (
+        Access(outage_timeout=outage_timeout).open(uri),
+        Access(outage_timeout=outage_timeout).open(f"{uri}/{name}"),
+    )
     store.check_create_once()
     store.write("sample", b"sample")
     if "sample" not in store.names() or store.read("absent") is not None:
@@ -42,12 +45,12 @@ def examine(uri: str | None) -> Json:
 
 def _storage_problem(uri: str) -> str | None:
     try:
-        if Access(patience=5).open(uri).read(SAMPLE) is None:
+        if Access(outage_timeout=5).open(uri).read(SAMPLE) is None:
             return (
                 "It cannot see the file that this command wrote. The storage must be the same place for Airflow "
                 "and every Ray node: use S3, or a folder that all of them mount at this path."
             )
-        try_storage(uri, patience=5)
+        try_storage(uri, outage_timeout=5)
     except XTrainError as error:
         return str(error)
     except Exception as error:  # a missing or old boto3, among others

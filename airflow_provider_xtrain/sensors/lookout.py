@@ -12,7 +12,8 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from ..run.errors import InputError, StorageError
 from ..run.folder import Run
 from ..run.values import Json, build
-from ..triggers import in_thread, task_state
+from ..task_states import task_state
+from ..triggers import in_thread
 from .conditions import CheckpointCondition, look
 
 
@@ -29,7 +30,7 @@ class RunPoller:
         status = self._query["task"] and task_state(*self._query["task"])
         with suppress(StorageError):  # the next look tries again, until the sensor's timeout
             if self._run is None or not self._run.journal.state.attempts:
-                self._run = Run.find(self.uri, access(self._query["aws_conn_id"], patience=0))
+                self._run = Run.find(self.uri, access(self._query["aws_conn_id"], outage_timeout=0))
             while (state := self._run.journal.read()).closed and (self._run.uri != self.uri or state.result is None):
                 self._run = self._run.successor()
             return look(self._run, self._query["wanted"] and build(CheckpointCondition, self._query["wanted"]), status)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..run.entries import NO_TRIAL
+from ..run.history import roll_back
 from ..run.values import Json, flatten
 from .series import Series
 
@@ -84,14 +85,13 @@ class Track:
         self._count(line)
 
     def resume(self, line: Json) -> None:
-        """The same rule as `history.surviving`."""
+        """Workers started again. What came after their checkpoint moves to `lost`."""
         reached, path = self.last, line["resumed"]
         if reached:
-            saved = Moment(0, 0, self._began, reached.attempt) if path is None else self.saved.get(path, reached)
+            saved = roll_back(self.saved, path, Moment(0, 0, self._began, reached.attempt), reached)
             self.resumes.append(Resume(line["time"], line["attempt"], saved, reached))
             if lost := {name: part for name, one in self.series.items() if (part := one.cut(saved.row))}:
                 self.lost.append(lost)
-            self.saved = {name: one for name, one in self.saved.items() if one.row <= saved.row}
             if path in self.saved:  # to go back here again loses only what is trained from now on
                 self.saved[path] = Moment(saved.row, saved.step, line["time"], line["attempt"])
             self.rows = saved.row

@@ -11,7 +11,7 @@ from ..run.folder import Run
 from ..run.location import clean_uri, task_uri
 from ..run.store import Access
 
-PATIENCE = 0.0
+OUTAGE_TIMEOUT = 0.0
 """The page asks again in a moment, and a request that waits holds one of the API server's threads."""
 
 
@@ -71,4 +71,4 @@ def _default_storage() -> str:
 
 
 def _access(aws_conn_id: str | None) -> Access:
-    return hooks.access(aws_conn_id, PATIENCE)
+    return hooks.access(aws_conn_id, OUTAGE_TIMEOUT)

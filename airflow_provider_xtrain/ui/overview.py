@@ -9,13 +9,13 @@ from ..checkpoint.retention import ranked, score
 from ..run.entries import NO_TRIAL, Checkpoint
 from ..run.spec import Spec
 from ..run.state import Attempt, State
+from ..run.status import status_of
 from ..run.values import Json, flatten, plain
 from .curves import MOST_METRICS, MOST_TRIALS, Curves, Resume, Track
 from .progress import progress
 from .reader import RunReader
 from .series import Series
 
-SILENT_AFTER = 60.0
 MOST_CHECKPOINTS = 100
 MOST_ATTEMPTS = 50
 MOST_DRAWN_TRIALS = 40
@@ -38,7 +38,7 @@ def overview(follower: RunReader, wanted_trials: Sequence[str] | None = None) ->
     return {
         "uri": follower.run.uri,
         "now": now,
-        "status": _status(follower, now),
+        "status": status_of(state.attempts[-1], follower.heartbeat),
         "loading": not follower.caught_up,
         "left_out": curves.left_out,
         "damaged_chunks": follower.damaged_chunks,
@@ -57,15 +57,6 @@ def overview(follower: RunReader, wanted_trials: Sequence[str] | None = None) ->
         "drawn": drawn,
         **_charts(state, curves, tracks),
     }
-
-
-def _status(follower: RunReader, now: float) -> str:
-    attempt = follower.run.journal.state.attempts[-1]
-    if attempt.outcome:
-        return attempt.outcome.cause if attempt.outcome.cause in ("finished", "stopped") else "failed"
-    if not follower.heartbeat:
-        return "starting"
-    return "silent" if now - follower.heartbeat["time"] > SILENT_AFTER else "running"
 
 
 def _attempt(attempt: Attempt, resumes: list[Resume]) -> Json:

@@ -24,7 +24,7 @@ SEED = int(os.environ.get("CHAOS_SEED", "1"))
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "52"))
 VICTIMS = ("worker", "controller", "driver", "node", "head", "s3", "airflow_worker", "triggerer")
 STEPS = {"chaos_training": 100, "chaos_sweep": 25}
-PATIENCE = 25
+OUTAGE_TIMEOUT = 25
 """`[xtrain] outage_timeout`. Some pauses are longer, which makes paused jobs stale."""
 
 
@@ -74,7 +74,7 @@ class Chaos:
     def inject(self, action, victim):
         processes = wait_for(lambda: self.find(victim), 300, every=0.5)
         if action == "pause":
-            length = self.random.choice([3, 8, PATIENCE + 10] if victim in ("driver", "worker") else [3, 8])
+            length = self.random.choice([3, 8, OUTAGE_TIMEOUT + 10] if victim in ("driver", "worker") else [3, 8])
             signal_all(processes, psutil.Process.suspend)
             self.paused.append((time.monotonic() + length, processes))
             if victim in ("s3", "head", "node"):  # which the schedule itself needs
@@ -135,7 +135,10 @@ def signal_all(processes, send):
 def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_python):
     with Postgres(tmp_path / "postgres") as postgres, Nodes(tmp_path / "ray", cluster_python) as ray:
         ray.grow(cpus=2), ray.grow(cpus=2)
-        env = {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": postgres.url, "AIRFLOW__XTRAIN__OUTAGE_TIMEOUT": str(PATIENCE)}
+        env = {
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": postgres.url,
+            "AIRFLOW__XTRAIN__OUTAGE_TIMEOUT": str(OUTAGE_TIMEOUT),
+        }
         with Deployment(tmp_path / "airflow", ray, s3, env) as airflow:
             chaos = Chaos(airflow, ray, s3, tmp_path)
             kinds = list(itertools.product(("kill", "pause"), VICTIMS))

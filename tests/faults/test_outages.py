@@ -20,7 +20,7 @@ def test_a_minute_without_s3_and_the_jobs_api_costs_no_try(training, sweep, ray,
         client = client_for(storage.endpoint)
         for task in tasks:
             task.variables = {"AWS_ENDPOINT_URL_S3": storage.endpoint}
-            task.access = Access(lambda: client, patience=0)  # as in the trigger
+            task.access = Access(lambda: client, outage_timeout=0)  # as in the trigger
             task.ray = SimpleNamespace(jobs=Jobs(dashboard.endpoint, ray.token))
             task.start().until(lambda task=task: task.trace.events("waiting"))
         dashboard.fail("throttle")

@@ -88,7 +88,7 @@ def test_200_mb_of_bad_bytes_leave_memory_bounded_and_the_traceback_shown(traini
     task = training(
         trainer=NO_TORCH, config={"steps": 2, "flood_after": [1], "flood_megabytes": 200, "raise_after": [1]}
     )
-    task._tell = task.lines.append
+    task._log_line = task.lines.append
     driver = task.start().until(lambda: task.process("driver"))
     peak = 0
     while not task.watcher.poll():

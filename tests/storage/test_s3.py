@@ -57,7 +57,7 @@ def pauses(monkeypatch):
             if actions:
                 actions.pop(0)()
 
-    monkeypatch.setattr("airflow_provider_xtrain.run.store.s3.time", Time())
+    monkeypatch.setattr("airflow_provider_xtrain.run.retry.time", Time())
     return actions
 
 
@@ -65,7 +65,7 @@ def pauses(monkeypatch):
 def shaky(proxy, pauses):
     """Access through the proxy, with every retry left to the store."""
     client = client_for(proxy.endpoint, CLIENT_CONFIG.merge(Config(retries={"total_max_attempts": 1})))
-    return Access(lambda: client, patience=300)
+    return Access(lambda: client, outage_timeout=300)
 
 
 def files_of(**contents):
@@ -145,7 +145,7 @@ def test_an_endpoint_set_only_in_the_connection_serves_both_sides(s3, s3_uri, mo
     connection = {"conn_type": "aws", **keys, "extra": {"endpoint_url": s3.endpoint, "region_name": "us-east-1"}}
     monkeypatch.setenv("AIRFLOW_CONN_OWN_S3", json.dumps(connection))
     monkeypatch.setattr(hooks, "_known", {})
-    hooks.access("own_s3", patience=0).open(s3_uri).write("c/model", b"data")
+    hooks.access("own_s3", outage_timeout=0).open(s3_uri).write("c/model", b"data")
     assert (download_checkpoint(f"{s3_uri}/c", tmp_path, aws_conn_id="own_s3") / "model").read_bytes() == b"data"
     variables = hooks.storage_variables("own_s3", forward_credentials=False)
     assert variables["AWS_ENDPOINT_URL_S3"] == s3.endpoint
@@ -154,4 +154,4 @@ def test_an_endpoint_set_only_in_the_connection_serves_both_sides(s3, s3_uri, mo
 
     monkeypatch.delenv("AIRFLOW_CONN_OWN_S3")  # as when Airflow's API is away at the time of a renewal
     monkeypatch.setattr(hooks, "_AWS_CONNECTION_LIFE", 0)
-    assert hooks.access("own_s3", patience=0).open(s3_uri).read("c/model") == b"data"
+    assert hooks.access("own_s3", outage_timeout=0).open(s3_uri).read("c/model") == b"data"

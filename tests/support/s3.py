@@ -42,8 +42,8 @@ class S3Server:
     def __exit__(self, *_):
         self.service.stop(grace=0)
 
-    def access(self, patience=30):
-        return Access(lambda: self.client, patience)
+    def access(self, outage_timeout=30):
+        return Access(lambda: self.client, outage_timeout)
 
     def start(self):
         self.service = Service(self._command(), os.environ, self._folder / "s3.log")

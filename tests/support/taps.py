@@ -21,7 +21,7 @@ class Tapped:
 
     def __init__(self, access=None, before=None, after=None):
         self._access = access or Access()
-        self.patience = self._access.patience
+        self.outage_timeout = self._access.outage_timeout
         self.before, self.after, self.requests = before, after, []
 
     def open(self, uri):

@@ -1,17 +1,17 @@
-"""Tries on a real cluster, through the launcher and the watcher that the operator uses, without Airflow."""
+"""Tries on a real cluster, through the supervisor that the operator uses, without Airflow."""
 
 import json
 import os
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from airflow_provider_xtrain.launch.bundle import code_package
 from airflow_provider_xtrain.launch.clusters.static import StaticCluster
-from airflow_provider_xtrain.launch.launcher import Launcher
 from airflow_provider_xtrain.launch.request import JobRequest
-from airflow_provider_xtrain.launch.watcher import Watch, Watcher
+from airflow_provider_xtrain.launch.supervisor import Supervisor
 from airflow_provider_xtrain.run.arguments import check_arguments, spec_of, with_defaults
 from airflow_provider_xtrain.run.decide import Try
 from airflow_provider_xtrain.run.errors import XTrainError
@@ -76,18 +76,15 @@ class Training:
         given = check_arguments(with_defaults(({"num_samples": 1} if self.sweep else {}) | self.arguments))
         given["config"]["trace"] = str(self.trace.folder)
         spec = spec_of(given)
-        order = JobRequest(
+        request = JobRequest(
             spec, code_package(Path(given["code_dir"] or CODE)), None, given["runtime_env"], self.variables
         )
         self.tries += 1
-        this = Try(spec, order.fingerprint, self.tries, may_change=given["may_change"])
-        cluster = StaticCluster(self.ray.jobs)
-        self._launcher = launcher = Launcher(self.run, cluster, order, this, deadline)
-        self.attempt = launcher.launch(self._tell)
-        self.watcher = None
-        if self.attempt:
-            watch = Watch(launcher.run.uri, self.attempt.number, self.poll_interval, 120, deadline)
-            self.watcher = Watcher(watch, launcher.run, cluster, self._tell, launcher.mark)
+        this = Try(spec, request.fingerprint, self.tries, may_change=given["may_change"], deadline=deadline)
+        self._supervisor = Supervisor(self.run, StaticCluster(self.ray.jobs), self._log_line)
+        watch = self._supervisor.launch(request, this, self.poll_interval)
+        self.attempt = watch and self._supervisor.run.journal.state.attempts[watch.attempt - 1]
+        self.watcher = watch and self._supervisor.watch(replace(watch, outage_timeout=120))
         return self
 
     def until(self, condition, timeout=180):
@@ -105,7 +102,7 @@ class Training:
         """The result, or the error that the task would raise."""
         if self.watcher:
             wait_for(self.watcher.poll, timeout, every=0.2)
-        run = self._launcher.run
+        run = self._supervisor.run
         if run.journal.read().result is None:
             return failure_of(run.journal.state, self.attempt.number)
         return deliver(run, self.tries, 0)
@@ -126,7 +123,7 @@ class Training:
 
     def process(self, role, attempt=None):
         """The `driver` or the `controller` of an attempt."""
-        return next(iter(processes_of(self._launcher.run.uri, attempt or self.attempt.number, role)), None)
+        return next(iter(processes_of(self._supervisor.run.uri, attempt or self.attempt.number, role)), None)
 
     def kill(self, role):
         os.kill(self.process(role).pid, signal.SIGKILL)
@@ -137,7 +134,7 @@ class Training:
             for process in processes_of(self.run.uri, attempt.number, "driver"):
                 process.kill()
 
-    def _tell(self, line):
+    def _log_line(self, line):
         self.lines.append(line)
         print(line)
 

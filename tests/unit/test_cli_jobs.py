@@ -148,7 +148,7 @@ def test_a_sweep_file_is_claimed_as_a_sweep(xtrain, ray, tmp_path):
     assert (spec.num_workers, spec.sweep.search_space) == (None, {"lr": {"grid": [0.001, 0.01]}})
 
 
-def test_ctrl_c_releases_the_mark_and_stops_the_job(xtrain, ray, tmp_path):
+def test_ctrl_c_releases_the_lease_and_stops_the_job(xtrain, ray, tmp_path):
     run = new_run(tmp_path / "runs/train.main")
     ray.job = lambda *_: os.kill(os.getpid(), signal.SIGINT)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
@@ -208,6 +208,12 @@ def test_check_names_the_one_thing_to_mend(xtrain, ray, monkeypatch, variable, v
     failed = failures(xtrain("check", "--json", code=1))
     assert list(failed) == [name]
     assert advice in failed[name]
+
+
+def test_check_warns_of_an_untested_ray(xtrain, ray):
+    ray.version = "2.70.0"
+    (finding,) = [one for one in xtrain("check", "--json")["checks"] if one["name"] == "ray version"]
+    assert (finding["status"], "Ray 2.58 to 2.61" in finding["detail"]) == ("warning", True)
 
 
 def test_check_refuses_an_old_ray(xtrain, ray):

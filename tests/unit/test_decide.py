@@ -154,4 +154,4 @@ def test_a_try_whose_run_was_taken_over_says_so():
 
 @pytest.mark.parametrize(("watcher", "earlier"), [(2, True), (3, False), (None, False)])
 def test_a_stop_meant_for_an_earlier_try_is_told_apart(watcher, earlier):
-    assert stopped_for_earlier_try(stored(Outcome("stopped", "m", watcher=watcher)), 1, first_mark=3) is earlier
+    assert stopped_for_earlier_try(stored(Outcome("stopped", "m", watcher=watcher)), 1, first_lease=3) is earlier

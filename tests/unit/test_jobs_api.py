@@ -72,8 +72,8 @@ def test_a_package_is_uploaded_once_and_pinned():
 
 def test_a_run_uri_stays_text_in_the_jobs_shell(tmp_path):
     uri = '/runs/it\'s "$HOME"; echo x `id`'
-    order = JobRequest(Spec("a:b"), runtime_env={"py_executable": "printf '%s\\n'"})
-    printed = subprocess.check_output(order.request(uri, 3, "job")["entrypoint"], shell=True, text=True, cwd=tmp_path)
+    request = JobRequest(Spec("a:b"), runtime_env={"py_executable": "printf '%s\\n'"})
+    printed = subprocess.check_output(request.body(uri, 3, "job")["entrypoint"], shell=True, text=True, cwd=tmp_path)
     assert printed.splitlines()[-2:] == [uri, "3"]
 
 

@@ -25,9 +25,9 @@ from tests.support.proxy import Proxy
 from tests.support.runs import new_run, stored_entries
 from tests.support.taps import WRITES, Crash, Tapped
 
-ORDER = JobRequest(Spec("train:main", {"lr": 0.1}), module_package("train", "1"))
-NEW_CODE = replace(ORDER, code=module_package("train", "2"))
-NEW_CONFIG = replace(ORDER, spec=Spec("train:main", {"lr": 0.2}))
+REQUEST = JobRequest(Spec("train:main", {"lr": 0.1}), module_package("train", "1"))
+NEW_CODE = replace(REQUEST, code=module_package("train", "2"))
+NEW_CONFIG = replace(REQUEST, spec=Spec("train:main", {"lr": 0.2}))
 
 
 @pytest.fixture(autouse=True)
@@ -41,10 +41,10 @@ def ray():
         yield ray
 
 
-def launch(folder, jobs, order=ORDER, access=None, **this):
+def launch(folder, jobs, request=REQUEST, access=None, **this):
     jobs = jobs if isinstance(jobs, Jobs) else Jobs(jobs.endpoint)
-    run = Run.newest(str(folder), access or Access(patience=30))
-    return Launcher(run, StaticCluster(jobs), order, Try(order.spec, order.fingerprint, **this)).launch(print)
+    run = Run.newest(str(folder), access or Access(outage_timeout=30))
+    return Launcher(run, StaticCluster(jobs), request, Try(request.spec, request.fingerprint, **this)).launch(print)
 
 
 def finish(folder):
@@ -73,8 +73,8 @@ def prepare(situation, folder, ray):
     if situation == "cleared after success":
         deliver(finish(folder), 1, 0)
     return {
-        "new code": {"order": NEW_CODE},
-        "restart": {"order": NEW_CONFIG, "on_change": "restart"},
+        "new code": {"request": NEW_CODE},
+        "restart": {"request": NEW_CONFIG, "on_change": "restart"},
         "cleared after success": {"clears": 1},
     }.get(situation, {})
 
@@ -103,8 +103,8 @@ def test_a_crash_after_any_write_or_request_ends_with_one_known_job(tmp_path, ra
 
         attempt = launch(folder, ray, number=3, **this)
         assert may_commit(folder, ray) == [attempt.job_id]
-        assert attempt.fingerprint == this.get("order", ORDER).fingerprint
-        if survivors and "order" not in this:
+        assert attempt.fingerprint == this.get("request", REQUEST).fingerprint
+        if survivors and "request" not in this:
             assert survivors == [attempt.job_id]
         if situation != "nothing":
             assert [one.step for one in Run(f"{folder}/gen-1", Access()).journal.read().kept()] == [5]
@@ -117,7 +117,7 @@ def test_a_crash_after_any_write_or_request_ends_with_one_known_job(tmp_path, ra
 @pytest.mark.parametrize("meanwhile", ["resumes", "restarts"])
 def test_a_try_that_another_overtakes_attaches_to_the_others_job(tmp_path, ray, meanwhile):
     ray.end(launch(tmp_path, ray).job_id)
-    this = {"order": NEW_CONFIG, "on_change": "restart"} if meanwhile == "restarts" else {}
+    this = {"request": NEW_CONFIG, "on_change": "restart"} if meanwhile == "restarts" else {}
     jobs, others = Jobs(ray.address), []
 
     def find(job_id, real=jobs.find):
@@ -149,7 +149,7 @@ def test_a_refused_try_changes_nothing(tmp_path, ray):
     first, access = launch(tmp_path, ray), Tapped()
     with pytest.raises(InputError, match=r"config\.lr"):
         launch(tmp_path, ray, NEW_CONFIG, access)
-    assert not [request for request in access.requests if request[0] in WRITES]
+    assert not [one for one in access.requests if one[0] in WRITES]
     assert ray.live() == [first.job_id]
 
 
@@ -178,14 +178,22 @@ def test_an_unreachable_cluster_is_not_dead_and_a_heartbeat_means_alive(tmp_path
     first = launch(tmp_path, ray)
     with ray.outage():
         with pytest.raises(UnreachableError):
-            launch(tmp_path, ray, access=Access(patience=0))
+            launch(tmp_path, ray, access=Access(outage_timeout=0))
         write_heartbeat(new_run(tmp_path).store, 1, 1, 0)
-        assert launch(tmp_path, ray, access=Access(patience=0)).job_id == first.job_id
+        assert launch(tmp_path, ray, access=Access(outage_timeout=0)).job_id == first.job_id
 
 
-def test_an_old_ray_is_refused_before_anything_is_claimed(tmp_path, ray):
-    ray.version = "2.9.3"
-    with pytest.raises(InputError, match="Upgrade the cluster"):
+@pytest.mark.parametrize(("version", "warned"), [("2.58.0", False), ("2.61.9", False), ("2.62.0", True)])
+def test_an_untested_newer_ray_gets_a_warning_that_names_the_tested_range(tmp_path, ray, caplog, version, warned):
+    ray.version = version
+    assert launch(tmp_path, ray).number == 1
+    assert ("tested with Ray 2.58 to 2.61" in caplog.text) is warned
+
+
+@pytest.mark.parametrize(("version", "advice"), [("2.9.3", "Upgrade the cluster"), ("3.0.0.dev0", "new major version")])
+def test_an_old_or_a_new_major_ray_is_refused_before_anything_is_claimed(tmp_path, ray, version, advice):
+    ray.version = version
+    with pytest.raises(InputError, match=advice):
         launch(tmp_path, ray)
     assert not new_run(tmp_path).exists()
 
@@ -193,11 +201,11 @@ def test_an_old_ray_is_refused_before_anything_is_claimed(tmp_path, ray):
 def test_a_refused_submission_ends_the_attempt_and_quotes_no_secret(tmp_path, ray):
     ray.on_submit = lambda job: (400, f"TypeError: bad runtime_env {job['runtime_env']}"[:400])
     with pytest.raises(InputError) as raised:
-        launch(tmp_path, ray, replace(ORDER, storage_variables={"AWS_SECRET_ACCESS_KEY": "marker-secret"}))
+        launch(tmp_path, ray, replace(REQUEST, storage_variables={"AWS_SECRET_ACCESS_KEY": "marker-secret"}))
     assert new_run(tmp_path).journal.read().attempt.outcome.cause == "bad_input"
     assert "marker-secret" not in str(raised.value) + json.dumps(stored_entries(new_run(tmp_path)))
 
 
 def test_renewed_keys_do_not_replace_a_job(tmp_path, ray):
-    tries = [launch(tmp_path, ray, replace(ORDER, storage_variables={"AWS_SESSION_TOKEN": key})) for key in "ab"]
+    tries = [launch(tmp_path, ray, replace(REQUEST, storage_variables={"AWS_SESSION_TOKEN": key})) for key in "ab"]
     assert tries[0].job_id == tries[1].job_id

@@ -6,6 +6,7 @@ import sys
 from importlib.resources import files
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jinja2
 import jsonschema
@@ -169,18 +170,29 @@ def test_a_wrong_warm_start_does_not_become_part_of_the_run(ray, operator, tmp_p
 
 @pytest.mark.parametrize(
     ("state", "retries", "released"),
-    [("running", 1, False), ("running", 0, True), ("failed", 1, True), (None, 1, True)],
+    [
+        ("running", 1, False),
+        ("running", 0, True),
+        ("failed", 1, True),
+        (None, 1, True),
+        ("unknown", 1, True),
+        ("no answer", 0, False),
+    ],
 )
 def test_sigterm_lets_go_of_the_job_unless_a_retry_follows_an_eviction(
     ray, operator, tmp_path, monkeypatch, state, retries, released
 ):
     task = operator(deferrable=False, retries=retries)
-    ti = Instance(max_tries=retries, get_task_states=lambda **_: {Instance.run_id: {"train": state}})
+    ti, states = Instance(max_tries=retries), {} if state == "unknown" else {Instance.run_id: {"train": state}}
+    monkeypatch.setattr(
+        "airflow.sdk.execution_time.task_runner.RuntimeTaskInstance.get_task_states",
+        Mock(return_value=states, side_effect=TimeoutError if state == "no answer" else None),
+    )
     monkeypatch.setattr("airflow_provider_xtrain.launch.watcher.time.sleep", lambda s: s and task.on_kill())
     with pytest.raises(SystemExit):
         task.execute({"ti": ti})
-    mark = max(tmp_path.rglob("watchers/*.json"))
-    assert (json.loads(mark.read_text())["released"], len(ray.live())) == (released, 1)
+    lease = max(tmp_path.rglob("watchers/*.json"))
+    assert (json.loads(lease.read_text())["released"], len(ray.live())) == (released, 1)
 
 
 def test_the_provider_info_fits_airflows_schema():

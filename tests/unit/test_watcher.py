@@ -188,7 +188,7 @@ def trigger(scene, monkeypatch):
     monkeypatch.setenv("AIRFLOW_CONN_CLUSTER", json.dumps(connection))
     monkeypatch.setattr(hooks, "access", lambda *_, **__: scene.access)
     cluster = hooks.ClusterRef.choose("cluster", None)
-    return XTrainTrigger(vars(Watch(scene.run.uri, 1, 0.01, 300)), vars(cluster), None)
+    return XTrainTrigger(Watch(scene.run.uri, 1, 0.01, 300).to_json(), vars(cluster), None)
 
 
 async def events_of(trigger):

@@ -66,14 +66,14 @@ class EmbeddedCluster:
                 time.sleep(2)
 
     def _retire_if_idle(self, ray: LocalRay) -> bool:
-        patience = IDLE_SECONDS
+        outage_timeout = IDLE_SECONDS
         try:
             if ray.jobs.any_live():
                 os.utime(self._record)
         except UnreachableError:  # a busy machine, most likely, and not an idle one
-            patience = SILENT_SECONDS
+            outage_timeout = SILENT_SECONDS
         with suppress(Timeout), self._door.acquire(timeout=0):
-            if time.time() - self._record.stat().st_mtime > patience:
+            if time.time() - self._record.stat().st_mtime > outage_timeout:
                 self._record.unlink()
                 return True
         return False

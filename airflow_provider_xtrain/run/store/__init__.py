@@ -22,7 +22,7 @@ class Access:
     s3_client: Callable[[], S3Client] | None = None
     """Asked at every request, so that credentials can be renewed. None: boto3's own chain."""
 
-    patience: float = 300.0
+    outage_timeout: float = 300.0
     """Seconds for which an outage is waited out."""
 
     def open(self, uri: str) -> Store:
@@ -30,7 +30,7 @@ class Access:
         if uri.startswith("s3://"):
             from .s3 import S3Store, default_client
 
-            return S3Store(uri, self.s3_client or default_client, self.patience)
+            return S3Store(uri, self.s3_client or default_client, self.outage_timeout)
         if "://" in uri:
             from .filesystem import FsspecStore
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import random
-import time
 from collections.abc import Callable
 from contextlib import closing
 from functools import cache
@@ -18,22 +15,29 @@ from s3transfer.exceptions import RetriesExceededError  # type: ignore[import-un
 from urllib3.exceptions import HTTPError
 
 from ..errors import InputError, StorageError, XTrainError
+from ..retry import retry
 from .base import BLOCK, HashingStream, Source, Store, copy_stream
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 CLIENT_CONFIG = Config(
     connect_timeout=10, read_timeout=60, max_pool_connections=32, retries={"mode": "standard", "total_max_attempts": 2}
 )
 _PART = 8 << 20
 _ABSENT = ("NoSuchKey",)
-"""Not a bare 404. That is a proxy whose store is away, and must not pass for a lost checkpoint."""
-_PASSING_CODES = ("ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "SlowDown", "NoSuchUpload", "404")
-_PASSING_ERRORS = (
+"""The codes for a missing key. A bare 404 comes from a proxy whose S3 server is down, so it counts as an outage."""
+_TRANSIENT_CODES = (
+    "ConditionalRequestConflict",
+    "OperationAborted",
+    "RequestTimeout",
+    "SlowDown",
+    "NoSuchUpload",
+    "404",
+)
+_TRANSIENT_ERRORS = (
     boto.ConnectionError,
     boto.HTTPClientError,
     boto.IncompleteReadError,
@@ -43,17 +47,21 @@ _PASSING_ERRORS = (
 )
 
 
+class _OutageError(StorageError):
+    """The same request may succeed later."""
+
+
 @cache
 def default_client() -> S3Client:
     return boto3.Session().client("s3", config=CLIENT_CONFIG)
 
 
 class S3Store(Store):
-    def __init__(self, uri: str, client: Callable[[], S3Client], patience: float) -> None:
+    def __init__(self, uri: str, client: Callable[[], S3Client], outage_timeout: float) -> None:
         super().__init__(uri)
         self._bucket, _, self._root = uri.removeprefix("s3://").partition("/")
         self._client = client
-        self._patience = patience
+        self._outage_timeout = outage_timeout
 
     def read(self, key: str) -> bytes | None:
         return self._request(lambda s3: s3.get_object(**self._at(key))["Body"].read(), unless=_ABSENT)
@@ -127,27 +135,23 @@ class S3Store(Store):
             raise StorageError(f"S3 would not delete {refusals[0]['Key']}: {refusals[0]['Code']}.")
 
     def _request(self, send: Callable[[S3Client], T], unless: tuple[str, ...] = ()) -> T | None:
-        """Send until it works or patience ends. None if S3 answers with one of the codes in `unless`."""
-        deadline, pause = None, 0.2
-        while True:
+        """Send, retrying through an outage. None if S3 answers with one of the error codes in `unless`."""
+
+        def send_once() -> T | None:
             try:
                 return send(self._client())
             except (boto.ClientError, boto.BotoCoreError, RetriesExceededError, HTTPError) as error:
                 if _code(error) in unless:
                     return None
-                if not _passes(error):
-                    raise self._explain(error) from error
-                if deadline is None and self._patience:
-                    log.warning("S3 is failing (%s). Trying again for %d s.", error, self._patience)
-                deadline = deadline or time.monotonic() + self._patience
-                if time.monotonic() >= deadline:
-                    raise StorageError(f"S3 did not answer for {self.uri}: {error}") from error
+                raise self._explain(error) from error
             except OSError as error:
                 raise StorageError(f"A local file for {self.uri} failed: {error}") from error
-            time.sleep(pause * random.uniform(0.5, 1))
-            pause = min(pause * 2, 5)
+
+        return retry(send_once, _OutageError, self._outage_timeout)
 
     def _explain(self, error: Exception) -> XTrainError:
+        if _is_transient(error):
+            return _OutageError(f"S3 did not answer for {self.uri}: {error}")
         code = _code(error)
         if code == "NoSuchBucket":
             return InputError(f"The bucket {self._bucket!r} does not exist. Create it, or correct `storage`.")
@@ -167,12 +171,11 @@ def _code(error: Exception) -> str | None:
     return error.response.get("Error", {}).get("Code") if isinstance(error, boto.ClientError) else None
 
 
-def _passes(error: Exception) -> bool:
-    """Whether waiting may help."""
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, boto.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        return status in (408, 429, 500, 502, 503, 504) or _code(error) in _PASSING_CODES
-    return isinstance(error, _PASSING_ERRORS) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
+        return status in (408, 429, 500, 502, 503, 504) or _code(error) in _TRANSIENT_CODES
+    return isinstance(error, _TRANSIENT_ERRORS) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
 
 
 def _transfer(size: int) -> TransferConfig:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...run.store import Access
 
-ACCESS = Access(patience=900)
+ACCESS = Access(outage_timeout=900)
 """A job waits out a longer outage than Airflow does: a try is cheap, and a restart is not."""
 
 

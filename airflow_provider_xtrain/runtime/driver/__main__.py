@@ -41,7 +41,7 @@ class Driver:
         assert run.journal.state.spec is not None
         self._spec = run.journal.state.spec
         self._output = Output(Chunks(run.store, attempt, "log"))
-        self._audience = LeaseMonitor(run.store, attempt, self._spec.orphan_timeout)
+        self._leases = LeaseMonitor(run.store, attempt, self._spec.orphan_timeout)
         self._began = time.monotonic()
         self._stop: Outcome | None = None
         self._fenced = False
@@ -121,7 +121,7 @@ class Driver:
             self._fenced = True
             return
         write_heartbeat(self._run.store, self._attempt, self._seconds(), self._output.chunks_written)
-        if reason := self._audience.reason_to_stop():
+        if reason := self._leases.reason_to_stop():
             self._ask_to_stop(reason)
 
     def _ask_to_stop(self, reason: Outcome) -> None:
@@ -144,7 +144,7 @@ class Driver:
 
 def main(run_uri: str, attempt: int) -> int:
     try:
-        Run(run_uri, Access(patience=120)).exists()  # a wrong endpoint should not take the full patience
+        Run(run_uri, Access(outage_timeout=120)).exists()  # a wrong endpoint should not take the full outage_timeout
         run = Run(run_uri, ACCESS)
         found = len(run.journal.read().attempts) >= attempt
     except XTrainError as error:

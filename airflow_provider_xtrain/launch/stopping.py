@@ -1,0 +1,24 @@
+"""Stopping a job through Ray, and waiting for it."""
+
+import time
+from contextlib import suppress
+
+from ..run.errors import XTrainError
+from ..run.folder import Run
+from ..run.state import Attempt
+from .clusters.base import ClusterProvider
+from .jobs import retry_while_unreachable
+
+STOP_WAIT = 45.0
+
+
+def stop_and_wait(run: Run, cluster: ClusterProvider, attempt: Attempt, outage_timeout: float) -> None:
+    """Give the job time to commit the checkpoint that it is saving. The caller then fences it in the journal."""
+    retry_while_unreachable(lambda: cluster.connect().stop(attempt.job_id), outage_timeout)
+    give_up = time.monotonic() + STOP_WAIT
+    with suppress(XTrainError):
+        while time.monotonic() < give_up and run.journal.read().is_live(attempt.number):
+            job = cluster.find(attempt.job_id)
+            if job is None or job.status != "RUNNING":  # Ray cannot stop a pending job. It exits when it is fenced.
+                return
+            time.sleep(0.2)

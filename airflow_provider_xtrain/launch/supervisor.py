@@ -1,0 +1,95 @@
+"""One try of a training: launch an attempt, watch it, and conclude. The operators and `xtrain run` share this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..checkpoint.reader import check_warm_start
+from ..run.decide import Try
+from ..run.errors import XTrainError
+from ..run.folder import Run
+from ..run.leases import WatcherLease
+from ..run.result import failure_of, record_giving_up, stopped_for_earlier_try
+from .clusters.base import ClusterProvider
+from .launcher import Launcher
+from .request import JobRequest
+from .watcher import Watch, Watcher
+
+
+class Supervisor:
+    def __init__(self, run: Run, cluster: ClusterProvider, log_line: Callable[[str], None]) -> None:
+        self.job_page = ""
+        """The launched job's page in Ray's dashboard."""
+        self._run = run
+        self._cluster = cluster
+        self._log_line = log_line
+        self._launcher: Launcher | None = None
+        self._watcher: Watcher | None = None
+
+    @property
+    def run(self) -> Run:
+        """The current generation. A launch may move on to a new one."""
+        return self._launcher.run if self._launcher else self._run
+
+    @property
+    def lease(self) -> WatcherLease | None:
+        """This try's lease on the job. None while it has no job."""
+        holder = self._watcher or self._launcher
+        return holder.lease if holder else None
+
+    def train(self, request: JobRequest, this: Try, poll_interval: float, wait: Callable[[Watch], None]) -> None:
+        """Return once `run` has a result, or raise why it has none.
+
+        `wait` gets each launched attempt, and returns when that has ended. It calls `watch`, or defers the task by
+        raising. A deferred task goes on with `conclude`.
+        """
+        while watch := self.launch(request, this, poll_interval):
+            assert self.lease is not None
+            first_lease = self.lease.number
+            wait(watch)
+            if conclude(self.run, watch.attempt, first_lease):
+                return
+
+    def launch(self, request: JobRequest, this: Try, poll_interval: float) -> Watch | None:
+        """Start an attempt, or attach to one. None if the run already has a result."""
+        if not self.run.journal.read().attempts:
+            check_warm_start(request.spec, self.run.access)
+        self._launcher, self._watcher = Launcher(self.run, self._cluster, request, this), None
+        if (attempt := self._launcher.launch(self._log_line)) is None:
+            return None
+        with suppress(XTrainError):
+            self.job_page = self._cluster.connect().page(attempt.job_id)
+        self._log_line(f"Attempt {attempt.number} is Ray job {self.job_page}")
+        self._log_line(f"The run is kept in {self.run.uri}")
+        return Watch(self.run.uri, attempt.number, poll_interval, self.run.access.outage_timeout, this.deadline)
+
+    def watch(self, watch: Watch) -> Watcher:
+        """A watcher that polls from this process."""
+        self._watcher = Watcher(watch, self.run, self._cluster, self._log_line, self.lease)
+        return self._watcher
+
+    def release(self) -> None:
+        """Let the job stop, unless another try takes a lease on it soon."""
+        if lease := self.lease:
+            with suppress(XTrainError):  # the job also stops at its deadline, and at orphan_timeout
+                lease.release()
+
+
+def conclude(run: Run, attempt: int, first_lease: int) -> bool:
+    """After an attempt has ended: True if it finished, False if this try should launch again. Raises its failure."""
+    state = run.journal.read()
+    if state.result is not None and len(state.attempts) == attempt:
+        return True
+    if stopped_for_earlier_try(state, attempt, first_lease):
+        return False
+    raise failure_of(state, attempt)
+
+
+def give_up(run: Run, error: XTrainError) -> None:
+    """No try follows. Tell the sensors, and let a job that still runs stop."""
+    with suppress(XTrainError):
+        if attempts := len(run.journal.read().attempts):
+            if run.journal.state.is_live(attempts):
+                WatcherLease(run.store, attempts).release()
+            record_giving_up(run, attempts, error)
