@@ -59,10 +59,10 @@ def long_runs(rig):
     for checkpoints, megabytes in ((10_000, 1000), (100, 10)):
         label = f"{checkpoints:,} checkpoints"
         run = Run.newest(f"s3://{rig.s3.bucket}/long-{checkpoints}", rig.s3.access())
-        books, log = RunWriter(run, claim(run)), Chunks(run.store, 1, "log")
+        writer, log = RunWriter(run, claim(run)), Chunks(run.store, 1, "log")
         for step in range(1, checkpoints + 1):
             files = {"state.pt": {"size": 1, "sha256": "0" * 64}}
-            books.commit(Checkpoint(f"attempts/1/checkpoints/{step}", files, {"loss": 1 / step}, step, step))
+            writer.commit(Checkpoint(f"attempts/1/checkpoints/{step}", files, {"loss": 1 / step}, step, step))
         for _ in range(count := megabytes * 10**6 // CHUNK_BYTES):
             log.append((b"x" * 127 + b"\n") * (CHUNK_BYTES // 128))
         lease = WatcherLease(run.store, 1)
@@ -74,7 +74,7 @@ def long_runs(rig):
         def resume(run=run):
             """What a new try and its job read before they can train."""
             fresh = Run.newest(run.uri.rpartition("/")[0], run.access)
-            RunWriter(fresh, 2).strays()
+            RunWriter(fresh, 2).leftovers()
             WatcherLease(fresh.store, 1)
 
         polls[label], resumes[label] = _time(Watcher(watch, run, cluster, print).poll), _time(resume)

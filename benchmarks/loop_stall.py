@@ -1,7 +1,7 @@
 """What `Loop` costs a training step, without a cluster: `python -m benchmarks.loop_stall [MiB ...]`.
 
-The reporter, the ledger and the journal are the real ones, on a temporary folder. The ledger runs on a thread, so a
-stall here lacks the one call to an actor that it has on Ray.
+The worker's session, the coordinator and the journal are the real ones, on a temporary folder. The coordinator runs on
+a thread, so a stall here lacks the one call to an actor that it has on Ray.
 """
 
 import json
@@ -44,7 +44,7 @@ def _in_a_run(function, *arguments):
     torch.set_num_threads(1)  # as in a Ray worker with one CPU
     with tempfile.TemporaryDirectory() as folder:
         job = Job(new_run(folder), Spec("benchmark:train", keep_checkpoints=1))
-        (outcome,) = job.train(lambda reporter: function(reporter, *arguments))
+        (outcome,) = job.train(lambda session: function(session, *arguments))
     if isinstance(outcome, Outcome):
         raise RuntimeError(outcome.detail or outcome.message)
     return outcome
@@ -60,7 +60,7 @@ def _log_cost(_):
     return median(costs)
 
 
-def _checkpoint_cost(reporter, size_mib, repeats):
+def _checkpoint_cost(session, size_mib, repeats):
     model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(round(size_mib / 3))))
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.ones(1, WIDTH)).sum().backward()
@@ -76,7 +76,7 @@ def _checkpoint_cost(reporter, size_mib, repeats):
             for _ in loop.batches(DataLoader(range(repeats + 2))):
                 if left:
                     stalls.append(time.perf_counter() - left)
-                reporter.wait()  # checkpoints are further apart than an upload is long
+                session.wait()  # checkpoints are further apart than an upload is long
                 optimizer.step()
                 left = time.perf_counter()
     return {

@@ -1,6 +1,6 @@
 """Uploading a checkpoint's files, with the checksums that its commit will hold."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -11,6 +11,9 @@ from .transfer import for_each_file
 
 Files = Mapping[str, tuple[Source, int]]
 """How to open each file, and its size, by its path inside the checkpoint."""
+
+LazyFiles = Mapping[str, Callable[[], tuple[Source, int]]]
+"""Files that are made only when their upload begins."""
 
 
 def files_in(folder: str | Path) -> Files:
@@ -25,3 +28,7 @@ def _open(path: Path) -> IO[bytes]:
 def upload(store: Store, path: str, files: Files) -> Manifest:
     sent = for_each_file(lambda name: store.upload(f"{path}/{name}", *files[name]), files)
     return {name: {"size": stream.size, "sha256": stream.sha256} for name, stream in zip(files, sent, strict=True)}
+
+
+def make_files(files: LazyFiles) -> Files:
+    return {name: make() for name, make in files.items()}

@@ -40,11 +40,11 @@ def in_brief(run: Run) -> Json:
 
 
 def in_full(run: Run) -> Json:
-    brief, state = in_brief(run), run.journal.state
+    context, state = in_brief(run), run.journal.state
     assert state.spec is not None
     best = best_of(state, state.kept())
     return {
-        **brief,
+        **context,
         "closed": state.closed,
         "spec": asdict(state.spec),
         "attempts": list(map(_attempt, state.attempts)),

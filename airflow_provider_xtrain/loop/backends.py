@@ -7,13 +7,12 @@ import re
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
-from weakref import WeakSet
+from typing import Any
 
-from ..checkpoint.writer import upload
+from ..checkpoint.writer import LazyFiles, make_files, upload
 from ..run.errors import InputError
 from ..run.store import Access
-from ..runtime.worker.session import LateFiles, WorkerSession
+from ..runtime.worker.session import WorkerSession
 from .ranks import Ranks
 
 Metrics = Mapping[str, Any]
@@ -27,7 +26,7 @@ class CheckpointBackend:
     ranks_checkpoints = False
     """Whether someone picks checkpoints by their metrics."""
 
-    def saves_wanted(self) -> int:
+    def save_requests(self) -> int:
         return 0
 
     def is_busy(self) -> bool:
@@ -39,7 +38,7 @@ class CheckpointBackend:
     def report(self, metrics: Metrics) -> None:
         """Hand in a result without a checkpoint."""
 
-    def save(self, metrics: Metrics, snapshot: Callable[[], LateFiles]) -> None:
+    def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles]) -> None:
         """Call `snapshot` once the memory of the one before is free, and keep its files."""
 
     def wait(self) -> None:
@@ -47,39 +46,33 @@ class CheckpointBackend:
 
 
 class RunBackend(CheckpointBackend):
-    _taken: ClassVar[WeakSet[WorkerSession]] = WeakSet()
+    """Under an operator: checkpoints and metrics go to the run."""
 
-    def __init__(self, reporter: WorkerSession, at_return: Callable[[], None]) -> None:
-        if reporter in self._taken:
-            raise InputError(
-                "A training has one Loop. For a second phase, call loop.epochs() again with a higher count."
-            )
-        self._taken.add(reporter)
-        self._reporter = reporter
-        self.start, self.is_warm = reporter.start_folder(), reporter.is_warm
-        self.ranks_checkpoints = bool(reporter.seat.trial or reporter.brief.spec.metric)
-        reporter.listen()
-        # A generator cannot tell a `break` from an exception. Only the function's return can.
-        reporter.before_finish = at_return
+    def __init__(self, session: WorkerSession, at_return: Callable[[], None]) -> None:
+        # A generator cannot tell a `break` from an exception, so the last save waits for the function's return.
+        session.attach_loop(at_return)
+        self._session = session
+        self.start, self.is_warm = session.start_folder(), session.is_warm
+        self.ranks_checkpoints = bool(session.rank_info.trial or session.context.spec.metric)
 
-    def saves_wanted(self) -> int:
-        return self._reporter.saves_wanted
+    def save_requests(self) -> int:
+        return self._session.save_requests
 
     def is_busy(self) -> bool:
-        return self._reporter.is_uploading
+        return self._session.is_uploading
 
     def log(self, step: int, metrics: Metrics) -> None:
-        self._reporter.log(step, metrics)
+        self._session.log(step, metrics)
 
     def report(self, metrics: Metrics) -> None:
-        self._reporter.report(metrics)
+        self._session.report(metrics)
 
-    def save(self, metrics: Metrics, snapshot: Callable[[], LateFiles]) -> None:
-        self._reporter.wait()
-        self._reporter.save(metrics, snapshot())
+    def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles]) -> None:
+        self._session.wait()
+        self._session.save(metrics, snapshot())
 
     def wait(self) -> None:
-        self._reporter.wait()
+        self._session.wait()
 
 
 class FolderBackend(CheckpointBackend):
@@ -93,12 +86,12 @@ class FolderBackend(CheckpointBackend):
         self._ranks = ranks
         self.start = next(reversed(self._checkpoints()), None)
 
-    def save(self, metrics: Metrics, snapshot: Callable[[], LateFiles]) -> None:
+    def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles]) -> None:
         draft = self._folder / ".checkpoint-draft"
         if self._ranks.rank == 0:
             shutil.rmtree(draft, ignore_errors=True)
         self._ranks.barrier()
-        upload(Access().open(str(self._folder)), draft.name, {name: make() for name, make in snapshot().items()})
+        upload(Access().open(str(self._folder)), draft.name, make_files(snapshot()))
         self._ranks.barrier()
         if self._ranks.rank == 0:
             older = self._checkpoints()

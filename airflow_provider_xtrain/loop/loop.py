@@ -13,14 +13,15 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from ..checkpoint.writer import LazyFiles
 from ..run.errors import InputError
 from ..runtime.common.process import say
-from ..runtime.worker.session import LateFiles, current
+from ..runtime.worker.session import current_session
 from .backends import CheckpointBackend, FolderBackend, RunBackend
 from .data import Cursor, MapDataSource, to_device
 from .modules import settle_buckets
 from .objects import Objects
-from .progress import FILE, Progress
+from .position import FILE, TrainingPosition
 from .randomness import derive
 from .ranks import Ranks
 from .shards import is_sharded
@@ -56,20 +57,20 @@ class Loop:
         if every_seconds is not None and not (_is(every_seconds, Real) and every_seconds > 0):
             raise InputError(f"every_seconds must be a number above 0, or None, not {every_seconds!r}.")
         self._every_steps, self._every_seconds = every_steps, every_seconds
-        reporter = current()
-        self._ranks = ranks = Ranks(reporter)
+        session = current_session()
+        self._ranks = ranks = Ranks(session)
         self._objects = Objects(objects, ranks.rank, ranks.size)
         warm_names = self._objects.choose(warm_start)
         self._snapshots: dict[str, Snapshot] = {}
         self._feed: MapDataSource | None = None
         self._in_epoch = self._batches_begun = self._stepped_in_epoch = self._skipped_a_phase = False
         self._saves_granted = 0
-        self._at = Progress(ranks.agree(derive(torch.initial_seed())), ranks.size)
+        self._at = TrainingPosition(ranks.agree(derive(torch.initial_seed())), ranks.size)
         self._resuming: Path | None = None
         """The checkpoint, until the code is back where it was saved. What runs until then has run before."""
 
-        if reporter:
-            self._keeper: CheckpointBackend = RunBackend(reporter, self.finish)
+        if session:
+            self._keeper: CheckpointBackend = RunBackend(session, self.finish)
         else:
             self._keeper = CheckpointBackend() if folder is None else FolderBackend(folder, ranks)
         for module in self._objects.modules.values():
@@ -77,7 +78,7 @@ class Loop:
         if (start := self._keeper.start) and self._keeper.is_warm:
             self._objects.start_warm(start, warm_names)
         elif start:
-            self._at, self._resuming = Progress.read(start), start
+            self._at, self._resuming = TrainingPosition.read(start), start
             rates = self._objects.learning_rates()
             self._objects.resume(start, self._at.workers)
             if ranks.rank == 0 and (saved := self._objects.learning_rates()) != rates:
@@ -194,7 +195,7 @@ class Loop:
 
     def _is_time(self) -> bool:
         """What only rank 0 can know."""
-        if self._keeper.saves_wanted() > self._saves_granted:
+        if self._keeper.save_requests() > self._saves_granted:
             return True
         every = self._every_seconds
         return bool(every and time.monotonic() - self._saved_at >= every and not self._keeper.is_busy())
@@ -203,11 +204,11 @@ class Loop:
         return {**self._at.metrics, "step": self._at.step, "epoch": epoch}
 
     def _save(self, epoch: int) -> None:
-        self._saves_granted = self._keeper.saves_wanted()
+        self._saves_granted = self._keeper.save_requests()
         self._keeper.save(self._row(epoch), self._snapshot)
         self._saved_step, self._saved_at = self._at.step, time.monotonic()
 
-    def _snapshot(self) -> LateFiles:
+    def _snapshot(self) -> LazyFiles:
         contents = self._objects.contents()
         self._snapshots = {name: self._snapshots.get(name) or Snapshot() for name in contents}
         files: dict[str, Any] = {name: self._snapshots[name].take(content).file for name, content in contents.items()}

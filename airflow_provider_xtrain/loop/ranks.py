@@ -13,10 +13,10 @@ from ..runtime.worker.session import WorkerSession
 
 
 class Ranks:
-    def __init__(self, reporter: WorkerSession | None) -> None:
+    def __init__(self, session: WorkerSession | None) -> None:
         joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        if reporter and (self.rank, self.size) != (reporter.seat.rank, reporter.seat.size):
+        if session and (self.rank, self.size) != (session.rank_info.rank, session.rank_info.world_size):
             raise InputError("Loop needs torch's process group to span the workers. Leave `trainer` at TorchTrainer.")
         self._group = dist.new_group(backend="gloo") if self.size > 1 else None
         self._news = torch.zeros(1, dtype=torch.int64, device="cpu")

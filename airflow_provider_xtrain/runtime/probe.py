@@ -62,7 +62,7 @@ def examine_nodes(uri: str | None) -> list[Json]:
     """Each node, because each has its own image, mounts and identity."""
     import ray
 
-    from .coordinator.actor import on_node
+    from .common.nodes import on_node
 
     ray.init(logging_level="WARNING")
     nodes = [node for node in ray.nodes() if node["Alive"]]

@@ -31,7 +31,7 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Resume:
+class WorkerStart:
     """Workers started again."""
 
     time: float
@@ -53,7 +53,7 @@ class Track:
         self.lost: deque[dict[str, Series]] = deque(maxlen=0 if is_trial else _MOST_LOST)
         """Stretches that no checkpoint had saved, and that were trained again."""
         self.saved: dict[str, Moment] = {}
-        self.resumes: deque[Resume] = deque(maxlen=0 if is_trial else _MOST_RESUMES)
+        self.resumes: deque[WorkerStart] = deque(maxlen=0 if is_trial else _MOST_RESUMES)
         self.steps_rise = True
         self.counts_steps = False
         """Whether `step` is the training's own count of steps, and not one of epochs or reports."""
@@ -89,7 +89,7 @@ class Track:
         reached, path = self.last, line["resumed"]
         if reached:
             saved = roll_back(self.saved, path, Moment(0, 0, self._began, reached.attempt), reached)
-            self.resumes.append(Resume(line["time"], line["attempt"], saved, reached))
+            self.resumes.append(WorkerStart(line["time"], line["attempt"], saved, reached))
             if lost := {name: part for name, one in self.series.items() if (part := one.cut(saved.row))}:
                 self.lost.append(lost)
             if path in self.saved:  # to go back here again loses only what is trained from now on

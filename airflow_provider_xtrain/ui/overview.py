@@ -11,7 +11,7 @@ from ..run.spec import Spec
 from ..run.state import Attempt, State
 from ..run.status import status_of
 from ..run.values import Json, flatten, plain
-from .curves import MOST_METRICS, MOST_TRIALS, Curves, Resume, Track
+from .curves import MOST_METRICS, MOST_TRIALS, Curves, Track, WorkerStart
 from .progress import progress
 from .reader import RunReader
 from .series import Series
@@ -59,7 +59,7 @@ def overview(follower: RunReader, wanted_trials: Sequence[str] | None = None) ->
     }
 
 
-def _attempt(attempt: Attempt, resumes: list[Resume]) -> Json:
+def _attempt(attempt: Attempt, resumes: list[WorkerStart]) -> Json:
     setbacks = [one for one in resumes if one.reached.attempt == attempt.number]
     restarts, later = [], [*(one.time for one in attempt.restarts[1:]), math.inf]
     for restart, until in list(zip(attempt.restarts_as_json(), later, strict=False))[-MOST_ATTEMPTS:]:
@@ -76,7 +76,7 @@ def _attempt(attempt: Attempt, resumes: list[Resume]) -> Json:
     }
 
 
-def _cost(resume: Resume | None) -> Json | None:
+def _cost(resume: WorkerStart | None) -> Json | None:
     """Known once workers have started again: the work that no checkpoint had saved, and the pause after it."""
     if resume is None:
         return None

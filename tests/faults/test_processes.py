@@ -12,23 +12,27 @@ from tests.support.trainings import NO_TORCH, is_idle
 from tests.support.waiting import wait_for
 
 
-def ledger_of(ray):
-    return next(one for one in ray.nodes[0].family() if one.status() != "zombie" and "Ledger" in one.name())
+def coordinator_of(ray):
+    return next(one for one in ray.nodes[0].family() if one.status() != "zombie" and "Coordinator" in one.name())
 
 
-@pytest.mark.parametrize("victim", ["worker", "controller", "ledger", "driver"])
+@pytest.mark.parametrize("victim", ["worker", "controller", "coordinator", "driver"])
 def test_a_kill_during_a_save_resumes_from_the_save_before(training, ray, s3, victim):
     task = training(trainer=NO_TORCH, num_workers=2, config={"steps": 4, "wait_after": [2]})
     task.start().until(lambda: len(task.trace.events("waiting")) == 2)
     worker = task.trace.events("start")[0]["pid"]
-    pid = worker if victim == "worker" else (ledger_of(ray) if victim == "ledger" else task.process(victim)).pid
+    pid = (
+        worker if victim == "worker" else (coordinator_of(ray) if victim == "coordinator" else task.process(victim)).pid
+    )
     s3.service.process.send_signal(signal.SIGSTOP)
     try:
         task.trace.open(2)
         wait_for(lambda: 4 in task.trace.steps())  # so step 3 is reported, and its upload hangs
         os.kill(pid, signal.SIGKILL)
         wait_for(
-            lambda: victim == "ledger" or not psutil.pid_exists(worker) or psutil.Process(worker).status() == "zombie"
+            lambda: (
+                victim == "coordinator" or not psutil.pid_exists(worker) or psutil.Process(worker).status() == "zombie"
+            )
         )
     finally:
         s3.service.process.send_signal(signal.SIGCONT)

@@ -1,4 +1,4 @@
-"""A small training with every source of randomness, and ways to run it under the real reporter."""
+"""A small training with every source of randomness, and ways to run it under the real session."""
 
 import multiprocessing
 import os
@@ -24,8 +24,9 @@ from torch.utils.data import DataLoader, Dataset
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.results import read_metrics
 from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.runtime.coordinator.group import RankInfo
-from airflow_provider_xtrain.runtime.worker.session import WorkerSession, current
+from airflow_provider_xtrain.runtime.coordinator.commits import Commits
+from airflow_provider_xtrain.runtime.coordinator.messages import RankInfo
+from airflow_provider_xtrain.runtime.worker.session import WorkerSession, current_session
 from tests.support.runs import Job
 
 
@@ -133,7 +134,7 @@ def newest(run):
 
 
 def kill_after_commit():
-    current().wait()
+    current_session().wait()
     dist.barrier()
     os.kill(os.getpid(), 9)
 
@@ -141,16 +142,16 @@ def kill_after_commit():
 def attempt_on(ranks, run, function, spec=None, backend="gloo", timeout=120, meanwhile=None):
     """One attempt with a process for each rank. Returns each rank's value or `Outcome`; None if it was killed."""
     job, token = Job(run, spec), uuid.uuid4().hex
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "torch._dynamo"])  # which an optimizer imports, in seconds
-    with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/ledger", backlog=16) as listener:
+    forkserver = multiprocessing.get_context("forkserver")
+    forkserver.set_forkserver_preload([__name__, "torch._dynamo"])  # which an optimizer imports, in seconds
+    with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/coordinator", backlog=16) as listener:
         threading.Thread(target=_serve, args=(listener, job), daemon=True).start()
-        brief = replace(job.brief, ask=_Line(listener.address))
+        context = replace(job.context, coordinator=_Client(listener.address))
 
         def launch(rank):
-            receiver, sender = context.Pipe(duplex=False)
-            arguments = brief, RankInfo("", token, rank, ranks), folder, backend, timeout, function, sender
-            process = context.Process(target=_work, args=arguments)
+            receiver, sender = forkserver.Pipe(duplex=False)
+            arguments = context, RankInfo("", token, rank, ranks), folder, backend, timeout, function, sender
+            process = forkserver.Process(target=_work, args=arguments)
             process.start()
             sender.close()
             return process, receiver
@@ -171,7 +172,7 @@ def attempt_on(ranks, run, function, spec=None, backend="gloo", timeout=120, mea
             for process in processes:
                 process.kill()
                 process.join()
-            job.ask("close", False)
+            job.call(Commits.close, False)
 
 
 def succeeded(outcomes):
@@ -180,11 +181,11 @@ def succeeded(outcomes):
     return outcomes
 
 
-class _Line:
+class _Client:
     def __init__(self, address):
         self.address = address
 
-    def __call__(self, *call):
+    def call(self, *call):
         with Client(self.address) as connection:
             connection.send(call)
             value, error = connection.recv()
@@ -198,7 +199,7 @@ def _serve(listener, job):
         with connection, suppress(OSError, EOFError):
             call = connection.recv()
             try:
-                reply = job.ask(*call), None
+                reply = job.call(*call), None
             except Exception as error:
                 reply = None, error
             connection.send(reply)
@@ -208,22 +209,24 @@ def _serve(listener, job):
             threading.Thread(target=answer, args=(listener.accept(),), daemon=True).start()
 
 
-def _work(brief, seat, folder, backend, timeout, function, sender):
+def _work(context, rank_info, folder, backend, timeout, function, sender):
     torch.set_num_threads(1)
     if backend == "nccl":
-        torch.cuda.set_device(seat.rank)
+        torch.cuda.set_device(rank_info.rank)
     elif torch.cuda.is_available():
-        torch.cuda.set_device(seat.rank % torch.cuda.device_count())
-    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=timeout), seat.size, seat.rank)
-    reporter = WorkerSession(brief, seat, "node")
+        torch.cuda.set_device(rank_info.rank % torch.cuda.device_count())
+    dist.init_process_group(
+        backend, f"file://{folder}/store", timedelta(seconds=timeout), rank_info.world_size, rank_info.rank
+    )
+    session = WorkerSession(context, rank_info, "node")
     try:
-        reporter.begin()
+        session.begin()
         value = function()
-        reporter.finish()
+        session.finish()
     except Exception as error:
         traceback.print_exc()
-        value = reporter.fail(error)
-    reporter.close()
+        value = session.fail(error)
+    session.close()
     sender.send(value)
     if not isinstance(value, Outcome):
         threading.Event().wait()  # its exit would break the connections of ranks that still work

@@ -1,4 +1,4 @@
-"""Two processes over gloo, with the real reporter."""
+"""Two processes over gloo, with the real session."""
 
 import time
 from functools import partial
@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.results import read_metrics
 from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.runtime.coordinator.commits import Commits
+from airflow_provider_xtrain.runtime.coordinator.progress import Progress
 from tests.loop.support import (
     attempt,
     attempt_on,
@@ -71,8 +73,8 @@ def test_a_drain_and_then_a_stop_each_make_all_ranks_save_once(tmp_path):
 
     def stop(job):
         wait_for((tmp_path / "started").exists)
-        wait_for(lambda: job.ask("status", ["node"]) and checkpoints(run))
-        job.ask("wind_down", 25)
+        wait_for(lambda: job.call(Progress.poll, ["node"]) and checkpoints(run))
+        job.call(Commits.save_before_stop, 25)
         saved = len(checkpoints(run))
         (tmp_path / "enough").touch()
         assert saved == 2

@@ -219,7 +219,7 @@ def test_a_warm_start_that_cannot_be_read_names_the_way_out(tmp_path, name, cont
 
 def test_a_checkpoint_of_other_code_is_not_resumed(tmp_path):
     run = new_run(tmp_path)
-    Job(run).train(lambda reporter: report(reporter, {"step": 1}, weights="1"))
+    Job(run).train(lambda session: report(session, {"step": 1}, weights="1"))
     assert "Loop did not write it" in attempt(run, train).message
 
 

@@ -18,7 +18,7 @@ from airflow_provider_xtrain.loop.snapshot import Snapshot
 from airflow_provider_xtrain.run.history import read_lines
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store.folder import FolderStore
-from airflow_provider_xtrain.runtime.worker.session import current
+from airflow_provider_xtrain.runtime.worker.session import current_session
 from tests.loop.support import attempt, checkpoints, history, make_model, newest, train
 from tests.support.runs import new_run
 
@@ -96,7 +96,7 @@ def test_training_goes_on_during_an_upload_and_does_not_change_it(tmp_path, monk
             for _ in loop.batches(DataLoader(range(5))):
                 nn.init.constant_(model.weight, loop.step)
                 if loop.step == 4:
-                    assert current().is_uploading
+                    assert current_session().is_uploading
                     released.set()
 
     monkeypatch.setattr(FolderStore, "upload", held_upload)

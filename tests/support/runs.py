@@ -1,4 +1,4 @@
-"""Runs and ranks without a cluster: the real journal, ledger and reporter, with threads for workers."""
+"""Runs and ranks without a cluster: the real journal, coordinator and session, with threads for workers."""
 
 import asyncio
 import json
@@ -15,8 +15,10 @@ from airflow_provider_xtrain.run.journal import entry_key
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.run.values import encode
-from airflow_provider_xtrain.runtime.coordinator.coordinator import Ledger
-from airflow_provider_xtrain.runtime.coordinator.group import RankInfo
+from airflow_provider_xtrain.runtime.coordinator.commits import Commits
+from airflow_provider_xtrain.runtime.coordinator.coordinator import Coordinator
+from airflow_provider_xtrain.runtime.coordinator.messages import RankInfo
+from airflow_provider_xtrain.runtime.coordinator.progress import Progress
 from airflow_provider_xtrain.runtime.worker.context import AttemptContext
 from airflow_provider_xtrain.runtime.worker.session import WorkerSession
 
@@ -49,48 +51,48 @@ def store_entry(run, **fields):
 
 
 class Job:
-    """A new attempt of a run in a folder, with its ledger on a thread."""
+    """A new attempt of a run in a folder, with its coordinator on a thread. It is that coordinator's client too."""
 
-    def __init__(self, run, spec=None, ledger=Ledger):
+    def __init__(self, run, spec=None):
         self.run = run
         self.attempt = claim(run, spec)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self._ledger = ledger(run.uri, self.attempt)
+        self._coordinator = Coordinator(run.uri, self.attempt)
         state = run.journal.state
-        self.brief = AttemptContext(run.uri, state.run_id, self.attempt, state.spec, self.ask)
+        self.context = AttemptContext(run.uri, state.run_id, self.attempt, state.spec, self)
 
-    def ask(self, method, *arguments):
-        return asyncio.run_coroutine_threadsafe(getattr(self._ledger, method)(*arguments), self._loop).result(30)
+    def call(self, method, *arguments):
+        return asyncio.run_coroutine_threadsafe(self._coordinator.call(method, *arguments), self._loop).result(30)
 
-    def news(self):
-        return "\n".join(self.ask("status", []).news)
+    def log(self):
+        return "\n".join(self.call(Progress.poll, []).log_lines)
 
     def train(self, function, ranks=1, trial=""):
-        """Call `function(reporter)` on each rank. Returns what each returned, or the `Outcome` of what it raised."""
+        """Call `function(session)` on each rank. Returns what each returned, or the `Outcome` of what it raised."""
         token = uuid.uuid4().hex
 
         def work(rank):
-            reporter = WorkerSession(self.brief, RankInfo(trial, token, rank, ranks), "node")
+            session = WorkerSession(self.context, RankInfo(trial, token, rank, ranks), "node")
             try:
-                reporter.begin()
-                value = function(reporter)
-                reporter.finish()
+                session.begin()
+                value = function(session)
+                session.finish()
                 return value
             except Exception as error:
-                return reporter.fail(error)
+                return session.fail(error)
             finally:
-                reporter.close()
+                session.close()
 
         with ThreadPoolExecutor(ranks) as pool:
             outcomes = list(pool.map(work, range(ranks)))
-        self.ask("close", False)
+        self.call(Commits.close, False)
         return outcomes
 
 
-def report(reporter, metrics, **files):
+def report(session, metrics, **files):
     """Report a checkpoint of text files, in a folder that is gone right after."""
     with tempfile.TemporaryDirectory() as folder:
         for name, text in files.items():
             Path(folder, name).write_text(str(text))
-        reporter.report(metrics, folder)
+        session.report(metrics, folder)

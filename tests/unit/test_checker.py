@@ -20,13 +20,13 @@ def check(tmp_path):
     run, trace = new_run(tmp_path / "run"), Trace(tmp_path / "trace")
 
     def until(last):
-        def train(reporter):
-            folder = reporter.start_folder()
+        def train(session):
+            folder = session.start_folder()
             state = json.loads(Path(folder, "state").read_text()) if folder else {"step": 0, "total": 0}
             note({"trace": trace.folder}, "start", **state)
             for step in range(state["step"] + 1, last + 1):
                 state = {"step": step, "total": state["total"] + step}
-                report(reporter, state, state=json.dumps(state))
+                report(session, state, state=json.dumps(state))
             return state
 
         return train

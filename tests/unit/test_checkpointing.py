@@ -1,4 +1,4 @@
-"""The ledger and the reporters of an attempt, and what a downstream task gets from them."""
+"""The coordinator and the reporters of an attempt, and what a downstream task gets from them."""
 
 import errno
 import math
@@ -15,6 +15,7 @@ from airflow_provider_xtrain.run.entries import Checkpoint, Pin
 from airflow_provider_xtrain.run.errors import DamagedCheckpointError, InputError
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store.folder import FolderStore
+from airflow_provider_xtrain.runtime.coordinator.commits import Commits
 from tests.support.runs import Job, claim, new_run, report
 from tests.support.waiting import wait_for
 
@@ -27,10 +28,10 @@ def run(tmp_path):
 
 
 def saving(*steps, losses=None):
-    def train(reporter):
-        reporter.start_folder()
+    def train(session):
+        session.start_folder()
         for step in steps:
-            report(reporter, {"step": step, "loss": (losses or {}).get(step, 1.0)}, model=f"weights {step}")
+            report(session, {"step": step, "loss": (losses or {}).get(step, 1.0)}, model=f"weights {step}")
 
     return train
 
@@ -39,8 +40,8 @@ def contents(folder):
     return folder and {path.name: path.read_text() for path in Path(folder).iterdir()}
 
 
-def start_of(reporter):
-    return contents(reporter.start_folder())
+def start_of(session):
+    return contents(session.start_folder())
 
 
 def kept(run):
@@ -68,8 +69,8 @@ def before_each_upload(monkeypatch, action):
 
 @pytest.mark.parametrize("background", [True, False])
 def test_every_rank_resumes_with_the_shards_of_all(run, background):
-    def train(reporter):
-        report(reporter, {"rank": (rank := reporter.seat.rank)}, model="same", **{f"shard{rank}": rank})
+    def train(session):
+        report(session, {"rank": (rank := session.rank_info.rank)}, model="same", **{f"shard{rank}": rank})
 
     assert Job(run, Spec("a:b", background_upload=background)).train(train, ranks=3) == [None] * 3
     assert run.journal.read().kept()[0].metrics == {"rank": 0}
@@ -77,7 +78,7 @@ def test_every_rank_resumes_with_the_shards_of_all(run, background):
 
 
 def test_rank_zero_need_not_be_the_one_that_saves(run):
-    Job(run).train(lambda one: report(one, {}, model="1") if one.seat.rank else one.report({}), ranks=2)
+    Job(run).train(lambda one: report(one, {}, model="1") if one.rank_info.rank else one.report({}), ranks=2)
     assert contents(newest(run)) == {"model": "1"}
 
 
@@ -90,18 +91,18 @@ def test_rank_zero_need_not_be_the_one_that_saves(run):
 )
 def test_shards_under_one_name_get_a_warning(run, shards):
     job = Job(run)
-    job.train(lambda one: report(one, {}, shard=shards[one.seat.rank]), ranks=2)
-    assert "both saved shard" in job.news()
+    job.train(lambda one: report(one, {}, shard=shards[one.rank_info.rank]), ranks=2)
+    assert "both saved shard" in job.log()
 
 
 def test_the_folder_may_be_overwritten_as_soon_as_report_returns(run, tmp_path, monkeypatch):
     overwritten = threading.Event()
     before_each_upload(monkeypatch, lambda _: overwritten.wait(10))
 
-    def train(reporter):
+    def train(session):
         (folder := tmp_path / "save").mkdir()
         (folder / "model").write_text("reported")
-        reporter.report({}, folder)
+        session.report({}, folder)
         (folder / "model").write_text("later")
         committed = kept(run)
         overwritten.set()
@@ -115,16 +116,18 @@ def test_a_folder_that_is_given_away_is_uploaded_without_a_copy_and_deleted(run,
     (folder := tmp_path / "out").mkdir()
     (folder / "model").write_text("weights")
     monkeypatch.delattr(shutil, "copyfile")
-    Job(run).train(lambda reporter: reporter.report({}, folder, then_delete=True))
+    Job(run).train(lambda session: session.report({}, folder, then_delete=True))
     assert (contents(newest(run)), folder.exists()) == ({"model": "weights"}, False)
 
 
 def test_what_was_reported_is_committed_before_an_exception_is_acted_on(run, monkeypatch):
     job = Job(run)
-    before_each_upload(monkeypatch, lambda _: wait_for(lambda: job._ledger._groups[""].failure, every=0.005))
+    before_each_upload(
+        monkeypatch, lambda _: wait_for(lambda: job._coordinator._parts["Rendezvous"].groups[""].failure, every=0.005)
+    )
 
-    def train(reporter):
-        saving(1)(reporter)
+    def train(session):
+        saving(1)(session)
         raise ValueError("boom")
 
     assert [outcome.message for outcome in job.train(train, ranks=2)] == ["ValueError: boom"] * 2
@@ -132,10 +135,10 @@ def test_what_was_reported_is_committed_before_an_exception_is_acted_on(run, mon
 
 
 def test_only_one_checkpoint_is_in_flight(run):
-    def train(reporter):
+    def train(session):
         behind = []
         for step in range(1, 8):
-            saving(step)(reporter)
+            saving(step)(session)
             behind.append(step - max(kept(run), default=0))
         return max(behind)
 
@@ -143,9 +146,9 @@ def test_only_one_checkpoint_is_in_flight(run):
 
 
 def test_a_full_disk_on_one_rank_commits_nothing_and_earlier_checkpoints_stay_sound(run, monkeypatch):
-    def train(reporter):
+    def train(session):
         for step in (1, 2):
-            report(reporter, {"step": step}, **{f"shard{reporter.seat.rank}": step})
+            report(session, {"step": step}, **{f"shard{session.rank_info.rank}": step})
 
     def full(key):
         if "/000002-" in key and key.endswith("shard1"):
@@ -159,11 +162,11 @@ def test_a_full_disk_on_one_rank_commits_nothing_and_earlier_checkpoints_stay_so
     assert on_disk(run) == {run.journal.read().kept()[0].path}
 
 
-def test_a_ledger_that_starts_late_leaves_alone_what_its_job_has_uploaded(run):
+def test_a_coordinator_that_starts_late_leaves_alone_what_its_job_has_uploaded(run):
     claim(run)
     for number in (1, 2):
         run.store.write(f"attempts/{number}/checkpoints/uncommitted/state.zip", b"state")
-    Job(run).ask("close", False)
+    Job(run).call(Commits.close, False)
     assert on_disk(run) == {"attempts/2/checkpoints/uncommitted"}
 
 
@@ -171,11 +174,11 @@ def test_a_stop_waits_for_the_checkpoint_in_flight(run, monkeypatch):
     job, stopping = Job(run), threading.Event()
     before_each_upload(monkeypatch, lambda _: stopping.wait(10))
 
-    def train(reporter):
-        report(reporter, {"step": 1}, model="weights")
+    def train(session):
+        report(session, {"step": 1}, model="weights")
         before = kept(run)
         threading.Timer(0.1, stopping.set).start()
-        job.ask("wind_down", 25)
+        job.call(Commits.save_before_stop, 25)
         return before, kept(run)
 
     assert job.train(train) == [([], [1])]
@@ -194,7 +197,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, harm):
     HARMS[harm](newest(run))
     job = Job(run)
     assert job.train(start_of, ranks=2) == [{"model": "weights 1"}] * 2
-    assert "damaged" in job.news()
+    assert "damaged" in job.log()
     assert kept(run) == [1]
 
 
@@ -203,7 +206,7 @@ def test_with_no_sound_checkpoint_every_attempt_fails_until_the_files_are_back(r
     HARMS["cut"](newest(run))
     for _ in range(2):
         [outcome] = Job(run).train(start_of)
-        assert (outcome.permanent, "No sound checkpoint" in outcome.message) == (True, True)
+        assert (outcome.permanent, "No valid checkpoint" in outcome.message) == (True, True)
     Path(newest(run), "model").write_text("weights 1")
     assert Job(run).train(start_of) == [{"model": "weights 1"}]
 
@@ -237,14 +240,14 @@ def test_retention_never_drops_the_best_or_the_latest(seed):
 def test_a_stale_job_commits_nothing_and_deletes_nothing(run):
     stale = Job(run)
 
-    def train(reporter):
-        saving(1, 2)(reporter)
-        reporter.wait()
+    def train(session):
+        saving(1, 2)(session)
+        session.wait()
         Job(run).train(saving(3))
-        saving(10, 11, 12)(reporter)
+        saving(10, 11, 12)(session)
 
     [outcome] = stale.train(train)
-    stale.ask("close", True)
+    stale.call(Commits.close, True)
     assert (outcome.cause, kept(run)) == ("stopped", [2, 3])
     assert {one.path for one in run.journal.read().kept()} <= on_disk(run)
 
@@ -257,9 +260,9 @@ def warm(tmp_path):
 
 
 def test_a_warm_start_serves_only_until_the_run_has_a_checkpoint(run, warm):
-    def train(reporter):
-        saving(1)(reporter)
-        return reporter.is_warm, start_of(reporter)
+    def train(session):
+        saving(1)(session)
+        return session.is_warm, start_of(session)
 
     assert Job(run, warm).train(train) == [(True, {"model": "weights 9"})]
     assert Job(run, warm).train(train) == [(False, {"model": "weights 1"})]
@@ -279,7 +282,7 @@ def test_starting_over_gets_a_loud_warning(run, train, warned):
     Job(run).train(saving(1))
     job = Job(run)
     job.train(train)
-    assert ("STARTED OVER" in job.news()) is warned
+    assert ("STARTED OVER" in job.log()) is warned
 
 
 def test_a_misspelt_metric_fails_early_and_keeps_the_checkpoint(run):
@@ -288,22 +291,22 @@ def test_a_misspelt_metric_fails_early_and_keeps_the_checkpoint(run):
 
 
 def test_a_metric_that_is_computed_every_few_epochs_is_not_taken_for_a_misspelling(run):
-    def train(reporter):
-        report(reporter, {"epoch": 1, "train_error": 1.0}, model=1)
-        report(reporter, {"epoch": 2, "train_error": 0.5, "accuracy": 0.9}, model=2)
+    def train(session):
+        report(session, {"epoch": 1, "train_error": 1.0}, model=1)
+        report(session, {"epoch": 2, "train_error": 0.5, "accuracy": 0.9}, model=2)
 
     assert Job(run, Spec("a:b", metric="accuracy")).train(train) == [None]
 
 
 def test_uneven_reports_fail_and_do_not_hang(run):
-    outcomes = Job(run).train(lambda one: one.report({}) if one.seat.rank else None, ranks=2)
+    outcomes = Job(run).train(lambda one: one.report({}) if one.rank_info.rank else None, ranks=2)
     assert "the same number of times" in outcomes[1].message
 
 
 def test_the_history_leaves_out_steps_that_were_trained_again(run):
-    def first(reporter):
-        saving(1)(reporter)
-        reporter.report({"step": 2, "loss": 99})
+    def first(session):
+        saving(1)(session)
+        session.report({"step": 2, "loss": 99})
 
     Job(run).train(first)
     Job(run).train(saving(2, losses={2: math.inf}))

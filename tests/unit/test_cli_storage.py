@@ -45,11 +45,11 @@ def run(tmp_path):
 
 def commit(run, step, trial="", **metrics):
     attempt = len(run.journal.read().attempts)
-    path, books = f"attempts/{attempt}/checkpoints/{trial}{step}", RunWriter(run, attempt)
+    path, writer = f"attempts/{attempt}/checkpoints/{trial}{step}", RunWriter(run, attempt)
     source = Path(run.uri).parent / ".source"
     source.write_text(f"{trial}step {step}")
     files = upload(run.store, path, {"deep/model.txt": (lambda: source.open("rb"), source.stat().st_size)})
-    books.delete(books.commit(Checkpoint(path, files, metrics, step, step, trial=trial)))
+    writer.delete(writer.commit(Checkpoint(path, files, metrics, step, step, trial=trial)))
 
 
 def folders(run):

@@ -38,9 +38,9 @@ def test_a_stored_run_opens(folder, tmp_path):
 
 
 def test_a_stored_run_resumes(folder):
-    def train(reporter):
-        found = (reporter.start_folder() / f"shard-{reporter.seat.rank}.txt").read_text()
-        report(reporter, {"step": 6, "loss": 0.3}, model="step 6")
+    def train(session):
+        found = (session.start_folder() / f"shard-{session.rank_info.rank}.txt").read_text()
+        report(session, {"step": 6, "loss": 0.3}, model="step 6")
         return found
 
     run = new_run(folder)

@@ -57,14 +57,14 @@ def told(story, rows):
 
 
 def test_steps_that_were_trained_again_are_apart_from_the_curve(folder):
-    def first(reporter):
-        report(reporter, {"step": 1, "loss": 9.0}, state=1)
-        reporter.report({"step": 2, "loss": 8.0})
-        reporter.report({"step": 3, "loss": 7.0})
+    def first(session):
+        report(session, {"step": 1, "loss": 9.0}, state=1)
+        session.report({"step": 2, "loss": 8.0})
+        session.report({"step": 3, "loss": 7.0})
 
     run = new_run(folder)
     Job(run).train(first)
-    Job(run).train(lambda reporter: report(reporter, {"step": 2, "loss": 6.0}, state=2))
+    Job(run).train(lambda session: report(session, {"step": 2, "loss": 6.0}, state=2))
     shown = view(run)
     [chart] = shown["charts"]
     assert chart["lines"][0]["y"] == [row.metrics["loss"] for row in surviving(read_lines(run))[""]] == [9, 6]

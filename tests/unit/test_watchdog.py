@@ -1,13 +1,14 @@
 """The limits inside a job, and the causes of deaths, judged without a cluster."""
 
+from types import SimpleNamespace
+
 import pytest
 import ray
 
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.runtime.common.actor_deaths import outcome_of_death
 from airflow_provider_xtrain.runtime.controller import watchdog
-from airflow_provider_xtrain.runtime.coordinator.coordinator import Status
-from airflow_provider_xtrain.runtime.coordinator.group import WorkerLocation
+from airflow_provider_xtrain.runtime.coordinator.messages import WorkerLocation, WorkerStatus
 
 WEEK = 7 * 86400
 
@@ -19,9 +20,12 @@ def look(monkeypatch):
     monkeypatch.setattr(watchdog, "_stacks", lambda _, kill: pytest.fail("killed") if kill else "the stacks")
 
     def twice(silence, places, **limits):
-        dog = watchdog.Watchdog(Spec("train:main", **limits), lambda *_: Status([], 0, {"": (silence, places)}, 1))
-        dog.workers_wanted()
-        return dog.look() or dog.look()
+        dog = watchdog.Watchdog(
+            Spec("train:main", **limits),
+            SimpleNamespace(call=lambda *_: WorkerStatus([], 0, {"": (silence, places)}, 1)),
+        )
+        dog.on_scheduling()
+        return dog.check() or dog.check()
 
     return twice
 

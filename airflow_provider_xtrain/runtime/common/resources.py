@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ...run.spec import Spec
 
 
-def demand(spec: Spec) -> tuple[int, dict[str, float]]:
+def resource_demand(spec: Spec) -> tuple[int, dict[str, float]]:
     """The fewest processes that it can start with, and what each needs."""
     if spec.num_workers is None:
         asked = spec.sweep.resources_per_trial if spec.sweep else None
@@ -17,5 +17,5 @@ def demand(spec: Spec) -> tuple[int, dict[str, float]]:
 
 
 def how_many_fit(spec: Spec, cluster: Mapping[str, float]) -> int:
-    count, each = demand(spec)
+    count, each = resource_demand(spec)
     return min(int(cluster.get(name, 0) / (count * amount) + 1e-6) for name, amount in each.items())

@@ -1,4 +1,4 @@
-"""What the ledger has to say in the task's log: progress, commits, and doubts about the metric."""
+"""The coordinator's lines for the task's log: progress, commits and warnings."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ class ProgressLog:
         lines, self._lines = self._lines, []
         return lines
 
-    def tell(self, line: str, trial: str = NO_TRIAL) -> None:
+    def add(self, line: str, trial: str = NO_TRIAL) -> None:
         self._lines.append(f"Trial {trial}: {line}" if trial else line)
 
     def warn_once(self, subject: str, line: str) -> None:
         if subject not in self._warned:
             self._warned.add(subject)
-            self.tell(f"WARNING: {line}")
+            self.add(f"WARNING: {line}")
 
     def reported(self, row: Row) -> None:
         if not row.checkpoint and time.monotonic() - self._shown_at > PROGRESS_EVERY:
@@ -40,26 +40,26 @@ class ProgressLog:
     def _show(self, words: str, row: Row) -> None:
         if not row.trial:  # a sweep has its table
             self._shown_at = time.monotonic()
-            self.tell(f"{words} {row.step}: {describe(row.metrics)}")
+            self.add(f"{words} {row.step}: {describe(row.metrics)}")
 
 
 class RankingMetric:
     """Whether the task's `metric` has been reported."""
 
-    def __init__(self, name: str | None, news: ProgressLog) -> None:
+    def __init__(self, name: str | None, log: ProgressLog) -> None:
         self._missing = name
         self._others: set[str] = set()
-        self._news = news
+        self._log = log
 
     def look_in(self, metrics: Json) -> None:
         if self._missing:
             self._others.update(flatten(metrics))
             self._missing = None if self._missing in self._others else self._missing
 
-    def doubt(self) -> None:
-        """It may be computed only now and then, so only a slip of the pen fails before the end."""
+    def warn_if_missing(self) -> None:
+        """A metric may be computed only now and then, so before the end only an evident typo raises."""
         if name := self._missing:
-            self._news.warn_once(name, f"the metric {name!r} has not been reported yet. If it never is, this fails.")
+            self._log.warn_once(name, f"the metric {name!r} has not been reported yet. If it never is, this fails.")
             if any(is_typo(name, other) for other in self._others):
                 self.require()
 

@@ -1,10 +1,14 @@
-"""An attempt's writes to its run: commits, retention, metrics. One thread uses it."""
+"""The coordinator's writes to storage: journal entries, the metric history, and deletions."""
 
 from __future__ import annotations
 
+import asyncio
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from typing import TypeVar
 
 from ...checkpoint.retention import to_drop
 from ...run.chunks import Chunks
@@ -13,9 +17,11 @@ from ...run.errors import XTrainError
 from ...run.folder import Run, attempt_path
 from ...run.history import Row
 from ...run.state import State
-from ...run.values import Json, encode
+from ...run.values import encode
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
+E = TypeVar("E", bound=Entry)
 
 
 class RunWriter:
@@ -28,49 +34,67 @@ class RunWriter:
         """Checkpoints that retention must leave for now, as another trial may copy them."""
         self._metrics = Chunks(run.store, attempt, "metrics")
         self._lines: list[bytes] = []
+        self._writing = ThreadPoolExecutor(1, thread_name_prefix="xtrain-write")
+        self._deleting = ThreadPoolExecutor(1, thread_name_prefix="xtrain-delete")
 
     @property
     def state(self) -> State:
         return self.run.journal.state
 
-    def note(self, line: Row | Json) -> None:
-        """Add to the metric history. Safe from any thread."""
-        self._lines.append(encode(line))
+    async def in_order(self, work: Callable[[], T]) -> T:
+        """Run blocking storage work on the one writing thread, after all that was submitted before."""
+        return await asyncio.wrap_future(self._writing.submit(work))
+
+    def add_row(self, row: Row) -> None:
+        """Add to the metric history. It reaches storage with the next `flush`."""
+        self._lines.append(encode(row))
+
+    def add_start(self, trial: str, resumed: str | None) -> None:
+        """Note in the metric history that workers started, and from which checkpoint."""
+        self._lines.append(encode({"resumed": resumed, "trial": trial, "time": time.time(), "attempt": self.attempt}))
+
+    def flush_later(self) -> None:
+        self._writing.submit(self.flush)
 
     def flush(self) -> None:
         if count := len(self._lines):
             self._metrics.append(b"\n".join(self._lines[:count]) + b"\n")
             del self._lines[:count]
 
-    def append(self, entry: Entry) -> None:
-        self.flush()  # first, so that the history never has a gap before what the journal says
-        self.run.journal.append_as(self.attempt, lambda _: entry)
+    async def append(self, entry: Entry) -> None:
+        await self.in_order(lambda: self._append(lambda _: entry))
 
     def commit(self, checkpoint: Checkpoint) -> list[str]:
-        """Make an uploaded checkpoint exist. Returns the folders that this commit dropped, for `delete`."""
+        """Write the journal entry that makes an uploaded checkpoint exist. Returns the paths that retention dropped."""
         policy = replace(self.spec, metric=None, keep_checkpoints=2) if checkpoint.trial == SWEEP_STATE else self.spec
 
         def make_entry(state: State) -> Commit:
             dropped = to_drop([*state.kept(checkpoint.trial), checkpoint], policy, {*state.pins, *self.held})
             return Commit(checkpoint, dropped)
 
-        self.flush()
-        entry = self.run.journal.append_as(self.attempt, make_entry)
-        assert entry is not None
-        return entry.dropped
+        return self._append(make_entry).dropped
+
+    def delete_later(self, paths: Sequence[str]) -> Future[None]:
+        return self._deleting.submit(self.delete, paths)
 
     def delete(self, paths: Sequence[str]) -> None:
-        """A failure here costs only space, which the next sweep gets back."""
+        """A failure here costs only space, which a later clean-up frees."""
         try:
             for path in paths:
                 self.run.store.delete(path)
         except XTrainError as error:
             log.warning("Could not delete an old checkpoint: %s", error)
 
-    def strays(self, own: bool = False) -> list[str]:
-        """Earlier attempts' folders that no commit keeps. This one's too with `own`, once nothing is uploading."""
+    def leftovers(self, own: bool = False) -> list[str]:
+        """Earlier attempts' checkpoint folders that the journal does not keep. With `own`, this attempt's too."""
         folders = (attempt_path(number, "checkpoints") for number in range(1, self.attempt + own))
         found = [f"{folder}/{name}" for folder in folders for name in self.run.store.names(folder)]
         state = self.run.journal.read()
         needed = {*state.pins, *state.damaged, *(one.path for some in state.checkpoints.values() for one in some)}
         return [path for path in found if path not in needed] if state.is_live(self.attempt) else []
+
+    def _append(self, make_entry: Callable[[State], E]) -> E:
+        self.flush()  # first, so that the metric history is never behind the journal
+        entry = self.run.journal.append_as(self.attempt, make_entry)
+        assert entry is not None
+        return entry

@@ -1,136 +1,91 @@
-"""The ledger of a sweep: it also records trials, and tells each what Tune has yet to hear from it."""
+"""Records a sweep's trials in the journal, and gives each restored trial the reports that Tune has not seen."""
 
-from __future__ import annotations
-
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from ...run.entries import Checkpoint, Trial, TrialStatus, TrialUpdate
 from ...run.heartbeat import read_heartbeat
-from ...run.history import Row, read_lines, surviving
-from ...run.values import Json, digest, merge
-from .coordinator import Ledger
-from .group import Group, Start
+from ...run.history import read_lines, surviving
+from ...run.values import Json, merge
+from .messages import Backlog, TrialStart
+from .progress import Progress
+from .run_writer import RunWriter
 
 
-@dataclass(frozen=True)
-class TrialStart:
-    """What Tune knows of a trial as it starts it."""
-
-    params: Json
-    heard: int
-    """The last iteration that the searcher and the scheduler were told of."""
-
-    copies: tuple[str, str] | None = None
-    """The other trial, and its checkpoint, that population-based training has told it to go on from."""
-
-    @property
-    def origin(self) -> str:
-        return digest([self.copies, self.params])[:16]
-
-
-@dataclass(frozen=True)
-class Backlog:
-    rows: list[Row]
-    """Reports that are safe in storage. Those up to `heard` only fill in metrics that later ones leave out."""
-
-    heard: int
-    finished: bool
-
-
-class SweepLedger(Ledger):
-    def __init__(self, run_uri: str, attempt: int) -> None:
-        super().__init__(run_uri, attempt)
-        self._first_times: dict[int, float] = {}
-        history = surviving(self._timed(read_lines(self._books.run)))
-        self._reports = {trial: [row for row in rows if row.index] for trial, rows in history.items()}
-        self._admissions: dict[str, TrialStart] = {}
-        for trial in self._books.state.trials.values():
-            self._metric.look_in(trial.metrics)
+class Sweeps:
+    def __init__(self, writer: RunWriter, progress: Progress) -> None:
+        self._writer = writer
+        self._progress = progress
+        self._starts: dict[str, TrialStart] = {}
+        self._first_line_times: dict[int, float] = {}
+        for trial, rows in surviving(self._noting_times(read_lines(writer.run))).items():
+            progress.trial_reports[trial] = [row for row in rows if row.index]
+        for record in writer.state.trials.values():
+            progress.metric.look_in(record.metrics)
 
     async def seconds_spent(self) -> float:
         """How long trials have run, over all attempts."""
 
-        def add_up() -> float:
-            beats = {attempt: read_heartbeat(self._books.run.store, attempt) for attempt in self._first_times}
-            return sum(max(beats[attempt].get("time", 0) - first, 0) for attempt, first in self._first_times.items())
+        def seconds_of(attempt: int, began: float) -> float:
+            return max(float(read_heartbeat(self._writer.run.store, attempt).get("time", 0)) - began, 0)
 
-        return await self._write(add_up)
+        return await self._writer.in_order(lambda: sum(seconds_of(*one) for one in self._first_line_times.items()))
 
-    async def admit(self, trial: str, admission: TrialStart) -> None:
-        self._admissions[trial] = admission
-        known = self._books.state.trials.get(trial)
-        if not known or known.status == "errored" or (known.status == "running" and known.params != admission.params):
-            await self._record(trial, "running", admission.params)
+    async def start_trial(self, trial: str, start: TrialStart) -> None:
+        self._starts[trial] = start
+        known = self._writer.state.trials.get(trial)
+        if not known or known.status == "errored" or (known.status == "running" and known.params != start.params):
+            await self._record(trial, "running", start.params)
 
     async def backlog(self, trial: str) -> Backlog:
-        admission, rows = self._admissions[trial], self._reports.get(trial, [])
-        if self._books.state.trials[trial].status == "finished":
-            return Backlog(rows, admission.heard, finished=True)
+        seen = self._starts[trial].seen
+        if self._writer.state.trials[trial].status == "finished":
+            return Backlog(self._progress.trial_reports.get(trial, []), seen, finished=True)
         if self._must_copy(trial):
             return Backlog([], 0, finished=False)
-        saved = own[-1].index if (own := self._books.state.kept(trial)) else 0
-        return Backlog([row for row in rows if (row.index or 0) <= saved], admission.heard, finished=False)
+        saved = own[-1].index if (own := self._writer.state.kept(trial)) else 0
+        return Backlog(self._progress.reports_up_to(trial, saved), seen, finished=False)
 
-    async def end(self, trial: str, error: str | None = None) -> None:
-        """Record that a trial finished or failed. One that has finished stays so."""
-        known = self._books.state.trials.get(trial)
+    async def end_trial(self, trial: str, error: str | None = None) -> None:
+        """Record that a trial finished or failed. A finished trial stays finished."""
+        known = self._writer.state.trials.get(trial)
         if known and known.status != "finished":
             await self._record(trial, "errored" if error else "finished", known.params, error=error)
-            if not error and self._reports.get(trial):
-                self._metric.require()
+            if not error and self._progress.trial_reports.get(trial):
+                self._progress.metric.require()
 
-    async def reset(self, trial: str) -> None:
-        """The trial is to start from zero."""
-        self._reports.pop(trial, None)
-        self._books.note({"resumed": None, "trial": trial, "time": time.time(), "attempt": self._books.attempt})
-        await self._record(trial, "running", self._books.state.trials[trial].params, reset=True)
+    async def reset_trial(self, trial: str) -> None:
+        """Forget the trial's checkpoints and metrics, so that it starts from zero."""
+        self._progress.trial_reports.pop(trial, None)
+        self._writer.add_start(trial, None)
+        await self._record(trial, "running", self._writer.state.trials[trial].params, reset=True)
 
-    async def hold(self, paths: set[str]) -> None:
-        self._books.held = paths
+    async def hold_checkpoints(self, paths: set[str]) -> None:
+        self._writer.held = paths
 
-    async def commit_state(self, state: Checkpoint) -> None:
-        await self._commit(state)
+    def checkpoints_to_copy(self, trial: str) -> tuple[str | None, list[Checkpoint]]:
+        """If population-based training told this trial to copy another: the copy's name, and where to start from."""
+        start = self._starts[trial]
+        if not (start.copies and self._must_copy(trial)):
+            return None, []
+        source, path = start.copies
+        # If retention has dropped the chosen checkpoint, a newer one of the same trial does as well.
+        return start.origin, sorted(self._writer.state.kept(source), key=lambda one: (one.path != path, -one.index))
+
+    def _must_copy(self, trial: str) -> bool:
+        start, own = self._starts[trial], self._writer.state.kept(trial)
+        return start.copies is not None and not (own and own[-1].origin == start.origin)
 
     async def _record(
         self, trial: str, status: TrialStatus, params: Json, error: str | None = None, reset: bool = False
     ) -> None:
-        rows = self._reports.get(trial, [])
+        rows = self._progress.trial_reports.get(trial, [])
         metrics: Json = {}
         for row in rows:
             metrics = merge(metrics, row.metrics)
-        iterations = rows[-1].index if rows else 0
-        entry = TrialUpdate(Trial(trial, status, params, metrics, iterations or 0, error), reset)
-        await self._write(lambda: self._books.append(entry))
+        iterations = (rows[-1].index or 0) if rows else 0
+        await self._writer.append(TrialUpdate(Trial(trial, status, params, metrics, iterations, error), reset))
 
-    def _must_copy(self, trial: str) -> bool:
-        admission, own = self._admissions[trial], self._books.state.kept(trial)
-        return admission.copies is not None and not (own and own[-1].origin == admission.origin)
-
-    def _starts(self, group: Group) -> list[Start]:
-        admission = self._admissions[group.trial]
-        if admission.copies and self._must_copy(group.trial):
-            group.origin = admission.origin
-            source, path = admission.copies
-            # If retention has dropped the chosen one, a newer one of the same trial serves as well.
-            theirs = sorted(self._books.state.kept(source), key=lambda one: (one.path != path, -one.index))
-            if theirs:
-                return self._offer(theirs)
-        return super()._starts(group)
-
-    async def _begin(self, group: Group, start: Start | None) -> None:
-        await super()._begin(group, start)
-        own = group.checkpoint is not None and group.checkpoint.trial == group.trial
-        rows = self._reports.get(group.trial, []) if own else []
-        self._reports[group.trial] = [row for row in rows if (row.index or 0) <= group.index]
-
-    def _note(self, group: Group, row: Row) -> None:
-        super()._note(group, row)
-        if row.index:
-            self._reports[group.trial].append(row)
-
-    def _timed(self, lines: Iterator[Json]) -> Iterator[Json]:
+    def _noting_times(self, lines: Iterator[Json]) -> Iterator[Json]:
         for line in lines:
-            self._first_times.setdefault(line["attempt"], line["time"])
+            self._first_line_times.setdefault(line["attempt"], line["time"])
             yield line

@@ -9,7 +9,7 @@ from ...run.checks import DATA_FORMATS
 from ...run.errors import InputError, XTrainError
 from ...run.spec import Spec
 from ...run.values import Json
-from ..common.resources import demand
+from ..common.resources import resource_demand
 from .files import filesystem_of, list_files
 
 _COMPRESSED = re.compile(r"\.(gz|bz2|zst|lz4)$")
@@ -20,7 +20,7 @@ def read_datasets(spec: Spec) -> dict[str, Any]:
         return {}
     import ray
 
-    count, each = demand(spec)
+    count, each = resource_demand(spec)
     most = max(spec.num_workers) if isinstance(spec.num_workers, list) else count
     spare = ray.cluster_resources().get("CPU", 0) - most * each.get("CPU", 0)
     # Where workers may hold every CPU, reading must not need one, or they would wait for their data for ever.

@@ -1,11 +1,11 @@
-"""The Ray job's entrypoint. It supervises the process that trains, and always has the last word in the journal.
+"""The Ray job's entry point. It runs the controller as a child process, and records how the attempt ended.
 
-It imports neither Ray nor the user's code, so whatever happens to those, it can still say what happened.
+It also uploads the job's output, writes the heartbeat, and kills the controller once the attempt is fenced. It imports
+neither Ray nor the user's code, so no crash in those can keep it from recording the outcome.
 """
 
 from __future__ import annotations
 
-import json
 import signal
 import subprocess
 import sys
@@ -24,12 +24,13 @@ from ...run.leases import LeaseMonitor
 from ...run.outcome import NO_STORAGE_EXIT_CODE, Outcome
 from ...run.result import record_outcome, record_restart
 from ...run.store import Access
-from ...run.values import Json, build
+from ...run.values import Json
+from ..common.exit_report import ExitReport
 from ..common.process import ACCESS
 from ..common.scratch import Scratch
 from .output import Output
 
-LOOK_EVERY = 2.0
+POLL_EVERY = 2.0
 STOP_GRACE = 30.0
 FENCED_EXIT_CODE = 75
 
@@ -50,7 +51,7 @@ class Driver:
         signal.signal(
             signal.SIGTERM, lambda *_: self._ask_to_stop(Outcome("stopped", "its job was stopped through Ray"))
         )
-        threading.Thread(target=self._repeat, args=(self._look_around, lambda: LOOK_EVERY), daemon=True).start()
+        threading.Thread(target=self._repeat, args=(self._poll_storage, lambda: POLL_EVERY), daemon=True).start()
         threading.Thread(target=self._repeat, args=(self._output.flush, self._flush_pause), daemon=True).start()
         try:
             result = self._train()
@@ -67,33 +68,23 @@ class Driver:
         return 0
 
     def _train(self) -> Json | Outcome:
-        """The result, or why there is none. The training process is started again if it dies."""
+        """The result, or why there is none. The controller is started again if it dies."""
         while True:
-            word = self._supervise()
+            report = self._run_controller()
             if self._fenced:
                 raise FencedError(f"Attempt {self._attempt} has ended or was replaced.")
-            if "result" in word:
-                return word["result"]  # type: ignore[no-any-return]
-            outcome = build(Outcome, word["ending"])
+            if not isinstance(outcome := report.result, Outcome):
+                return report.result
             if self._stop:
                 return replace(self._stop, step=outcome.step)
-            if not word.get("died") or not record_restart(self._run, self._attempt, outcome):
+            if not report.crashed or not record_restart(self._run, self._attempt, outcome):
                 return outcome
             self._output.say(f"Restarting: {outcome.headline()}.")
 
-    def _supervise(self) -> Json:
+    def _run_controller(self) -> ExitReport:
         scratch = Scratch(self._run.journal.state.attempts[self._attempt - 1].job_id)
-        last_word = scratch.path / "last-word.json"
-        kind = "sweep" if self._spec.sweep else "training"
-        command = [
-            sys.executable,
-            "-m",
-            "airflow_provider_xtrain.runtime.controller",
-            self._run.uri,
-            str(self._attempt),
-            kind,
-            str(last_word),
-        ]
+        report_file, module = scratch.path / "exit-report.json", "airflow_provider_xtrain.runtime.controller"
+        command = [sys.executable, "-m", module, self._run.uri, str(self._attempt), str(report_file)]
         # The child reads its standard input to learn that we died.
         child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         reader = threading.Thread(target=self._output.follow, args=(child.stdout,), daemon=True)
@@ -109,14 +100,14 @@ class Driver:
             time.sleep(0.05)
         reader.join(2)  # a grandchild may hold the pipe open
         try:
-            return dict(json.loads(last_word.read_bytes()))
+            return ExitReport.read(report_file)
         except (OSError, ValueError):
             message = f"the training's controller died with exit code {child.returncode}"
-            return {"died": True, "ending": vars(Outcome("crashed", message))}
+            return ExitReport(Outcome("crashed", message), crashed=True)
         finally:
             scratch.close()
 
-    def _look_around(self) -> None:
+    def _poll_storage(self) -> None:
         if not self._run.journal.read().is_live(self._attempt):
             self._fenced = True
             return
@@ -127,12 +118,12 @@ class Driver:
     def _ask_to_stop(self, reason: Outcome) -> None:
         self._stop = self._stop or reason
 
-    def _repeat(self, chore: Callable[[], None], pause: Callable[[], float]) -> None:
+    def _repeat(self, work: Callable[[], None], pause: Callable[[], float]) -> None:
         while True:
             with suppress(XTrainError):  # if storage stays away, the training fails at its next commit and says so
-                chore()
-            rested = time.monotonic()
-            while time.monotonic() - rested < pause():
+                work()
+            since = time.monotonic()
+            while time.monotonic() - since < pause():
                 time.sleep(0.1)
 
     def _flush_pause(self) -> float:

@@ -1,8 +1,7 @@
-"""All that we use of Ray Train's private parts. Importing this checks that they fit this Ray.
+"""Runs Ray Train's controller in the calling thread, without the helper actors that it does not need.
 
 Ray starts a controller actor, and helper actors for clean-up, preemption, datasets, autoscaling and barriers. Each
-is a process that imports Ray and often torch. The controller runs here instead, in the calling thread, and a helper
-starts only if the training needs it.
+is a process that imports Ray and often torch. Leaving them out makes starts and restarts faster.
 """
 
 from __future__ import annotations
@@ -20,29 +19,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import ray
-
-from ...run.errors import InputError
-
-try:
-    from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
-    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-    from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
-    from ray.train.v2._internal.execution import train_fn_utils
-    from ray.train.v2._internal.execution.checkpoint.sync_actor import SynchronizationActor
-    from ray.train.v2._internal.execution.controller.controller import TrainController
-    from ray.train.v2._internal.execution.preemption import PreemptionWatcher
-    from ray.train.v2._internal.execution.worker_group import WorkerGroup, state, worker_group
-
-    _NEEDED = (
-        train_fn_utils.set_train_fn_utils,
-        TrainController._run_control_loop_iteration,
-        TrainController.worker_group_cls,
-        WorkerGroup._create_workers,
-        state._shutdown_sync_actor,
-        worker_group.SynchronizationActor,
-    )
-except (ImportError, AttributeError) as error:
-    raise InputError(f"This provider does not fit Ray {ray.__version__} ({error}). Use Ray 2.58 to 2.61.") from None
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
+from ray.train.v2._internal.execution import train_fn_utils
+from ray.train.v2._internal.execution.checkpoint.sync_actor import SynchronizationActor
+from ray.train.v2._internal.execution.controller.controller import TrainController
+from ray.train.v2._internal.execution.preemption import PreemptionWatcher
+from ray.train.v2._internal.execution.worker_group import WorkerGroup, state, worker_group
 
 _SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
@@ -50,18 +34,18 @@ _SETTINGS = {
     "RAY_TRAIN_ENABLE_CONTROLLER_STRUCTURED_LOGGING": "0",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it shows each printed line twice
 }
-# These print tracebacks of Ray's and our plumbing, between which the user's own would be hard to find.
+# These print tracebacks of Ray's and our own code, among which the user's would be hard to find.
 for _name in ("util", "callbacks.backend_setup", "execution.controller.controller"):
     logging.getLogger(f"ray.train.v2._internal.{_name}").disabled = True
 _running: set[Any] = set()
 
 
 class DiedAtStartError(Exception):
-    """Its cause is the death of a worker. Ray would answer its own error for that by trying again for ever."""
+    """A worker died while starting. This replaces Ray's own error, which Ray would retry for ever."""
 
 
 class _Barrier:
-    """Stands in for the actor behind `ray.train.collective`. The first rank to call starts it, and owns it."""
+    """Replaces the actor behind `ray.train.collective`. The first rank to call starts it, and owns it."""
 
     def __init__(self, **options: Any) -> None:
         self._options = {**options, "name": f"xtrain-barrier-{uuid.uuid4().hex}", "get_if_exists": True}
@@ -81,17 +65,17 @@ state._shutdown_sync_actor = lambda _: None
 
 
 def replace_function_utils(make: Callable[[Any], Any]) -> None:
-    """In a worker: route `ray.train.report` and its kin through what `make` builds around Ray's own."""
+    """In a worker: replace Ray's `TrainFnUtils` with what `make` builds around it."""
     train_fn_utils.set_train_fn_utils(make(train_fn_utils.get_train_fn_utils()))
 
 
 @dataclass
 class Hooks:
     placed: Callable[[Any], None]
-    """Given the placement group, once the cluster has granted it."""
+    """Called with the placement group, once the cluster has granted it."""
 
-    leaving: Callable[[list[tuple[Any, str]]], None]
-    """Given each rank's actor and node, just before they are killed."""
+    before_shutdown: Callable[[list[tuple[Any, str]]], None]
+    """Called with each rank's actor and node, just before they are killed."""
 
     cancel: threading.Event = field(default_factory=threading.Event)
 
@@ -102,24 +86,24 @@ def fit(trainer: Any, hooks: Hooks) -> None:
         os.environ.setdefault(name, value)
     logging.getLogger("ray.train").setLevel("WARNING")
     if ray.get_runtime_context().get_actor_id() is None:
-        # Workers are handed the controller's actor, only for a call that we answer ourselves.
+        # Ray hands workers the controller's actor handle, for one call that our `TrainFnUtils` answers itself.
         type(ray.get_runtime_context()).current_actor = None
 
     def control(callbacks: list[Any], **arguments: Any) -> Any:
-        needless = (PlacementGroupCleanerCallback,) + (() if trainer.datasets else (DatasetsCallback,))
+        unneeded = (PlacementGroupCleanerCallback,) + (() if trainer.datasets else (DatasetsCallback,))
         if not trainer.datasets and isinstance(trainer.scaling_config.num_workers, int):
-            # The placement group tells the autoscaler all. Only elasticity and Ray Data need the coordinator.
+            # The placement group is enough for the autoscaler. Only elastic training and Ray Data need these requests.
             policy = arguments["scaling_policy"]
             policy._send_resource_request = policy._maybe_send_resource_request = lambda: None
             policy._cancel_resource_request = lambda: None
-        return asyncio.run(_control(hooks, [one for one in callbacks if not isinstance(one, needless)], arguments))
+        return asyncio.run(_control(hooks, [one for one in callbacks if not isinstance(one, unneeded)], arguments))
 
     trainer._initialize_and_run_controller = control
     trainer.fit()
 
 
-def withdraw_requests() -> None:
-    """Before this process exits midway: else the autoscaler keeps nodes for it for three more minutes."""
+def cancel_resource_requests() -> None:
+    """Call this before exiting in mid-training. Otherwise the autoscaler keeps the nodes for three more minutes."""
     for controller in list(_running):
         controller._scaling_policy._cancel_resource_request()
 
@@ -165,7 +149,7 @@ def _worker_group(hooks: Hooks) -> type:
             if self._preemption:
                 self._preemption._stop_event.set()
             try:
-                hooks.leaving([(worker.actor, worker.metadata.node_id) for worker in self.get_workers()])
+                hooks.before_shutdown([(worker.actor, worker.metadata.node_id) for worker in self.get_workers()])
             finally:
                 super().shutdown()
 

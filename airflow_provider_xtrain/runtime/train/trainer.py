@@ -13,35 +13,35 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ...run.checks import import_path
 from ...run.errors import InputError, suggest
 from ...run.spec import Spec
-from ..common.resources import demand
+from ..common.resources import resource_demand
 from ..common.user_code import load
 from ..worker.context import AttemptContext
-from ..worker.train_function import work
+from ..worker.train_function import run_on_worker
 
 DEFAULT_TRAINER = "ray.train.torch:TorchTrainer"
 _SCALING_OPTIONS = ("placement_strategy", "accelerator_type", "label_selector", "elastic_resize_monitor_interval_s")
 
 
-def build_trainer(brief: AttemptContext, datasets: dict[str, Any], callbacks: list[Any], folder: str) -> Any:
-    """Ray keeps nothing that matters in `folder`: checkpoints and restarts are ours."""
-    spec = brief.spec
+def build_trainer(context: AttemptContext, datasets: dict[str, Any], callbacks: list[Any], folder: str) -> Any:
+    """`folder` is scratch space for Ray. The coordinator handles checkpoints and restarts, so Ray is told not to."""
+    spec = context.spec
     options = {name: value for name, value in spec.trainer_options.items() if name != "callbacks"}
     workers = spec.num_workers or 1
     try:
         scaling = ScalingConfig(
             num_workers=workers if isinstance(workers, int) else tuple(workers),
             use_gpu=spec.use_gpu,
-            resources_per_worker=demand(spec)[1] | (spec.resources_per_worker or {}),
+            resources_per_worker=resource_demand(spec)[1] | (spec.resources_per_worker or {}),
             **{name: options.pop(name) for name in _SCALING_OPTIONS if name in options},
         )
     except ValueError as error:
         raise InputError(f"Ray refuses these workers: {error}") from None
     trainer = _trainer_class(spec)(
-        lambda: work(brief),
+        lambda: run_on_worker(context),
         scaling_config=scaling,
         datasets=datasets,
         run_config=RunConfig(
-            name=f"xtrain-{brief.run_id[:8]}-{brief.trial or brief.attempt}-{uuid.uuid4().hex[:4]}",
+            name=f"xtrain-{context.run_id[:8]}-{context.trial or context.attempt}-{uuid.uuid4().hex[:4]}",
             storage_path=folder,
             failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),
             logging_config=LoggingConfig(log_level="WARNING"),

@@ -1,4 +1,4 @@
-"""One start of a group of workers, up to its end and the cause of that."""
+"""Runs one group of workers until it finishes or fails, and finds out why it failed."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections.abc import Generator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
 
@@ -16,43 +16,44 @@ import ray.train
 from ...run.history import Row
 from ...run.outcome import Outcome, shorten
 from ...run.values import revive
-from ..common.actor_deaths import NODE_VERDICT_WAIT, outcome_of_death
+from ..common.actor_deaths import NODE_DEATH_WAIT, outcome_of_death
 from ..common.scratch import Scratch
-from ..coordinator.actor import Line
-from ..coordinator.group import Report
+from ..coordinator.messages import Report
+from ..coordinator.rendezvous import Rendezvous
 from ..ray_compat import train_controller
 from ..worker.context import AttemptContext
 from ..worker.train_function import keep_artifacts
 from .trainer import build_trainer, load_callbacks
 
-_BROKEN_LINK = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe|DistNetworkError|DistBackendError", re.I)
+_CONNECTION_ERROR = re.compile(
+    r"gloo|nccl|connection (closed|reset)|broken pipe|DistNetworkError|DistBackendError", re.I
+)
 
 
 class Workers:
-    def __init__(self, brief: AttemptContext, datasets: dict[str, Any]) -> None:
+    def __init__(self, context: AttemptContext, datasets: dict[str, Any]) -> None:
         self.outcome: Outcome | None = None
         """Why they failed, once `run` is over."""
         self.last_row: Row | None = None
-        self._callbacks = load_callbacks(brief.spec)
-        self._brief = replace(brief, relay=brief.relay or bool(self._callbacks))
-        assert isinstance(brief.ask, Line)
-        self._line = brief.ask
-        self._scratch = Scratch(f"ray-{brief.run_id}-{brief.attempt}-{brief.trial}")
-        self._trainer = build_trainer(self._brief, datasets, self._callbacks, str(self._scratch.path))
-        self._hooks = train_controller.Hooks(lambda group: self._line.send("placed", brief.trial, group), self._leaving)
+        self._callbacks = load_callbacks(context.spec)
+        self._context = replace(context, relay=context.relay or bool(self._callbacks))
+        self._coordinator = context.coordinator
+        self._scratch = Scratch(f"ray-{context.run_id}-{context.attempt}-{context.trial}")
+        self._trainer = build_trainer(self._context, datasets, self._callbacks, str(self._scratch.path))
+        self._hooks = train_controller.Hooks(self._placed, self._before_shutdown)
 
     def run(self) -> Generator[Report, None, None]:
         """Train, yielding each report if they are relayed. Closing the generator ends the workers."""
         fitted: Future[BaseException | None] = Future()
         threading.Thread(target=self._fit, args=(fitted,), daemon=True, name="xtrain-controller").start()
         try:
-            if self._brief.relay:
+            if self._context.relay:
                 yield from self._relay(fitted)
             error = fitted.result()
         finally:
             self._hooks.cancel.set()
             fitted.result()
-            self._line("vacate", self._brief.trial)
+            self._coordinator.call(Rendezvous.remove_trial, self._context.trial)
             self._scratch.close()
         self.outcome = self._explain(error) if error else None
 
@@ -64,31 +65,36 @@ class Workers:
             fitted.set_result(error)
 
     def _relay(self, fitted: Future[Any]) -> Generator[Report, None, None]:
-        taking = self._line.send("take", self._brief.trial, False)
+        pending = self._coordinator.submit(Rendezvous.next_report, self._context.trial, False)
         while not fitted.done():
-            if ray.wait([taking], timeout=0.1)[0]:
-                report: Report = ray.get(taking)
+            if wait([pending], timeout=0.1).done:
+                report = pending.result()
                 path = report.row.checkpoint
-                checkpoint = ray.train.Checkpoint(f"{self._brief.run_uri}/{path}") if path and self._callbacks else None
+                checkpoint = (
+                    ray.train.Checkpoint(f"{self._context.run_uri}/{path}") if path and self._callbacks else None
+                )
                 for callback in self._callbacks:
                     metrics = revive(report.metrics_by_rank)
                     callback.after_report(
                         run_context=self._trainer.train_run_context, metrics=metrics, checkpoint=checkpoint
                     )
                 yield report
-                taking = self._line.send("take", self._brief.trial, True)
+                pending = self._coordinator.submit(Rendezvous.next_report, self._context.trial, True)
 
-    def _leaving(self, ranks: list[tuple[Any, str]]) -> None:
-        """Find the cause while the workers still stand. When one dies, its peers raise errors of their own."""
-        if self._hooks.cancel.is_set() and self._brief.spec.keep_artifacts:  # Tune has stopped or paused the trial
+    def _placed(self, placement_group: Any) -> None:
+        self._coordinator.submit(Rendezvous.record_placement, self._context.trial, placement_group)
+
+    def _before_shutdown(self, ranks: list[tuple[Any, str]]) -> None:
+        """Find the cause of a failure. A rank that reports a broken connection may only have lost a peer that died."""
+        if self._hooks.cancel.is_set() and self._context.spec.keep_artifacts:  # Tune has stopped or paused the trial
             ray.wait(
                 [train_controller.call(actor, keep_artifacts) for actor, _ in ranks], num_returns=len(ranks), timeout=50
             )
-        failure, last_row = self._line("dismiss", self._brief.trial)
+        failure, last_row = self._coordinator.call(Rendezvous.remove_workers, self._context.trial)
         self.last_row = last_row or self.last_row
-        suspicious = failure is not None and _BROKEN_LINK.search(failure.message)
-        if (failure is None or suspicious) and not self._hooks.cancel.is_set():
-            failure = _first_death(ranks, NODE_VERDICT_WAIT if suspicious else 5) or failure
+        lost_a_peer = failure is not None and _CONNECTION_ERROR.search(failure.message)
+        if (failure is None or lost_a_peer) and not self._hooks.cancel.is_set():
+            failure = _first_death(ranks, NODE_DEATH_WAIT if lost_a_peer else 5) or failure
         self.outcome = failure
         if failure:  # else Ray waits up to 30 s for ranks that are stuck in a collective
             for actor, _ in ranks:

@@ -33,22 +33,26 @@ def make_space(sweep: Sweep) -> Json:
 
 
 def make_searcher(sweep: Sweep) -> tuple[Any, int | None]:
-    """The searcher, and the limit on concurrent trials that it came wrapped in."""
+    """The searcher, and the limit of its `ConcurrencyLimiter` if it has one."""
     options = dict(sweep.searcher or {"name": "random"})
     name = options.pop("name")
     if name == "optuna":
-        from ray.tune.search.optuna import OptunaSearch, optuna_search
+        try:
+            import optuna
+        except ImportError:
+            raise InputError(
+                "The cluster lacks Optuna. Add it to its image, or pass runtime_env={'pip': ['optuna']}."
+            ) from None
+        from ray.tune.search.optuna import OptunaSearch
 
-        if optuna_search.ot is None:
-            raise InputError("The cluster lacks Optuna. Add it to its image, or pass runtime_env={'pip': ['optuna']}.")
-        optuna_search.ot.logging.set_verbosity("WARNING")
+        optuna.logging.set_verbosity("WARNING")
         return _construct(OptunaSearch, options, "searcher"), None
     if name in ("random", "grid"):
         if "seed" in options:
             options["random_state"] = options.pop("seed")
         return _construct(BasicVariantGenerator, options, "searcher"), None
     searcher = _call(name, "searcher", options, (Searcher, SearchAlgorithm))
-    if isinstance(searcher, ConcurrencyLimiter):  # it forgets the results of a trial that failed and then resumed
+    if isinstance(searcher, ConcurrencyLimiter):  # unwrapped: it drops the result of a trial that failed and resumed
         return searcher.searcher, searcher.max_concurrent
     return searcher, None
 

@@ -1,4 +1,4 @@
-"""Tune's state, with the scheduler's that Ray leaves out, as a committed checkpoint of the sweep."""
+"""Storing Tune's state as a committed checkpoint, together with the scheduler's state, which Ray does not save."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ from ...run.entries import SWEEP_STATE, Checkpoint
 from ...run.errors import DamagedCheckpointError
 from ...run.folder import Run, attempt_path
 from ..common.process import ACCESS, say
+from ..coordinator.commits import Commits
 from ..worker.context import AttemptContext
 
 SCHEDULER_FILE = "scheduler.state"
 _COPIES = ("state.zip", "state-copy.zip")
 
 
-def save(run: Run, brief: AttemptContext, files: Iterable[Path], scheduler: Any, trial_ids: Iterable[str]) -> None:
+def save(run: Run, context: AttemptContext, files: Iterable[Path], scheduler: Any, trial_ids: Iterable[str]) -> None:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for file in files:
@@ -33,13 +34,14 @@ def save(run: Run, brief: AttemptContext, files: Iterable[Path], scheduler: Any,
         archive.writestr(SCHEDULER_FILE, _dump_scheduler(scheduler))
         archive.writestr("trial-ids.txt", "\n".join(trial_ids))
     data = buffer.getvalue()
-    path = attempt_path(brief.attempt, f"checkpoints/{SWEEP_STATE}-{uuid.uuid4().hex[:8]}")
+    path = attempt_path(context.attempt, f"checkpoints/{SWEEP_STATE}-{uuid.uuid4().hex[:8]}")
     manifest = upload(run.store, path, dict.fromkeys(_COPIES, (lambda: io.BytesIO(data), len(data))))
-    brief.ask("commit_state", Checkpoint(path, manifest, {}, step=0, index=0, trial=SWEEP_STATE))
+    checkpoint = Checkpoint(path, manifest, {}, step=0, index=0, trial=SWEEP_STATE)
+    context.coordinator.call(Commits.commit_uploaded, checkpoint)
 
 
 def fetch(run: Run, folder: Path) -> bool:
-    """Unpack the newest sound copy that knows every trial in the journal. False if no trial has started yet."""
+    """Unpack the newest valid copy that knows every trial in the journal. False if no trial has started yet."""
     state = run.journal.read()
     if not state.trials:
         return False
@@ -55,13 +57,13 @@ def fetch(run: Run, folder: Path) -> bool:
                     archive.extractall(folder)
                     return True
     raise DamagedCheckpointError(
-        f"No sound copy of Tune's state knows all {len(state.trials)} trials, and the sweep will not start over in "
-        "silence. Restore the files, or trigger a new DAG run. The trials' checkpoints are untouched."
+        f"No valid copy of Tune's state knows all {len(state.trials)} trials, and the sweep will not start over by "
+        "itself. Restore the files, or trigger a new DAG run. The trials' checkpoints are untouched."
     )
 
 
 def _dump_scheduler(scheduler: Any) -> bytes:
-    """Schedulers hold Tune's live trials, which are saved by id."""
+    """A scheduler refers to Tune's `Trial` objects. Only their ids are pickled."""
 
     class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> str | None:

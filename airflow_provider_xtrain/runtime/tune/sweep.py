@@ -1,4 +1,4 @@
-"""A sweep, from its checks to its result."""
+"""Runs a sweep: checks its input, starts or restores Ray's `Tuner`, and returns its result."""
 
 from __future__ import annotations
 
@@ -12,19 +12,22 @@ from typing import Any
 
 from ray import tune
 
-from ...checkpoint.reader import CheckpointRef
+from ...checkpoint.reader import check_warm_start
 from ...run.errors import InputError
 from ...run.folder import Run
 from ...run.outcome import Outcome
 from ...run.spec import Spec
 from ...run.values import Json
 from ..common.process import ACCESS
-from ..common.resources import demand
+from ..common.resources import resource_demand
 from ..common.scratch import Scratch
+from ..coordinator.sweeps import Sweeps
 from ..data.datasets import read_datasets
 from ..ray_compat import tune_controller
 from ..worker.context import AttemptContext
 from . import results, search, snapshots
+from .hooks import JournalHooks
+from .table import TrialTable
 from .trial import trial_class
 from .trial_runners import load_trainable
 
@@ -35,27 +38,27 @@ _SETTINGS = {
     "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
     "TUNE_WARN_THRESHOLD_S": "30",
 }
-_COORDINATOR = {"memory": float(1 << 20)}
+_DISTRIBUTED_TRIAL = {"memory": float(1 << 20)}
 """A distributed trial's own process takes no CPU, so it can never hold one that its workers need."""
 
 
-def run_sweep(run: Run, brief: AttemptContext, workers_wanted: Callable[[], None]) -> Json | Outcome:
-    spec, sweep = brief.spec, brief.spec.sweep
+def run_sweep(run: Run, context: AttemptContext, on_scheduling: Callable[[], None]) -> Json | Outcome:
+    spec, sweep = context.spec, context.spec.sweep
     assert sweep is not None
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
-    for name in ("tune", "analysis.experiment_analysis"):  # they speak of files and restores that are ours here
+    for name in ("tune", "analysis.experiment_analysis"):  # their advice on files and restoring does not apply
         logging.getLogger(f"ray.tune.{name}").disabled = True
     warnings.filterwarnings("ignore", "Consider boosting PBT")
-    if spec.resume_from_checkpoint and not run.journal.state.trials:
-        CheckpointRef.find(spec.resume_from_checkpoint, ACCESS)
-    trainable = trial_class(brief, _check_entrypoint(brief))
+    if not run.journal.state.trials:
+        check_warm_start(spec, ACCESS)
+    trainable = trial_class(context, _check_entrypoint(context))
     space, stop = search.make_space(sweep), search.make_stop(sweep)
     searcher, searchers_limit = search.make_searcher(sweep)
 
     # Tune's folder is local and new. Making a Tuner writes tuner.pkl there, with this attempt's own settings.
     scratch = Scratch(f"tune-{os.getpid()}")
-    folder = scratch.path / f"xtrain-{brief.run_id[:8]}-{os.getpid()}"
+    folder = scratch.path / f"xtrain-{context.run_id[:8]}-{os.getpid()}"
     tuner = tune.Tuner(
         trainable,
         param_space=space,
@@ -75,7 +78,7 @@ def run_sweep(run: Run, brief: AttemptContext, workers_wanted: Callable[[], None
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     )
-    seconds_left = sweep.time_budget and sweep.time_budget - brief.ask("seconds_spent")
+    seconds_left = sweep.time_budget and sweep.time_budget - context.coordinator.call(Sweeps.seconds_spent)
     has_time = seconds_left is None or seconds_left > 0
     if snapshots.fetch(run, folder):
         tuner = tune.Tuner.restore(
@@ -86,16 +89,10 @@ def run_sweep(run: Run, brief: AttemptContext, workers_wanted: Callable[[], None
             resume_errored=has_time and sweep.errored_trials == "resume",
             restart_errored=has_time and sweep.errored_trials == "restart",
         )
-    context = tune_controller.Context(
-        run,
-        brief,
-        sweep,
-        stop if isinstance(stop, dict) else {},
-        most_concurrent=sweep.max_concurrent_trials or searchers_limit,
-        seconds_left=seconds_left,
-    )
-    tune_controller.install(context)
-    workers_wanted()
+    criteria, limit = stop if isinstance(stop, dict) else {}, sweep.max_concurrent_trials or searchers_limit
+    hooks = JournalHooks(run, context, sweep, criteria, limit, seconds_left, TrialTable(spec))
+    tune_controller.install(hooks)
+    on_scheduling()
     try:
         tuner.fit()
     except tune_controller.SweepInterrupted as interruption:
@@ -103,26 +100,26 @@ def run_sweep(run: Run, brief: AttemptContext, workers_wanted: Callable[[], None
             return interruption.outcome
     finally:
         scratch.close()
-    if failure := results.failure(run, sweep, context.failures, stopped_early=not context.finished):
-        results.write_table(run, brief.attempt, spec)
+    if failure := results.failure(run, sweep, hooks.failures, stopped_early=not hooks.finished):
+        results.write_table(run, context.attempt, spec)
         spent = f"{failure.message}\nThe time_budget is spent. Raise it, or max_errored_trials."
         return failure if has_time else replace(failure, message=spent, permanent=True)
-    return results.result(run, brief.attempt, spec)
+    return results.result(run, context.attempt, spec)
 
 
-def _check_entrypoint(brief: AttemptContext) -> dict[str, float]:
+def _check_entrypoint(context: AttemptContext) -> dict[str, float]:
     """Fail before any trial starts if it cannot work. Returns what each trial's own process needs."""
-    spec = brief.spec
+    spec = context.spec
     if not spec.num_workers:
-        return _own_resources(load_trainable(spec), spec) or demand(spec)[1]
+        return _own_resources(load_trainable(spec), spec) or resource_demand(spec)[1]
     from ..train.trainer import build_trainer, load_callbacks
     from ..worker.train_function import load_function
 
     load_function(spec.entrypoint)
     scratch = Scratch(f"check-{os.getpid()}")
-    build_trainer(brief, read_datasets(spec), load_callbacks(spec), str(scratch.path))
+    build_trainer(context, read_datasets(spec), load_callbacks(spec), str(scratch.path))
     scratch.close()
-    return _COORDINATOR
+    return _DISTRIBUTED_TRIAL
 
 
 def _own_resources(trainable: Any, spec: Spec) -> dict[str, float] | None:

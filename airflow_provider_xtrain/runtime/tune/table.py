@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from ...checkpoint.retention import score
 from ...run.outcome import Outcome
 from ...run.spec import Spec
 from ...run.values import describe, flatten, plain
 from ..common.process import say
+from ..ray_compat.tune_controller import TrialView
 
 ROWS = 10
 _STATUS = {"TERMINATED": "finished", "ERROR": "errored"}
@@ -25,11 +25,11 @@ class TrialTable:
         self._shown = ""
         self._tracebacks: set[str] = set()
 
-    def show(self, trials: Sequence[Any], final: bool = False) -> None:
+    def show(self, trials: Iterable[TrialView], final: bool = False) -> None:
         now = time.monotonic()
         if final or now >= self._next:
             self._next = now + min(max(15, (now - self._began) / 10), 300)
-            if (table := self._table(trials)) != self._shown:
+            if (table := self._table(list(trials))) != self._shown:
                 self._shown = table
                 say(table)
 
@@ -39,25 +39,25 @@ class TrialTable:
         self._tracebacks.add(outcome.detail)
         say(f"Trial {trial} failed: {outcome.headline()}.{detail}")
 
-    def _table(self, trials: Sequence[Any]) -> str:
+    def _table(self, trials: Sequence[TrialView]) -> str:
         """Running trials first, then the best."""
 
-        def order(trial: Any) -> tuple[bool, bool, float]:
-            merit = score(trial.run_metadata.last_result, self._spec)
+        def order(trial: TrialView) -> tuple[bool, bool, float]:
+            merit = score(trial.last_result, self._spec)
             return trial.status != "RUNNING", merit is None, -(merit or 0)
 
         rows = [("trial", "status", "iteration", self._spec.metric or "", "values")]
         for trial in sorted(trials, key=order)[:ROWS]:
-            result = flatten(trial.run_metadata.last_result)
+            result = flatten(trial.last_result)
             value = result.get(self._spec.metric or "", "")
             value = f"{value:.4g}" if isinstance(value, float) else str(value)
             iteration = str(result.get("training_iteration", 0))
-            rows.append((trial.trial_id, _status(trial), iteration, value, describe(plain(trial.config), most=5)))
+            rows.append((trial.id, _status(trial), iteration, value, describe(plain(trial.config), most=5)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         counts = ", ".join(f"{count} {status}" for status, count in Counter(map(_status, trials)).items())
         return "\n".join([f"Trials: {counts}", *lines])
 
 
-def _status(trial: Any) -> str:
-    return _STATUS.get(trial.status) or str(trial.status).lower()
+def _status(trial: TrialView) -> str:
+    return _STATUS.get(trial.status) or trial.status.lower()

@@ -1,4 +1,4 @@
-"""What Tune runs for every trial. It first repeats what Tune has not heard, and then runs the user's code."""
+"""Every trial's `Trainable`. It replays the reports that Tune missed, and then runs the user's code."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from ray import tune
-from ray.tune.result import RESULT_DUPLICATE
 
 from ...run.errors import InputError, is_typo, suggest
 from ...run.history import Row
@@ -17,26 +16,27 @@ from ...run.outcome import Outcome
 from ...run.values import Json, finite, flatten, merge, revive
 from ..common.process import say
 from ..common.user_code import prepare_for_user_code
-from ..coordinator.sweeps import Backlog
+from ..coordinator.messages import Backlog
+from ..coordinator.sweeps import Sweeps
+from ..ray_compat.trainables import CHECKPOINT_KEY, DONE_KEY
 from ..worker.context import AttemptContext
 from . import trial_runners
 
-CHECKPOINT_KEY = "xtrain_checkpoint"
 _WORST = 1e30  # finite, as an infinity would turn a scheduler's percentiles into NaN
 
 
 class JournalledTrial(tune.Trainable):  # type: ignore[misc]
-    brief: ClassVar[AttemptContext]
+    context: ClassVar[AttemptContext]
 
     def setup(self, config: Json) -> None:
         prepare_for_user_code()
-        # Merged here and not kept in Tune's state, so that keys that may change do.
-        self._brief = replace(self.brief, trial=self.trial_id, config=merge(self.brief.config, config))
-        sweep = self.brief.spec.sweep
+        # `config` is merged here and not stored in Tune's state, so that a retry can change what `may_change` allows.
+        self._context = replace(self.context, trial=self.trial_id, config=merge(self.context.config, config))
+        sweep = self.context.spec.sweep
         assert sweep is not None
         most = (sweep.scheduler or {}).get("max_t") if "time_attr" not in (sweep.scheduler or {}) else None
         self._limits = {"training_iteration": most or math.inf, **(sweep.stop if isinstance(sweep.stop, dict) else {})}
-        self._doubted = False
+        self._names_checked = False
         self._results = self._run()
 
     def train(self) -> Json:
@@ -51,44 +51,44 @@ class JournalledTrial(tune.Trainable):  # type: ignore[misc]
         self._results.close()
 
     def _run(self) -> Generator[Json, None, None]:
-        backlog: Backlog = self._brief.ask("backlog", self.trial_id)
-        heard, metric = backlog.heard, self._brief.spec.metric
+        backlog = self._context.coordinator.call(Sweeps.backlog, self.trial_id)
+        seen, metric = backlog.seen, self._context.spec.metric
         metrics: Json = {}
         with closing(self._rows(backlog)) as rows:
             for row in rows:
                 metrics = merge(metrics, row.metrics)
                 result = self._result(row, metrics)
                 names = flatten(result)
-                self._doubt(names)
+                self._warn_if_missing(names)
                 if metric is not None and metric not in names:  # Tune's searchers would raise on this result
                     if any(names.get(name, -math.inf) >= limit for name, limit in self._limits.items()):
                         break
-                elif (row.index or 0) > heard:
-                    heard = row.index or 0
+                elif (row.index or 0) > seen:
+                    seen = row.index or 0
                     yield result
-        self._brief.ask("end", self.trial_id)
-        yield {RESULT_DUPLICATE: True}
+        self._context.coordinator.call(Sweeps.end_trial, self.trial_id)
+        yield {DONE_KEY: True}
 
-    def _doubt(self, names: Json) -> None:
-        """A name may be reported only now and then, so only a slip of the pen fails at the first report."""
-        wanted = () if self._doubted else filter(None, (self._brief.spec.metric, *self._limits))
-        self._doubted = True
+    def _warn_if_missing(self, names: Json) -> None:
+        """Look in the first report for the metrics that rank and stop trials. Only an evident typo raises."""
+        wanted = () if self._names_checked else filter(None, (self._context.spec.metric, *self._limits))
+        self._names_checked = True
         for name in (name for name in wanted if name not in names):
             if any(is_typo(name, known) for known in names):
                 raise InputError(f"{name!r} was never reported. {suggest(name, names)}")
             say(f"WARNING: the sweep ranks or stops by {name!r}, which trial {self.trial_id} has not reported yet.")
 
-    def _rows(self, backlog: Backlog) -> trial_runners.Body:
+    def _rows(self, backlog: Backlog) -> trial_runners.TrialRunner:
         yield from backlog.rows
         if backlog.finished:
             return
-        if self._brief.spec.num_workers:
-            yield from trial_runners.distributed(replace(self._brief, relay=True))
+        if self._context.spec.num_workers:
+            yield from trial_runners.distributed(replace(self._context, relay=True))
         else:
-            yield from trial_runners.single_process(self._brief, self._trial_info, self._storage)
+            yield from trial_runners.single_process(self._context, self)
 
     def _result(self, row: Row, metrics: Json) -> Json:
-        spec = self._brief.spec
+        spec = self._context.spec
         result: Json = {"done": False, **revive(metrics), "training_iteration": row.index, "time_total_s": row.seconds}
         names = flatten(result)
         if spec.metric in names and finite(result, spec.metric) is None:
@@ -96,8 +96,8 @@ class JournalledTrial(tune.Trainable):  # type: ignore[misc]
         return {**result, CHECKPOINT_KEY: row.checkpoint}
 
 
-def trial_class(brief: AttemptContext, resources: dict[str, float]) -> Any:
+def trial_class(context: AttemptContext, resources: dict[str, float]) -> Any:
     bundles = tune.PlacementGroupFactory([resources])
     return type(
-        "trial", (JournalledTrial,), {"brief": brief, "default_resource_request": classmethod(lambda *_: bundles)}
+        "trial", (JournalledTrial,), {"context": context, "default_resource_request": classmethod(lambda *_: bundles)}
     )

@@ -1,4 +1,4 @@
-"""The three kinds of trial. Each is a generator of committed reports, and closing it ends the trial's work."""
+"""Runs a distributed trial, a Tune function or a `Trainable` class, as a generator of committed reports."""
 
 from __future__ import annotations
 
@@ -6,28 +6,24 @@ import inspect
 import tempfile
 import uuid
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import ray
 from ray import tune
-from ray.train._internal.session import _TrainingResult, get_session
-from ray.tune.result import AUTO_RESULT_KEYS, RESULT_DUPLICATE, TRIAL_INFO
-from ray.tune.trainable import wrap_function
 
 from ...run.errors import InputError
 from ...run.history import Row
-from ...run.outcome import Outcome
 from ...run.spec import Spec
 from ..common import startup
 from ..common.user_code import load
-from ..coordinator.group import RankInfo
+from ..coordinator.messages import RankInfo
+from ..ray_compat import trainables
 from ..worker.context import AttemptContext
 from ..worker.session import WorkerSession
 
-_ADDED_BY_RAY = set(AUTO_RESULT_KEYS) - {"timesteps_total", "episodes_total"}
-
-Body = Generator[Row, None, None]
+TrialRunner = Generator[Row, None, None]
+"""Closing it ends the trial's work."""
 
 
 class TrialFailedError(Exception):
@@ -41,17 +37,17 @@ def load_trainable(spec: Spec) -> Any:
         return found
     try:
         if not inspect.isclass(found):
-            return wrap_function(found)
+            return trainables.class_of_function(found)
     except (TypeError, ValueError):
         pass
     raise InputError(f"entrypoint {spec.entrypoint!r} must be a function of one config, or a ray.tune.Trainable class.")
 
 
-def distributed(brief: AttemptContext) -> Body:
+def distributed(context: AttemptContext) -> TrialRunner:
     from ..data.datasets import read_datasets
     from ..train.workers import Workers
 
-    workers = Workers(brief, read_datasets(brief.spec))
+    workers = Workers(context, read_datasets(context.spec))
     with closing(workers.run()) as reports:
         for report in reports:
             yield report.row
@@ -59,74 +55,60 @@ def distributed(brief: AttemptContext) -> Body:
         raise TrialFailedError(workers.outcome)
 
 
-def single_process(brief: AttemptContext, trial_info: Any, storage: Any) -> Body:
-    with _reporting(brief) as reporter:
-        kind = load_trainable(brief.spec)
+def single_process(context: AttemptContext, outer: Any) -> TrialRunner:
+    with _session(context) as session:
+        kind = load_trainable(context.spec)
         startup.resume_gc()
-        is_function = issubclass(kind, tune.trainable.FunctionTrainable)
-        trainable = kind(config={**brief.config, TRIAL_INFO: trial_info}, storage=storage)
+        trainable = trainables.make_inside(outer, kind, context.config)
         try:
-            yield from (_function if is_function else _class)(trainable, reporter)
+            yield from (_function if trainables.is_function(trainable) else _class)(trainable, session)
         finally:
             trainable.stop()
 
 
 @contextmanager
-def _reporting(brief: AttemptContext) -> Iterator[WorkerSession]:
-    reporter = WorkerSession(brief, RankInfo(brief.trial, uuid.uuid4().hex), ray.get_runtime_context().get_node_id())
+def _session(context: AttemptContext) -> Iterator[WorkerSession]:
+    session = WorkerSession(context, RankInfo(context.trial, uuid.uuid4().hex), ray.get_runtime_context().get_node_id())
     try:
-        reporter.begin()
-        yield reporter
-        reporter.finish()
+        session.begin()
+        yield session
+        session.finish()
     except GeneratorExit:  # Tune has stopped or paused the trial
-        reporter.keep_artifacts()
+        session.keep_artifacts()
         raise
     except BaseException as error:
-        outcome: Outcome = reporter.fail(error)
-        raise TrialFailedError(outcome) from None
+        raise TrialFailedError(session.fail(error)) from None
     finally:
-        reporter.close()
+        session.close()
 
 
-def _function(trainable: Any, reporter: WorkerSession) -> Body:
-    session = get_session()
+def _function(trainable: Any, session: WorkerSession) -> TrialRunner:
+    def report(metrics: Mapping[str, Any], checkpoint: Any) -> None:
+        with nullcontext() if checkpoint is None else checkpoint.as_directory() as folder:
+            session.report(metrics, folder)
 
-    class Journalled(type(session)):  # type: ignore[misc]
-        def report(self, metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
-            if RESULT_DUPLICATE in metrics:
-                super().report(metrics)
-            elif checkpoint is None:
-                reporter.report(metrics)
-            else:
-                with checkpoint.as_directory() as folder:
-                    reporter.report(metrics, folder)
+    def get_checkpoint() -> Any:
+        return tune.Checkpoint(latest) if (latest := session.latest()) else None
 
-        @property
-        def loaded_checkpoint(self) -> Any:
-            return tune.Checkpoint(latest) if (latest := reporter.latest()) else None
-
-    tell_tune = type(session).report
-    session.__class__ = Journalled
-    reporter.after_report = lambda: tell_tune(session, {})  # blocks until Tune asks for the next result
-    while RESULT_DUPLICATE not in trainable.train():
-        assert reporter.last_row is not None
-        yield reporter.last_row
+    session.after_report = trainables.redirect_session(report, get_checkpoint)
+    while trainables.DONE_KEY not in trainable.train():
+        assert session.last_row is not None
+        yield session.last_row
 
 
-def _class(trainable: Any, reporter: WorkerSession) -> Body:
-    trainable._storage = None  # so that save() writes to the folder that it is given, and uploads nothing
+def _class(trainable: Any, session: WorkerSession) -> TrialRunner:
     saves = type(trainable).save_checkpoint is not tune.Trainable.save_checkpoint
-    if folder := reporter.start_folder():
-        iteration = reporter.started_from.index if reporter.started_from else 0
-        trainable.restore(_TrainingResult(tune.Checkpoint.from_directory(folder), {"training_iteration": iteration}))
+    if folder := session.start_folder():
+        iteration = session.started_from.index if session.started_from else 0
+        trainables.restore(trainable, folder, iteration)
     done = False
     while not done:
         result = trainable.train()
         done = bool(result["done"])
-        metrics = {name: value for name, value in result.items() if name not in _ADDED_BY_RAY}
+        metrics = {name: value for name, value in result.items() if name not in trainables.KEYS_ADDED_BY_RAY}
         with tempfile.TemporaryDirectory() as scratch:
             if saves:
                 trainable.save(scratch)
-            reporter.report({**metrics, **({"done": True} if done else {})}, scratch)
-        assert reporter.last_row is not None
-        yield reporter.last_row
+            session.report({**metrics, **({"done": True} if done else {})}, scratch)
+        assert session.last_row is not None
+        yield session.last_row

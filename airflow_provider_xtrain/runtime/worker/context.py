@@ -1,14 +1,16 @@
-"""What every process of an attempt is told, and its line to the ledger."""
+"""What each process of an attempt needs to know of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...run.entries import NO_TRIAL
 from ...run.spec import Spec
 from ...run.values import Json
+
+if TYPE_CHECKING:  # the client imports Ray, which a `Loop` in a plain process does not need
+    from ..coordinator.client import CoordinatorClient
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,8 @@ class AttemptContext:
     run_id: str
     attempt: int
     spec: Spec
-    ask: Callable[..., Any]
-    """Calls a method of the ledger by name, and waits for its answer."""
-
+    coordinator: CoordinatorClient
     trial: str = NO_TRIAL
     config: Json = field(default_factory=dict)
     relay: bool = False
-    """Whether someone takes each report from the ledger."""
+    """Whether each report is passed on to Tune or to the user's callbacks, while the workers wait."""

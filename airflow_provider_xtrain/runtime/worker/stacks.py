@@ -1,4 +1,4 @@
-"""Seeing where a stuck process is. A signal does it, which works even while C code holds the interpreter."""
+"""Reading a stuck worker's Python stacks. It uses a signal, which works even while C code holds the GIL."""
 
 import faulthandler
 import os
@@ -11,13 +11,13 @@ _SIGNAL = signal.SIGUSR2
 _IDLE = ("threading.py", "thread.py", "queue.py", "selectors.py", "<no Python frame>")
 
 
-def answer_with_stacks(path: Path) -> str:
+def dump_stacks_on_signal(path: Path) -> str:
     faulthandler.register(_SIGNAL, path.open("w"), all_threads=True)
     return str(path)
 
 
-def examine(pid: int, stacks_file: str, kill: bool) -> str:
-    """The stacks of a process on this node, less its idle threads."""
+def read_stacks(pid: int, stacks_file: str, kill: bool) -> str:
+    """The stacks of a process on this node, without its idle threads."""
     text = ""
     with suppress(OSError):
         before = os.path.getsize(stacks_file)

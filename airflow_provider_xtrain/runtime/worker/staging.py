@@ -1,4 +1,4 @@
-"""Taking over the files of a reported checkpoint, so that the training may go on while they are uploaded."""
+"""Copying a reported checkpoint's files to scratch space, so that training can go on while they are uploaded."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from ...run.store import Source
 
 
 def sample(source: Source, size: int) -> tuple[int, int]:
-    """Enough of a file to tell, nearly always, whether another rank's is the same."""
+    """A file's size and a checksum of three small parts, to compare it cheaply with another rank's."""
     checksum = 0
     with source() as stream:
         for offset in (0, size // 3, size * 2 // 3) if stream.seekable() else ():
@@ -22,7 +22,7 @@ def sample(source: Source, size: int) -> tuple[int, int]:
 
 
 def stage(folder: Path, files: Files, target: Path, may_link: bool) -> Files:
-    """A hard link costs nothing, and is safe if nobody can write to the file again."""
+    """With `may_link`, the caller will not write to the files again, so a hard link can replace the copy."""
     try:
         for name in files:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,7 @@ def stage(folder: Path, files: Files, target: Path, may_link: bool) -> Files:
 
 
 def _link(source: Path, target: Path) -> bool:
-    with suppress(OSError):  # another disk, among others
+    with suppress(OSError):  # for example, the target is on another disk
         if not source.is_symlink() and source.stat().st_nlink == 1:
             os.link(source, target)
             return True

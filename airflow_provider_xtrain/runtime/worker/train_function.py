@@ -1,4 +1,4 @@
-"""Inside each Ray Train worker: the user's function, with `report` and `get_checkpoint` led to the journal."""
+"""Inside each Ray Train worker: the user's function, with `report` and `get_checkpoint` redirected to the session."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from ...run.errors import InputError
 from ...run.values import revive
 from ..common import startup
 from ..common.user_code import load, prepare_for_user_code
-from ..coordinator.group import RankInfo
+from ..coordinator.messages import RankInfo
 from ..ray_compat.train_controller import replace_function_utils
 from .context import AttemptContext
-from .session import WorkerSession, current
+from .session import WorkerSession, current_session
 
 
 class WorkerFailedError(Exception):
-    """Stands in for the user's exception, which might not survive pickling. The ledger has the real one."""
+    """Stands in for the user's exception, which might not survive pickling. The coordinator has its details."""
 
 
 def load_function(entrypoint: str) -> Callable[[dict[str, Any]], Any]:
@@ -42,43 +42,43 @@ def load_function(entrypoint: str) -> Callable[[dict[str, Any]], Any]:
     return function  # type: ignore[no-any-return]
 
 
-def work(brief: AttemptContext) -> None:
+def run_on_worker(context: AttemptContext) -> None:
     prepare_for_user_code()
-    context = ray.train.get_context()
-    token = ray.util.get_current_placement_group().id.hex()
-    seat = RankInfo(brief.trial, token, context.get_world_rank(), context.get_world_size())
-    reporter = WorkerSession(brief, seat, ray.get_runtime_context().get_node_id())
+    train = ray.train.get_context()
+    group_id = ray.util.get_current_placement_group().id.hex()
+    rank_info = RankInfo(context.trial, group_id, train.get_world_rank(), train.get_world_size())
+    session = WorkerSession(context, rank_info, ray.get_runtime_context().get_node_id())
     try:
-        reporter.begin()
-        replace_function_utils(lambda rays_own: _Journalled(rays_own, reporter))
-        function = load_function(brief.spec.entrypoint)
+        session.begin()
+        replace_function_utils(lambda original: _TrainFnUtils(original, session))
+        function = load_function(context.spec.entrypoint)
         startup.resume_gc()
         try:
-            function(brief.config)
+            function(context.config)
         except SystemExit as error:
             if error.code:
                 raise
-        reporter.finish()
+        session.finish()
     except BaseException as error:
-        raise WorkerFailedError(reporter.fail(error).headline()) from None
+        raise WorkerFailedError(session.fail(error).headline()) from None
     finally:
-        reporter.close()
+        session.close()
 
 
 def keep_artifacts() -> None:
-    if reporter := current():
-        reporter.keep_artifacts()
+    if session := current_session():
+        session.keep_artifacts()
 
 
-class _Journalled:
-    """What `ray.train`'s functions call. All that is not about checkpoints stays Ray's."""
+class _TrainFnUtils:
+    """Replaces the object that `ray.train.report` and its siblings call. Other methods go on to Ray's own."""
 
-    def __init__(self, rays_own: Any, reporter: WorkerSession) -> None:
-        self._rays_own = rays_own
-        self._reporter = reporter
+    def __init__(self, original: Any, session: WorkerSession) -> None:
+        self._original = original
+        self._session = session
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._rays_own, name)
+        return getattr(self._original, name)
 
     def report(
         self,
@@ -95,30 +95,30 @@ class _Journalled:
                 "report(validation=...) is not supported. Validate in a task after XTrainCheckpointSensor."
             )
         if checkpoint is None:
-            return self._reporter.report(metrics)
+            return self._session.report(metrics)
         if not isinstance(checkpoint, ray.train.Checkpoint):
             raise TypeError(f"checkpoint must be Checkpoint.from_directory(folder), not a {type(checkpoint).__name__}.")
         if checkpoint_upload_fn:
             checkpoint = checkpoint_upload_fn(checkpoint, checkpoint_dir_name or f"checkpoint_{uuid.uuid4().hex}")
         with checkpoint.as_directory() as folder:
             deletes = delete_local_checkpoint_after_upload and not os.getcwd().startswith(os.path.abspath(folder))
-            self._reporter.report(metrics, folder, then_delete=bool(deletes))
+            self._session.report(metrics, folder, then_delete=bool(deletes))
         return None
 
     def get_checkpoint(self) -> Any:
-        return ray.train.Checkpoint(latest) if (latest := self._reporter.latest()) else None
+        return ray.train.Checkpoint(latest) if (latest := self._session.latest()) else None
 
     def get_all_reported_checkpoints(self, **_: Any) -> list[Any]:
         from ray.train import ReportedCheckpoint, ReportedCheckpointStatus
 
-        run_uri, status = self._reporter.brief.run_uri, ReportedCheckpointStatus.COMMITTED
+        run_uri, status = self._session.context.run_uri, ReportedCheckpointStatus.COMMITTED
         return [
             ReportedCheckpoint(ray.train.Checkpoint(f"{run_uri}/{one.path}"), revive(one.metrics), status)
-            for one in self._reporter.kept()
+            for one in self._session.kept()
         ]
 
     def get_dataset_shard(self, dataset_info: Any) -> Any:
-        known = list(self._reporter.brief.spec.datasets)
+        known = list(self._session.context.spec.datasets)
         if dataset_info.dataset_name not in known:
             raise KeyError(f"There is no dataset {dataset_info.dataset_name!r}. The task's `datasets` has {known}.")
-        return self._rays_own.get_dataset_shard(dataset_info)
+        return self._original.get_dataset_shard(dataset_info)

@@ -15,7 +15,7 @@ LOOP_FORMAT = 1
 
 
 @dataclass
-class Progress:
+class TrainingPosition:
     seed: int
     workers: int
     step: int = 0
@@ -31,7 +31,7 @@ class Progress:
         return encode({"format": LOOP_FORMAT, **vars(self), "metrics": plain_metrics(self.metrics)})
 
     @classmethod
-    def read(cls, folder: Path) -> Progress:
+    def read(cls, folder: Path) -> TrainingPosition:
         try:
             fields = json.loads((folder / FILE).read_bytes())
         except (FileNotFoundError, ValueError):

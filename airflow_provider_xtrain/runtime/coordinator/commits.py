@@ -1,0 +1,142 @@
+"""Pairs the ranks' `report()` calls and commits their checkpoints.
+
+Each rank calls `report`, uploads the files that it is assigned, and calls `commit`.
+"""
+
+import asyncio
+import time
+import uuid
+from typing import Any
+
+from ...run.entries import Checkpoint, Manifest
+from ...run.errors import InputError, StorageError
+from ...run.folder import attempt_path
+from ...run.history import Row, step_of
+from .group import RankGroup
+from .messages import RankInfo, RankReport, Report
+from .progress import Progress
+from .rendezvous import Rendezvous
+from .run_writer import RunWriter
+
+
+class Commits:
+    def __init__(self, writer: RunWriter, rendezvous: Rendezvous, progress: Progress) -> None:
+        self._writer = writer
+        self._rendezvous = rendezvous
+        self._progress = progress
+
+    async def report(self, caller: RankInfo, call: int, own: RankReport) -> Report:
+        """Wait for every rank's report number `call`. Record the metrics, and say who uploads which file to where."""
+        group, attempt = self._rendezvous.group_of(caller), self._writer.attempt
+
+        async def combine(reports: list[RankReport]) -> Report:
+            group.report_count += 1
+            index, metrics, uploaders = group.report_count, reports[0].metrics, self._assign_files(reports)
+            name = "-".join(filter(None, (group.trial, f"{index:06d}", uuid.uuid4().hex[:6])))
+            path = attempt_path(attempt, f"checkpoints/{name}") if uploaders else None
+            seconds = round(time.monotonic() - group.clock_start, 3)
+            row = Row(step_of(metrics, index), metrics, time.time(), attempt, group.trial, index, seconds, path)
+            if group.checkpoint and not group.has_reported and not any(one.asked_for_checkpoint for one in reports):
+                self._progress.log.add(
+                    f"WARNING: there is a checkpoint of step {group.checkpoint.step}, but the function reported "
+                    "without calling get_checkpoint(). It has STARTED OVER. Load the checkpoint when it begins.",
+                    group.trial,
+                )
+            group.has_reported = True
+            self._progress.record_row(group, row)
+            report = Report(row, [one.metrics for one in reports], uploaders)
+            if uploaders:
+                group.uploading[call] = report
+            return report
+
+        return await group.gather(("report", call), caller.rank, own, combine)
+
+    async def commit(self, caller: RankInfo, call: int, uploaded: Manifest | str) -> Checkpoint:
+        """Commit once every rank has sent its files' checksums. A rank whose upload failed sends the reason."""
+        group = self._rendezvous.group_of(caller)
+
+        async def combine(parts: list[Any]) -> Checkpoint:
+            row = group.uploading[call].row
+            assert row.checkpoint is not None
+            assert row.index is not None
+            try:
+                if failure := next((part for part in parts if isinstance(part, str)), None):
+                    raise StorageError(f"The checkpoint of step {row.step} could not be saved. {failure}")
+                manifest = {name: about for part in parts for name, about in part.items()}
+                checkpoint = Checkpoint(
+                    row.checkpoint, manifest, row.metrics, row.step, row.index, row.seconds, row.trial, group.origin
+                )
+                await self.commit_uploaded(checkpoint)
+            finally:
+                del group.uploading[call]
+            group.checkpoint = checkpoint
+            self._progress.log.committed(row)
+            self._progress.metric.warn_if_missing()
+            return checkpoint
+
+        return await group.gather(("commit", call), caller.rank, uploaded, combine)
+
+    async def commit_uploaded(self, checkpoint: Checkpoint) -> None:
+        """Write the journal entry, and then delete the checkpoints that retention dropped with it."""
+        dropped = await self._writer.in_order(lambda: self._writer.commit(checkpoint))
+        # One that a starting trial is still downloading stays until the clean-up at the end of the job.
+        starting = (group for group in self._rendezvous.groups.values() if not group.started)
+        in_use = {one.checkpoint.path for group in starting for one in group.candidates if one.checkpoint}
+        self._writer.delete_later([path for path in dropped if path not in in_use])
+
+    async def kept(self, trial: str) -> list[Checkpoint]:
+        return self._writer.state.kept(trial)
+
+    async def function_returned(self, caller: RankInfo) -> None:
+        """Raises if the training cannot count as finished."""
+        group = self._rendezvous.group_of(caller)
+        group.returned(caller.rank)
+        if group.candidates and group.candidates[0].checkpoint is None and group.last_row is None:
+            raise InputError(
+                "The function started from resume_from_checkpoint and returned without reporting anything. It "
+                "probably took the upstream's epoch count for its own. When os.environ['XTRAIN_START'] is 'warm', "
+                "load the weights only."
+            )
+        if group.has_reported:
+            self._progress.metric.require()
+
+    async def save_before_stop(self, timeout: float) -> None:
+        """Wait until the checkpoints that are uploading are committed, and each `Loop` has committed a last one."""
+        groups = self._rendezvous.groups
+        awaited = [(group, _last_awaited_report(group)) for group in groups.values()]
+
+        def is_pending(group: RankGroup, index: int) -> bool:
+            return groups.get(group.trial) is group and (group.checkpoint.index if group.checkpoint else 0) < index
+
+        for group, _ in awaited:
+            group.request_save("stop")
+        give_up = time.monotonic() + timeout
+        while time.monotonic() < give_up and any(is_pending(*one) for one in awaited):
+            await asyncio.sleep(0.05)
+
+    async def close(self, clean_up: bool) -> None:
+        """Finish all writes and deletions. `clean_up` is safe only once nothing is uploading."""
+        writer = self._writer
+        await writer.in_order(writer.flush)
+        leftovers = await writer.in_order(lambda: writer.leftovers(own=True)) if clean_up else []
+        await asyncio.wrap_future(writer.delete_later(leftovers))
+
+    def _assign_files(self, reports: list[RankReport]) -> dict[str, int]:
+        """Ranks often save the same file. Only the lowest rank's is uploaded, so that each has one checksum."""
+        uploaders: dict[str, int] = {}
+        for rank, report in enumerate(reports):
+            for name, sample in report.files.items():
+                first = uploaders.setdefault(name, rank)
+                if sample != reports[first].files[name]:
+                    self._progress.log.warn_once(
+                        name,
+                        f"ranks {first} and {rank} both saved {name}, with different content. Only rank {first}'s "
+                        "is kept. Put the rank in the name of each shard.",
+                    )
+        return uploaders
+
+
+def _last_awaited_report(group: RankGroup) -> int:
+    if group.takes_save_requests:
+        return group.report_count + 1
+    return max((report.row.index or 0 for report in group.uploading.values()), default=0)

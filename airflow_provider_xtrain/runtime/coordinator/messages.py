@@ -1,0 +1,102 @@
+"""The values that other processes exchange with the coordinator."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...checkpoint.reader import CheckpointRef
+from ...run.entries import Checkpoint
+from ...run.history import Row
+from ...run.values import Json, digest
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """Identifies the calling worker."""
+
+    trial: str
+    group_id: str
+    """The same for all ranks that started together, and new after each restart."""
+
+    rank: int = 0
+    world_size: int = 1
+
+
+@dataclass(frozen=True)
+class WorkerLocation:
+    """Where a rank runs, so that its stacks can be read and its process killed."""
+
+    node: str
+    pid: int
+    stacks_file: str
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """A checkpoint to start from, provided that every node verifies it."""
+
+    ref: CheckpointRef
+    checkpoint: Checkpoint | None = None
+    """None for a warm start from outside the run."""
+
+
+@dataclass(frozen=True)
+class RankReport:
+    """One rank's call of `report()`."""
+
+    metrics: Json
+    files: Mapping[str, object]
+    """Its checkpoint's file names, each with a sample that shows whether two ranks saved different content."""
+
+    asked_for_checkpoint: bool
+    """Whether the function has called `get_checkpoint()`."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """One call of `report()`, by all ranks."""
+
+    row: Row
+    metrics_by_rank: list[Json]
+    uploaders: dict[str, int]
+    """Which rank uploads each file of the checkpoint."""
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """What the watchdog needs to know."""
+
+    log_lines: list[str]
+    waiting: float
+    """Seconds since any worker held resources."""
+
+    silences: dict[str, tuple[float, list[WorkerLocation]]]
+    """For each running trial, the seconds since it made progress, and where its ranks are."""
+
+    step: int | None
+
+
+@dataclass(frozen=True)
+class TrialStart:
+    """What Tune knows of a trial when it starts it."""
+
+    params: Json
+    seen: int
+    """The last iteration whose result reached the searcher and the scheduler."""
+
+    copies: tuple[str, str] | None = None
+    """In population-based training, the trial and the checkpoint's path that this trial must continue from."""
+
+    @property
+    def origin(self) -> str:
+        return digest([self.copies, self.params])[:16]
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """The stored reports that a restored trial replays to Tune before it trains on."""
+
+    rows: list[Row]
+    seen: int
+    """Tune has the rows up to this iteration. They only supply metrics that later rows leave out."""
+
+    finished: bool

@@ -1,0 +1,85 @@
+"""What the workers have achieved: the metric history, the lines for the task's log, and how long each is silent."""
+
+import time
+
+from ...run.chunks import flush_interval
+from ...run.history import Row
+from ...run.outcome import Outcome
+from ...run.result import record_restart
+from ...run.values import Json
+from .group import RankGroup
+from .messages import RankInfo, WorkerLocation, WorkerStatus
+from .progress_log import ProgressLog, RankingMetric
+from .rendezvous import Rendezvous
+from .run_writer import RunWriter
+
+
+class Progress:
+    def __init__(self, writer: RunWriter, rendezvous: Rendezvous) -> None:
+        self.log = ProgressLog()
+        self.metric = RankingMetric(writer.spec.metric, self.log)
+        self.trial_reports: dict[str, list[Row]] = {}
+        """In a sweep, each trial's reports that were not lost."""
+        self._writer = writer
+        self._rendezvous = rendezvous
+        self._step: int | None = None
+        self._began = self._busy_at = self._flushed_at = time.monotonic()
+        for checkpoint in writer.state.kept():
+            self.metric.look_in(checkpoint.metrics)
+
+    def record_start(self, group: RankGroup) -> None:
+        checkpoint = group.checkpoint
+        self._writer.add_start(group.trial, checkpoint.path if checkpoint else None)
+        if group.trial:
+            is_own = checkpoint is not None and checkpoint.trial == group.trial
+            self.trial_reports[group.trial] = self.reports_up_to(group.trial, group.report_count if is_own else 0)
+        elif checkpoint:
+            self._step = checkpoint.step
+
+    def record_row(self, group: RankGroup, row: Row) -> None:
+        self._writer.add_row(row)
+        group.last_row = row
+        self.metric.look_in(row.metrics)
+        self.log.reported(row)
+        if not group.trial:
+            self._step = row.step
+        elif row.index:
+            self.trial_reports[group.trial].append(row)
+
+    def reports_up_to(self, trial: str, index: int) -> list[Row]:
+        return [row for row in self.trial_reports.get(trial, []) if (row.index or 0) <= index]
+
+    async def log_metrics(self, caller: RankInfo, lines: list[tuple[int, float, Json]]) -> None:
+        """The step, time and metrics of each call of `Loop.log`."""
+        group = self._rendezvous.group_of(caller)
+        group.progressed_at = time.monotonic()
+        for step, at, metrics in lines:
+            self.record_row(group, Row(step, metrics, at, self._writer.attempt, group.trial))
+
+    async def request_restart(self, trial: str, outcome: Outcome) -> bool:
+        """Whether `max_failures` allows a restart after this failure. If so, it is recorded."""
+        writer = self._writer
+        allowed = await writer.in_order(lambda: record_restart(writer.run, writer.attempt, outcome, trial))
+        if allowed:
+            if outcome.cause in ("user_error", "storage", "out_of_memory"):
+                self.log.add(outcome.detail)
+            self.log.add(f"Restarting {f'trial {trial}' if trial else 'the workers'}: {outcome.headline()}.")
+        return allowed
+
+    async def poll(self, draining_nodes: list[str]) -> WorkerStatus:
+        """For the watchdog. It also flushes the metric history, and asks workers on draining nodes to save."""
+        now, groups, placements = time.monotonic(), self._rendezvous.groups, self._rendezvous.placements
+        if now - self._flushed_at > flush_interval(now - self._began):
+            self._flushed_at = now
+            self._writer.flush_later()
+        if placements:
+            self._busy_at = now
+        silences: dict[str, tuple[float, list[WorkerLocation]]] = {
+            trial: (now - since, []) for trial, (since, _) in placements.items() if trial not in groups
+        }
+        for trial, group in groups.items():
+            if any(location.node in draining_nodes for location in group.locations):
+                group.request_save("drain")
+            if not group.waits_for_relay and not (group.failure and group.failure.cause == "stall"):
+                silences[trial] = now - group.progressed_at, group.locations
+        return WorkerStatus(self.log.take(), now - self._busy_at, silences, self._step)

@@ -1,0 +1,92 @@
+"""Which workers each trial has now, and the calls in which they wait for each other or for their controller."""
+
+import asyncio
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from ...run.errors import XTrainError
+from ...run.history import Row
+from ...run.outcome import Outcome
+from .group import RankGroup
+from .messages import RankInfo, Report
+
+
+class Rendezvous:
+    def __init__(self) -> None:
+        self.groups: dict[str, RankGroup] = {}
+        self.placements: dict[str, tuple[float, Any]] = {}
+        """For each trial that holds resources: since when, and its placement group if it has one of its own."""
+        self._relayed: dict[str, asyncio.Queue[Report]] = defaultdict(asyncio.Queue)
+
+    def join(self, caller: RankInfo) -> RankGroup:
+        """The first rank of a new group replaces the trial's old one."""
+        if caller.trial not in self.groups or self.groups[caller.trial].id != caller.group_id:
+            self._remove(caller.trial)
+            self.groups[caller.trial] = RankGroup(caller)
+        return self.groups[caller.trial]
+
+    def group_of(self, caller: RankInfo) -> RankGroup:
+        group = self.groups.get(caller.trial)
+        if group is None or group.id != caller.group_id:
+            raise XTrainError("These workers were replaced.")
+        return group
+
+    async def barrier(self, caller: RankInfo, key: object) -> None:
+        await self.group_of(caller).gather(key, caller.rank, None, lambda _: asyncio.sleep(0))
+
+    async def relay_report(self, caller: RankInfo, call: int, report: Report) -> None:
+        """Pass a report to `next_report`, and wait until Tune or the user's callbacks have handled it."""
+        group = self.group_of(caller)
+
+        async def relay(_: list[None]) -> None:
+            group.waits_for_relay = True
+            self._relayed[group.trial].put_nowait(report)
+            await self._relayed[group.trial].join()
+            group.waits_for_relay = False
+
+        await group.gather(("relay", call), caller.rank, None, relay)
+
+    async def next_report(self, trial: str, last_is_handled: bool) -> Report:
+        if last_is_handled:
+            self._relayed[trial].task_done()
+        return await self._relayed[trial].get()
+
+    async def wait_for_save_request(self, caller: RankInfo, timeout: float) -> int:
+        """How often the group was asked to save at once, because a node is being drained or the job is stopping."""
+        group = self.group_of(caller)
+        group.takes_save_requests = True
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(group.save_requested.wait(), timeout)
+        group.save_requested.clear()
+        return len(group.save_requests)
+
+    async def record_failure(self, trial: str, outcome: Outcome, group_id: str | None = None) -> None:
+        """Only a group's first failure is kept, as it causes the later ones."""
+        group = self.groups.get(trial)
+        if group and group_id in (None, group.id) and group.failure is None:
+            group.failure = outcome
+
+    async def record_placement(self, trial: str, placement_group: Any = None) -> None:
+        """A trial has its resources, and its workers are starting."""
+        self.placements[trial] = time.monotonic(), placement_group
+
+    async def placement_group(self, trial: str) -> Any:
+        return self.placements.get(trial, (0, None))[1]
+
+    async def remove_workers(self, trial: str) -> tuple[Outcome | None, Row | None]:
+        """A trial's workers are gone, or about to be. Returns their first failure and their last row."""
+        self.placements.pop(trial, None)
+        group = self._remove(trial)
+        return (group.failure, group.last_row) if group else (None, None)
+
+    async def remove_trial(self, trial: str) -> None:
+        """As `remove_workers`, and nobody will take the reports that are still to be relayed."""
+        self._relayed.pop(trial, None)
+        await self.remove_workers(trial)
+
+    def _remove(self, trial: str) -> RankGroup | None:
+        if group := self.groups.pop(trial, None):
+            group.cancel()
+        return group

@@ -1,0 +1,78 @@
+"""The private names of Ray that this package reads, assigns or overrides. A job checks them before it trains.
+
+Each table maps a module or a class to the names that it must have.
+"""
+
+import inspect
+import pkgutil
+from collections.abc import Mapping
+
+import ray
+
+from ...run.errors import InputError
+from ...run.ray_versions import TESTED_RANGE
+
+_INTERNAL = "ray.train.v2._internal"
+
+CORE = {"ray._private.state:state": "get_draining_nodes"}
+
+TRAIN = {
+    "ray.runtime_context:RuntimeContext": "current_actor",
+    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer": "_initialize_and_run_controller train_run_context",
+    f"{_INTERNAL}.callbacks.datasets": "DatasetsCallback",
+    f"{_INTERNAL}.callbacks.placement_group_callback": "PlacementGroupCleanerCallback",
+    f"{_INTERNAL}.exceptions": "WorkerGroupStartupFailedError",
+    f"{_INTERNAL}.execution.checkpoint.sync_actor:SynchronizationActor": "broadcast_from_rank_zero",
+    f"{_INTERNAL}.execution.controller.controller:TrainController": """
+        _build_result _run_control_loop_iteration _scaling_policy _shutdown_worker_group get_result get_state
+        get_worker_group run worker_group_cls""",
+    f"{_INTERNAL}.execution.preemption:PreemptionWatcher": "_stop_event",
+    f"{_INTERNAL}.execution.scaling_policy:FixedScalingPolicy": """
+        _cancel_resource_request _maybe_send_resource_request _send_resource_request""",
+    f"{_INTERNAL}.execution.train_fn_utils": "get_train_fn_utils set_train_fn_utils",
+    f"{_INTERNAL}.execution.train_fn_utils:TrainFnUtils": """
+        get_all_reported_checkpoints get_checkpoint get_dataset_shard report""",
+    f"{_INTERNAL}.execution.worker_group:WorkerGroup": "_create_workers _start get_workers shutdown",
+    f"{_INTERNAL}.execution.worker_group.state": "_shutdown_sync_actor",
+    f"{_INTERNAL}.execution.worker_group.worker:RayTrainWorker": "execute",
+    f"{_INTERNAL}.execution.worker_group.worker_group": "SynchronizationActor",
+}
+
+TUNE = {
+    "ray.train._internal.checkpoint_manager:_CheckpointManager": "_latest_checkpoint_result",
+    "ray.train._internal.session": "_TrainingResult get_session",
+    "ray.train._internal.session:_TrainSession": "loaded_checkpoint report",
+    "ray.tune:Trainable": "_storage _trial_info",
+    "ray.tune.execution.tune_controller:TuneController": """
+        _actor_manager _actor_started _actor_to_trial _live_trials _max_pending_trials _maybe_add_actors
+        _maybe_update_trial_queue _pending_trials _process_trial_failure _process_trial_result
+        _requeue_restored_trials _running_trials _schedule_trial_pause _schedule_trial_restore _schedule_trial_save
+        _schedule_trial_stop _scheduler_alg _search_alg _session_str _set_trial_status _stop_experiment_if_needed
+        _stopper _stopping_actors _storage _trial_to_actor _trials _wrapped add_trial checkpoint is_finished
+        request_stop_experiment resume save_to_dir stop_trial update_max_pending_trials""",
+    "ray.tune.experiment:Trial": "experiment_tag max_failures run_metadata stopping_criterion storage",
+    "ray.tune.experiment.config_parser": "_make_parser",
+    "ray.tune.result": "AUTO_RESULT_KEYS RESULT_DUPLICATE TRIAL_INFO",
+    "ray.tune.schedulers:PopulationBasedTraining": "_trial_state",
+    "ray.tune.search.basic_variant": "_make_parser",
+    "ray.tune.trainable": "FunctionTrainable wrap_function",
+    "ray.tune.tune": "TuneController",
+}
+
+
+def require(table: Mapping[str, str]) -> None:
+    for path, names in table.items():
+        try:
+            owner = pkgutil.resolve_name(path if ":" in path else f"{path}:")
+            problem = next((f"{path} has no {name}" for name in names.split() if not _has(owner, name)), None)
+        except (ImportError, AttributeError) as error:
+            problem = str(error)
+        if problem:
+            raise InputError(f"This provider does not work with Ray {ray.__version__} ({problem}). Use {TESTED_RANGE}.")
+
+
+def _has(owner: object, name: str) -> bool:
+    """An instance attribute is not on its class, so it counts if one of the class's methods mentions it."""
+    members = (member for kind in getattr(owner, "__mro__", ()) for member in vars(kind).values())
+    methods = map(inspect.unwrap, filter(inspect.isfunction, members))
+    return hasattr(owner, name) or any(name in method.__code__.co_names for method in methods)

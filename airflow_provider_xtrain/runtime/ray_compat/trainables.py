@@ -1,0 +1,61 @@
+"""Running the user's Tune function or `Trainable` class inside a `Trainable` of our own."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ray import tune
+from ray.train._internal.session import _TrainingResult, get_session
+from ray.tune.result import AUTO_RESULT_KEYS, RESULT_DUPLICATE, TRIAL_INFO
+from ray.tune.trainable import FunctionTrainable, wrap_function
+
+from ...run.values import Json
+
+DONE_KEY: str = RESULT_DUPLICATE
+"""A result with this key tells Tune that the trial has ended, and that its last result stands."""
+
+CHECKPOINT_KEY = "xtrain_checkpoint"
+"""The key under which a result gives Tune's controller the path of its committed checkpoint."""
+
+KEYS_ADDED_BY_RAY = set(AUTO_RESULT_KEYS) - {"timesteps_total", "episodes_total"}
+
+
+def class_of_function(function: Any) -> Any:
+    return wrap_function(function)
+
+
+def is_function(trainable: Any) -> bool:
+    return isinstance(trainable, FunctionTrainable)
+
+
+def make_inside(outer: Any, kind: Any, config: Json) -> Any:
+    """An instance of `kind` that belongs to the same trial as `outer`."""
+    trainable = kind(config={**config, TRIAL_INFO: outer._trial_info}, storage=outer._storage)
+    if not is_function(trainable):
+        trainable._storage = None  # so that save() writes to the folder that it is given, and uploads nothing
+    return trainable
+
+
+def restore(trainable: Any, folder: Path, iteration: int) -> None:
+    trainable.restore(_TrainingResult(tune.Checkpoint.from_directory(folder), {"training_iteration": iteration}))
+
+
+def redirect_session(report: Callable[[Json, Any], None], get_checkpoint: Callable[[], Any]) -> Callable[[], None]:
+    """Replace what `tune.report` and `tune.get_checkpoint` do in this process.
+
+    Returns a function that makes the pending `train()` call return, and blocks until the next one.
+    """
+    session = get_session()
+    original = session.report
+
+    class Redirected(type(session)):  # type: ignore[misc]
+        loaded_checkpoint = property(lambda _: get_checkpoint())
+
+        def report(self, metrics: Json, checkpoint: Any = None) -> None:
+            if DONE_KEY in metrics:
+                original(metrics)
+            else:
+                report(metrics, checkpoint)
+
+    session.__class__ = Redirected
+    return lambda: original({})

@@ -1,0 +1,128 @@
+"""Connects Tune's controller to the journal: records trials, limits them, and decides what follows a failure."""
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from ...run.errors import InputError
+from ...run.folder import Run
+from ...run.outcome import Outcome
+from ...run.search_checks import MAX_TRIALS
+from ...run.spec import Sweep
+from ...run.values import Json
+from ..common.actor_deaths import outcome_of_death
+from ..common.resources import how_many_fit
+from ..coordinator.messages import TrialStart
+from ..coordinator.progress import Progress
+from ..coordinator.rendezvous import Rendezvous
+from ..coordinator.sweeps import Sweeps
+from ..ray_compat.tune_controller import SweepInterrupted, TrialView, interrupting
+from ..worker.context import AttemptContext
+from . import snapshots
+from .table import TrialTable
+from .trial_runners import TrialFailedError
+
+
+@dataclass
+class JournalHooks:
+    run: Run
+    context: AttemptContext
+    sweep: Sweep
+    stop_criteria: Json
+    max_concurrent: int | None
+    seconds_left: float | None
+    """Of `time_budget`, counted from the start of this attempt's first trial."""
+
+    table: TrialTable
+    failures: dict[str, Outcome] = field(default_factory=dict)
+    finished: bool = False
+    """Whether Tune ran out of trials, and was not stopped early."""
+
+    _first_start: float | None = None
+
+    def save_state(self, files: Iterable[Path], scheduler: Any, trial_ids: Iterable[str]) -> None:
+        snapshots.save(self.run, self.context, files, scheduler, trial_ids)
+
+    def restore_scheduler(self, scheduler: Any, folder: Path, trials: Mapping[str, Any]) -> None:
+        snapshots.restore_scheduler(scheduler, folder, trials)
+
+    def trial_statuses(self) -> dict[str, str]:
+        return {trial.id: trial.status for trial in self.run.journal.read().trials.values()}
+
+    def check_trial_count(self, created: int, planned: int) -> None:
+        if created >= MAX_TRIALS or (self.seconds_left is None and planned > MAX_TRIALS):
+            message = f"The sweep has more than {MAX_TRIALS:,} trials. Narrow the search space."
+            raise SweepInterrupted(InputError(message))
+
+    def max_running(self) -> int | None:
+        spec, limits = self.context.spec, [self.max_concurrent]
+        if spec.num_workers:  # one more than fit: while it waits it holds no CPU, and makes an autoscaler add nodes
+            limits.append(how_many_fit(spec, ray.cluster_resources()) + 1)
+        return min(filter(None, limits), default=None)
+
+    def is_out_of_time(self, created: int) -> bool:
+        spent = time.monotonic() - (self._first_start or time.monotonic())
+        return self.seconds_left is not None and (spent >= self.seconds_left or created >= MAX_TRIALS)
+
+    @interrupting()
+    def start_trial(self, trial: str, params: Json, seen: int, copies: tuple[str, str] | None) -> None:
+        self.context.coordinator.call(Sweeps.start_trial, trial, TrialStart(params, seen, copies))
+
+    @interrupting()
+    def actor_started(self, trial: str) -> None:
+        """A distributed trial's actor tells the coordinator about its workers itself, here and when it stops."""
+        self._first_start = self._first_start or time.monotonic()
+        if not self.context.spec.num_workers:
+            self.context.coordinator.call(Rendezvous.record_placement, trial)
+
+    @interrupting()
+    def actor_stopped(self, trial: str) -> None:
+        if not self.context.spec.num_workers:
+            self.context.coordinator.call(Rendezvous.remove_trial, trial)
+
+    @interrupting()
+    def hold_checkpoints(self, paths: set[str]) -> None:
+        self.context.coordinator.call(Sweeps.hold_checkpoints, paths)
+
+    @interrupting()
+    def should_restart(self, trial: str, exception: Exception) -> bool:
+        """If not, the failure is kept for `fail_trial`."""
+        outcome = self._outcome_of(trial, exception)
+        if outcome.cause in ("bad_input", "stopped"):
+            raise SweepInterrupted(outcome)
+        if not (allowed := self.context.coordinator.call(Progress.request_restart, trial, outcome)):
+            self.failures[trial] = outcome
+        return allowed
+
+    def fail_trial(self, trial: str) -> None:
+        self.end_trial(trial, self.failures[trial].message.strip().splitlines()[0][:300])
+        self.table.failed(trial, self.failures[trial])
+
+    @interrupting()
+    def end_trial(self, trial: str, error: str | None = None) -> None:
+        self.context.coordinator.call(Sweeps.end_trial, trial, error)
+
+    @interrupting()
+    def reset_trial(self, trial: str) -> None:
+        self.context.coordinator.call(Sweeps.reset_trial, trial)
+
+    def show(self, trials: Iterable[TrialView], final: bool = False) -> None:
+        self.table.show(trials, final)
+
+    def _outcome_of(self, trial: str, exception: Exception) -> Outcome:
+        coordinator = self.context.coordinator
+        placement_group = coordinator.call(Rendezvous.placement_group, trial)
+        recorded, last_row = coordinator.call(Rendezvous.remove_workers, trial)
+        coordinator.call(Rendezvous.remove_trial, trial)
+        if placement_group:  # a trial that was killed has not freed its workers' resources
+            ray.util.remove_placement_group(placement_group)
+        cause = getattr(exception, "cause", None) or exception
+        outcome: Outcome = (
+            cause.args[0] if isinstance(cause, TrialFailedError) else recorded or outcome_of_death(exception)
+        )
+        rank = outcome.rank if self.context.spec.num_workers else None
+        return replace(outcome, rank=rank, step=last_row.step if last_row else outcome.step)

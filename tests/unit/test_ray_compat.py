@@ -1,0 +1,46 @@
+"""Every private name of Ray that we use is listed, and a Ray that lacks one is refused."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.runtime.ray_compat import names
+
+TABLES = names.CORE | names.TRAIN | names.TUNE
+OURS = """
+    _arguments _actor _has_new_results _hiding_error_from_optuna _hold_what_pbt_may_copy _add_restored _old_actors
+    _options _preemption _register _saved_at _saved_configs _saving_took _snapshot _trial_has_stopped
+    _wait_for_old_actor
+"""
+"""The attributes that our subclasses add."""
+
+
+def test_every_private_name_in_use_is_checked_at_start_up():
+    files = [file for file in Path(names.__file__).parent.glob("*.py") if file.name != "names.py"]
+    used = set()
+    for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
+        if isinstance(node, ast.Attribute):
+            used.add(node.attr)
+        elif isinstance(node, ast.ClassDef):
+            used.update(one.name for one in node.body if isinstance(one, ast.FunctionDef))
+        elif isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("ray"):
+            used.update(alias.name for alias in node.names)
+    private = {name for name in used if name.startswith("_") and not name.startswith("__")} - {"_private"}
+
+    assert len(private) > 40
+    assert private - set(" ".join(TABLES.values()).split()) == set(OURS.split())
+
+
+def test_this_ray_has_them_all():
+    assert names.require(TABLES) is None
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [("ray.tune:Trainable", "_renamed"), ("ray.tune:Renamed", "_storage"), ("ray.tune.renamed", "anything")],
+)
+def test_a_missing_module_class_or_attribute_is_named_with_the_tested_range(path, name):
+    with pytest.raises(InputError, match=r"(?i)renamed.*Use Ray 2\.58 to 2\.61"):
+        names.require({path: name})
