@@ -1,4 +1,4 @@
-"""Where checkpoints and metrics go: to the run, to a folder, or nowhere."""
+"""TreePath checkpoints and metrics go: to the run, to a folder, or nowhere."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ Metrics = Mapping[str, Any]
 
 
 class CheckpointBackend:
-    """Keeps nothing."""
+    """Stores nothing. It is used in a plain process without a `folder`."""
 
     start: Path | None = None
     is_warm = False
-    ranks_checkpoints = False
-    """Whether someone picks checkpoints by their metrics."""
+    compares_checkpoints = False
+    """Whether retention or a sweep ranks checkpoints by their metrics."""
 
     def save_requests(self) -> int:
         return 0
@@ -36,13 +36,13 @@ class CheckpointBackend:
         """Add a line to the history."""
 
     def report(self, metrics: Metrics) -> None:
-        """Hand in a result without a checkpoint."""
+        """Report metrics without a checkpoint."""
 
     def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles]) -> None:
-        """Call `snapshot` once the memory of the one before is free, and keep its files."""
+        """Store the files that `snapshot` gives. It reuses its buffers, so call it only after the last upload."""
 
     def wait(self) -> None:
-        """Until all that was saved is safe."""
+        """Wait until all that was saved is stored."""
 
 
 class RunBackend(CheckpointBackend):
@@ -53,7 +53,7 @@ class RunBackend(CheckpointBackend):
         session.attach_loop(at_return)
         self._session = session
         self.start, self.is_warm = session.start_folder(), session.is_warm
-        self.ranks_checkpoints = bool(session.rank_info.trial or session.context.spec.metric)
+        self.compares_checkpoints = bool(session.rank_info.trial or session.context.spec.metric)
 
     def save_requests(self) -> int:
         return self._session.save_requests
@@ -76,7 +76,7 @@ class RunBackend(CheckpointBackend):
 
 
 class FolderBackend(CheckpointBackend):
-    """The two newest checkpoints. One exists once its folder has been renamed."""
+    """In a plain process: keeps the two newest checkpoints in a folder. A rename commits each."""
 
     def __init__(self, folder: str | os.PathLike[str], ranks: Ranks) -> None:
         if "://" in os.fspath(folder):

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 
 from ..run.errors import InputError
-from .randomness import derive, seeded
+from .randomness import derive_seed, seeded
 from .trees import map_leaves
 
 
@@ -33,21 +33,25 @@ class MapDataSource:
         self.loader = loader
         self._rank, self._size = rank, size
         batches = loader.batch_sampler
-        self._even = batches if type(batches) is BatchSampler else None
+        self._batch_sampler = batches if type(batches) is BatchSampler else None
         self._sampler: Any = (
-            loader.sampler if batches is None else self._even.sampler if self._even is not None else batches
+            loader.sampler
+            if batches is None
+            else self._batch_sampler.sampler
+            if self._batch_sampler is not None
+            else batches
         )
         if not isinstance(self._sampler, Sized):
             raise InputError(f"The loader's {type(self._sampler).__name__} has no length. Give it a __len__.")
-        self._plan = _Plan()
-        reader = _Reader(loader)
+        self._plan = _EpochSampler()
+        reader = _BatchDataset(loader)
         self._inner: DataLoader[Any] = DataLoader(
             reader,
             batch_size=None,
             sampler=self._plan,
             collate_fn=_unchanged,
             worker_init_fn=reader.start_worker,
-            generator=torch.Generator(),  # or each epoch's start would draw from the global one
+            generator=torch.Generator(),  # or each epoch's start would draw from the global RNG
             num_workers=loader.num_workers,
             pin_memory=loader.pin_memory,
             timeout=loader.timeout,
@@ -58,15 +62,15 @@ class MapDataSource:
 
     def batches(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[tuple[Cursor, Any]]:
         """This rank's batches after the cursor, each with the cursor after it. All ranks get equally many."""
-        order = self._order(derive(seed, epoch), epoch)
+        order = self._order(derive_seed(seed, epoch), epoch)
         if cursor.taken and cursor.length != len(order):
             warnings.warn(
                 f"The epoch had {cursor.length:,} items when the checkpoint was saved, and has {len(order):,} now. "
                 "The rest of this epoch may skip or repeat samples.",
                 stacklevel=3,
             )
-        stride = self._size * (self._even.batch_size if self._even is not None else 1)
-        whole_only = self._even is not None and self._even.drop_last
+        stride = self._size * (self._batch_sampler.batch_size if self._batch_sampler is not None else 1)
+        whole_only = self._batch_sampler is not None and self._batch_sampler.drop_last
         starts = range(cursor.taken, len(order) - (stride - 1 if whole_only else 0), stride)
         if not starts and not cursor.taken:
             raise InputError(
@@ -74,7 +78,7 @@ class MapDataSource:
                 "Check the data set, lower batch_size, or turn drop_last off."
             )
         self._plan.tasks = (
-            (derive(seed, epoch, start, self._rank), self._share(order, start, stride)) for start in starts
+            (derive_seed(seed, epoch, start, self._rank), self._share(order, start, stride)) for start in starts
         )
         for batch, start in zip(self._inner, starts, strict=True):
             yield Cursor(min(start + stride, len(order)), len(order)), batch
@@ -91,7 +95,7 @@ class MapDataSource:
     def _share(self, order: list[Any], start: int, stride: int) -> Any:
         items = order[start : start + stride]
         items += [order[index % len(order)] for index in range(-len(items) % self._size)]
-        return items[self._rank :: self._size] if self._even is not None else items[self._rank]
+        return items[self._rank :: self._size] if self._batch_sampler is not None else items[self._rank]
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -103,7 +107,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch if device.type == "cpu" else map_leaves(move, batch)
 
 
-class _Plan:
+class _EpochSampler:
     """A sampler whose content is replaced each epoch, so that persistent workers can stay."""
 
     tasks: Iterator[tuple[int, Any]]
@@ -112,7 +116,7 @@ class _Plan:
         yield from self.tasks
 
 
-class _Reader(Dataset[Any]):
+class _BatchDataset(Dataset[Any]):
     """Reads and collates one whole batch, under that batch's seed."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:

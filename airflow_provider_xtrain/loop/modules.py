@@ -1,4 +1,4 @@
-"""Models as they come: plain, compiled, in DDP, or sharded by FSDP2."""
+"""Reading and loading a model's weights, whether it is plain, compiled, in DDP, or sharded by FSDP2."""
 
 from __future__ import annotations
 
@@ -13,27 +13,27 @@ from torch.nn.parallel import DistributedDataParallel
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
     """The state, under the names that the model has without its wrappers."""
-    return _renamed(_bare(module).state_dict(), {})
+    return _renamed(_unwrapped(module).state_dict(), {})
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
-    bare = _bare(module)
-    now = bare.state_dict()
-    bare.load_state_dict(_renamed(weights, {_plain(key): key for key in (*now, *getattr(now, "_metadata", ()))}))
+    unwrapped = _unwrapped(module)
+    now = unwrapped.state_dict()
+    unwrapped.load_state_dict(_renamed(weights, {_plain(key): key for key in (*now, *getattr(now, "_metadata", ()))}))
 
 
 def buffers_of(module: nn.Module) -> set[str]:
-    return {_plain(name) for name, _ in _bare(module).named_buffers(remove_duplicate=False)}
+    return {_plain(name) for name, _ in _unwrapped(module).named_buffers(remove_duplicate=False)}
 
 
-def settle_buckets(module: nn.Module) -> None:
+def fix_ddp_buckets(module: nn.Module) -> None:
     """Have DDP choose its gradient buckets now, and the same ones after every start.
 
     Left alone, it regroups them after its first backward pass. Among three ranks or more, the grouping decides the
     order of additions, so the first step after a resume would round otherwise than it did undisturbed.
     """
     for ddp in _layers(module):
-        if isinstance(ddp, DistributedDataParallel) and ddp.process_group.size() > 2 and _can_rehearse(ddp):
+        if isinstance(ddp, DistributedDataParallel) and ddp.process_group.size() > 2 and _allows_dummy_backward(ddp):
             with torch.enable_grad():
                 ddp.reducer.prepare_for_forward()
                 ddp.reducer.prepare_for_backward([])
@@ -43,8 +43,8 @@ def settle_buckets(module: nn.Module) -> None:
             ddp.zero_grad()
 
 
-def _can_rehearse(ddp: DistributedDataParallel) -> bool:
-    """Whether a made-up backward pass is needed, and would leave no trace."""
+def _allows_dummy_backward(ddp: DistributedDataParallel) -> bool:
+    """Whether a dummy backward pass is needed, and would have no side effect."""
     return not (
         ddp.find_unused_parameters
         or ddp.static_graph
@@ -66,12 +66,12 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
         yield from _layers(compiled[0])
 
 
-def _bare(module: nn.Module) -> nn.Module:
+def _unwrapped(module: nn.Module) -> nn.Module:
     return list(_layers(module))[-1]
 
 
 def _plain(key: str) -> str:
-    """Layers may have been compiled one by one."""
+    """Without the prefix that `torch.compile` adds, which may be on any layer."""
     return key.replace("_orig_mod.", "").removesuffix("._orig_mod")
 
 

@@ -2,7 +2,7 @@
 
 NAME.pt          each object's state, as rank 0 has it
 NAME.part-R.pt   rank R's shards of it, and the optimizer's tensors that rank R uploads for all
-rank.R.pt        what is rank R's alone: generators, buffers, unapplied gradients, and other objects' states
+rank.R.pt        what is rank R's alone: RNG state, buffers, unapplied gradients, and other objects' states
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from torch.optim import Optimizer
 
 from ..run.errors import InputError, suggest
 from . import modules, randomness
-from .shards import ShardReader, Shards, is_sharded, name_of, shard_of, stand_in
-from .trees import Where, map_tensors, tensors_of
+from .shards import ShardReader, Shards, is_sharded, name_of, placeholder, shard_of
+from .trees import TreePath, map_tensors, tensors_of
 
 _GRADIENTS = ".gradients"
-"""Ends the name under which an optimizer's unapplied gradients are kept."""
+"""Added to an optimizer's name, for its gradients that are not yet applied."""
 
 
 class Objects:
@@ -46,10 +46,11 @@ class Objects:
 
     @property
     def accumulating(self) -> bool:
+        """Whether gradients are being accumulated: no optimizer has stepped in this batch."""
         return bool(self._optimizers) and not self.stepped
 
     def learning_rates(self) -> dict[str, list[float]]:
-        """Of each optimizer's groups, before any schedule."""
+        """The rate of each optimizer's parameter groups, before any scheduler changes it."""
         return {
             name: [float(group.get("initial_lr", group.get("lr")) or 0) for group in optimizer.param_groups]
             for name, optimizer in self._optimizers.items()
@@ -59,7 +60,7 @@ class Objects:
         """What this rank saves, by file name. The tensors are the live ones."""
         files: dict[str, Any] = {}
         own: dict[str, Any] = {}
-        owners = self._share_out()
+        owners = self._assign_optimizer_state()
         for name, one in self._all.items():
             state = self._split(name, _state_of(one), owners.get(name), files)
             if self._rank == 0:
@@ -90,15 +91,15 @@ class Objects:
                 state = own.get(name, state)
             self._load(folder, name, state, "Undo the change to it, or start a new run.")
         for name, optimizer in self._optimizers.items():
-            puzzle = _puzzle(folder, name + _GRADIENTS)
+            reader = _shard_reader(folder, name + _GRADIENTS)
             pairs = zip(_parameters(optimizer), own.get(name + _GRADIENTS, ()), strict=False)
             for index, (parameter, saved) in enumerate(pairs):
                 if saved is not None:
-                    parameter.grad = puzzle.restore((index,), saved, parameter).to(parameter.device, copy=True)
+                    parameter.grad = reader.restore((index,), saved, parameter).to(parameter.device, copy=True)
             if name + _GRADIENTS not in own:
                 self.stepped.add(name)
 
-    def resume_generators(self, folder: Path, seed_if_new: int) -> None:
+    def restore_rng_state(self, folder: Path, seed_if_new: int) -> None:
         if (path := folder / f"rank.{self._rank}.pt").exists():
             randomness.restore(_read(path, trusted=True)["random"], self.device)
         else:
@@ -131,8 +132,8 @@ class Objects:
                 ) from error
             self._load(folder, name, state, advice)
 
-    def _share_out(self) -> dict[str, list[int]]:
-        """Who uploads the state of each optimizer's parameters. Rank 0 has the weights to upload already."""
+    def _assign_optimizer_state(self) -> dict[str, list[int]]:
+        """Which rank uploads the optimizer's state for each parameter. Rank 0 already uploads the weights."""
         if self._size == 1:
             return {}
         loads = [0] * self._size
@@ -141,39 +142,39 @@ class Objects:
         for name, optimizer in self._optimizers.items():
             for parameter in _parameters(optimizer):
                 owners[name].append(owner := loads.index(min(loads)))
-                loads[owner] += 2 * parameter.numel()  # as Adam keeps
+                loads[owner] += 2 * parameter.numel()  # Adam keeps two values for each weight
         return owners
 
     def _split(self, name: str, state: Any, owners: list[int] | None, files: dict[str, Any]) -> Any:
-        """The state less what goes in pieces. This rank's pieces are added to the files."""
-        pieces: Shards = {}
+        """The state with a placeholder for each sharded tensor. This rank's shards are added to `files`."""
+        shards: Shards = {}
 
-        def split(where: Where, tensor: torch.Tensor) -> torch.Tensor:
+        def split(where: TreePath, tensor: torch.Tensor) -> torch.Tensor:
             if is_sharded(tensor):
-                pieces.update(shard_of(where, tensor))
+                shards.update(shard_of(where, tensor))
             elif owners and _is_of_a_parameter(where) and tensor.dim() and owners[where[1]]:
                 if owners[where[1]] == self._rank:
-                    pieces[name_of(where)] = [0] * tensor.dim(), tensor
+                    shards[name_of(where)] = [0] * tensor.dim(), tensor
             else:
                 return tensor
-            return stand_in(tensor)
+            return placeholder(tensor)
 
         rest = map_tensors(split, state)
-        if pieces:
-            files[f"{name}.part-{self._rank}.pt"] = pieces
+        if shards:
+            files[f"{name}.part-{self._rank}.pt"] = shards
         return rest
 
     def _load(self, folder: Path, name: str, state: Any, advice: str) -> None:
-        one, puzzle = self._all[name], _puzzle(folder, name)
+        one, reader = self._all[name], _shard_reader(folder, name)
         now = tensors_of(_state_of(one))
         parameters = _parameters(one) if name in self._optimizers else []
 
-        def restore(where: Where, saved: torch.Tensor) -> torch.Tensor:
+        def restore(where: TreePath, saved: torch.Tensor) -> torch.Tensor:
             like = parameters[where[1]] if parameters and _is_of_a_parameter(where) else now.get(where)
-            tensor = puzzle.restore(where, saved, like)
+            tensor = reader.restore(where, saved, like)
             if name in self.modules:
                 return tensor
-            # Others keep the tensors they are given, which must not stay tied to the file.
+            # Unlike modules, other objects keep the tensors they are given, so those may not stay mapped to the file.
             return tensor.to(now[where].device if where in now else tensor.device, copy=True)
 
         try:
@@ -198,7 +199,7 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _is_of_a_parameter(where: Where) -> bool:
+def _is_of_a_parameter(where: TreePath) -> bool:
     return len(where) > 2 and where[0] == "state" and isinstance(where[1], int)
 
 
@@ -207,7 +208,7 @@ def _read(path: Path, trusted: bool) -> Any:
     return torch.load(path, map_location="cpu", mmap=True, weights_only=not trusted)
 
 
-def _puzzle(folder: Path, name: str) -> ShardReader:
+def _shard_reader(folder: Path, name: str) -> ShardReader:
     return ShardReader(_read(path, trusted=False) for path in sorted(folder.glob(f"{name}.part-*.pt")))
 
 

@@ -20,7 +20,7 @@ class TrainingPosition:
     workers: int
     step: int = 0
     epoch: int = 0
-    """The one under way, which is also how many have ended."""
+    """The current epoch from 0, which is also how many have ended."""
 
     cursor: Cursor = field(default_factory=Cursor)
     ended_early: bool = False

@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and torch."""
+"""The global RNG state of Python, NumPy and torch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torch
 CPU = torch.device("cpu")
 
 
-def derive(*parts: object) -> int:
+def derive_seed(*parts: object) -> int:
     """A seed that depends on the parts alone."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big") >> 1
 
@@ -46,7 +46,7 @@ def reseed(seed: int, device: torch.device = CPU) -> None:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Inside, the CPU's generators start from the seed. Afterwards they go on as if nothing had been drawn."""
+    """Seed the CPU's RNGs for this block, and restore their state after it."""
     before = capture()
     reseed(seed)
     try:

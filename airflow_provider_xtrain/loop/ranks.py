@@ -1,4 +1,4 @@
-"""What the ranks tell each other, on a group of their own that never touches the GPU's streams."""
+"""Messages between the ranks, over a gloo process group of their own that never touches the GPU's streams."""
 
 from __future__ import annotations
 
@@ -19,34 +19,33 @@ class Ranks:
         if session and (self.rank, self.size) != (session.rank_info.rank, session.rank_info.world_size):
             raise InputError("Loop needs torch's process group to span the workers. Leave `trainer` at TorchTrainer.")
         self._group = dist.new_group(backend="gloo") if self.size > 1 else None
-        self._news = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._underway: Any = None
+        self._flag = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._broadcast: Any = None
 
-    def agree(self, number: int) -> int:
-        """Rank 0's number."""
-        carrier = torch.tensor([number], device="cpu")
+    def from_rank_zero(self, number: int) -> int:
+        tensor = torch.tensor([number], device="cpu")
         if self.size > 1:
-            dist.broadcast(carrier, 0, self._group)
-        return int(carrier)
+            dist.broadcast(tensor, 0, self._group)
+        return int(tensor)
 
     def barrier(self) -> None:
         if self.size > 1:
             dist.barrier(self._group)
 
     def announce(self, decide: Callable[[], bool]) -> None:
-        """Send rank 0's decision. It travels during the step, so `decision` does not have to wait for it."""
+        """Send rank 0's decision. It is broadcast during the step, so `decision` does not have to wait for it."""
         if self.size > 1:
-            self.settle()
-            self._news.fill_(self.rank == 0 and decide())
-            self._underway = dist.broadcast(self._news, 0, self._group, async_op=True)
+            self._receive()
+            self._flag.fill_(self.rank == 0 and decide())
+            self._broadcast = dist.broadcast(self._flag, 0, self._group, async_op=True)
 
     def decision(self, decide: Callable[[], bool]) -> bool:
-        """What was last announced, once. A rank that is alone decides on the spot."""
-        return self.settle() if self.size > 1 else decide()
+        """The decision that was last announced, or False if it was already read. A single rank decides now."""
+        return self._receive() if self.size > 1 else decide()
 
-    def settle(self) -> bool:
-        underway, self._underway = self._underway, None
-        if underway is None:
+    def _receive(self) -> bool:
+        broadcast, self._broadcast = self._broadcast, None
+        if broadcast is None:
             return False
-        underway.wait()
-        return bool(self._news)
+        broadcast.wait()
+        return bool(self._flag)

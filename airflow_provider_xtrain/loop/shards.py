@@ -1,4 +1,4 @@
-"""Tensors that other ranks save, whole or in shards. In the state, a meta tensor stands for each."""
+"""Tensors that are saved in the ranks' `.part-` files. In the object's own file, a meta tensor replaces each."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from ..run.errors import InputError
-from .trees import Where
+from .trees import TreePath
 
 Shards = dict[str, tuple[list[int], torch.Tensor]]
-"""By the tensor's name: where this piece begins in each dimension, and its values."""
+"""By the tensor's name: where this shard begins in each dimension, and its values."""
 
 
 def is_sharded(tensor: object) -> bool:
@@ -21,15 +21,15 @@ def is_sharded(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+def placeholder(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def name_of(where: Where) -> str:
+def name_of(where: TreePath) -> str:
     return "/".join(map(str, where))
 
 
-def shard_of(where: Where, tensor: Any) -> Shards:
+def shard_of(where: TreePath, tensor: Any) -> Shards:
     """This rank's shard of a DTensor, unless a lower rank has the same."""
     if any(placement.is_partial() for placement in tensor.placements):
         raise InputError(f"{name_of(where)} is a partial DTensor. Redistribute it in state_dict().")
@@ -42,7 +42,7 @@ def shard_of(where: Where, tensor: Any) -> Shards:
 
 
 class ShardReader:
-    """All ranks' pieces of one object."""
+    """Puts one object's tensors together from all ranks' shards."""
 
     def __init__(self, parts: Iterable[Shards]) -> None:
         self._pieces: dict[str, dict[tuple[int, ...], torch.Tensor]] = defaultdict(dict)
@@ -50,37 +50,37 @@ class ShardReader:
             for name, (offset, values) in part.items():
                 self._pieces[name].setdefault(tuple(offset), values)
 
-    def restore(self, where: Where, saved: torch.Tensor, like: Any) -> torch.Tensor:
+    def restore(self, where: TreePath, saved: torch.Tensor, like: Any) -> torch.Tensor:
         """The saved tensor, sharded as `like` is now. It may still be mapped from its file."""
         origin = (0,) * saved.dim()
-        pieces = self._pieces[name_of(where)] if saved.is_meta else {origin: saved}
+        shards = self._pieces[name_of(where)] if saved.is_meta else {origin: saved}
         if is_sharded(like):
             from torch.distributed.tensor import DTensor, Replicate
 
             if like.shape == saved.shape:
                 chunk = like.__create_chunk_list__()[0]
-                local = _cut(where, pieces, chunk.offsets, chunk.sizes, saved.dtype)
+                local = _assemble(where, shards, chunk.offsets, chunk.sizes, saved.dtype)
                 return DTensor.from_local(
                     local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
                 ).to(like.device)
             if saved.is_meta:
-                whole = _cut(where, pieces, origin, saved.shape, saved.dtype)
+                whole = _assemble(where, shards, origin, saved.shape, saved.dtype)
                 return DTensor.from_local(whole, like.device_mesh, [Replicate()] * like.device_mesh.ndim)
-        if origin in pieces and pieces[origin].shape == saved.shape:
-            return pieces[origin]
-        return _cut(where, pieces, origin, saved.shape, saved.dtype)
+        if origin in shards and shards[origin].shape == saved.shape:
+            return shards[origin]
+        return _assemble(where, shards, origin, saved.shape, saved.dtype)
 
 
-def _cut(
-    where: Where,
-    pieces: dict[tuple[int, ...], torch.Tensor],
+def _assemble(
+    where: TreePath,
+    shards: dict[tuple[int, ...], torch.Tensor],
     offset: Sequence[int],
     shape: Sequence[int],
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """One block of the whole tensor, read from the pieces that overlap it."""
+    """One block of the whole tensor, read from the shards that overlap it."""
     block, filled = torch.empty(tuple(shape), dtype=dtype, device="cpu"), 0
-    for start, values in pieces.items():
+    for start, values in shards.items():
         target = block
         for dim, (wanted, held) in enumerate(zip(offset, start, strict=True)):
             low, high = max(wanted, held), min(wanted + block.shape[dim], held + values.shape[dim])

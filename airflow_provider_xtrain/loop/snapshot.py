@@ -50,20 +50,20 @@ class Snapshot:
         return self
 
     def file(self) -> tuple[Source, int]:
-        """What was taken, as `torch.save` would have written it. Any thread may call this."""
-        state, known = self._thawed(), {_identity(buffer.tensor): buffer for buffer in self._buffers}
+        """The state from `take`, as `torch.save` would have written it. Any thread may call this."""
+        state, known = self._unpickled(), {_identity(buffer.tensor): buffer for buffer in self._buffers}
         met: dict[_Buffer | None, None] = {}  # in the order of their gaps
 
         class Pickler(pickle.Pickler):
             def reducer_override(self, value: Any) -> Any:
                 if type(value) is not torch.Tensor:
                     return NotImplemented
-                if value.is_meta:  # as torch would, less its warning that there is no data to skip
+                if value.is_meta:  # as torch would, without its warning that there is no data to skip
                     arguments = value.dtype, tuple(value.shape), value.stride(), False
                     return torch._utils._rebuild_meta_tensor_no_storage, arguments
                 buffer = known.get(_identity(value)) if _is_dense(value) else None
                 met[buffer] = None
-                return buffer.recipe if buffer else NotImplemented
+                return buffer.reduced if buffer else NotImplemented
 
         layout = _Layout()
         pickling: Any = SimpleNamespace(__name__="pickle", Pickler=Pickler)
@@ -76,7 +76,7 @@ class Snapshot:
             blocks = [whole.getbuffer()]
         return file_of(blocks)
 
-    def _thawed(self) -> Any:
+    def _unpickled(self) -> Any:
         """A copy of the state, whose tensors are the buffers."""
         buffers = self._buffers
 
@@ -103,7 +103,7 @@ class _Buffer:
             self.bytes = (
                 torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.tensor.untyped_storage()).numpy().data
             )
-        self.recipe = self.tensor.__reduce_ex__(2)
+        self.reduced = self.tensor.__reduce_ex__(2)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

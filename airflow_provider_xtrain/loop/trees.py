@@ -1,4 +1,4 @@
-"""Nested dicts, lists and tuples, as states and batches are."""
+"""Walking the nested dicts, lists and tuples of a state dict or a batch."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-Where = tuple[Any, ...]
+TreePath = tuple[Any, ...]
 """The keys and indices that lead to a leaf."""
 
 
-def map_leaves(change: Callable[[Where, Any], Any], tree: Any, where: Where = ()) -> Any:
-    """A copy of the containers, with their types and attributes: a module's state keeps versions in one."""
+def map_leaves(change: Callable[[TreePath, Any], Any], tree: Any, where: TreePath = ()) -> Any:
+    """Containers are copied with their types and attributes, since a module's state dict has a `_metadata`."""
     if isinstance(tree, MutableMapping):
         changed = copy.copy(tree)
         for key, value in tree.items():
@@ -26,11 +26,11 @@ def map_leaves(change: Callable[[Where, Any], Any], tree: Any, where: Where = ()
     return change(where, tree)
 
 
-def map_tensors(change: Callable[[Where, torch.Tensor], Any], tree: Any) -> Any:
+def map_tensors(change: Callable[[TreePath, torch.Tensor], Any], tree: Any) -> Any:
     return map_leaves(lambda where, leaf: change(where, leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
-def tensors_of(tree: Any) -> dict[Where, torch.Tensor]:
-    found: dict[Where, torch.Tensor] = {}
+def tensors_of(tree: Any) -> dict[TreePath, torch.Tensor]:
+    found: dict[TreePath, torch.Tensor] = {}
     map_tensors(found.setdefault, tree)
     return found
