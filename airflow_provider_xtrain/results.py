@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,14 +27,13 @@ def download_checkpoint(
     temporary folder. If anything is wrong, this raises and leaves no partial files.
     """
     access = _access(aws_conn_id)
-    stored = CheckpointRef.find(checkpoint_uri(checkpoint, "checkpoint"), access)
+    ref = CheckpointRef.find(checkpoint_uri(checkpoint, "checkpoint"), access)
     folder = Path(tempfile.mkdtemp(prefix="checkpoint-")) if target is None else Path(target).expanduser()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is not an empty folder. Download to a new one, so that no file is overwritten.")
     try:
-        stored.download(access, folder)
+        ref.download_to_empty_folder(access, folder)
     except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
+        if target is None:
+            folder.rmdir()
         raise
     return folder
 

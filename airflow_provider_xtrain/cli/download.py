@@ -11,17 +11,16 @@ from __future__ import annotations
 
 import argparse
 import re
-import shutil
 from pathlib import Path
 
 from ..checkpoint.reader import CheckpointRef
-from ..run.entries import Checkpoint
+from ..run.entries import Checkpoint, size_of
 from ..run.errors import InputError, suggest
 from ..run.state import State
 from ..run.store import Access
 from . import locations, output
 from .summary import best_of
-from .transfer import metered
+from .transfer import download_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,19 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     access = Access(outage_timeout=60)
-    stored = _find(options, access)
-    folder = Path(options.target or stored.uri.rpartition("/")[2]).expanduser().absolute()
-    total = sum(about["size"] for about in stored.files.values())
-    existed = _make_room(folder)
-    try:
-        with metered(access, "Downloading", total) as counted:
-            stored.download(counted, folder)
-    except BaseException:
-        for path in list(folder.iterdir()) if existed else [folder]:
-            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
-        raise
+    ref = _find(options, access)
+    folder = Path(options.target or ref.uri.rpartition("/")[2]).expanduser().absolute()
+    size = size_of(ref.files)
+    with download_progress("Downloading", size) as on_bytes:
+        ref.download_to_empty_folder(access, folder, on_bytes)
     if options.json:
-        output.print_json({"checkpoint": stored.uri, "folder": str(folder), "files": len(stored.files), "bytes": total})
+        output.print_json({"checkpoint": ref.uri, "folder": str(folder), "files": len(ref.files), "bytes": size})
     else:
         output.say(str(folder))
     return 0
@@ -87,14 +80,3 @@ def _choose(state: State, options: argparse.Namespace) -> Checkpoint:
         return chosen[-1]
     steps = ", ".join(str(one.step) for one in kept)
     raise InputError(f"No checkpoint of step {options.step} is kept. These steps are: {steps}.")
-
-
-def _make_room(folder: Path) -> bool:
-    """Whether the folder was there already."""
-    try:
-        if (existed := folder.exists()) and (not folder.is_dir() or any(folder.iterdir())):
-            raise InputError(f"{folder} is not an empty folder. Download to a new one, so that no file is overwritten.")
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot use the folder {folder}: {error.strerror}.") from None
-    return existed

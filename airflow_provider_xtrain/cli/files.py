@@ -23,33 +23,33 @@ else:
 _WHOLE = r"[-+]?(0|[1-9][0-9_]*)"
 _EXPONENT = r"[eE][-+]?[0-9]+"
 _NUMBERS = {
-    "tag:yaml.org,2002:int": rf"{_WHOLE}|0x[0-9a-fA-F]+|0o[0-7]+",
-    "tag:yaml.org,2002:float": rf"({_WHOLE}\.[0-9_]*|[-+]?\.[0-9]+)({_EXPONENT})?|{_WHOLE}{_EXPONENT}"
+    "int": rf"{_WHOLE}|0x[0-9a-fA-F]+|0o[0-7]+",
+    "float": rf"({_WHOLE}\.[0-9_]*|[-+]?\.[0-9]+)({_EXPONENT})?|{_WHOLE}{_EXPONENT}"
     r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
 }
-_TEXT = (*_NUMBERS, "tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value")
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML reads `1e-3` as text, `010` as 8 and `1:30` as 90, takes a repeated key, and refuses tabs."""
+class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
+    """libyaml's parser takes tabs between words. Python's composer raises on deep nesting, where libyaml's crashes."""
 
-    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
-        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
-        if kind is not yaml.ScalarNode or not implicit[0]:
-            return tag
-        otherwise = self.DEFAULT_SCALAR_TAG if tag in _TEXT else tag
-        return next((number for number, pattern in _NUMBERS.items() if re.fullmatch(pattern, value)), otherwise)
+    # By default `1e-3` is text, `010` is 8, `1:30` is 90 and a date is an object.
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":bool", ":null", ":merge"))]
+        for first, resolvers in yaml.CSafeLoader.yaml_implicit_resolvers.items()
+    }
 
-    def scan_to_next_token(self) -> None:
-        super().scan_to_next_token()
-        while self.peek() == "\t":
-            self.forward()
-            super().scan_to_next_token()
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        yaml.composer.Composer.__init__(self)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<")
         return node
+
+
+for _tag, _pattern in _NUMBERS.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"({_pattern})\Z"), None)
 
 
 def _unique(pairs: Iterable[tuple[Hashable, Any]]) -> dict[Hashable, Any]:
@@ -65,11 +65,12 @@ def _yaml(text: str) -> Any:
     if pasted := re.search(r"^[ \t]*(-|[\w.-]+: *)?\xa0", text, re.MULTILINE):  # YAML would take it for a letter
         line = text.count("\n", 0, pasted.start()) + 1
         raise ValueError(f"line {line} has a no-break space, as pasted text often does. Type a plain space there")
-    if tabbed := re.search(r"^\t[ \t]*[^\s#]", text, re.MULTILINE):
-        if re.search(r"^ [ \t]*[^\s#]", text, re.MULTILINE):
-            line = text.count("\n", 0, tabbed.start()) + 1
-            raise ValueError(f"line {line} is indented with a tab and others with spaces. Use one kind")
-        text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
+    tabbed, spaced = (re.search(rf"^{indent}[ \t]*[^\s#]", text, re.MULTILINE) for indent in "\t ")
+    if tabbed and spaced:
+        line = text.count("\n", 0, tabbed.start()) + 1
+        raise ValueError(f"line {line} is indented with a tab and others with spaces. Use one kind")
+    # YAML allows no tab in an indent, on a blank line, or after a list's dash.
+    text = re.sub(r"^\t*( *-\t+|[ \t]*$|)", lambda found: found[0].replace("\t", "  "), text, flags=re.MULTILINE)
     return yaml.load(text, _Loader)
 
 
@@ -93,8 +94,7 @@ def read_settings(path: Path) -> Json:
     if (parse := PARSERS.get(path.suffix.lower())) is None:
         raise InputError(f"The name of {path} must end in one of {', '.join(PARSERS)}, which tells its format.")
     try:
-        data = path.read_bytes()
-        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
+        text = path.read_text(json.detect_encoding(path.read_bytes()))
         if not text.strip():
             raise ValueError("it is empty.")
         settings = parse(text)

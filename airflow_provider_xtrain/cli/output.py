@@ -16,7 +16,7 @@ from ..run.values import plain
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _COLOURS = {
-    **dict.fromkeys(("finished", "ok", "sound"), "green"),
+    **dict.fromkeys(("finished", "ok", "valid"), "green"),
     **dict.fromkeys(("failed", "errored", "damaged", "unreadable"), "red"),
     **dict.fromkeys(("stopped", "silent", "warning"), "yellow"),
     **dict.fromkeys(("running", "starting"), "cyan"),
@@ -32,11 +32,11 @@ def print_json(value: object) -> None:
 
 
 def say(line: str = "") -> None:
-    print(_harmless(line, sys.stdout.encoding), flush=True)
+    print(_printable(line, sys.stdout.encoding), flush=True)
 
 
 def remark(line: str) -> None:
-    print(_harmless(line, sys.stderr.encoding), file=sys.stderr, flush=True)
+    print(_printable(line, sys.stderr.encoding), file=sys.stderr, flush=True)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -46,7 +46,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for column in columns:
         grid.add_column(column, overflow="fold")
     for row in rows:
-        cells = ("" if cell is None else _harmless(str(cell), console.encoding) for cell in row)
+        cells = ("" if cell is None else _printable(str(cell), console.encoding) for cell in row)
         styled = zip(columns, cells, strict=True)
         grid.add_row(*(Text(cell, _COLOURS.get(cell, "") if name == "Status" else "") for name, cell in styled))
     with console.capture() as captured:
@@ -81,7 +81,7 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=max(round(seconds), 0)))
 
 
-def _harmless(text: str, encoding: str | None) -> str:
-    """Without what a terminal would obey, or could not encode."""
+def _printable(text: str, encoding: str | None) -> str:
+    """With escapes for control characters, and for what the terminal cannot encode."""
     text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
     return text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")

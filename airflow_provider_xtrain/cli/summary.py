@@ -17,10 +17,6 @@ def best_of(state: State, checkpoints: list[Checkpoint]) -> Checkpoint | None:
     return next(iter(ranked(checkpoints, state.spec)), None) if state.spec else None
 
 
-def size_of(checkpoint: Checkpoint) -> int:
-    return sum(int(about["size"]) for about in checkpoint.files.values())
-
-
 def in_brief(run: Run) -> Json:
     state = run.journal.read()
     assert state.spec is not None
@@ -53,7 +49,7 @@ def in_full(run: Run) -> Json:
                 "uri": run.uri_of(one.path),
                 "trial": one.trial or None,
                 "step": one.step,
-                "bytes": size_of(one),
+                "bytes": one.size,
                 "metrics": one.metrics,
                 "best": one is best,
                 "pinned": one.path in state.pins,

@@ -7,15 +7,13 @@ from __future__ import annotations
 
 import argparse
 
-from ..checkpoint.reader import CheckpointRef
+from ..checkpoint.reader import CheckpointRef, OnBytes
 from ..run.entries import Checkpoint
 from ..run.errors import DamagedCheckpointError, InputError
 from ..run.folder import Run
-from ..run.store import Access
 from ..run.values import Json
 from . import locations, output
-from .summary import size_of
-from .transfer import metered
+from .transfer import download_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,23 +28,23 @@ def run(options: argparse.Namespace) -> int:
         journal_problem = _check_journal(found)
     except InputError as error:
         kept, journal_problem = [], str(error)
-    with metered(found.access, "Verifying", sum(map(size_of, kept))) as access:
-        verdicts = [verdict for one in kept if (verdict := _check(found, one, access))]
-    problems = [problem for problem in (journal_problem, *(one["problem"] for one in verdicts)) if problem]
+    with download_progress("Verifying", sum(one.size for one in kept)) as on_bytes:
+        findings = [finding for one in kept if (finding := _check(found, one, on_bytes))]
+    problems = [problem for problem in (journal_problem, *(one["problem"] for one in findings)) if problem]
     if options.json:
-        output.print_json({"run_uri": found.uri, "sound": not problems, "problems": problems, "checkpoints": verdicts})
+        output.print_json({"run_uri": found.uri, "sound": not problems, "problems": problems, "checkpoints": findings})
     else:
-        _print(verdicts, problems)
+        _print(findings, problems)
     return 1 if problems else 0
 
 
 def _committed(run: Run) -> list[Checkpoint]:
-    """With a sweep's own state, which it needs to resume."""
+    """Including Tune's state, which a sweep needs to resume."""
     return [one for some in run.journal.read().checkpoints.values() for one in some]
 
 
 def _check_journal(run: Run) -> str | None:
-    """Other readers start at a snapshot, and so never miss an early entry."""
+    """Other readers start at the snapshot, so only this notices a missing early entry."""
     with output.progress() as bar:
         total = run.journal.state.length
         present = sum(1 for _ in bar.track(run.journal.entries(), total, description="Reading the journal"))
@@ -55,10 +53,10 @@ def _check_journal(run: Run) -> str | None:
     return None
 
 
-def _check(run: Run, checkpoint: Checkpoint, access: Access) -> Json | None:
+def _check(run: Run, checkpoint: Checkpoint, on_bytes: OnBytes) -> Json | None:
     uri, problem = run.uri_of(checkpoint.path), None
     try:
-        CheckpointRef(uri, checkpoint.files).download(access, None)
+        CheckpointRef(uri, checkpoint.files).download(run.access, None, on_bytes)
     except DamagedCheckpointError as error:
         if checkpoint not in _committed(run):  # a live attempt dropped it meanwhile
             return None
@@ -66,15 +64,15 @@ def _check(run: Run, checkpoint: Checkpoint, access: Access) -> Json | None:
     return {"uri": uri, "step": checkpoint.step, "sound": problem is None, "problem": problem}
 
 
-def _print(verdicts: list[Json], problems: list[str]) -> None:
-    if verdicts:
-        rows = [("sound" if one["sound"] else "damaged", one["step"], one["uri"]) for one in verdicts]
+def _print(findings: list[Json], problems: list[str]) -> None:
+    if findings:
+        rows = [("valid" if one["sound"] else "damaged", one["step"], one["uri"]) for one in findings]
         output.table(("Status", "Step", "Checkpoint"), rows)
     for problem in problems:
         output.say(problem)
     if not problems:
         output.say(
-            "The journal and every checkpoint are sound." if verdicts else "The run has no checkpoint to verify."
+            "The journal and every checkpoint are valid." if findings else "The run has no checkpoint to verify."
         )
-    elif not all(one["sound"] for one in verdicts):
-        output.say("A retry resumes from the newest sound checkpoint, and fails if there is none.")
+    elif not all(one["sound"] for one in findings):
+        output.say("A retry resumes from the newest valid checkpoint, and fails if there is none.")

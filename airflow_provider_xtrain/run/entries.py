@@ -28,6 +28,10 @@ Manifest = dict[str, Json]
 """Each file's `size` and `sha256`, by its path inside the checkpoint."""
 
 
+def size_of(files: Manifest) -> int:
+    return sum(int(about["size"]) for about in files.values())
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: str
@@ -45,6 +49,10 @@ class Checkpoint:
     trial: str = NO_TRIAL
     origin: str | None = None
     """In population-based training, names the copy of another trial that it descends from."""
+
+    @property
+    def size(self) -> int:
+        return size_of(self.files)
 
 
 @dataclass(frozen=True)

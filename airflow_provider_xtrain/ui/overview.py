@@ -111,7 +111,7 @@ def _checkpoints(follower: RunReader, spec: Spec) -> list[Json]:
             "trial": one.trial,
             "step": one.step,
             "value": _short(flatten(one.metrics).get(spec.metric or "")),
-            "bytes": sum(file["size"] for file in one.files.values()),
+            "bytes": one.size,
             "tags": tags(one),
         }
         for one in shown

@@ -11,11 +11,11 @@ import pytest
 from botocore.exceptions import ClientError
 
 from airflow_provider_xtrain.cli.local_airflow import LocalAirflow
-from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
 from airflow_provider_xtrain.launch.clusters.processes import Service, free_ports
 from airflow_provider_xtrain.launch.jobs import UnreachableError
 from tests.deploy import environments
 from tests.deploy.stack import Stack, compose_config
+from tests.support.nodes import GrowingRay
 from tests.support.postgres import Postgres
 from tests.support.s3 import find_weed
 from tests.support.waiting import wait_for
@@ -80,7 +80,7 @@ def seaweedfs(stack, folder):
 @pytest.fixture(scope="module")
 def ray(stack, folder, seaweedfs, ray_python):
     """Not started yet."""
-    ray = LocalRay(folder / "ray", resources(stack, "ray-head"), stack.environment("ray-head"), ray_python)
+    ray = GrowingRay(folder / "ray", resources(stack, "ray-head"), stack.environment("ray-head"), ray_python)
     stack.moves |= dict.fromkeys(("ray-head:8265", "127.0.0.1:8265"), ray.address.removeprefix("http://"))
     stack.moves[TOKEN] = ray.token
     return ray

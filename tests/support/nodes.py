@@ -1,6 +1,7 @@
 """A Ray cluster of several nodes on this machine, whose head runs no workers."""
 
 import subprocess
+import tempfile
 from contextlib import suppress
 
 import psutil
@@ -11,7 +12,24 @@ from tests.support.waiting import wait_for
 SMALL = "--object-store-memory=200000000"
 
 
-class Nodes(LocalRay):
+# The `ray` command. The setting that keeps Ray on loopback also makes it refuse a second node, so only this command
+# is shown another value.
+_RAY_COMMAND = """
+import types
+from ray.scripts import scripts
+scripts.ray_constants = types.SimpleNamespace(**{**vars(scripts.ray_constants), "ENABLE_RAY_CLUSTER": True})
+scripts.main()
+"""
+
+
+class GrowingRay(LocalRay):
+    def add_node(self, *options):
+        # In a folder shared with the head, a node would unpack a job's code over the copy that is running.
+        own = [f"--address=127.0.0.1:{self._gcs_port}", f"--temp-dir={tempfile.mkdtemp(dir=self._temp)}"]
+        return self._start_node(*own, *options, program=("-c", _RAY_COMMAND))
+
+
+class Nodes(GrowingRay):
     def __init__(self, folder, python):
         super().__init__(folder, ["--num-cpus=0", SMALL], python=python)
         self.workers = {}

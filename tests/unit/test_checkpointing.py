@@ -328,6 +328,10 @@ def test_a_download_is_verified_and_overwrites_nothing(run, tmp_path):
     with pytest.raises(DamagedCheckpointError):
         download_checkpoint(newest(run), tmp_path / "b")
     assert not (tmp_path / "b").exists()
+    (tmp_path / "callers").mkdir()
+    with pytest.raises(DamagedCheckpointError):
+        download_checkpoint(newest(run), tmp_path / "callers")
+    assert list((tmp_path / "callers").iterdir()) == []
 
 
 def test_only_a_checkpoint_can_be_downloaded(run, tmp_path):

@@ -59,6 +59,19 @@ def test_values_read_the_same_in_yaml_and_in_a_flag(tmp_path, understood, writte
     assert repr(config) == repr({"a": value, "b": value})
 
 
+@pytest.mark.parametrize(
+    "text", ["a:\n\t\n  -\t1\n  \t\n  - 2", "\t# mine\na:\n\t-\t1\n\t- 2\t# two", "a: [1,\n\t2]\n\t"]
+)
+def test_tabs_on_blank_lines_before_comments_and_after_dashes_are_fine(tmp_path, understood, text):
+    (tmp_path / "config.yml").write_text(text)
+    assert understood("train:main", "--config", "config.yml")["config"] == {"a": [1, 2]}
+
+
+def test_tabs_inside_text_are_kept(tmp_path, understood):
+    (tmp_path / "config.yml").write_text('a: "x\ty"\nb: |\n  x\n  \ty\n')
+    assert understood("train:main", "--config", "config.yml")["config"] == {"a": "x\ty", "b": "x\n\ty\n"}
+
+
 def test_flags_win_over_the_file_and_text_stays_text(tmp_path, understood):
     (tmp_path / "job.yaml").write_text(SAMPLES["yaml"])
     flags = ["--num-workers=3", "--set=model.bias=false", "--set=note=a: b # $HOME", "--with=stall_timeout=60"]
@@ -95,6 +108,7 @@ def test_a_search_space_makes_a_sweep(tmp_path, understood):
         ("job.yaml", b"name: caf\xe9", "Save it as UTF-8"),
         ("job.yaml", "config:\n\xa0\xa0lr: 1".encode(), "line 2 has a no-break space"),
         ("job.yaml", b"", "it is empty"),
+        pytest.param("job.yaml", b"[" * 100_000, "Cannot read job.yaml", id="deep"),
         ("job.yaml", b"- a", "must hold names"),
         ("job.json", b"// mine\n{}", "at '// mine'. JSON allows no comments"),
         ("job.json", b'{"a": 1, "a": 2}', "'a' is given twice"),

@@ -25,6 +25,7 @@ def read(tmp_path, data, **options):
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
         CLEAN.replace("\n", ",\n").replace(",size", ", size").encode(),
         CLEAN.replace("\n", "\r\n").encode(),
         'name;size\r\n\r\nZoë;1.5\r\n;\r\n"a;b,c";2\r\n  \r\n'.encode("utf-8-sig"),
@@ -72,6 +73,9 @@ def test_files_folders_and_globs(tmp_path):
     assert found("") == ["a.csv", "c.txt", "deep/b.csv"]
     assert found("/a.csv") == found("/*.csv") == ["a.csv"]
     assert found("/**/*.csv") == ["a.csv", "deep/b.csv"]
+    assert found("/**") == found("")
+    assert found("/**.csv") == found("/[ab].c?v") == found("/[!c].*") == ["a.csv"]
+    assert found("/*/*.csv") == found("/d*/**") == ["deep/b.csv"]
 
 
 @pytest.mark.parametrize("name", ["absent.parquet", "empty.parquet", "header.csv", "blank.jsonl", "zero.csv"])

@@ -14,15 +14,6 @@ from pathlib import Path
 from ..jobs import Jobs, UnreachableError
 from .processes import Servers, Service, free_ports
 
-# The `ray` command. The setting that keeps Ray on loopback also makes it refuse a second node, so the command
-# alone is shown another value.
-_RAY_COMMAND = """
-import types
-from ray.scripts import scripts
-scripts.ray_constants = types.SimpleNamespace(**{**vars(scripts.ray_constants), "ENABLE_RAY_CLUSTER": True})
-scripts.main()
-"""
-
 
 def ray_is_installed() -> bool:
     try:
@@ -62,18 +53,12 @@ class LocalRay(Servers):
         )
         head.wait_until(self._is_ready)
 
-    def add_node(self, *options: str) -> Service:
-        # In a folder shared with the head, a node would unpack a job's code over the copy that is running.
-        own = tempfile.mkdtemp(dir=self._temp)
-        return self._start_node(f"--address=127.0.0.1:{self._gcs_port}", f"--temp-dir={own}", *options)
-
     def stop(self) -> None:
         while self.nodes:
             self.nodes.pop().stop(grace=1)
         shutil.rmtree(self._temp, ignore_errors=True)
 
-    def _start_node(self, *options: str) -> Service:
-        program = ["-m", "ray.scripts.scripts"] if "--head" in options else ["-c", _RAY_COMMAND]
+    def _start_node(self, *options: str, program: Sequence[str] = ("-m", "ray.scripts.scripts")) -> Service:
         command = [self._python, *program, "start", "--block", "--node-ip-address=127.0.0.1"]
         # Port 0 lets the system choose: Ray's fixed defaults would clash with another Ray on this machine.
         command += [f"--dashboard-agent-listen-port={free_ports(1)[0]}", "--min-worker-port=0", "--max-worker-port=0"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import csv
 import inspect
+import json
 import re
 from functools import reduce
 from typing import Any
@@ -51,9 +52,7 @@ def _guess(label: str, uri: str, options: Json) -> Json:
     filesystem, path = filesystem_of(uri)
     with filesystem.open_input_stream(path) as stream:
         sample = stream.read(_SAMPLE)
-    encoding = options.get(
-        "encoding", "utf-16" if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf8"
-    )
+    encoding = options.get("encoding") or json.detect_encoding(sample).removesuffix("-sig")  # pyarrow skips a UTF-8 BOM
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(sample).lstrip("\ufeff")
     except (UnicodeError, LookupError) as error:

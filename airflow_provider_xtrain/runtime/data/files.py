@@ -1,7 +1,6 @@
 """Finding the files that a dataset's URI or glob names."""
 
 import re
-from fnmatch import fnmatchcase
 from typing import Any
 
 from ..common.process import ACCESS
@@ -13,9 +12,13 @@ def list_files(uri: str) -> list[str]:
     fixed = next((place for place, part in enumerate(parts) if re.search(r"[*?\[]", part)), len(parts))
     if fixed == len(parts):
         return [uri] if _is_file(uri) else _visible(uri, ACCESS.open(uri).files())
+    from fsspec.utils import glob_translate
+
     root = "/".join(parts[:fixed])
     sizes = ACCESS.open(root).files()
-    return _visible(root, {name: size for name, size in sizes.items() if _matches(name.split("/"), parts[fixed:])})
+    glob = [part if part == "**" else re.sub(r"\*+", "*", part) for part in parts[fixed:]]  # fsspec refuses `**.csv`
+    pattern = re.compile(glob_translate("/".join(glob)))
+    return _visible(root, {name: size for name, size in sizes.items() if pattern.match(name)})
 
 
 def _is_file(uri: str) -> bool:
@@ -27,14 +30,6 @@ def _is_file(uri: str) -> bool:
 def _visible(root: str, sizes: dict[str, int]) -> list[str]:
     """Markers such as `_SUCCESS` and `.DS_Store` are not data."""
     return [f"{root}/{name}" for name, size in sorted(sizes.items()) if size and not re.search(r"(^|/)[._]", name)]
-
-
-def _matches(path: list[str], pattern: list[str]) -> bool:
-    if not path or not pattern:
-        return not path and not pattern
-    if pattern[0] == "**":
-        return _matches(path, pattern[1:]) or _matches(path[1:], pattern) or len(pattern) == 1
-    return fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
 
 
 def filesystem_of(uri: str) -> tuple[Any, str]:
