@@ -1,7 +1,5 @@
 """For downstream tasks: fetch what a training produced. Needs neither Ray nor torch."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Mapping

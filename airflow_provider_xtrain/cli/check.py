@@ -8,8 +8,6 @@ example:
   RAY_AUTH_TOKEN=... xtrain check --ray-address head:8265 --storage s3://ml/runs
 """
 
-from __future__ import annotations
-
 import argparse
 import uuid
 from collections.abc import Iterator
@@ -20,7 +18,7 @@ from ..run.checks import seconds
 from ..run.errors import StorageError, XTrainError
 from ..run.ray_versions import check_ray_version
 from ..run.store import Access
-from ..runtime import probe
+from ..runtime.probe import nodes as probe
 from . import clusters, locations, output
 from .probing import Finding, ask_nodes, judge_nodes
 

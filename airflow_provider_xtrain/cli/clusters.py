@@ -1,7 +1,5 @@
 """The cluster as the command line reaches it: by flags and variables, where Airflow has a connection."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from pathlib import Path

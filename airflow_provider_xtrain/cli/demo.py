@@ -1,7 +1,5 @@
 """`xtrain demo`: a real Airflow and a real Ray on this machine, training an example that fails once and resumes."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

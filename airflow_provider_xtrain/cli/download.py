@@ -7,8 +7,6 @@ examples:
   xtrain download s3://ml/runs/train.main/gen-1/attempts/2/checkpoints/000012-4f9c1a
 """
 
-from __future__ import annotations
-
 import argparse
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Settings from YAML, JSON and TOML. The same settings give the same values in all three."""
 
-from __future__ import annotations
-
 import json
 import re
 import sys

@@ -1,7 +1,5 @@
 """List the runs in a storage, or in any folder of it such as one DAG's, newest first."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from concurrent.futures import ThreadPoolExecutor

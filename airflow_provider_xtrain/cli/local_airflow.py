@@ -1,7 +1,5 @@
 """Airflow's real components on this machine, on loopback only, with a client for their REST API."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import sys

@@ -1,7 +1,5 @@
 """Finding the storage, the run and the cluster that a command was told about."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Print what a run's jobs printed, attempt after attempt. The logs are in storage, so they outlive the cluster."""
 
-from __future__ import annotations
-
 import argparse
 import codecs
 import json

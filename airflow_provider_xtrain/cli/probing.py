@@ -1,7 +1,5 @@
 """Running the probe job, and judging what it reports of each node."""
 
-from __future__ import annotations
-
 import json
 import re
 import shlex
@@ -17,8 +15,9 @@ from ..launch.request import JobRequest
 from ..run.errors import XTrainError
 from ..run.spec import Spec
 from ..run.values import Json
-from ..runtime import probe
+from ..runtime.probe import nodes as probe
 
+_MODULE = "airflow_provider_xtrain.runtime.probe"
 _OLDEST_BOTO3 = (1, 35, 10)
 
 
@@ -33,10 +32,10 @@ class Finding:
 def ask_nodes(jobs: Jobs, shared: str | None, variables: Mapping[str, str], timeout: float) -> list[Json]:
     """The job is set up as a training's is, so it meets what a training would."""
     request, job_id = (
-        JobRequest(Spec(probe.__name__), storage_variables=variables),
+        JobRequest(Spec(_MODULE), storage_variables=variables),
         f"xtrain-check-{uuid.uuid4().hex[:12]}",
     )
-    command = shlex.join(["exec", "python", "-m", probe.__name__, *filter(None, [shared])])
+    command = shlex.join(["exec", "python", "-m", _MODULE, *filter(None, [shared])])
     body = {**request.body("", 0, job_id), "entrypoint": command, "metadata": {}}
     give_up = time.monotonic() + timeout
     for package in request.packages:

@@ -5,8 +5,6 @@ those found damaged, and unfinished uploads of attempts that have ended. The lat
 and those in the result always stay; in a sweep, of each trial. It is safe while the run trains.
 """
 
-from __future__ import annotations
-
 import argparse
 from dataclasses import dataclass, replace
 

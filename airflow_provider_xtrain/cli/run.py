@@ -12,8 +12,6 @@ examples:
   xtrain run sweep.yaml --ray-address head:8265 --storage s3://ml/runs
 """
 
-from __future__ import annotations
-
 import argparse
 import re
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What `xtrain run` was told, by file and by flags, as the clean arguments that an operator would have."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from pathlib import Path

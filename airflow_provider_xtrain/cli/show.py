@@ -3,8 +3,6 @@
 It reads the storage only, so it works after the cluster and Airflow's database are gone.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import time

@@ -7,8 +7,6 @@ An Airflow task that has retries left will resume the run. To prevent that, mark
 as failed instead, which stops the job too.
 """
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Sequence
 

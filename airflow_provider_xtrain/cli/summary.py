@@ -1,7 +1,5 @@
 """A run as plain data. `--json` prints it, so keys are only ever added."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 
 from ..checkpoint.retention import ranked

@@ -1,7 +1,5 @@
 """A progress bar for downloads."""
 
-from __future__ import annotations
-
 import signal
 import threading
 from collections.abc import Iterator

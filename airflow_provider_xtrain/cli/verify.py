@@ -3,8 +3,6 @@
 It changes nothing. The exit code is 1 if anything is damaged or missing.
 """
 
-from __future__ import annotations
-
 import argparse
 
 from ..checkpoint.reader import CheckpointRef, OnBytes

@@ -1,7 +1,5 @@
 """Code, zipped for the cluster. Equal files give an equal name, because Ray never rereads a name that it knows."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import re

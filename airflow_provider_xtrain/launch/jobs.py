@@ -1,7 +1,5 @@
 """A client for Ray's Jobs API."""
 
-from __future__ import annotations
-
 import re
 import ssl
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Carries out what `decide` says, until the run has a live attempt or a result."""
 
-from __future__ import annotations
-
 import logging
 import re
 import time

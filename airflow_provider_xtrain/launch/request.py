@@ -1,7 +1,5 @@
 """All that a Ray job is given: its spec, code and environment. Nothing here contacts the cluster."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field

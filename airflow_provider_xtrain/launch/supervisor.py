@@ -1,7 +1,5 @@
 """One try of a training: launch an attempt, watch it, and conclude. The operators and `xtrain run` share this."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 

@@ -1,7 +1,5 @@
 """TreePath checkpoints and metrics go: to the run, to a folder, or nowhere."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

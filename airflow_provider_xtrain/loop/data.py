@@ -4,8 +4,6 @@ The order of an epoch and the randomness of each batch follow from one seed. So 
 before it is read again, and it does not matter how far the loader's workers had read ahead.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`Loop`: counts epochs and steps, decides when to save, and resumes where the checkpoint was taken."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping

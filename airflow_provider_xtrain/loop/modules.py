@@ -1,7 +1,5 @@
 """Reading and loading a model's weights, whether it is plain, compiled, in DDP, or sharded by FSDP2."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any

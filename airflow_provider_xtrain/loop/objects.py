@@ -5,8 +5,6 @@ NAME.part-R.pt   rank R's shards of it, and the optimizer's tensors that rank R 
 rank.R.pt        what is rank R's alone: RNG state, buffers, unapplied gradients, and other objects' states
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The global RNG state of Python, NumPy and torch."""
 
-from __future__ import annotations
-
 import hashlib
 import random
 from collections.abc import Iterator

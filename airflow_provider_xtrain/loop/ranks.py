@@ -1,7 +1,5 @@
 """Messages between the ranks, over a gloo process group of their own that never touches the GPU's streams."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tensors that are saved in the ranks' `.part-` files. In the object's own file, a meta tensor replaces each."""
 
-from __future__ import annotations
-
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

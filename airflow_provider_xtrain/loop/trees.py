@@ -1,7 +1,5 @@
 """Walking the nested dicts, lists and tuples of a state dict or a batch."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, MutableMapping
 from typing import Any

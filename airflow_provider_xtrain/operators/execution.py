@@ -1,7 +1,5 @@
 """One try of a training task, as Airflow runs it: connections, deferral, XComs, signals and Airflow's exceptions."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress

@@ -1,7 +1,5 @@
 """`XTrainOperator`."""
 
-from __future__ import annotations
-
 from .base import TrainingOperator
 
 

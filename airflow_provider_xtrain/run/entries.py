@@ -3,8 +3,6 @@
 Released runs hold these `kind`s and field names, so none may be renamed. A new field needs a default.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 

@@ -4,8 +4,6 @@ Each operator or trigger that watches a job rewrites a file of its own every few
 its task is stopped. The job goes by whether those files change, so its clock need not agree with Airflow's.
 """
 
-from __future__ import annotations
-
 import threading
 import time
 import uuid

@@ -1,7 +1,5 @@
 """Checks for a sweep's arguments: search spaces as plain data, searchers and schedulers by name."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

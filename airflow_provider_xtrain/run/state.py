@@ -1,7 +1,5 @@
 """A run's state: what its journal's entries add up to."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from .entries import (

@@ -1,7 +1,5 @@
 """What sensors look for in a run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ..checkpoint.retention import ranked, score

@@ -1,7 +1,5 @@
 """One look at a run, shared by the sensors and their trigger."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress

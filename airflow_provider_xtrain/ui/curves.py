@@ -1,7 +1,5 @@
 """A run's metric history, folded line by line into what the page draws."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from dataclasses import dataclass

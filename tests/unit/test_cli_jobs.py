@@ -17,8 +17,8 @@ from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import record_outcome
 from airflow_provider_xtrain.run.store import Access
-from airflow_provider_xtrain.runtime import probe
 from airflow_provider_xtrain.runtime.coordinator.run_writer import RunWriter
+from airflow_provider_xtrain.runtime.probe import nodes as probe
 from tests.support.runs import claim, new_run
 
 TOKEN = "the-secret-token"
@@ -52,7 +52,7 @@ class Dashboard(ThreadingHTTPServer):
     def submit(self, request):
         self.requests.append(request)
         _, _, _, module, *arguments = shlex.split(request["entrypoint"])
-        if module == probe.__name__:
+        if module == probe.__package__:
             self.logs = f"noise\n{probe.MARKER}{json.dumps(self.nodes(next(iter(arguments), None)))}\n"
             self.statuses[request["submission_id"]] = "SUCCEEDED"
         else:

@@ -4,6 +4,7 @@ import ast
 from pathlib import Path
 
 import pytest
+from ray import tune
 
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.runtime.ray_compat import names
@@ -17,8 +18,7 @@ OURS = """
 """The attributes that our subclasses add."""
 
 
-def test_every_private_name_in_use_is_checked_at_start_up():
-    files = [file for file in Path(names.__file__).parent.glob("*.py") if file.name != "names.py"]
+def private_names(files):
     used = set()
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
         if isinstance(node, ast.Attribute):
@@ -27,10 +27,20 @@ def test_every_private_name_in_use_is_checked_at_start_up():
             used.update(one.name for one in node.body if isinstance(one, ast.FunctionDef))
         elif isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("ray"):
             used.update(alias.name for alias in node.names)
-    private = {name for name in used if name.startswith("_") and not name.startswith("__")} - {"_private"}
+    return {name for name in used if name.startswith("_") and not name.startswith("__")} - {"_private"}
+
+
+def test_every_private_name_in_use_is_checked_at_start_up():
+    private = private_names(Path(names.__file__).parent.glob("*.py"))
 
     assert len(private) > 40
     assert private - set(" ".join(TABLES.values()).split()) == set(OURS.split())
+
+
+def test_our_trainable_uses_no_private_name_of_its_base_class():
+    """The lint rule cannot see those, as they are attributes of `self`."""
+    trial = Path(names.__file__).parents[1] / "tune/trial.py"
+    assert private_names([trial]) & {*dir(tune.Trainable), *tune.Trainable.__init__.__code__.co_names} == set()
 
 
 def test_this_ray_has_them_all():

@@ -1,7 +1,5 @@
 """A Ray cluster, as the launcher and the watcher need it."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 from ..jobs import Job, Jobs

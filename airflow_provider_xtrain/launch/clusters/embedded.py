@@ -4,8 +4,6 @@ It must outlive the task process that wanted it, since that process defers or ma
 owns it, shares it among this machine's tasks, and ends it when it has been idle for a while.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import signal

@@ -1,7 +1,5 @@
 """A Ray cluster on this machine that listens on, and talks to, loopback only."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import shutil

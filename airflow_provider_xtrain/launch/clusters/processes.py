@@ -1,7 +1,5 @@
 """Starting local servers, and outcome exactly the processes that we started."""
 
-from __future__ import annotations
-
 import os
 import socket
 import subprocess

@@ -1,7 +1,5 @@
 """How each of our processes on the cluster reaches the storage and the task's log."""
 
-from __future__ import annotations
-
 from ...run.store import Access
 
 ACCESS = Access(outage_timeout=900)

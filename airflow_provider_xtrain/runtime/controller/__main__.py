@@ -1,7 +1,5 @@
 """The controller process. One thread runs the training or the sweep, and the main thread runs the watchdog."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys

@@ -1,7 +1,5 @@
 """Enforces `schedule_timeout` and `stall_timeout`, and says in the log what the job is waiting for."""
 
-from __future__ import annotations
-
 import time
 
 import ray

@@ -1,7 +1,5 @@
 """The coordinator's lines for the task's log: progress, commits and warnings."""
 
-from __future__ import annotations
-
 import time
 
 from ...run.entries import NO_TRIAL

@@ -1,7 +1,5 @@
 """The coordinator's writes to storage: journal entries, the metric history, and deletions."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

@@ -1,7 +1,5 @@
 """CSV as people save it: with a byte-order mark, another delimiter, CRLF, or blank rows."""
 
-from __future__ import annotations
-
 import codecs
 import csv
 import inspect

@@ -1,7 +1,5 @@
 """`datasets`, read through Ray Data. A missing, empty or unreadable one fails here, before workers start."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

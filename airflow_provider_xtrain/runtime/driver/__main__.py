@@ -4,8 +4,6 @@ It also uploads the job's output, writes the heartbeat, and kills the controller
 neither Ray nor the user's code, so no crash in those can keep it from recording the outcome.
 """
 
-from __future__ import annotations
-
 import signal
 import subprocess
 import sys

@@ -1,7 +1,5 @@
 """Carries a job's output to storage, where it outlives the cluster."""
 
-from __future__ import annotations
-
 import re
 import sys
 import threading

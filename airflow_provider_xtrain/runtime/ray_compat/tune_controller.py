@@ -7,8 +7,6 @@ It keeps three rules:
 3. Tune never saves or restores a trial's checkpoint itself, so no snapshot holds a half-made decision.
 """
 
-from __future__ import annotations
-
 import copy
 import time
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Runs a training: checks its input, starts and restarts its workers, and returns its result."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 

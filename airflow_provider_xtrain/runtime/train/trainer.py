@@ -1,7 +1,5 @@
 """From a spec to one of Ray's trainers."""
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 import uuid

@@ -1,7 +1,5 @@
 """Runs one group of workers until it finishes or fails, and finds out why it failed."""
 
-from __future__ import annotations
-
 import os
 import re
 import threading

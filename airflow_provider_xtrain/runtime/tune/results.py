@@ -1,7 +1,5 @@
 """What a sweep comes to, from its journal: a result, or the trials' failures."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Mapping

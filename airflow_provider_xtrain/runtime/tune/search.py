@@ -1,7 +1,5 @@
 """From a sweep's plain data to Ray's search space, searcher, scheduler and stopper."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Storing Tune's state as a committed checkpoint, together with the scheduler's state, which Ray does not save."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import uuid

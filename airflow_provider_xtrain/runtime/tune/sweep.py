@@ -1,7 +1,5 @@
 """Runs a sweep: checks its input, starts or restores Ray's `Tuner`, and returns its result."""
 
-from __future__ import annotations
-
 import logging
 import os
 import warnings

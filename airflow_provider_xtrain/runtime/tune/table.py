@@ -1,7 +1,5 @@
 """The compact table of trials in the task's log."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Every trial's `Trainable`. It replays the reports that Tune missed, and then runs the user's code."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Generator
 from contextlib import closing

@@ -1,7 +1,5 @@
 """Runs a distributed trial, a Tune function or a `Trainable` class, as a generator of committed reports."""
 
-from __future__ import annotations
-
 import inspect
 import tempfile
 import uuid

@@ -1,7 +1,5 @@
 """Inside each Ray Train worker: the user's function, with `report` and `get_checkpoint` redirected to the session."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import uuid

@@ -1,16 +1,12 @@
-"""The job that `xtrain check` submits. It prints what each node has installed, and whether it can use the storage."""
+"""Finds out what each node has installed, and whether it can use the storage."""
 
-from __future__ import annotations
-
-import json
 import platform
-import sys
 import uuid
 from importlib import metadata
 
-from ..run.errors import XTrainError
-from ..run.store import Access
-from ..run.values import Json
+from ...run.errors import XTrainError
+from ...run.store import Access
+from ...run.values import Json
 
 MARKER = "xtrain-probe: "
 SAMPLE = "from-the-command"
@@ -62,7 +58,7 @@ def examine_nodes(uri: str | None) -> list[Json]:
     """Each node, because each has its own image, mounts and identity."""
     import ray
 
-    from .common.nodes import on_node
+    from ..common.nodes import on_node
 
     ray.init(logging_level="WARNING")
     nodes = [node for node in ray.nodes() if node["Alive"]]
@@ -77,7 +73,3 @@ def examine_nodes(uri: str | None) -> list[Json]:
             report = {"error": f"{type(error).__name__}: {str(error)[-500:]}"}
         reports.append({"node": node["NodeManagerAddress"], **report})
     return reports
-
-
-if __name__ == "__main__":
-    print(f"\n{MARKER}{json.dumps(examine_nodes(sys.argv[1] if sys.argv[1:] else None))}", flush=True)
