@@ -13,10 +13,10 @@ from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_d
 
 from .operators import XTrainOperator
 from .run.errors import InputError
+from .run.values import Json
 
 if TYPE_CHECKING:
     from .launch.bundle import Package
-    from .run.values import Json
 
 _MODULE = "xtrain_task"
 _CALLER = """

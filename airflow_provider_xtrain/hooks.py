@@ -6,14 +6,14 @@ import socket
 import threading
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from airflow.providers.common.compat.sdk import AirflowNotFoundException, conf
-from airflow.sdk import BaseHook
+from airflow.sdk import BaseHook, Connection
 from airflow.sdk.log import mask_secret
 
 from .launch.address import clean_address
-from .launch.clusters.base import ClusterProvider
+from .launch.clusters import ClusterProvider
 from .launch.clusters.embedded import EmbeddedCluster
 from .launch.clusters.local_ray import ray_is_installed
 from .launch.clusters.static import StaticCluster
@@ -25,9 +25,6 @@ from .run.location import clean_uri, local_home
 from .run.ray_versions import check_ray_version
 from .run.store import Access
 from .run.store.s3 import CLIENT_CONFIG
-
-if TYPE_CHECKING:
-    from airflow.sdk import Connection
 
 DEFAULT_CONN_ID = "xtrain_default"
 _AWS_CONNECTION_LIFE = 600.0
@@ -146,7 +143,7 @@ def s3_settings(aws_conn_id: str | None) -> S3Settings:
             try:
                 settings = _read_aws_connection(aws_conn_id)
             except Exception:
-                if settings is None:  # else Airflow's API is away, which may look the same as a missing connection
+                if settings is None:  # otherwise keep the old settings: Airflow's API may just be down
                     raise
             _known[aws_conn_id] = time.monotonic(), settings
         return settings
@@ -158,7 +155,7 @@ def _read_aws_connection(conn_id: str) -> S3Settings:
     except ImportError:
         raise InputError("aws_conn_id needs Airflow's Amazon provider: install the extra [amazon].") from None
     try:
-        BaseHook.get_connection(conn_id)  # Amazon's hook would fall back to other credentials in silence
+        BaseHook.get_connection(conn_id)  # Amazon's hook would fall back to other credentials without a warning
     except AirflowNotFoundException:
         raise InputError(f"The connection {conn_id!r} is not defined. Add it, or set aws_conn_id=None.") from None
     hook: Any = AwsBaseHook(aws_conn_id=conn_id, client_type="s3")
@@ -177,4 +174,4 @@ def storage_variables(aws_conn_id: str | None, forward_credentials: bool) -> dic
     keys = settings.keys() if forward_credentials else {}
     for secret in keys.values():
         mask_secret(secret)
-    return {**settings.whereabouts(), **keys}
+    return {**settings.endpoint_variables(), **keys}

@@ -1,13 +1,7 @@
 """The button on a task's page that opens its job in Ray's dashboard."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from airflow.sdk import BaseOperator, BaseOperatorLink
-
-if TYPE_CHECKING:
-    from airflow.sdk.types import TaskInstanceKey
+from airflow.sdk.types import TaskInstanceKey
 
 
 class RayJobLink(BaseOperatorLink):

@@ -27,12 +27,7 @@ def download_checkpoint(
     access = _access(aws_conn_id)
     ref = CheckpointRef.find(checkpoint_uri(checkpoint, "checkpoint"), access)
     folder = Path(tempfile.mkdtemp(prefix="checkpoint-")) if target is None else Path(target).expanduser()
-    try:
-        ref.download_to_empty_folder(access, folder)
-    except BaseException:
-        if target is None:
-            folder.rmdir()
-        raise
+    ref.download_to_empty_folder(access, folder)
     return folder
 
 

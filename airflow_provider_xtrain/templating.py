@@ -1,18 +1,13 @@
 """Templates that keep their types, and upstream values that may not go missing."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from airflow.sdk import BaseOperator, XComArg
+import jinja2
+from airflow.sdk import BaseOperator, Context, XComArg
 
 from .run.errors import InputError
-
-if TYPE_CHECKING:
-    import jinja2
-    from airflow.sdk import Context
 
 Late = str | XComArg
 """A template, or an upstream task's output."""

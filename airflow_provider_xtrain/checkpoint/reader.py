@@ -36,9 +36,8 @@ class CheckpointRef:
     def find(cls, uri: str, access: Access) -> CheckpointRef:
         """For a run's checkpoint, the files that its commit lists. For any other folder, the files that it has."""
         if (inside := _INSIDE_A_RUN.fullmatch(uri)) and (run := Run(inside["run"], access)).exists():
-            for checkpoint in run.journal.read().kept():
-                if checkpoint.path == inside["path"]:
-                    return cls(uri, checkpoint.files)
+            if kept := next((one for one in run.journal.read().kept() if one.path == inside["path"]), None):
+                return cls(uri, kept.files)
             if inside["path"] in run.journal.state.pins:  # pinned, though its trial has since restarted from zero
                 commits = (entry.checkpoint for entry in run.journal.entries() if isinstance(entry, Commit))
                 return cls(uri, next(one.files for one in commits if one.path == inside["path"]))

@@ -11,7 +11,7 @@ from ..run.errors import InputError, XTrainError
 
 COMMANDS = {
     "demo": "run the example on a local Airflow and Ray",
-    "check": "try a cluster and a storage, and say how to mend what fails",
+    "check": "try a cluster and a storage, and say how to fix what fails",
     "run": "train or sweep without Airflow; running it again resumes",
     "list": "list the runs in a storage",
     "show": "show a run's attempts, checkpoints and result",

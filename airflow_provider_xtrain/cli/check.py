@@ -1,4 +1,4 @@
-"""Try a cluster and a storage as a training would use them, and say how to mend each failure.
+"""Try a cluster and a storage as a training would use them, and say how to fix each failure.
 
 It writes to the storage from here, asks the cluster for its version and resources, and submits
 a short job that tries each node's packages and its access to the storage. It removes the files
@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ..launch.jobs import Jobs, UnreachableError
+from ..launch.jobs import Jobs, RefusedError, UnreachableError
 from ..run.checks import seconds
 from ..run.errors import StorageError, XTrainError
 from ..run.ray_versions import check_ray_version
@@ -71,22 +71,22 @@ def _check_storage(storage: str, name: str) -> Finding:
 
 
 def _check_cluster(address: str | None, shared: str | None, options: argparse.Namespace) -> Iterator[Finding]:
-    """In order, up to the first failure: each check needs those before it."""
+    """Run the checks in order and skip those after a failure, as each needs the ones before it."""
     done = 0
     try:
         for finding in _try_cluster(address, shared, options):
             done += 1
             yield finding
     except XTrainError as error:
-        advice = "\nCheck the address, and that Ray was started with --dashboard-host=0.0.0.0." if done == 0 else ""
-        advice = advice if isinstance(error, UnreachableError) else ""
-        yield Finding(_CLUSTER_CHECKS[done], "failed", f"{error}{advice}")
+        advice = "\nCheck the address, and that Ray was started with --dashboard-host=0.0.0.0."
+        no_answer = done == 0 and isinstance(error, UnreachableError)
+        yield Finding(_CLUSTER_CHECKS[done], "failed", f"{error}{advice if no_answer else ''}")
         yield from (Finding(name, "skipped", "") for name in _CLUSTER_CHECKS[done + 1 :])
 
 
 def _try_cluster(address: str | None, shared: str | None, options: argparse.Namespace) -> Iterator[Finding]:
     jobs = clusters.open_cluster(address, options).connect()
-    with suppress(clusters.RefusedError):  # that is an answer too, and the next check explains it
+    with suppress(RefusedError):  # the cluster did answer, and the token check explains the refusal
         jobs.version()
     if address:
         yield Finding("cluster", "ok", f"{jobs.address} answers.")

@@ -1,44 +1,30 @@
-"""The cluster as the command line reaches it: by flags and variables, where Airflow has a connection."""
+"""Reaching a cluster from the command line, through flags and environment variables."""
 
 import argparse
 import os
 from pathlib import Path
-from typing import Any
-
-import httpx
+from typing import ClassVar
 
 from ..launch.address import clean_address
-from ..launch.clusters.base import ClusterProvider
+from ..launch.clusters import ClusterProvider
 from ..launch.clusters.embedded import EmbeddedCluster
 from ..launch.clusters.local_ray import ray_is_installed
 from ..launch.clusters.static import StaticCluster
 from ..launch.jobs import Jobs
 from ..run.errors import InputError
 from ..run.location import local_home
-
-
-class RefusedError(InputError):
-    """The cluster answered, and does not accept the token or the lack of one."""
+from ..run.values import Json
 
 
 class CommandLineJobs(Jobs):
     """Its errors name the flags and variables to change, not a connection's fields."""
 
-    def _ask(self, method: str, path: str, also: tuple[int, ...] = (), **options: Any) -> httpx.Response:
-        try:
-            reply = super()._ask(method, path, (*also, 401, 403), **options)
-        except InputError as error:
-            raise InputError(str(error).replace("Set the connection's CA bundle", "Pass --ca-bundle")) from None
-        if (status := reply.status_code) in (401, 403):
-            raise RefusedError(f"{self.address} refused access (HTTP {status}). {self._token_advice(status)}")
-        return reply
-
-    def _token_advice(self, status: int) -> str:
-        if not self._headers:
-            return "Put the cluster's token in RAY_AUTH_TOKEN, or in a file named by --token-file."
-        if status == 403:
-            return "The token is wrong: put the cluster's own in RAY_AUTH_TOKEN, or in a file named by --token-file."
-        return "If the cluster runs without token auth, unset RAY_AUTH_TOKEN and drop --token-file."
+    advice: ClassVar[Json] = {
+        "no token": "Put the cluster's token in RAY_AUTH_TOKEN, or in a file named by --token-file.",
+        "wrong token": "The token is wrong: put the cluster's own in RAY_AUTH_TOKEN or in a --token-file.",
+        "needless token": "If the cluster runs without token auth, unset RAY_AUTH_TOKEN and drop --token-file.",
+        "certificate": "Pass --ca-bundle.",
+    }
 
 
 def add_arguments(
@@ -89,10 +75,10 @@ def _token(file: str | None) -> str | None:
 
 
 def storage_variables(forward_credentials: bool) -> dict[str, str]:
-    """What a job is told about S3."""
+    """The job's environment variables for S3."""
     from ..launch.s3_settings import S3Settings
 
     settings = S3Settings.from_environment()
     if forward_credentials and settings.session.get_credentials() is None:
         raise InputError("There are no AWS credentials to forward. Set the AWS_* variables or AWS_PROFILE.")
-    return {**settings.whereabouts(), **(settings.keys() if forward_credentials else {})}
+    return {**settings.endpoint_variables(), **(settings.keys() if forward_credentials else {})}

@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
                 print(f"Ray's dashboard is at {ray.address}. It asks for this token: {ray.token}", flush=True)
                 signal.pause()
         finally:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a second one must not cut the clean-up
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a second signal must not end the clean-up
                 signal.signal(number, signal.SIG_IGN)
             print("Stopping Airflow and Ray.", flush=True)
     return 0 if finished else 130

@@ -1,4 +1,4 @@
-"""Finding the storage, the run and the cluster that a command was told about."""
+"""Finding the storage and the run that a command names."""
 
 import argparse
 import os
@@ -17,7 +17,7 @@ STORAGE_HELP = f"s3://bucket/prefix, a folder or an fsspec URL (default: ${STORA
 
 
 def locate(given: object, name: str, base: Path = Path()) -> str:
-    """A clean URI. Unlike in a DAG, a relative folder has one meaning here."""
+    """A normalised URI. A relative folder starts at `base`."""
     if isinstance(given, str) and given.strip() and "://" not in given:
         given = os.path.abspath(base / os.path.expanduser(given.strip()))
     return clean_uri(given, name)

@@ -36,7 +36,7 @@ def _print_attempt(run: Run, number: int, follow: bool, as_json: bool) -> None:
     chunks, shown, warned = Chunks(run.store, number, "log"), 0, False
     decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a chunk may end inside a character
     while True:
-        outcome = run.journal.read().attempts[number - 1].outcome  # first: a job writes its last lines before it
+        outcome = run.journal.read().attempts[number - 1].outcome  # read first: a job writes its log before its outcome
         for shown, data in chunks.after(shown):  # noqa: B007, B020
             if lines := decoder.decode(data).splitlines():
                 if as_json:
@@ -47,5 +47,5 @@ def _print_attempt(run: Run, number: int, follow: bool, as_json: bool) -> None:
         if outcome or not follow:
             return
         if not warned and (warned := read_status(run) == "silent"):
-            output.remark("--- The job has given no sign of life for over a minute.")
+            output.remark("--- The job has written no heartbeat for over a minute.")
         time.sleep(0.5)

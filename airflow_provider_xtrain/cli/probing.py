@@ -26,11 +26,11 @@ class Finding:
     name: str
     status: Literal["ok", "warning", "failed", "skipped"]
     detail: str
-    """What was found and, unless all is well, how to mend it."""
+    """What was found and, unless all is well, how to fix it."""
 
 
 def ask_nodes(jobs: Jobs, shared: str | None, variables: Mapping[str, str], timeout: float) -> list[Json]:
-    """The job is set up as a training's is, so it meets what a training would."""
+    """Run the probe job with a training's runtime environment, and return each node's report."""
     request, job_id = (
         JobRequest(Spec(_MODULE), storage_variables=variables),
         f"xtrain-check-{uuid.uuid4().hex[:12]}",
@@ -62,7 +62,7 @@ def ask_nodes(jobs: Jobs, shared: str | None, variables: Mapping[str, str], time
 
 
 def judge_nodes(reports: list[Json], shared: str | None) -> Iterator[Finding]:
-    """Nodes of which the same is found share one line."""
+    """Nodes with the same finding share one line."""
     nodes: dict[Finding, list[str]] = {}
     for report in reports:
         for finding in _judge(report, shared):

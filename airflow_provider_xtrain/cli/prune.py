@@ -13,7 +13,6 @@ from rich.filesize import decimal
 from ..checkpoint.retention import to_drop
 from ..run.checks import optional, whole
 from ..run.entries import SWEEP_STATE, Prune
-from ..run.folder import Run, attempt_path
 from ..run.state import State
 from ..run.values import Json
 from . import locations, output
@@ -39,11 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     keep = optional(whole(1))(options.keep, "--keep")
     found = locations.find_run(options.uri)
-    folders = _folders(found)
+    folders = found.checkpoint_folders(one.number for one in found.journal.read().attempts)
     plan = make_plan(found.journal.read(), folders, keep, options.keep_pinned)
 
     def make_entry(state: State) -> Prune | None:
-        """Runs again if anyone appended meanwhile, so the entry rests on all that came before it."""
+        """Runs again if another writer appended meanwhile, so the plan is never based on an old state."""
         nonlocal plan
         plan = make_plan(state, folders, keep, options.keep_pinned)
         return Prune(plan.unpinned, list(plan.reasons)) if plan.unpinned or plan.reasons else None
@@ -64,30 +63,23 @@ def run(options: argparse.Namespace) -> int:
 
 
 def make_plan(state: State, folders: dict[str, int], keep: int | None, keep_pinned: bool) -> Plan:
-    assert state.spec is not None
-    policy = replace(state.spec, keep_checkpoints=keep) if keep else state.spec
+    policy = replace(state.claimed_spec, keep_checkpoints=keep) if keep else state.claimed_spec
     needed = {(state.result or {}).get(name) for name in ("checkpoint", "best_checkpoint")}
     needed.update(state.pins if keep_pinned else ())
     reasons: dict[str, str] = {}
     for trial, kept in state.checkpoints.items():
         if trial != SWEEP_STATE:
-            if state.is_live(len(state.attempts)):  # it may be falling back from a damaged latest one right now
+            if state.is_live(len(state.attempts)):  # the job may be falling back from a damaged checkpoint
                 needed.update(one.path for one in kept[-2:])
             dropped = to_drop(kept, policy)
             needed.update({one.path for one in kept}.difference(dropped))
             reasons |= {path: "pinned" if path in state.pins else "surplus" for path in dropped}
     committed = {one.path for kept in state.checkpoints.values() for one in kept}
     for path, attempt in folders.items():
-        if path not in committed and not state.is_live(attempt):  # the live attempt's are uploads in flight
+        if path not in committed and not state.is_live(attempt):  # the live attempt may still be uploading its own
             reasons[path] = "damaged" if path in state.damaged else "left over"
     unpinned = [] if keep_pinned else list(dict.fromkeys(state.pins))
     return Plan(unpinned, {path: reason for path, reason in reasons.items() if path not in needed})
-
-
-def _folders(run: Run) -> dict[str, int]:
-    """Every checkpoint folder in storage, with the attempt that wrote it."""
-    parents = {attempt_path(one.number, "checkpoints"): one.number for one in run.journal.read().attempts}
-    return {f"{parent}/{name}": number for parent, number in parents.items() for name in run.store.names(parent)}
 
 
 def _print(report: Json) -> None:

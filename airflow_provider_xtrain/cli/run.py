@@ -19,7 +19,7 @@ from pathlib import Path
 
 from ..checkpoint.reader import check_warm_start
 from ..launch.bundle import code_package
-from ..launch.clusters.base import ClusterProvider
+from ..launch.clusters import ClusterProvider
 from ..launch.jobs import retry_while_unreachable
 from ..launch.request import JobRequest
 from ..launch.supervisor import Supervisor
@@ -167,12 +167,11 @@ def _train(run: Run, cluster: ClusterProvider, request: JobRequest, this: Try, p
 
 
 def _progress(state: State) -> tuple[str, int, int | None]:
-    assert state.spec is not None
-    if state.spec.sweep:
+    if state.claimed_spec.sweep:
         over = sum(trial.status != "running" for trial in state.trials.values())
-        return f"{over} of {len(state.trials)} started trials are over", over, state.spec.sweep.trial_count()
+        return f"{over} of {len(state.trials)} started trials are over", over, state.claimed_spec.sweep.trial_count()
     if not (kept := state.kept()):
         return "No checkpoint yet", 0, None
-    epoch, epochs = kept[-1].metrics.get("epoch"), state.spec.config.get("epochs")
+    epoch, epochs = kept[-1].metrics.get("epoch"), state.claimed_spec.config.get("epochs")
     label = f"Step {kept[-1].step} is committed"
     return (label, epoch, epochs) if type(epoch) is int and type(epochs) is int else (label, 0, None)

@@ -11,7 +11,7 @@ import argparse
 from collections.abc import Sequence
 
 from ..launch.address import clean_address
-from ..launch.clusters.base import ClusterProvider
+from ..launch.clusters import ClusterProvider
 from ..launch.stopping import stop_and_wait
 from ..run.errors import XTrainError
 from ..run.folder import Run

@@ -12,19 +12,18 @@ from ..run.values import Json
 
 
 def best_of(state: State, checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    return next(iter(ranked(checkpoints, state.spec)), None) if state.spec else None
+    return next(iter(ranked(checkpoints, state.claimed_spec)), None)
 
 
 def in_brief(run: Run) -> Json:
     state = run.journal.read()
-    assert state.spec is not None
     kept = state.kept()
-    shown = best_of(state, kept) if state.spec.sweep else next(reversed(kept), None)
+    shown = best_of(state, kept) if state.claimed_spec.sweep else next(reversed(kept), None)
     return {
         "run_uri": run.uri,
-        "kind": "sweep" if state.spec.sweep else "training",
+        "kind": "sweep" if state.claimed_spec.sweep else "training",
         "status": read_status(run),
-        "entrypoint": state.spec.entrypoint,
+        "entrypoint": state.claimed_spec.entrypoint,
         "started": state.attempts[0].started,
         "ended": state.attempts[-1].ended,
         "attempt_count": len(state.attempts),
@@ -35,12 +34,11 @@ def in_brief(run: Run) -> Json:
 
 def in_full(run: Run) -> Json:
     context, state = in_brief(run), run.journal.state
-    assert state.spec is not None
     best = best_of(state, state.kept())
     return {
         **context,
         "closed": state.closed,
-        "spec": asdict(state.spec),
+        "spec": asdict(state.claimed_spec),
         "attempts": list(map(_attempt, state.attempts)),
         "checkpoints": [
             {

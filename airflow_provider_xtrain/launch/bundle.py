@@ -1,4 +1,4 @@
-"""Code, zipped for the cluster. Equal files give an equal name, because Ray never rereads a name that it knows."""
+"""Zips code for the cluster. A zip is named by its content's hash, because Ray caches packages by name."""
 
 import hashlib
 import io
@@ -20,7 +20,7 @@ IGNORE_FILES = (".gitignore", ".rayignore")
 LEFT_OUT = (".git", ".hg", ".env", ".env.*", "*.pyc", "__pycache__/", ".*_cache/", ".tox/", "node_modules/")
 
 _PACKAGE = Path(__file__).parent.parent
-_TRAVELS = ("__init__.py", "checkpoint", "loop", "run", "runtime")
+_SHIPPED = ("__init__.py", "checkpoint", "loop", "run", "runtime")
 
 _Rules = list[tuple[str, GitIgnoreSpec]]
 
@@ -41,8 +41,8 @@ class Package:
 
 @cache
 def runtime_package() -> Package:
-    """Our own cluster side. It travels with each job, so the two sides never differ in version."""
-    sources = (path for path in _PACKAGE.rglob("*.py") if path.relative_to(_PACKAGE).parts[0] in _TRAVELS)
+    """This package's cluster side. It is shipped with each job, so the cluster needs no install or upgrade."""
+    sources = (path for path in _PACKAGE.rglob("*.py") if path.relative_to(_PACKAGE).parts[0] in _SHIPPED)
     return _zip({path.relative_to(_PACKAGE.parent).as_posix(): path for path in sources})
 
 
@@ -57,7 +57,7 @@ def code_package(folder: Path, excludes: Sequence[str] = ()) -> Package:
     try:
         return _zip(_files_to_ship(folder, [("", _parse(patterns))]))
     except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot pack code_dir {folder}: {error}. Mend that file, or list it in .rayignore.") from None
+        raise InputError(f"Cannot pack code_dir {folder}: {error}. Fix that file, or list it in .rayignore.") from None
 
 
 def _files_to_ship(folder: Path, rules: _Rules) -> dict[str, Path]:
@@ -80,7 +80,7 @@ def _files_to_ship(folder: Path, rules: _Rules) -> dict[str, Path]:
 
 
 def _parse(lines: Iterable[str]) -> GitIgnoreSpec:
-    """As git does, skip a line that is no pattern."""
+    """As git does, skip a line that is not a valid pattern."""
     spec = GitIgnoreSpec.from_lines([])
     for line in lines:
         with suppress(ValueError, re.error):
@@ -97,8 +97,8 @@ def _walk(folder: Path, prefix: str, rules: _Rules, above: tuple[Path, ...]) -> 
         rules = [*rules, (prefix, _parse(lines))]
     for path in sorted(folder.iterdir()):
         name = prefix + path.name + ("/" if path.is_dir() else "")
-        verdicts = (spec.check_file(name.removeprefix(base)).include for base, spec in reversed(rules))
-        if next((verdict for verdict in verdicts if verdict is not None), False):
+        matches = (spec.check_file(name.removeprefix(base)).include for base, spec in reversed(rules))
+        if next((match for match in matches if match is not None), False):
             continue
         if path.is_dir():
             yield from _walk(path, name, rules, (*above, folder.resolve()))

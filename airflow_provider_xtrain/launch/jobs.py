@@ -5,7 +5,7 @@ import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 from urllib.parse import urlsplit
 
 import httpx
@@ -24,6 +24,10 @@ class UnreachableError(XTrainError):
     """The cluster gave no usable answer, which does not mean that its jobs are dead."""
 
 
+class RefusedError(InputError):
+    """The cluster answered, and does not accept the token or the lack of one."""
+
+
 @dataclass(frozen=True)
 class Job:
     status: str
@@ -37,6 +41,13 @@ class Job:
 
 class Jobs:
     """Each method sends its request once. Wrap it in `retry_while_unreachable` to wait out an outage."""
+
+    advice: ClassVar[Json] = {
+        "no token": "Put the cluster's token (RAY_AUTH_TOKEN) in the connection's Token field.",
+        "wrong token": "The connection's token is wrong: use the cluster's RAY_AUTH_TOKEN.",
+        "needless token": "If the cluster runs without token auth, empty the connection's Token field.",
+        "certificate": "Set the connection's CA bundle.",
+    }
 
     def __init__(self, address: str, token: str | None = None, verify: bool | str = True, page: str = "") -> None:
         self.address = address
@@ -88,16 +99,16 @@ class Jobs:
             self._ask("GET", path)  # only a GET keeps Ray from collecting it before the job starts
 
     def logs(self, job_id: str) -> str:
-        """All at once, so only for a job that prints little."""
+        """The whole log in one request, so use it only for a job that prints little."""
         return str(_json(self._ask("GET", f"/api/jobs/{job_id}/logs")).get("logs", ""))
 
     def nodes(self) -> list[Json]:
-        """The live ones."""
+        """The nodes that are alive."""
         nodes = _json(self._ask("GET", "/api/v0/nodes?limit=10000")).get("data", {}).get("result", {}).get("result", [])
         return [node for node in nodes if node["state"] == "ALIVE"]
 
     def resources(self) -> dict[str, float]:
-        """What the live nodes have, in all."""
+        """The total resources of the nodes that are alive."""
         total: dict[str, float] = {}
         for node in self.nodes():
             for name, amount in node["resources_total"].items():
@@ -109,15 +120,15 @@ class Jobs:
             reply = self._http.request(method, self.address + path, headers=self._headers, **options)
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise InputError(
-                    f"The certificate of {self.address} is not trusted: {error}. Set the connection's CA bundle."
-                ) from None
+                advice = self.advice["certificate"]
+                raise InputError(f"The certificate of {self.address} is not trusted: {error}. {advice}") from None
             raise UnreachableError(f"No answer from {self.address}: {type(error).__name__}: {error}") from None
         status = reply.status_code
         if reply.is_success or status in also:
             return reply
         if status in (401, 403):
-            raise InputError(f"{self.address} refused access (HTTP {status}). {self._token_advice(status)}")
+            problem = "no token" if not self._headers else "wrong token" if status == 403 else "needless token"
+            raise RefusedError(f"{self.address} refused access (HTTP {status}). {self.advice[problem]}")
         # Ray's answer to a bad submission quotes the request, with any secret in its environment.
         said = "" if method == "POST" and "env_vars" in reply.text else reply.text.strip()[-500:]
         if status >= 500 or status in (404, 408, 429):
@@ -125,13 +136,6 @@ class Jobs:
         if reply.has_redirect_location:
             raise InputError(f"{self.address} redirects to {reply.headers['location']}. Give the final address.")
         raise InputError(f"{self.address} refused {method} {path} (HTTP {status}): {said}")
-
-    def _token_advice(self, status: int) -> str:
-        if not self._headers:
-            return "Put the cluster's token (RAY_AUTH_TOKEN) in the connection's Token field."
-        if status == 403:
-            return "The connection's token is wrong: use the cluster's RAY_AUTH_TOKEN."
-        return "If the cluster runs without token auth, empty the connection's Token field."
 
 
 def retry_while_unreachable(call: Callable[[], T], timeout: float) -> T:

@@ -17,7 +17,7 @@ from ..run.outcome import Outcome
 from ..run.ray_versions import check_ray_version
 from ..run.result import record_outcome
 from ..run.state import Attempt, State
-from .clusters.base import ClusterProvider
+from .clusters import ClusterProvider
 from .jobs import UnreachableError, retry_while_unreachable
 from .request import JobRequest
 from .stopping import stop_and_wait
@@ -90,7 +90,7 @@ class Launcher:
             self.run.journal.append(lambda now: None if now.closed or len(now.attempts) != before else Closed())
             and live
         ):
-            with suppress(XTrainError):  # it is fenced, and exits by itself when it notices
+            with suppress(XTrainError):  # the job is fenced now, so it also exits by itself
                 self._cluster.connect().stop(live.job_id)
 
     def _start_attempt(self, state: State, replace: bool, lost: Outcome | None) -> Attempt | None:

@@ -1,4 +1,4 @@
-"""What the cluster is told about S3."""
+"""S3's endpoint, region and keys, as environment variables for a job."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class S3Settings:
     def from_environment() -> S3Settings:
         return S3Settings(boto3.Session(), default_client())
 
-    def whereabouts(self) -> dict[str, str]:
+    def endpoint_variables(self) -> dict[str, str]:
         """The endpoint and the region, as variables that boto3 and pyarrow both read."""
         variables = {}
         endpoint = self.client.meta.endpoint_url

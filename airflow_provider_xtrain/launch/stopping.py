@@ -6,7 +6,7 @@ from contextlib import suppress
 from ..run.errors import XTrainError
 from ..run.folder import Run
 from ..run.state import Attempt
-from .clusters.base import ClusterProvider
+from .clusters import ClusterProvider
 from .jobs import retry_while_unreachable
 
 STOP_WAIT = 45.0

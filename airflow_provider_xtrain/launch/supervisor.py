@@ -9,7 +9,7 @@ from ..run.errors import XTrainError
 from ..run.folder import Run
 from ..run.leases import WatcherLease
 from ..run.result import failure_of, record_giving_up, stopped_for_earlier_try
-from .clusters.base import ClusterProvider
+from .clusters import ClusterProvider
 from .launcher import Launcher
 from .request import JobRequest
 from .watcher import Watch, Watcher
@@ -44,9 +44,8 @@ class Supervisor:
         """
         while watch := self.launch(request, this, poll_interval):
             assert self.lease is not None
-            first_lease = self.lease.number
             wait(watch)
-            if conclude(self.run, watch.attempt, first_lease):
+            if conclude(self.run, watch.attempt, self.lease.number):
                 return
 
     def launch(self, request: JobRequest, this: Try, poll_interval: float) -> Watch | None:

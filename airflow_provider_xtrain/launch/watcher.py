@@ -12,11 +12,11 @@ from ..run.errors import InputError, StorageError, XTrainError
 from ..run.folder import Run
 from ..run.heartbeat import read_heartbeat
 from ..run.leases import RENEW_EVERY, WatcherLease
-from ..run.outcome import NO_STORAGE_EXIT_CODE, Outcome, shorten
+from ..run.outcome import NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome, shorten
 from ..run.result import record_outcome
 from ..run.state import Attempt
 from ..run.values import Json, build
-from .clusters.base import ClusterProvider
+from .clusters import ClusterProvider
 from .jobs import Job, UnreachableError
 
 LOG_BYTES_PER_POLL = 512 << 10
@@ -144,8 +144,8 @@ class Watcher:
         return self._clock() - self._silent_since
 
     def _pending_too_long(self, attempt: Attempt, job: Job) -> Outcome | None:
-        spec = self._run.journal.state.spec
-        if spec and spec.schedule_timeout and time.time() - attempt.started > max(spec.schedule_timeout, 60):
+        limit = self._run.journal.state.claimed_spec.schedule_timeout
+        if limit and time.time() - attempt.started > max(limit, 60):
             return Outcome("unschedulable", f"Ray did not start the job within schedule_timeout. {job.message}")
         return None
 
@@ -181,7 +181,7 @@ def outcome_of(job: Job | None) -> Outcome:
     if job is None:
         return Outcome("lost", "the cluster does not know its job: the head restarted, or this is another cluster")
     if job.status == "STOPPED":
-        return Outcome("stopped", "its job was stopped through Ray")
+        return STOPPED_THROUGH_RAY
     detail = shorten(job.message, 8_000)
     if job.exit_code == NO_STORAGE_EXIT_CODE:
         return Outcome("storage", detail.strip().rpartition("\n")[2] or "the job cannot reach it", permanent=True)

@@ -7,16 +7,16 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from airflow.sdk import Context
+
 from ..links import RayJobLink
 from ..run.arguments import COMMON_ARGUMENTS, check_arguments, templated
 from ..run.errors import InputError
+from ..run.values import Json
 from ..templating import Late, TypedTemplates, is_settled
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
-
     from ..launch.bundle import Package
-    from ..run.values import Json
     from .execution import Execution
 
 Seconds = timedelta | float | Late

@@ -123,13 +123,11 @@ class Execution:
         self._supervisor = supervisor = Supervisor(run, cluster.open(), self._log_line)
 
         def wait(watch: Watch) -> None:
-            assert supervisor.lease is not None
             self.job_page = supervisor.job_page
             self._publish_run(supervisor.run, options.aws_conn_id)
             self._ti.xcom_push(RayJobLink().xcom_key, self.job_page)
-            if options.deferrable:
-                lease = supervisor.lease.number
-                deferral = Deferral(watch.to_json(), vars(cluster), options.aws_conn_id, lease, self.job_page)
+            if options.deferrable and (lease := supervisor.lease):
+                deferral = Deferral(watch.to_json(), vars(cluster), options.aws_conn_id, lease.number, self.job_page)
                 self._operator.defer(trigger=XTrainTrigger(**vars(deferral)), method_name="execute_complete")
             supervisor.watch(watch).wait()
 

@@ -7,7 +7,7 @@ from .store import Store
 
 
 def flush_interval(seconds_running: float) -> float:
-    """Prompt at first, when someone is likely watching. Calmer later, or a week would leave 600,000 files."""
+    """Seconds between chunks. Short at first, when someone may be watching, and longer later to leave fewer files."""
     return min(max(1.0, seconds_running / 120), 10.0)
 
 

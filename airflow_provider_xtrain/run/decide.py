@@ -1,4 +1,4 @@
-"""What a try does, as one pure function."""
+"""Decides whether a try starts, attaches, resumes or returns a result. It is a pure function of the run's state."""
 
 import json
 from collections.abc import Sequence
@@ -23,12 +23,12 @@ class Try:
     fingerprint: str
     number: int = 1
     clears: int = 0
-    """`max_tries - retries`: it holds still over automatic retries, and jumps when the task is cleared."""
+    """`max_tries - retries`: it stays the same over automatic retries, and rises when the task is cleared."""
 
     on_change: str = "fail"
     may_change: Sequence[str] = ()
     dag_run: str = ""
-    """Tells a DAG run from a deleted one of the same id, whose try numbers it repeats."""
+    """Identifies the DAG run. One that was deleted and triggered again repeats its id and its try numbers."""
 
     deadline: float | None = None
     """When the task's `execution_timeout` passes, in Unix seconds."""
@@ -53,10 +53,10 @@ def decide(state: State, job: JobStatus, this: Try) -> Decision:
         return Decision("new_generation", "Starting a new generation: this run had finished, and it stays as it is.")
     changed = _decide_on_changes(state.spec, this)
     if changed and (changed.action != "refuse" or _has_work_to_protect(state, job)):
-        was_mended = (
+        was_corrected = (
             attempt.outcome and attempt.outcome.cause == "bad_input" and state.spec.search() != this.spec.search()
         )
-        if was_mended and state.trials:  # its saved state has the mistake built in
+        if was_corrected and state.trials:  # Tune's saved state still holds the wrong search
             return Decision("new_generation", "Starting a new generation: the sweep's search was corrected.")
         return changed
     if state.result is not None:
@@ -75,7 +75,7 @@ def decide(state: State, job: JobStatus, this: Try) -> Decision:
 
 
 def _has_work_to_protect(state: State, job: JobStatus) -> bool:
-    """Without any, a corrected `entrypoint` or `config` is simply taken: that is how a misspelling is mended."""
+    """If the run has none, a changed `entrypoint` or `config` is accepted, so that a typo can be fixed."""
     running = state.is_live(len(state.attempts)) and job != "gone"
     return running or state.result is not None or bool(state.trials) or any(state.checkpoints.values())
 

@@ -65,6 +65,9 @@ class Trial:
     error: str | None = None
 
 
+_KINDS: dict[str, type["Entry"]] = {}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     """What every entry has. The journal fills these in. A kind from a later release is read as a bare `Entry`."""
@@ -74,16 +77,18 @@ class Entry:
     time: float = 0.0
     attempt: int | None = None
 
+    def __init_subclass__(cls, kind: str) -> None:
+        cls.kind, _KINDS[kind] = kind, cls
+
     def own_fields(self) -> Json:
         """The fields that are particular to this kind."""
         return {name: value for name, value in vars(self).items() if name not in ("id", "time", "attempt")}
 
 
 @dataclass(frozen=True)
-class Claim(Entry):
+class Claim(Entry, kind="claim"):
     """Begins the next attempt, which fences the job of the one before."""
 
-    kind = "claim"
     job_id: str
     cluster: str
     spec: Spec
@@ -93,99 +98,84 @@ class Claim(Entry):
 
 
 @dataclass(frozen=True)
-class Commit(Entry):
+class Commit(Entry, kind="checkpoint"):
     """The checkpoint exists from here on, and those at the paths in `dropped` no longer do."""
 
-    kind = "checkpoint"
     checkpoint: Checkpoint
     dropped: list[str]
 
 
 @dataclass(frozen=True)
-class Damaged(Entry):
+class Damaged(Entry, kind="damaged"):
     """These checkpoints failed verification, and are never loaded again."""
 
-    kind = "damaged"
     trial: str
     paths: list[str]
 
 
 @dataclass(frozen=True)
-class Pin(Entry):
+class Pin(Entry, kind="pin"):
     """Retention keeps this checkpoint, because a sensor handed it out."""
 
-    kind = "pin"
     path: str
 
 
 @dataclass(frozen=True)
-class Prune(Entry):
-    kind = "prune"
+class Prune(Entry, kind="prune"):
     unpinned: list[str]
     dropped: list[str]
 
 
 @dataclass(frozen=True)
-class TrialUpdate(Entry):
+class TrialUpdate(Entry, kind="trial"):
     """Replaces what is known of a trial. With `reset`, the trial's checkpoints are forgotten."""
 
-    kind = "trial"
     trial: Trial
     reset: bool = False
 
 
 @dataclass(frozen=True)
-class Restart(Entry):
+class Restart(Entry, kind="restart"):
     """Workers are started again inside the attempt, which spends one of `max_failures`."""
 
-    kind = "restart"
     trial: str
     cause: Cause
     message: str
 
 
 @dataclass(frozen=True)
-class Ended(Entry):
+class Ended(Entry, kind="outcome"):
     """The attempt ended without finishing the training."""
 
-    kind = "outcome"
     outcome: Outcome
 
 
 @dataclass(frozen=True)
-class Finished(Entry):
+class Finished(Entry, kind="result"):
     """The attempt finished the training."""
 
-    kind = "result"
     result: Json
 
 
 @dataclass(frozen=True)
-class Delivered(Entry):
+class Delivered(Entry, kind="delivered"):
     """A try returned the result. With this, a later try can tell whether it is a retry or follows a clear."""
 
-    kind = "delivered"
     try_number: int
     clears: int
     dag_run: str = ""
 
 
 @dataclass(frozen=True)
-class GaveUp(Entry):
+class GaveUp(Entry, kind="gave_up"):
     """The task failed with no retry left, so sensors stop waiting."""
 
-    kind = "gave_up"
     message: str
 
 
 @dataclass(frozen=True)
-class Closed(Entry):
+class Closed(Entry, kind="closed"):
     """This generation of the run is over, and the next one takes its place."""
-
-    kind = "closed"
-
-
-_KINDS = {kind.kind: kind for kind in Entry.__subclasses__()}
 
 
 def to_json(entry: Entry) -> Json:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from difflib import SequenceMatcher, get_close_matches
 
 
 class XTrainError(Exception):
-    """Something failed, and another try may fare better."""
+    """Something failed, and another try may succeed."""
 
 
 class InputError(XTrainError, ValueError):
@@ -26,8 +27,6 @@ class FencedError(XTrainError):
 
 def suggest(given: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
-    from difflib import get_close_matches
-
     names = sorted(known)
     if close := get_close_matches(given, names, n=1):
         return f"Did you mean {close[0]!r}?"
@@ -35,9 +34,7 @@ def suggest(given: str, known: Iterable[str]) -> str:
 
 
 def is_typo(given: str, known: str) -> bool:
-    """Whether one name can hardly be anything but a mistyping of the other. Metrics have many near neighbours."""
-    from difflib import SequenceMatcher
-
+    """Whether one name is almost surely a typo of the other. It is strict, as real metrics' names are often alike."""
     words = [re.findall(r"[^\W\d_]+|\d+", name.lower()) for name in (given, known)]
     if "".join(words[0]) == "".join(words[1]):
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from .journal import Journal, entry_key
 from .store import Access
@@ -36,6 +37,11 @@ class Run:
     def successor(self) -> Run:
         task_uri, _, name = self.uri.rpartition("/")
         return Run(f"{task_uri}/gen-{int(name.removeprefix('gen-')) + 1}", self.access)
+
+    def checkpoint_folders(self, attempts: Iterable[int]) -> dict[str, int]:
+        """The path of every checkpoint folder of these attempts, committed or not, with its attempt."""
+        parents = {attempt_path(number, "checkpoints"): number for number in attempts}
+        return {f"{parent}/{name}": number for parent, number in parents.items() for name in self.store.names(parent)}
 
     def uri_of(self, path: str) -> str:
         return f"{self.uri}/{path}"

@@ -11,6 +11,7 @@ from .entries import NO_TRIAL
 from .folder import Run
 from .values import Json, build
 
+STEP_METRICS = ("step", "global_step", "epoch")
 P = TypeVar("P")
 
 
@@ -22,7 +23,7 @@ class Row:
     attempt: int
     trial: str = NO_TRIAL
     index: int | None = None
-    """Its place among the trial's reports, from 1. None for a line of `Loop.log`, which is not a report."""
+    """Its position among the trial's reports, from 1. None for a line of `Loop.log`, which is not a report."""
 
     seconds: float = 0.0
     checkpoint: str | None = None
@@ -31,7 +32,7 @@ class Row:
 
 def step_of(metrics: Json, index: int) -> int:
     """The training's own counter if it reports one, else the number of reports."""
-    counters = (metrics.get(name) for name in ("step", "global_step", "epoch"))
+    counters = (metrics.get(name) for name in STEP_METRICS)
     return next((value for value in counters if type(value) is int), index)
 
 
@@ -72,7 +73,7 @@ def surviving(lines: Iterable[Json]) -> dict[str, list[Row]]:
 
 
 def one_for_each_step(rows: Iterable[Row]) -> list[Row]:
-    """`Loop` logs a step in pieces, and repeats the latest metrics when it reports. Those become one row."""
+    """`Loop` logs a step in several calls, and repeats the latest metrics when it reports. Those become one row."""
     joined: list[Row] = []
     logged = False
     for row in rows:

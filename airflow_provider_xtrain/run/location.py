@@ -5,11 +5,12 @@ import os
 import re
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from .errors import InputError
 
 _URI = re.compile(r"(?P<scheme>[A-Za-z][\w+.:-]*)://(?P<rest>.*)", re.DOTALL)
-_LONGEST_SEGMENT = 100
+_MAX_SEGMENT_LENGTH = 100
 
 
 def clean_uri(given: Any, name: str = "storage") -> str:
@@ -21,11 +22,9 @@ def clean_uri(given: Any, name: str = "storage") -> str:
     if not match:
         return _clean_folder(text, name)
     scheme, rest = match["scheme"].lower(), match["rest"]
-    if re.match(r"[^/]*:([^/]*|(?!\d*/).*)@", rest):  # AWS's secret keys hold slashes
+    if re.match(r"[^/]*:([^/]*|(?!\d*/).*)@", rest):  # a password may contain slashes, as AWS's secret keys do
         raise InputError(f"{name} holds a password, which would end up in logs. Use a connection or the environment.")
     if scheme == "file":
-        from urllib.parse import unquote
-
         return _clean_folder(unquote(rest.removeprefix("localhost")), name)
     if scheme not in ("s3", "s3a", "s3n"):
         return f"{scheme}://{rest.rstrip('/')}"
@@ -55,7 +54,7 @@ def task_uri(storage: str, dag_id: str, run_id: str, task_id: str, map_index: in
 
 def segment(name: str) -> str:
     """A readable folder name. An altered one ends in `~` and a hash, so distinct names stay distinct."""
-    safe = re.sub(r"[^A-Za-z0-9_.-]|^\.", "_", name)[:_LONGEST_SEGMENT]
+    safe = re.sub(r"[^A-Za-z0-9_.-]|^\.", "_", name)[:_MAX_SEGMENT_LENGTH]
     if name and safe == name:
         return name
     return f"{safe}~{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:12]}"

@@ -1,4 +1,4 @@
-"""Why an attempt, or a group of workers inside one, came to an end."""
+"""Why an attempt, or a group of workers inside one, ended."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ Cause = Literal[
 
 DEFAULT_RESTARTS = 3
 NO_STORAGE_EXIT_CODE = 78
-"""How a driver that cannot reach the journal says so."""
+"""The exit code of a driver that cannot reach the journal, and so cannot record an outcome."""
 
 _INFRASTRUCTURE: tuple[Cause, ...] = ("crashed", "node_lost", "preempted", "stall", "storage")
-_LONGEST_MESSAGE = 4_000
-_LONGEST_DETAIL = 30_000
+_MAX_MESSAGE_LENGTH = 4_000
+_MAX_DETAIL_LENGTH = 30_000
 _SHIPPED_TO = re.compile(r'(?<=File ")[^"]*/runtime_resources/\w+_files/[^/"]+/')
-"""The folder into which Ray unpacked a file. Without it, a traceback names files as `code_dir` does."""
+"""The folder into which Ray unpacks code. It is cut from tracebacks, so that paths start at `code_dir`."""
 
 
 @dataclass(frozen=True)
@@ -47,16 +47,16 @@ class Outcome:
     """The last step reported before it."""
 
     permanent: bool = False
-    """No retry can mend it."""
+    """No retry can fix it."""
 
     watcher: int | None = None
-    """For a job that stopped itself: the mark of the watcher that had left or run out of time."""
+    """For a job that stopped itself: the number of the lease that was released or ran out."""
 
     @classmethod
     def of(cls, error: BaseException, rank: int | None = None) -> Outcome:
         """An exception as data, so that no other process has to unpickle it."""
         frames = error.__traceback__
-        while frames and frames.tb_next and _is_plumbing(frames.tb_frame.f_globals.get("__name__", "")):
+        while frames and frames.tb_next and _is_not_users(frames.tb_frame.f_globals.get("__name__", "")):
             frames = frames.tb_next
         if isinstance(error, (InputError, FencedError, DamagedCheckpointError)) and not error.__cause__:
             message, detail = str(error), ""
@@ -66,7 +66,7 @@ class Outcome:
             detail = "".join(traceback.format_exception(type(error), error, frames))
         return cls(
             _cause_of(error),
-            shorten(message, _LONGEST_MESSAGE),
+            shorten(message, _MAX_MESSAGE_LENGTH),
             shorten(_SHIPPED_TO.sub("", detail)),
             rank,
             permanent=isinstance(error, (InputError, DamagedCheckpointError)),
@@ -89,13 +89,16 @@ class Outcome:
         return max_failures < 0 or restarts < max_failures
 
 
-def shorten(text: str, most: int = _LONGEST_DETAIL) -> str:
-    """Both ends of a long text, in characters that any database accepts."""
+STOPPED_THROUGH_RAY = Outcome("stopped", "its job was stopped through Ray")
+
+
+def shorten(text: str, most: int = _MAX_DETAIL_LENGTH) -> str:
+    """Cut the middle out of a long text, and drop the characters that databases refuse."""
     text = text.encode(errors="replace").decode().replace("\0", "")
     return text if len(text) <= most else f"{text[: most // 2]}\n[…]\n{text[-most // 2 :]}"
 
 
-def _is_plumbing(module: str) -> bool:
+def _is_not_users(module: str) -> bool:
     return module.startswith(("airflow_provider_xtrain.runtime", "importlib", "contextlib", "ray."))
 
 

@@ -1,4 +1,4 @@
-"""What a try hands back: the result of a finished run, or the story of a failed attempt."""
+"""How an attempt ends: recording its outcome, and turning that into the task's result or error."""
 
 from .entries import NO_TRIAL, Delivered, Ended, GaveUp, Restart
 from .errors import FencedError, InputError, XTrainError
@@ -29,7 +29,7 @@ def result_of(run: Run) -> Json:
 
 
 def deliver(run: Run, try_number: int, clears: int, dag_run: str = "") -> Json:
-    """Note who took the result, which tells a later retry from a later clear."""
+    """Return the result, and record which try did, so that a later try can tell a retry from a clear."""
     run.journal.append(lambda _: Delivered(try_number, clears, dag_run))
     return result_of(run)
 
@@ -46,15 +46,15 @@ def failure_of(state: State, number: int) -> XTrainError:
     assert outcome is not None
     if state.closed or len(state.attempts) > number:
         return FencedError(f"Attempt {number} is over ({outcome.headline()}), and another try has taken the run over.")
-    advice = "Mend that, then clear the task." if outcome.permanent else _ADVICE.get(outcome.cause, _RESUMES)
+    advice = "Fix that, then clear the task." if outcome.permanent else _ADVICE.get(outcome.cause, _RESUMES)
     if stuck := _is_stuck(state.attempts):
         advice = (
             f"That is {SAME_FAILURE_LIMIT} attempts in a row with this error at this step, so no more retries are "
             "spent on it. Fix the cause and clear the task: it resumes from the last checkpoint."
         )
     detail = f"\n{outcome.detail.rstrip()}\n" if outcome.detail else ""
-    story = f"Attempt {number} did not finish.{detail}\nCause: {outcome.summary()}\n{advice}"
-    return InputError(story) if outcome.permanent or stuck else XTrainError(story)
+    message = f"Attempt {number} did not finish.{detail}\nCause: {outcome.summary()}\n{advice}"
+    return InputError(message) if outcome.permanent or stuck else XTrainError(message)
 
 
 def _is_stuck(attempts: list[Attempt]) -> bool:
@@ -86,9 +86,8 @@ def record_restart(run: Run, attempt: int, outcome: Outcome, trial: str = NO_TRI
     """Spend one of the restarts that `max_failures` allows, if any is left for such an outcome."""
 
     def make_entry(state: State) -> Restart | None:
-        assert state.spec is not None
         used = sum(restart.trial == trial for restart in state.attempts[-1].restarts)
-        if not outcome.allows_restart(state.spec.max_failures, used):
+        if not outcome.allows_restart(state.claimed_spec.max_failures, used):
             return None
         return Restart(trial, outcome.cause, outcome.headline())
 

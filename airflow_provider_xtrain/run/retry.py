@@ -21,7 +21,7 @@ def retry(call: Callable[[], T], on: type[Exception], timeout: float) -> T:
 
 
 async def retry_async(call: Callable[[], Awaitable[T]], on: type[Exception], timeout: float) -> T:
-    from asyncio import sleep
+    from asyncio import sleep  # not at the top, as the driver starts faster without asyncio
 
     back_off = _BackOff(timeout)
     while True:

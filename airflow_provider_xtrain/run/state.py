@@ -70,12 +70,18 @@ class State:
         """The newest attempt."""
         return self.attempts[-1] if self.attempts else None
 
+    @property
+    def claimed_spec(self) -> Spec:
+        """`spec`, of a run that is known to have an attempt."""
+        assert self.spec is not None
+        return self.spec
+
     def is_live(self, attempt: int) -> bool:
         """Whether this attempt may still write: it is the newest, and has not ended."""
         return not self.closed and len(self.attempts) == attempt and self.attempts[-1].outcome is None
 
     def kept(self, trial: str | None = None) -> list[Checkpoint]:
-        """The training's checkpoints that exist: one trial's, oldest first, or everyone's."""
+        """The training's checkpoints that exist: one trial's, oldest first, or all trials'."""
         if trial is not None:
             return list(self.checkpoints.get(trial, []))
         return [one for name, some in list(self.checkpoints.items()) if name != SWEEP_STATE for one in some]

@@ -16,7 +16,7 @@ T = TypeVar("T")
 MAX_DEPTH = 32
 MAX_CONFIG_BYTES = 1 << 20
 MAX_METRICS = 10_000
-_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
 def encode(value: Any) -> bytes:
@@ -81,7 +81,7 @@ def _strict(value: Any, where: str, depth: int) -> Any:
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
     raise InputError(
-        f"{where} is a {type(value).__name__}, which cannot travel as JSON. "
+        f"{where} is a {type(value).__name__}, which cannot be sent as JSON. "
         "Use text, numbers, booleans, None, lists and dicts."
     )
 
@@ -95,7 +95,7 @@ def _length(value: Any) -> int:
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """Whatever training code gave, as strict JSON. NaN and infinities become text, which XCom can hold."""
+    """Any value from training code, as strict JSON. NaN and infinities become text, which XCom can hold."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else json.dumps(float(value))
     if value is None or isinstance(value, int):
@@ -111,7 +111,7 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def _text(value: Any) -> str:
-    """Without the characters that PostgreSQL refuses in an XCom."""
+    """As text, without the characters that PostgreSQL refuses in an XCom."""
     return str(value).encode(errors="replace").decode().replace("\0", "")
 
 
@@ -121,13 +121,13 @@ def revive(value: Any) -> Any:
         return {key: revive(item) for key, item in value.items()}
     if isinstance(value, list):
         return [revive(item) for item in value]
-    return float(value) if value in _NOT_FINITE else value
+    return float(value) if value in NOT_FINITE else value
 
 
 def plain_metrics(metrics: Any) -> Json:
     if not isinstance(metrics, Mapping):
         raise InputError(f"Metrics must be a dict such as {{'loss': 0.3}}, not a {type(metrics).__name__}.")
-    if (count := _weigh(metrics)) > MAX_METRICS:
+    if (count := _count_values(metrics)) > MAX_METRICS:
         raise InputError(
             f"One report holds the equal of {count:,} metric values, and the limit is {MAX_METRICS:,}. "
             "Save arrays and long texts as files of the checkpoint."
@@ -135,14 +135,17 @@ def plain_metrics(metrics: Any) -> Json:
     return plain(metrics)  # type: ignore[no-any-return]
 
 
-def _weigh(value: Any, depth: int = 0) -> int:
-    """Before anything is converted, so that a tensor reported by mistake is refused at once."""
+def _count_values(value: Any, depth: int = 0) -> int:
+    """Count a report's values without converting them, so that a tensor reported by mistake is refused at once."""
     if isinstance(value, (int, float)):
         return 1
     if (count := _length(value)) > MAX_METRICS or hasattr(value, "tolist"):
         return count
     if isinstance(value, (Mapping, list, tuple)) and depth <= MAX_DEPTH:
-        return sum(_weigh(item, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value)) or 1
+        return (
+            sum(_count_values(item, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value))
+            or 1
+        )
     return 1 + len(str(value)) // 100
 
 

@@ -1,1 +1,1 @@
-"""What runs on the cluster. No Airflow. docs/architecture.md shows how its processes fit together."""
+"""What runs on the cluster, with a folder for each kind of process. docs/contributing.md has a diagram."""

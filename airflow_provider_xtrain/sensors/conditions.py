@@ -16,7 +16,7 @@ _OVER = ("failed", "upstream_failed", "skipped", "removed", "success")
 
 @dataclass(frozen=True)
 class CheckpointCondition:
-    """A checkpoint's conditions."""
+    """What a checkpoint must meet. Airflow stores these field names for a deferred sensor."""
 
     min_step: int | None = None
     metric: str | None = None
@@ -24,7 +24,7 @@ class CheckpointCondition:
     threshold: float | None = None
 
     def choose(self, state: State) -> Checkpoint | None:
-        """Of those that qualify: the best by the metric, or else the furthest."""
+        """Among the checkpoints that qualify, the best by `metric`. With no metric, the latest."""
         fitting = [one for one in state.kept() if self.min_step is None or one.step >= self.min_step]
         if self.metric is None:
             return max(reversed(fitting), key=lambda one: one.index, default=None)
@@ -32,14 +32,14 @@ class CheckpointCondition:
         best = next(iter(ranked(fitting, by)), None)
         if best is None or self.threshold is None:
             return best
-        bar, merit = score({self.metric: self.threshold}, by), score(best.metrics, by)
-        return best if bar is not None and merit is not None and merit >= bar else None
+        bar, value = score({self.metric: self.threshold}, by), score(best.metrics, by)
+        return best if bar is not None and value is not None and value >= bar else None
 
 
-def look(run: Run, wanted: CheckpointCondition | None, task_state: str | None) -> Json | None:
+def find_in_run(run: Run, wanted: CheckpointCondition | None, task_state: str | None) -> Json | None:
     """The run's result, or the wanted checkpoint. None if it may still come; an `InputError` if it will not.
 
-    `task_state` is what Airflow says of the training task, if it knows that task. It outranks the journal, which
+    `task_state` is the training task's state, if Airflow knows that task. It takes priority over the journal, which
     learns of a clear only when the next try starts.
     """
     state = run.journal.read()
@@ -64,7 +64,7 @@ def look(run: Run, wanted: CheckpointCondition | None, task_state: str | None) -
 
 
 def _pin(run: Run, wanted: CheckpointCondition) -> Checkpoint | None:
-    """Chosen in view of the very entry before the pin, so that no commit can drop it in between."""
+    """Choose a checkpoint and pin it in one journal append, so that no commit can drop it in between."""
     chosen = None
 
     def make_entry(state: State) -> Pin | None:

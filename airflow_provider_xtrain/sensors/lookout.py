@@ -1,4 +1,4 @@
-"""One look at a run, shared by the sensors and their trigger."""
+"""Polling a run for a sensor. Airflow stores the trigger's class path and arguments, so this module cannot move."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -12,7 +12,7 @@ from ..run.folder import Run
 from ..run.values import Json, build
 from ..task_states import task_state
 from ..triggers import in_thread
-from .conditions import CheckpointCondition, look
+from .conditions import CheckpointCondition, find_in_run
 
 
 class RunPoller:
@@ -21,17 +21,19 @@ class RunPoller:
         self._query = query
         self._run: Run | None = None
 
-    def look(self) -> Json | None:
+    def poll(self) -> Json | None:
         from ..hooks import access
 
-        # First: the journal is then at least as new. Airflow may not know the task, if it is another installation's.
+        # Asked before the journal is read, so that a task that is over has its result there.
         status = self._query["task"] and task_state(*self._query["task"])
-        with suppress(StorageError):  # the next look tries again, until the sensor's timeout
+        with suppress(StorageError):  # the next poll tries again, until the sensor's timeout
             if self._run is None or not self._run.journal.state.attempts:
                 self._run = Run.find(self.uri, access(self._query["aws_conn_id"], outage_timeout=0))
             while (state := self._run.journal.read()).closed and (self._run.uri != self.uri or state.result is None):
                 self._run = self._run.successor()
-            return look(self._run, self._query["wanted"] and build(CheckpointCondition, self._query["wanted"]), status)
+            return find_in_run(
+                self._run, self._query["wanted"] and build(CheckpointCondition, self._query["wanted"]), status
+            )
         return None
 
 
@@ -45,8 +47,8 @@ class XTrainSensorTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", {"query": self._query, "poke_interval": self._poke_interval}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        lookout, found = RunPoller(self._query), None
+        poller, found = RunPoller(self._query), None
         with suppress(InputError):
-            while (found := await in_thread(lookout.look)) is None:
+            while (found := await in_thread(poller.poll)) is None:
                 await asyncio.sleep(self._poke_interval)
         yield TriggerEvent({"found": found})

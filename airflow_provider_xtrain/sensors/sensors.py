@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import AirflowFailException
-from airflow.sdk import BaseSensorOperator, PokeReturnValue
+from airflow.sdk import DAG, BaseSensorOperator, Context, PokeReturnValue
 
 from ..run import checks
 from ..run.errors import InputError, suggest
@@ -17,8 +17,6 @@ from ..run.values import Json
 from ..templating import Late, TypedTemplates, is_settled
 
 if TYPE_CHECKING:
-    from airflow.sdk import DAG, Context
-
     from .lookout import RunPoller
 
 _CONDITIONS: dict[str, checks.Check] = {
@@ -45,7 +43,7 @@ class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
         "external_map_index",
         "aws_conn_id",
     )
-    _lookout: RunPoller | None = None
+    _poller: RunPoller | None = None
 
     def __init__(
         self,
@@ -85,23 +83,23 @@ class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
         try:
             trigger = XTrainSensorTrigger(self._query(context), self.poke_interval)
         except InputError:
-            return super().execute(context)  # fails in the way that soft_fail and its kin ask for
+            return super().execute(context)  # so that soft_fail and never_fail apply
         return self.defer(trigger=trigger, method_name="execute_complete", timeout=timedelta(seconds=self.timeout))
 
     def execute_complete(self, context: Context, event: Json) -> Any:
-        """If the trigger met an error, poking meets it too, or gets past what only the triggerer lacked."""
+        """If the trigger failed, poke here. That raises the same error, or works if only the triggerer was at fault."""
         return event.get("found") or super().execute(context)
 
     def poke(self, context: Context) -> PokeReturnValue:
         from .lookout import RunPoller
 
         try:
-            self._lookout = self._lookout or RunPoller(self._query(context))
-            found = self._lookout.look()
+            self._poller = self._poller or RunPoller(self._query(context))
+            found = self._poller.poll()
         except InputError as error:
             raise AirflowFailException(str(error)) from None
         self.log.info(
-            "Found %s" if found else "Still waiting for %s", (found or {}).get("checkpoint") or self._lookout.uri
+            "Found %s" if found else "Still waiting for %s", (found or {}).get("checkpoint") or self._poller.uri
         )
         return PokeReturnValue(found is not None, found)
 
@@ -161,7 +159,7 @@ class XTrainCheckpointSensor(XTrainRunSensor):
 
 
 def _check_task(dag: DAG, task_id: str, map_index: int) -> None:
-    """Else the sensor would wait out its timeout for a run that cannot come."""
+    """Fail now if the DAG has no such task instance, instead of waiting until the sensor's timeout."""
     if task_id not in dag.task_dict:
         raise InputError(f"The DAG {dag.dag_id!r} has no task {task_id!r}. {suggest(task_id, dag.task_dict)}")
     task = dag.task_dict[task_id]

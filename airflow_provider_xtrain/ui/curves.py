@@ -6,22 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..run.entries import NO_TRIAL
-from ..run.history import roll_back
-from ..run.values import Json, flatten
+from ..run.history import STEP_METRICS, roll_back
+from ..run.values import NOT_FINITE, Json, flatten
 from .series import Series
 
-MOST_METRICS = 32
-MOST_TRIALS = 1000
-MOST_POINTS = 2000
-MOST_TRIAL_POINTS = 120
-_MOST_LOST = 10
-_MOST_RESUMES = 500
-_COUNTERS = ("step", "global_step", "epoch")
-_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+MAX_METRICS = 32
+MAX_TRIALS = 1000
+MAX_POINTS = 2000
+MAX_TRIAL_POINTS = 120
+_MAX_LOST = 10
+_MAX_RESUMES = 500
 
 
 @dataclass(frozen=True, slots=True)
-class Moment:
+class Position:
     row: int
     step: int
     time: float
@@ -34,37 +32,37 @@ class WorkerStart:
 
     time: float
     attempt: int
-    saved: Moment
-    """What they went on from."""
+    saved: Position
+    """The checkpoint that they resumed from."""
 
-    reached: Moment
-    """How far those before them had come."""
+    reached: Position
+    """How far the workers before them had come."""
 
 
-class Track:
+class TrialHistory:
     """The history of a training, or of one trial."""
 
     def __init__(self, is_trial: bool) -> None:
-        self._most_points = MOST_TRIAL_POINTS if is_trial else MOST_POINTS
+        self._most_points = MAX_TRIAL_POINTS if is_trial else MAX_POINTS
         self._most_saved = 20 if is_trial else 5000
         self.series: dict[str, Series] = {}
-        self.lost: deque[dict[str, Series]] = deque(maxlen=0 if is_trial else _MOST_LOST)
-        """Stretches that no checkpoint had saved, and that were trained again."""
-        self.saved: dict[str, Moment] = {}
-        self.resumes: deque[WorkerStart] = deque(maxlen=0 if is_trial else _MOST_RESUMES)
+        self.lost: deque[dict[str, Series]] = deque(maxlen=0 if is_trial else _MAX_LOST)
+        """The parts of each curve that no checkpoint had saved, and that were trained again."""
+        self.saved: dict[str, Position] = {}
+        self.resumes: deque[WorkerStart] = deque(maxlen=0 if is_trial else _MAX_RESUMES)
         self.steps_rise = True
         self.counts_steps = False
         """Whether `step` is the training's own count of steps, and not one of epochs or reports."""
         self.counts_epochs = False
-        self.paces: dict[str, Pace] = {"step": Pace(), "epoch": Pace()}
+        self.rates: dict[str, Rate] = {"step": Rate(), "epoch": Rate()}
         self.rows = 0
         self._last: Json | None = None
         self._began = 0.0
 
     @property
-    def last(self) -> Moment | None:
+    def last(self) -> Position | None:
         line = self._last
-        return Moment(self.rows, line["step"], line["time"], line["attempt"]) if line else None
+        return Position(self.rows, line["step"], line["time"], line["attempt"]) if line else None
 
     def add(self, line: Json, numbers: dict[str, float]) -> None:
         step = line["step"]
@@ -77,7 +75,7 @@ class Track:
                 series = self.series[name] = Series(self._most_points)
             series.add(self.rows, step, value)
         if path := line["checkpoint"]:
-            self.saved[path] = Moment(self.rows, step, line["time"], line["attempt"])
+            self.saved[path] = Position(self.rows, step, line["time"], line["attempt"])
             if len(self.saved) > self._most_saved:
                 del self.saved[next(iter(self.saved))]
         self._count(line)
@@ -86,37 +84,37 @@ class Track:
         """Workers started again. What came after their checkpoint moves to `lost`."""
         reached, path = self.last, line["resumed"]
         if reached:
-            saved = roll_back(self.saved, path, Moment(0, 0, self._began, reached.attempt), reached)
+            saved = roll_back(self.saved, path, Position(0, 0, self._began, reached.attempt), reached)
             self.resumes.append(WorkerStart(line["time"], line["attempt"], saved, reached))
             if lost := {name: part for name, one in self.series.items() if (part := one.cut(saved.row))}:
                 self.lost.append(lost)
-            if path in self.saved:  # to go back here again loses only what is trained from now on
-                self.saved[path] = Moment(saved.row, saved.step, line["time"], line["attempt"])
+            if path in self.saved:  # so that a second resume from it counts only the time from now as lost
+                self.saved[path] = Position(saved.row, saved.step, line["time"], line["attempt"])
             self.rows = saved.row
             self._last = {**line, "step": saved.step}
         self._began = line["time"]
-        for pace in self.paces.values():
-            pace.first = None
+        for rate in self.rates.values():
+            rate.first = None
 
     def _count(self, line: Json) -> None:
         metrics, is_report = line["metrics"], line["index"] is not None
         epoch = metrics.get("epoch")
         if not is_report or "step" in metrics or "global_step" in metrics:
             self.counts_steps = True
-            self.paces["step"].note(line["time"], line["step"], False)
+            self.rates["step"].note(line["time"], line["step"], False)
         if type(epoch) in (int, float):
             self.counts_epochs = True
-            self.paces["epoch"].note(line["time"], epoch, is_report and not self.counts_steps)
+            self.rates["epoch"].note(line["time"], epoch, is_report and not self.counts_steps)
 
 
-class Pace:
+class Rate:
     """How far a counter has come, and how fast since the workers last started."""
 
     def __init__(self) -> None:
         self.first: tuple[float, float] | None = None
         self.last: tuple[float, float] | None = None
         self.lags = False
-        """It counts from 0, and names the unit that is under way."""
+        """The counter starts at 0 and names the current step or epoch, so it is one behind when the run ends."""
         self._offset = 0
 
     def note(self, time: float, count: float, ends_a_unit: bool) -> None:
@@ -136,7 +134,7 @@ class Pace:
 
 class Curves:
     def __init__(self, first_metric: str | None = None) -> None:
-        self.tracks: dict[str, Track] = {}
+        self.tracks: dict[str, TrialHistory] = {}
         self.names: dict[str, None] = {first_metric: None} if first_metric else {}
         """The metrics that have curves, in the order they came."""
         self.left_out = False
@@ -144,10 +142,10 @@ class Curves:
 
     def add(self, line: Json) -> None:
         if (track := self.tracks.get(line["trial"])) is None:
-            if len(self.tracks) >= MOST_TRIALS:
+            if len(self.tracks) >= MAX_TRIALS:
                 self.left_out = True
                 return
-            track = self.tracks[line["trial"]] = Track(line["trial"] != NO_TRIAL)
+            track = self.tracks[line["trial"]] = TrialHistory(line["trial"] != NO_TRIAL)
         if "resumed" in line:
             track.resume(line)
         else:
@@ -158,8 +156,8 @@ class Curves:
         for name, value in metrics.items():
             if type(value) is dict and value:
                 numbers.update(self._numbers(flatten({name: value})))
-            elif name not in _COUNTERS and (number := value if type(value) is float else _number(value)) is not None:
-                if name in self.names or len(self.names) < MOST_METRICS:
+            elif name not in STEP_METRICS and (number := value if type(value) is float else _number(value)) is not None:
+                if name in self.names or len(self.names) < MAX_METRICS:
                     self.names[name] = None
                     numbers[name] = number
                 else:
@@ -170,4 +168,4 @@ class Curves:
 def _number(value: Any) -> float | None:
     if type(value) is int:
         return float(value) if value.bit_length() < 1024 else math.inf
-    return float(value) if value in _NOT_FINITE else None
+    return float(value) if value in NOT_FINITE else None

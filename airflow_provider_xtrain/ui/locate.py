@@ -41,7 +41,7 @@ class RunLocation:
 
 
 def pointed_at(task: Task) -> RunLocation | None:
-    """The place that the task published, if it is a generation in this task instance's own folder."""
+    """The location that the task published, if it is a generation in this task instance's own folder."""
     if not isinstance(task.pointer, dict):
         return None
     uri, conn_id = task.pointer.get("run_uri"), task.pointer.get("aws_conn_id")
@@ -60,7 +60,7 @@ def pointed_at(task: Task) -> RunLocation | None:
 
 
 def in_default_storage(identity: Identity) -> RunLocation | None:
-    """A guess for a task without a pointer. Most such tasks are no trainings, so a failure here is not news."""
+    """Where the run would be, for a task without the XCom. Most such tasks do not train, so errors are ignored."""
     with suppress(XTrainError):
         return RunLocation(Run.newest(task_uri(_default_storage(), **vars(identity)), _access(None)).uri)
     return None

@@ -11,46 +11,45 @@ from ..run.spec import Spec
 from ..run.state import Attempt, State
 from ..run.status import status_of
 from ..run.values import Json, flatten, plain
-from .curves import MOST_METRICS, MOST_TRIALS, Curves, Track, WorkerStart
+from .curves import MAX_METRICS, MAX_TRIALS, Curves, TrialHistory, WorkerStart
 from .progress import progress
 from .reader import RunReader
 from .series import Series
 
-MOST_CHECKPOINTS = 100
-MOST_ATTEMPTS = 50
-MOST_DRAWN_TRIALS = 40
+MAX_CHECKPOINTS = 100
+MAX_ATTEMPTS = 50
+MAX_DRAWN_TRIALS = 40
 DRAWN_TRIALS = 8
-_LONGEST_TEXT = 200
+_MAX_TEXT_LENGTH = 200
 
 
-def overview(follower: RunReader, wanted_trials: Sequence[str] | None = None) -> Json:
-    state, curves, now = follower.run.journal.state, follower.curves, time.time()
-    spec = state.spec
-    assert spec is not None
+def overview(reader: RunReader, wanted_trials: Sequence[str] | None = None) -> Json:
+    state, curves, now = reader.run.journal.state, reader.curves, time.time()
+    spec = state.claimed_spec
     trials = _trials(state, spec, curves) if spec.sweep else None
     drawn = [NO_TRIAL]
     if trials is not None:
         wanted = [one["id"] for one in trials[:DRAWN_TRIALS]] if wanted_trials is None else wanted_trials
-        drawn = [name for name in dict.fromkeys(wanted) if name in state.trials][:MOST_DRAWN_TRIALS]
+        drawn = [name for name in dict.fromkeys(wanted) if name in state.trials][:MAX_DRAWN_TRIALS]
     tracks = {name: curves.tracks[name] for name in drawn if name in curves.tracks}
     training = curves.tracks.get(NO_TRIAL)
     resumes = list(training.resumes) if training else []
     return {
-        "uri": follower.run.uri,
+        "uri": reader.run.uri,
         "now": now,
-        "status": status_of(state.attempts[-1], follower.heartbeat),
-        "loading": not follower.caught_up,
+        "status": status_of(state.attempts[-1], reader.heartbeat),
+        "loading": not reader.caught_up,
         "left_out": curves.left_out,
-        "damaged_chunks": follower.damaged_chunks,
+        "damaged_chunks": reader.damaged_chunks,
         "entrypoint": spec.entrypoint,
         "workers": spec.num_workers,
         "use_gpu": spec.use_gpu,
         "metric": spec.metric,
         "metric_mode": spec.metric_mode,
         "step": last.step if training and (last := training.last) else None,
-        "progress": progress(state, curves, now) if follower.caught_up else None,
-        "attempts": [_attempt(one, resumes) for one in state.attempts[-MOST_ATTEMPTS:]],
-        "checkpoints": _checkpoints(follower, spec),
+        "progress": progress(state, curves, now) if reader.caught_up else None,
+        "attempts": [_attempt(one, resumes) for one in state.attempts[-MAX_ATTEMPTS:]],
+        "checkpoints": _checkpoints(reader, spec),
         "checkpoint_count": len(state.kept()),
         "trials": trials,
         "trial_count": len(state.trials),
@@ -60,10 +59,12 @@ def overview(follower: RunReader, wanted_trials: Sequence[str] | None = None) ->
 
 
 def _attempt(attempt: Attempt, resumes: list[WorkerStart]) -> Json:
-    setbacks = [one for one in resumes if one.reached.attempt == attempt.number]
+    resumes_after = [one for one in resumes if one.reached.attempt == attempt.number]
     restarts, later = [], [*(one.time for one in attempt.restarts[1:]), math.inf]
-    for restart, until in list(zip(attempt.restarts_as_json(), later, strict=False))[-MOST_ATTEMPTS:]:
-        own = (one for one in setbacks if one.attempt == attempt.number and restart["time"] - 1e-3 <= one.time < until)
+    for restart, until in list(zip(attempt.restarts_as_json(), later, strict=False))[-MAX_ATTEMPTS:]:
+        own = (
+            one for one in resumes_after if one.attempt == attempt.number and restart["time"] - 1e-3 <= one.time < until
+        )
         restarts.append({**restart, "cost": _cost(next(own, None))})
     return {
         "number": attempt.number,
@@ -71,13 +72,13 @@ def _attempt(attempt: Attempt, resumes: list[WorkerStart]) -> Json:
         "started": attempt.started,
         "ended": attempt.ended,
         "ending": attempt.outcome and vars(attempt.outcome),
-        "cost": _cost(next((one for one in setbacks if one.attempt > attempt.number), None)),
+        "cost": _cost(next((one for one in resumes_after if one.attempt > attempt.number), None)),
         "restarts": restarts,
     }
 
 
 def _cost(resume: WorkerStart | None) -> Json | None:
-    """Known once workers have started again: the work that no checkpoint had saved, and the pause after it."""
+    """What a failure cost: the work that no checkpoint had saved, and the time until workers started again."""
     if resume is None:
         return None
     return {
@@ -88,14 +89,14 @@ def _cost(resume: WorkerStart | None) -> Json | None:
     }
 
 
-def _checkpoints(follower: RunReader, spec: Spec) -> list[Json]:
-    """The best, and then a training's from the newest on, or a sweep's by merit."""
-    state = follower.run.journal.state
+def _checkpoints(reader: RunReader, spec: Spec) -> list[Json]:
+    """A training's checkpoints newest first, or a sweep's best first. The best one is always included."""
+    state = reader.run.journal.state
     kept = state.kept()
-    by_merit = ranked(kept, spec)
-    best = by_merit[0].path if by_merit else None
-    order = {one.path: one for one in [*(by_merit if spec.sweep else []), *reversed(kept)]}
-    shown = [one for place, one in enumerate(order.values()) if place < MOST_CHECKPOINTS or one.path == best]
+    best_first = ranked(kept, spec)
+    best = best_first[0].path if best_first else None
+    order = {one.path: one for one in [*(best_first if spec.sweep else []), *reversed(kept)]}
+    shown = [one for place, one in enumerate(order.values()) if place < MAX_CHECKPOINTS or one.path == best]
 
     def tags(one: Checkpoint) -> list[str]:
         holds = {
@@ -107,7 +108,7 @@ def _checkpoints(follower: RunReader, spec: Spec) -> list[Json]:
 
     return [
         {
-            "uri": follower.run.uri_of(one.path),
+            "uri": reader.run.uri_of(one.path),
             "trial": one.trial,
             "step": one.step,
             "value": _short(flatten(one.metrics).get(spec.metric or "")),
@@ -132,19 +133,19 @@ def _trials(state: State, spec: Spec, curves: Curves) -> list[Json]:
                 "status": trial.status,
                 "iterations": iterations,
                 "error": trial.error and trial.error[:2000],
-                "params": {name: _short(one) for name, one in list(flatten(trial.params, ".").items())[:MOST_METRICS]},
+                "params": {name: _short(one) for name, one in list(flatten(trial.params, ".").items())[:MAX_METRICS]},
                 "metrics": {name: _short(metrics[name]) for name in curves.names if name in metrics},
             }
         )
 
-    def merit(row: Json) -> tuple[bool, float]:
+    def rank_key(row: Json) -> tuple[bool, float]:
         value = score(row["metrics"], spec)
         return row["status"] != "errored", -math.inf if value is None else value
 
-    return sorted(rows, key=merit, reverse=True)[:MOST_TRIALS]
+    return sorted(rows, key=rank_key, reverse=True)[:MAX_TRIALS]
 
 
-def _charts(state: State, curves: Curves, tracks: dict[str, Track]) -> Json:
+def _charts(state: State, curves: Curves, tracks: dict[str, TrialHistory]) -> Json:
     by_step = all(track.steps_rise for track in tracks.values())
     by_epoch = by_step and any(track.counts_epochs and not track.counts_steps for track in tracks.values())
 
@@ -166,7 +167,7 @@ def _charts(state: State, curves: Curves, tracks: dict[str, Track]) -> Json:
         for one in track.resumes:
             label = "restart" if one.attempt == one.reached.attempt else f"attempt {one.attempt}"
             marks.append({"kind": "resume", "x": one.saved.step if by_step else one.saved.row, "label": label})
-        for kept in state.kept(NO_TRIAL)[-MOST_CHECKPOINTS:]:
+        for kept in state.kept(NO_TRIAL)[-MAX_CHECKPOINTS:]:
             if by_step or kept.path in track.saved:
                 marks.append({"kind": "checkpoint", "x": kept.step if by_step else track.saved[kept.path].row})
     return {
@@ -179,4 +180,4 @@ def _charts(state: State, curves: Curves, tracks: dict[str, Track]) -> Json:
 def _short(value: Any) -> Any:
     """A value for a table's cell."""
     value = plain(value)
-    return value if value is None or isinstance(value, int | float) else str(value)[:_LONGEST_TEXT]
+    return value if value is None or isinstance(value, int | float) else str(value)[:_MAX_TEXT_LENGTH]

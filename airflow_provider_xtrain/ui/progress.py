@@ -1,6 +1,7 @@
 """How far a run has come, where its config or its sweep says how far it will go."""
 
 from ..run.entries import NO_TRIAL
+from ..run.spec import Sweep
 from ..run.state import State
 from ..run.values import Json
 from .curves import Curves
@@ -12,9 +13,8 @@ _TOTALS = {
 
 
 def progress(state: State, curves: Curves, now: float) -> Json | None:
-    """`done` of `total` in some `unit`, and `seconds_left` while there is a pace to tell it by."""
-    assert state.spec is not None
-    found = _of_sweep(state, now) if state.spec.sweep else _of_training(state, curves)
+    """`done` of `total` in some `unit`, and `seconds_left` while there is a rate to tell it by."""
+    found = _of_sweep(state, sweep, now) if (sweep := state.claimed_spec.sweep) else _of_training(state, curves)
     if found is None:
         return None
     unit, done, total, per_second = found
@@ -24,21 +24,18 @@ def progress(state: State, curves: Curves, now: float) -> Json | None:
 
 
 def _of_training(state: State, curves: Curves) -> tuple[str, float, int, float] | None:
-    assert state.spec is not None
-    config, is_finished = state.spec.config, state.result is not None
+    config, is_finished = state.claimed_spec.config, state.result is not None
     if track := curves.tracks.get(NO_TRIAL):
         for unit, names in _TOTALS.items():
-            pace = track.paces[unit]
+            rate = track.rates[unit]
             total = next((config[name] for name in names if type(config.get(name)) is int and config[name] > 0), None)
-            if total and pace.last:
-                return unit, pace.last[1] + (is_finished and pace.lags), total, pace.per_second() or 0.0
+            if total and rate.last:
+                return unit, rate.last[1] + (is_finished and rate.lags), total, rate.per_second() or 0.0
     return None
 
 
-def _of_sweep(state: State, now: float) -> tuple[str, float, int, float] | None:
-    assert state.spec is not None
-    assert state.spec.sweep is not None
-    if not (total := state.spec.sweep.trial_count()):
+def _of_sweep(state: State, sweep: Sweep, now: float) -> tuple[str, float, int, float] | None:
+    if not (total := sweep.trial_count()):
         return None
     done = sum(trial.status != "running" for trial in state.trials.values())
     seconds = sum((attempt.ended or now) - attempt.started for attempt in state.attempts)

@@ -1,4 +1,4 @@
-"""Keeps up with one run in storage, reading only what is new."""
+"""Reads one run from storage for the tab. Each refresh fetches only what is new."""
 
 import json
 import threading
@@ -15,15 +15,14 @@ from .curves import Curves
 READING_TIME = 1.0
 """Seconds that one refresh spends on history. A long one takes several, and the page fills as they come."""
 
-_MOST_READS = 8
+_MAX_READS = 8
 
 
 class RunReader:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.lock = threading.Lock()
-        spec = run.journal.state.spec
-        self.curves = Curves(spec.metric if spec else None)
+        self.curves = Curves(run.journal.state.claimed_spec.metric)
         self.heartbeat: Json = {}
         self.caught_up = False
         self.damaged_chunks = 0
@@ -47,7 +46,7 @@ class RunReader:
     def _read_attempt(self, give_up: float) -> bool:
         """Whether it reached the end. The further behind it is, the more chunks it fetches at once."""
         chunks, batch = Chunks(self.run.store, self._attempt, "metrics"), 1
-        with ThreadPoolExecutor(_MOST_READS, thread_name_prefix="xtrain-tab") as pool:
+        with ThreadPoolExecutor(_MAX_READS, thread_name_prefix="xtrain-tab") as pool:
             while True:
                 for data in pool.map(chunks.read, range(self._chunk + 1, self._chunk + 1 + batch)):
                     if data is None:
@@ -56,7 +55,7 @@ class RunReader:
                     self._take(data)
                 if time.monotonic() >= give_up:
                     return False
-                batch = min(batch * 2, _MOST_READS)
+                batch = min(batch * 2, _MAX_READS)
 
     def _take(self, data: bytes) -> None:
         try:

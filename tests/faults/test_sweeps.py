@@ -124,7 +124,7 @@ def test_a_metric_that_comes_late_and_distributions_inside_a_choice(sweep):
     assert 1 < result["best_config"]["x"] == result["metrics"]["loss"] < 2
 
 
-def test_with_no_sound_state_the_sweep_fails_rather_than_start_over(sweep):
+def test_with_no_valid_state_the_sweep_fails_rather_than_start_over(sweep):
     task = sweep(search_space=TWO, config={"steps": 2, "wait_before": [[2, 2]]}, max_concurrent_trials=1)
     kill_driver_at(task, 0)
     for snapshot in task.state.kept(SWEEP_STATE):
@@ -165,11 +165,11 @@ def test_a_stopped_sweep_is_never_green(sweep, ray):
     assert task.state.result is None
 
 
-def test_a_trial_with_no_sound_checkpoint_spends_no_retries(sweep):
+def test_a_trial_with_no_valid_checkpoint_spends_no_retries(sweep):
     task = sweep(search_space={"x": {"grid": [1]}}, config={"steps": 2, "raise_after": [1]})
     assert not isinstance(task.fail(), InputError)
     task.run.store.delete(task.state.kept()[0].path)
     error = task.fail()
 
     assert isinstance(error, InputError)
-    assert "No sound checkpoint" in str(error)
+    assert "No valid checkpoint" in str(error)

@@ -88,7 +88,7 @@ def test_a_minutes_outage_is_waited_out(s3_uri, proxy, shaky, pauses):
     assert (pauses, shaky.open(s3_uri).read("file")) == ([], b"data")
 
 
-def test_an_outage_beyond_patience_is_an_error_that_a_retry_may_mend(s3_uri, proxy, shaky):
+def test_an_outage_beyond_the_timeout_is_an_error_that_a_retry_may_fix(s3_uri, proxy, shaky):
     with proxy.outage(), pytest.raises(StorageError, match="did not answer"):
         shaky.open(s3_uri).read("file")
 
@@ -129,7 +129,7 @@ def test_a_store_that_ignores_conditional_writes_is_refused(s3_uri, proxy, shaky
         shaky.open(s3_uri).check_create_once()
 
 
-def test_lost_replies_do_not_get_a_sound_store_refused(s3_uri, proxy, shaky):
+def test_lost_replies_do_not_get_a_valid_store_refused(s3_uri, proxy, shaky):
     proxy.fail("lose_reply", 2, "PUT")
     shaky.open(s3_uri).check_create_once()
     assert shaky.open(s3_uri).read(".create-once") == b"first"

@@ -32,7 +32,7 @@ def lost_checkpoints(run, entries, trace):
         try:
             CheckpointRef(run.uri_of(checkpoint.path), checkpoint.files).download(run.access, None)
         except DamagedCheckpointError as error:
-            yield f"a kept checkpoint is not sound: {error}"
+            yield f"a kept checkpoint is not valid: {error}"
     damaged = set(run.journal.state.damaged)
     commits = [entry for entry in entries if entry["kind"] == "checkpoint" and entry["path"] not in damaged]
     for start in trace.events("start"):

@@ -1,4 +1,4 @@
-"""The coordinator and the reporters of an attempt, and what a downstream task gets from them."""
+"""The coordinator and the worker sessions of an attempt, and what a downstream task gets from them."""
 
 import errno
 import math
@@ -145,7 +145,7 @@ def test_only_one_checkpoint_is_in_flight(run):
     assert Job(run).train(train)[0] <= 1
 
 
-def test_a_full_disk_on_one_rank_commits_nothing_and_earlier_checkpoints_stay_sound(run, monkeypatch):
+def test_a_full_disk_on_one_rank_commits_nothing_and_earlier_checkpoints_stay_valid(run, monkeypatch):
     def train(session):
         for step in (1, 2):
             report(session, {"step": step}, **{f"shard{session.rank_info.rank}": step})
@@ -201,7 +201,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, harm):
     assert kept(run) == [1]
 
 
-def test_with_no_sound_checkpoint_every_attempt_fails_until_the_files_are_back(run):
+def test_with_no_valid_checkpoint_every_attempt_fails_until_the_files_are_back(run):
     Job(run).train(saving(1))
     HARMS["cut"](newest(run))
     for _ in range(2):

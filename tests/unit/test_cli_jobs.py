@@ -188,7 +188,7 @@ def failures(report):
     return {one["name"]: one["detail"] for one in report["checks"] if one["status"] == "failed"}
 
 
-def test_check_passes_a_sound_set_up_and_leaves_no_files(xtrain, ray, tmp_path):
+def test_check_passes_a_valid_set_up_and_leaves_no_files(xtrain, ray, tmp_path):
     report = xtrain("check", "--json")
     assert [one["name"] for one in report["checks"] if one["status"] == "ok"][-1] == "storage from the cluster"
     assert list((tmp_path / "runs").iterdir()) == []
@@ -203,7 +203,7 @@ def test_check_passes_a_sound_set_up_and_leaves_no_files(xtrain, ray, tmp_path):
         ("AIRFLOW__XTRAIN__STORAGE", "train.py/runs", "storage from here", "must be writable"),
     ],
 )
-def test_check_names_the_one_thing_to_mend(xtrain, ray, monkeypatch, variable, value, name, advice):
+def test_check_names_the_one_thing_to_fix(xtrain, ray, monkeypatch, variable, value, name, advice):
     monkeypatch.setenv(variable, value)
     failed = failures(xtrain("check", "--json", code=1))
     assert list(failed) == [name]

@@ -135,7 +135,7 @@ def test_no_decision_breaks_the_promise(seed):
         ([Outcome("bad_input", "no module", permanent=True)], "same", InputError),
     ],
 )
-def test_retries_end_only_for_what_no_retry_can_mend(outcomes, fingerprint, kind):
+def test_retries_end_only_for_what_no_retry_can_fix(outcomes, fingerprint, kind):
     state = State(attempts=[attempt(number, outcome) for number, outcome in enumerate(outcomes, 1)])
     state.attempt.fingerprint = fingerprint
     assert type(failure_of(state, len(outcomes))) is kind

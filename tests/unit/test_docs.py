@@ -27,8 +27,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def test_every_page_is_linked_from_the_readme():
+    linked = set(re.findall(r"\]\((docs/[\w-]+\.md)", PAGES[0].read_text()))
+
+    assert linked == {f"docs/{page.name}" for page in PAGES[1:]} != set()
+
+
 def dag_sources():
     found = [(page.name, block) for page in PAGES for block in blocks(page) if "with DAG(" in block]
+    assert len(found) >= 4
     return found + [(file.name, file.read_text()) for file in sorted((ROOT / "dags").glob("*.py"))]
 
 
@@ -90,6 +97,7 @@ def test_the_reference_names_every_argument(kind):
     reference = (ROOT / "docs/reference.md").read_text()
     arguments = set(inspect.signature(kind.__init__).parameters) - {"self", "kwargs"}
 
+    assert len(arguments) >= 4
     assert {name for name in arguments if f"`{name}`" not in reference} == set()
 
 
@@ -97,5 +105,17 @@ def test_troubleshooting_quotes_real_messages():
     source = "".join(file.read_text() for file in Path(xtrain.__file__).parent.rglob("*.py"))
     source = re.sub(r'"\n\s*f?"', "", source)
     table = (ROOT / "docs/troubleshooting.md").read_text().partition("## By message")[2]
+    quotes = re.findall(r"^\| `(.+?)` \|", table, re.MULTILINE)
 
-    assert [quote for quote in re.findall(r"^\| `(.+?)` \|", table, re.MULTILINE) if quote not in source] == []
+    assert len(quotes) == table.count("\n|") - 2 >= 15
+    assert [quote for quote in quotes if quote not in source] == []
+
+
+def test_the_files_and_pages_that_the_code_and_the_guide_name_exist():
+    package = Path(xtrain.__file__).parent
+    pages = {name for file in package.rglob("*.py") for name in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    files = set(re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/contributing.md").read_text()))
+
+    assert len(pages) >= 3
+    assert len(files) >= 15
+    assert [name for name in pages | files if not (ROOT / name).exists() and not (package / name).exists()] == []

@@ -14,7 +14,7 @@ from airflow_provider_xtrain.run.location import task_uri
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import deliver, record_giving_up, record_outcome
 from airflow_provider_xtrain.run.spec import Spec
-from airflow_provider_xtrain.sensors.conditions import CheckpointCondition, look
+from airflow_provider_xtrain.sensors.conditions import CheckpointCondition, find_in_run
 from tests.support.runs import Job, claim, new_run, report
 
 CONTEXT = {"ti": SimpleNamespace(dag_id="dag", run_id="manual__2026-01-01T00:00:00+00:00")}
@@ -54,13 +54,13 @@ def test_a_run_between_retries_is_not_a_failure_until_the_task_gives_up(run, tmp
 
 def test_what_airflow_says_of_the_task_outranks_the_journal(run):
     with pytest.raises(InputError, match="upstream_failed"):
-        look(run, None, "upstream_failed")
+        find_in_run(run, None, "upstream_failed")
     record_giving_up(run, claim(run), XTrainError())
-    assert look(run, None, "scheduled") is None
+    assert find_in_run(run, None, "scheduled") is None
     finish(run)
     deliver(run, 1, 0)
-    assert look(run, None, "success")
-    assert look(run, None, "none") is None  # cleared, so a new generation is about to begin
+    assert find_in_run(run, None, "success")
+    assert find_in_run(run, None, "none") is None  # cleared, so a new generation is about to begin
 
 
 def test_retention_leaves_what_a_sensor_handed_out(run):
@@ -88,7 +88,7 @@ def test_retention_leaves_what_a_sensor_handed_out(run):
 )
 def test_conditions_choose_the_checkpoint(run, wanted, step):
     save(Job(run, Spec("a:b", keep_checkpoints=9)), {1: 0.9, 2: 0.2, 3: float("nan"), 4: 0.5})
-    assert (look(run, wanted, None) or {}).get("step") == step
+    assert (find_in_run(run, wanted, None) or {}).get("step") == step
 
 
 def test_a_run_that_finishes_without_such_a_checkpoint_fails_the_sensor(run):
@@ -131,7 +131,7 @@ def test_a_misspelt_task_of_the_same_dag_fails_at_once(tmp_path):
 def test_a_pin_outlives_its_trials_restart_from_zero(run):
     job = Job(run)
     job.train(lambda one: report(one, {}, model="pinned"), trial="t")
-    found = look(run, CheckpointCondition(), None)
+    found = find_in_run(run, CheckpointCondition(), None)
     run.journal.append(lambda _: TrialUpdate(Trial("t", "running", {}), reset=True))
 
     assert (download_checkpoint(found) / "model").read_text() == "pinned"

@@ -13,7 +13,7 @@ from airflow_provider_xtrain.run.location import task_uri
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.spec import Spec, Sweep
 from airflow_provider_xtrain.run.store.folder import FolderStore
-from airflow_provider_xtrain.ui.curves import MOST_METRICS, MOST_POINTS
+from airflow_provider_xtrain.ui.curves import MAX_METRICS, MAX_POINTS
 from airflow_provider_xtrain.ui.locate import Identity, Task
 from airflow_provider_xtrain.ui.reader import RunReader
 from airflow_provider_xtrain.ui.series import Series
@@ -139,14 +139,14 @@ def test_steps_that_go_backwards_are_drawn_in_the_order_of_their_reports(folder)
 
 def test_the_ranking_metric_keeps_its_curve_among_too_many(folder):
     shown = told(started(folder, metric="m99"), [(1, {f"m{number}": 1 for number in range(100)})])
-    assert (shown["charts"][0]["name"], len(shown["charts"]), shown["left_out"]) == ("m99", MOST_METRICS, True)
+    assert (shown["charts"][0]["name"], len(shown["charts"]), shown["left_out"]) == ("m99", MAX_METRICS, True)
 
 
 def test_a_long_series_stays_small_and_keeps_its_ends_spikes_and_gaps():
-    series, odd = Series(MOST_POINTS), {777: 50.0, 54_321: -50.0, 99_999: float("inf")}
+    series, odd = Series(MAX_POINTS), {777: 50.0, 54_321: -50.0, 99_999: float("inf")}
     for row in range(1, 200_001):
         series.add(row, row, odd.get(row, row % 7 / 7))
-    assert len(series.rows) <= MOST_POINTS
+    assert len(series.rows) <= MAX_POINTS
     assert {1, 200_000, *odd} <= set(series.steps)
     assert max(after - before for before, after in zip(series.steps, series.steps[1:], strict=False)) < 2000
 
@@ -166,10 +166,10 @@ def test_a_long_history_is_read_over_several_refreshes(folder):
     story = started(folder)
     for step in (1, 2):
         story.report(step, {"loss": step}, save=True)
-    follower, seen = RunReader(story.run), []
-    while not follower.caught_up:
-        follower.refresh(seconds=0)
-        seen.append(follower.curves.tracks[""].rows)
+    reader, seen = RunReader(story.run), []
+    while not reader.caught_up:
+        reader.refresh(seconds=0)
+        seen.append(reader.curves.tracks[""].rows)
     assert seen == [1, 2, 2]
 
 

@@ -1,6 +1,6 @@
-"""The local Ray that serves when no cluster is configured.
+"""The local Ray that is used when no cluster is configured.
 
-It must outlive the task process that wanted it, since that process defers or may be killed. So a keeper process
+It must outlive the task process that wanted it, since that process defers or may be killed. So a daemon process
 owns it, shares it among this machine's tasks, and ends it when it has been idle for a while.
 """
 
@@ -28,15 +28,15 @@ class EmbeddedCluster:
         self._folder = Path(folder)
         self._host = host or socket.gethostname()
         self._record = self._folder / "cluster.json"
-        self._door = FileLock(self._folder / "door.lock")
-        """Held to take the cluster into use, and to shut it down."""
-        self._keeper = FileLock(self._folder / "keeper.lock")
-        """Held by the keeper for as long as it lives."""
+        self._start_lock = FileLock(self._folder / "door.lock")
+        """Held while the cluster is started, handed to a task, or shut down."""
+        self._daemon_lock = FileLock(self._folder / "keeper.lock")
+        """Held by the daemon while it runs. Daemons of earlier releases use the same two files."""
 
     def connect(self) -> Jobs:
         self._check_host()
         self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with self._door:
+        with self._start_lock:
             if self._running() is None:
                 self._record.unlink(missing_ok=True)
                 command = [sys.executable, "-m", __name__, str(self._folder)]
@@ -52,26 +52,26 @@ class EmbeddedCluster:
         jobs = self._running()
         return jobs.find(job_id) if jobs else None
 
-    def keep(self) -> None:
-        """The keeper's life."""
+    def serve(self) -> None:
+        """The daemon's main loop."""
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        with self._keeper, LocalRay(self._folder) as ray:
+        with self._daemon_lock, LocalRay(self._folder) as ray:
             draft = self._record.with_suffix(".draft")
             draft.touch(mode=0o600)
             draft.write_text(json.dumps({"address": ray.address, "token": ray.token, "pid": os.getpid()}))
             draft.replace(self._record)
-            while ray.nodes[0].process.poll() is None and not self._retire_if_idle(ray):
+            while ray.nodes[0].process.poll() is None and not self._withdraw_if_idle(ray):
                 time.sleep(2)
 
-    def _retire_if_idle(self, ray: LocalRay) -> bool:
-        outage_timeout = IDLE_SECONDS
+    def _withdraw_if_idle(self, ray: LocalRay) -> bool:
+        idle_limit = IDLE_SECONDS
         try:
             if ray.jobs.any_live():
                 os.utime(self._record)
-        except UnreachableError:  # a busy machine, most likely, and not an idle one
-            outage_timeout = SILENT_SECONDS
-        with suppress(Timeout), self._door.acquire(timeout=0):
-            if time.time() - self._record.stat().st_mtime > outage_timeout:
+        except UnreachableError:  # more likely a busy machine than an idle one
+            idle_limit = SILENT_SECONDS
+        with suppress(Timeout), self._start_lock.acquire(timeout=0):
+            if time.time() - self._record.stat().st_mtime > idle_limit:
                 self._record.unlink()
                 return True
         return False
@@ -80,7 +80,7 @@ class EmbeddedCluster:
         with suppress(FileNotFoundError):
             record = json.loads(self._record.read_text())
             try:
-                with self._keeper.acquire(timeout=0.2):  # not 0: another process may be looking too
+                with self._daemon_lock.acquire(timeout=0.2):  # not 0: another process may be testing this lock too
                     return None
             except Timeout:
                 return Jobs(record["address"], record["token"])
@@ -92,4 +92,4 @@ class EmbeddedCluster:
 
 
 if __name__ == "__main__":
-    EmbeddedCluster(sys.argv[1]).keep()
+    EmbeddedCluster(sys.argv[1]).serve()

@@ -29,7 +29,7 @@ class LocalRay(Servers):
         self.address = f"http://127.0.0.1:{self._dashboard_port}"
         self.jobs = Jobs(self.address, self.token)
         self.nodes: list[Service] = []
-        """The head first."""
+        """The head is the first."""
         self._folder = folder
         self._options = options
         self._python = python or sys.executable

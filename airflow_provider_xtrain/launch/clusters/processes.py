@@ -24,7 +24,7 @@ def free_ports(count: int) -> list[int]:
 
 
 class Servers(ABC):
-    """Up inside a `with` block. A start that fails midway leaves nothing behind."""
+    """Servers that run inside a `with` block. If the start fails, whatever did start is stopped."""
 
     @abstractmethod
     def start(self) -> None: ...

@@ -20,13 +20,13 @@ class Access:
     """How this process reaches storage."""
 
     s3_client: Callable[[], S3Client] | None = None
-    """Asked at every request, so that credentials can be renewed. None: boto3's own chain."""
+    """Called for every request, so that credentials can be renewed. None: boto3's own chain."""
 
     outage_timeout: float = 300.0
     """Seconds for which an outage is waited out."""
 
     def open(self, uri: str) -> Store:
-        """The store rooted at a URI that `clean_uri` has spelled."""
+        """The store rooted at a URI that `clean_uri` has normalised."""
         if uri.startswith("s3://"):
             from .s3 import S3Store, default_client
 

@@ -50,11 +50,11 @@ class Store(ABC):
 
     @abstractmethod
     def upload(self, key: str, source: Source, size: int) -> "HashingStream":
-        """Stream a file in, and tally the bytes that went."""
+        """Upload a file. Returns the size and hash of the bytes that were sent."""
 
     @abstractmethod
     def download(self, key: str, target: Source) -> "HashingStream | None":
-        """Stream a file out, and tally the bytes that came. None if it does not exist."""
+        """Download a file. Returns the size and hash of the bytes that came, or None if it does not exist."""
 
     def read_json(self, key: str) -> Json:
         """The file's JSON object. Empty if the file is absent or half written."""
@@ -65,7 +65,7 @@ class Store(ABC):
     def check_create_once(self) -> None:
         """Refuse a store on which two writers could both win one journal slot."""
         self.create(".create-once", b"first")
-        second = uuid.uuid4().bytes  # unlike what an earlier check left, before the store was upgraded
+        second = uuid.uuid4().bytes  # random, as a failed check may have left its own second value there
         if self.create(".create-once", second) or self.read(".create-once") == second:
             raise InputError(
                 f"The storage at {self.uri} ignores conditional writes (create-if-absent): it overwrote a file "
@@ -108,7 +108,7 @@ class HashingStream(io.RawIOBase):
 
 
 def copy_stream(source: IO[bytes], target: IO[bytes]) -> HashingStream:
-    tally = HashingStream(source)
-    while block := tally.read(BLOCK):
+    hashed = HashingStream(source)
+    while block := hashed.read(BLOCK):
         target.write(block)
-    return tally
+    return hashed

@@ -14,7 +14,7 @@ from ..errors import InputError, StorageError
 from .base import HashingStream, Source, Store, copy_stream
 
 _DRAFT = ".xtrain-draft-"
-_HOPELESS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOTSUP, errno.ENAMETOOLONG)
+_PERMANENT_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOTSUP, errno.ENAMETOOLONG)
 
 
 class FolderStore(Store):
@@ -29,7 +29,7 @@ class FolderStore(Store):
     def create(self, key: str, data: bytes) -> bool:
         with self._explained(), self._draft(key, io.BytesIO(data)) as (draft, _), suppress(FileExistsError):
             os.link(draft, Path(self.uri, key))  # unlike O_EXCL, a link never shows a half-written file
-            _sync(draft.parent)  # what this entry drops is deleted next, so it must survive a power cut
+            _sync(draft.parent)  # a commit must survive a power cut, as older checkpoints are deleted next
             return True
         return False
 
@@ -55,9 +55,9 @@ class FolderStore(Store):
             shutil.rmtree(Path(self.uri, folder))
 
     def upload(self, key: str, source: Source, size: int) -> HashingStream:
-        with self._explained(), source() as stream, self._draft(key, stream) as (draft, tally):
+        with self._explained(), source() as stream, self._draft(key, stream) as (draft, hashed):
             draft.replace(Path(self.uri, key))
-        return tally
+        return hashed
 
     def download(self, key: str, target: Source) -> HashingStream | None:
         with self._explained():
@@ -70,15 +70,15 @@ class FolderStore(Store):
 
     @contextmanager
     def _draft(self, key: str, stream: IO[bytes]) -> Iterator[tuple[Path, HashingStream]]:
-        """The bytes, safe on disk beside their final name."""
+        """Write the bytes to a temporary file in the key's folder, and sync it to disk."""
         draft = Path(self.uri, key).with_name(_DRAFT + uuid.uuid4().hex)
         draft.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
-                tally = copy_stream(stream, file)
+                hashed = copy_stream(stream, file)
                 file.flush()
                 os.fsync(file.fileno())
-            yield draft, tally
+            yield draft, hashed
         finally:
             draft.unlink(missing_ok=True)
 
@@ -87,7 +87,7 @@ class FolderStore(Store):
         try:
             yield
         except OSError as error:
-            if error.errno in _HOPELESS:
+            if error.errno in _PERMANENT_ERRNOS:
                 raise InputError(
                     f"Cannot use the folder {self.uri}: {error}. It must be writable by Airflow and by the cluster, "
                     "on a filesystem with hard links."

@@ -93,16 +93,16 @@ class S3Store(Store):
     def upload(self, key: str, source: Source, size: int) -> HashingStream:
         def send(s3: S3Client) -> HashingStream:
             with source() as stream:
-                tally: Any = HashingStream(stream)
+                hashed: Any = HashingStream(stream)
                 if size <= _PART:
-                    s3.put_object(**self._at(key), Body=tally.read())
+                    s3.put_object(**self._at(key), Body=hashed.read())
                 else:
-                    s3.upload_fileobj(tally, **self._at(key), Config=_transfer(size))
-            return tally  # type: ignore[no-any-return]
+                    s3.upload_fileobj(hashed, **self._at(key), Config=_transfer(size))
+            return hashed  # type: ignore[no-any-return]
 
-        tally = self._request(send)
-        assert tally is not None
-        return tally
+        hashed = self._request(send)
+        assert hashed is not None
+        return hashed
 
     def download(self, key: str, target: Source) -> HashingStream | None:
         def fetch(s3: S3Client) -> HashingStream:
@@ -111,9 +111,9 @@ class S3Store(Store):
                 if reply["ContentLength"] <= _PART:
                     return copy_stream(body, stream)
                 body.close()  # parts in parallel are faster
-                tally: Any = HashingStream(stream)
-                s3.download_fileobj(**self._at(key), Fileobj=tally, Config=_transfer(0))
-            return tally  # type: ignore[no-any-return]
+                hashed: Any = HashingStream(stream)
+                s3.download_fileobj(**self._at(key), Fileobj=hashed, Config=_transfer(0))
+            return hashed  # type: ignore[no-any-return]
 
         return self._request(fetch, unless=_ABSENT)
 

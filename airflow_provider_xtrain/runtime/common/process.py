@@ -3,7 +3,7 @@
 from ...run.store import Access
 
 ACCESS = Access(outage_timeout=900)
-"""A job waits out a longer outage than Airflow does: a try is cheap, and a restart is not."""
+"""A job waits out a longer outage than an Airflow task does, because restarting a training costs more."""
 
 
 def say(message: str) -> None:

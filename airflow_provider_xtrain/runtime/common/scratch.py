@@ -10,14 +10,14 @@ from pathlib import Path
 
 
 class Scratch:
-    """A local folder that lasts while any process holds it. What a killed process left, a later one removes."""
+    """A local folder that exists while any process has it open. Creating one removes those of killed processes."""
 
     def __init__(self, name: str) -> None:
         root = Path(tempfile.gettempdir(), f"xtrain-{os.getuid()}")
         root.mkdir(mode=0o700, exist_ok=True)
         for other in root.iterdir():
             with suppress(OSError):
-                if time.time() - other.stat().st_mtime > 5:  # a newer one may be about to be held
+                if time.time() - other.stat().st_mtime > 5:  # a newer folder's owner may not have locked it yet
                     _remove_if_free(other)
         self.path = root / name
         self.path.mkdir(exist_ok=True)

@@ -38,9 +38,8 @@ def run_job(run_uri: str, attempt: int, stop: threading.Event) -> ExitReport:
     coordinator = CoordinatorClient.start(run_uri, attempt)  # first, so that its process starts during our imports
     names.require(names.CORE)
     run = Run(run_uri, ACCESS)
-    spec = run.journal.state.spec
-    assert spec is not None
-    context = AttemptContext(run_uri, run.journal.state.run_id, attempt, spec, coordinator, config=spec.config)
+    spec, run_id = run.journal.state.claimed_spec, run.journal.state.run_id
+    context = AttemptContext(run_uri, run_id, attempt, spec, coordinator, config=spec.config)
     watchdog = Watchdog(spec, coordinator)
     work = _in_thread(lambda: _train(run, context, watchdog.on_scheduling))
     try:
@@ -65,7 +64,7 @@ def _train(run: Run, context: AttemptContext, on_scheduling: Callable[[], None])
             names.require(names.TUNE)
             from ..tune.sweep import run_sweep
 
-            return run_sweep(run, context, on_scheduling)
+            return run_sweep(run, context, context.spec.sweep, on_scheduling)
         from ..train.run import run_training
 
         return run_training(run, context, on_scheduling)

@@ -8,7 +8,7 @@ from ...run.entries import NO_TRIAL
 from ...run.outcome import Outcome, shorten
 from ...run.spec import Spec
 from ..common import startup
-from ..common.nodes import on_node
+from ..common.nodes import run_on_nodes
 from ..common.process import say
 from ..common.resources import resource_demand
 from ..coordinator.client import CoordinatorClient
@@ -90,15 +90,6 @@ class Watchdog:
 
 
 def _stacks(locations: list[WorkerLocation], kill: bool) -> str:
-    task = ray.remote(num_cpus=0, max_retries=0)(read_stacks)
-    answers = [
-        task.options(scheduling_strategy=on_node(at.node)).remote(at.pid, at.stacks_file, kill) for at in locations
-    ]
-    ray.wait(answers, num_returns=len(answers), timeout=30)
-    texts = []
-    for rank, answer in enumerate(answers):
-        try:
-            texts.append(f"--- Rank {rank}\n{ray.get(answer, timeout=0)}")
-        except ray.exceptions.RayError:
-            texts.append(f"--- Rank {rank}\nIts node did not answer.")
-    return "\n".join(texts)
+    answers = run_on_nodes(read_stacks, [(one.node, (one.pid, one.stacks_file, kill)) for one in locations], 30)
+    texts = ("Its node did not answer." if isinstance(answer, Exception) else answer for answer in answers)
+    return "\n".join(f"--- Rank {rank}\n{text}" for rank, text in enumerate(texts))

@@ -36,7 +36,7 @@ class ProgressLog:
         self._show("Committed the checkpoint of step", row)
 
     def _show(self, words: str, row: Row) -> None:
-        if not row.trial:  # a sweep has its table
+        if not row.trial:  # a sweep prints a table of its trials instead
             self._shown_at = time.monotonic()
             self.add(f"{words} {row.step}: {describe(row.metrics)}")
 

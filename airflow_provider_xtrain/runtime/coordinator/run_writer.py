@@ -12,7 +12,7 @@ from ...checkpoint.retention import to_drop
 from ...run.chunks import Chunks
 from ...run.entries import SWEEP_STATE, Checkpoint, Commit, Entry
 from ...run.errors import XTrainError
-from ...run.folder import Run, attempt_path
+from ...run.folder import Run
 from ...run.history import Row
 from ...run.state import State
 from ...run.values import encode
@@ -26,8 +26,7 @@ class RunWriter:
     def __init__(self, run: Run, attempt: int) -> None:
         self.run = run
         self.attempt = attempt
-        assert run.journal.state.spec is not None
-        self.spec = run.journal.state.spec
+        self.spec = run.journal.state.claimed_spec
         self.held: set[str] = set()
         """Checkpoints that retention must leave for now, as another trial may copy them."""
         self._metrics = Chunks(run.store, attempt, "metrics")
@@ -85,8 +84,7 @@ class RunWriter:
 
     def leftovers(self, own: bool = False) -> list[str]:
         """Earlier attempts' checkpoint folders that the journal does not keep. With `own`, this attempt's too."""
-        folders = (attempt_path(number, "checkpoints") for number in range(1, self.attempt + own))
-        found = [f"{folder}/{name}" for folder in folders for name in self.run.store.names(folder)]
+        found = self.run.checkpoint_folders(range(1, self.attempt + own))
         state = self.run.journal.read()
         needed = {*state.pins, *state.damaged, *(one.path for some in state.checkpoints.values() for one in some)}
         return [path for path in found if path not in needed] if state.is_live(self.attempt) else []

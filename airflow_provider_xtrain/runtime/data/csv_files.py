@@ -90,7 +90,7 @@ def _grouped(label: str, settings: Json) -> Json:
 
 
 def _try_reading(label: str, uri: str, options: Json) -> int:
-    """How many rows its first block has. Raises for what would be misread in silence."""
+    """How many rows its first block has. Raises for what pyarrow would misread without an error."""
     filesystem, path = filesystem_of(uri)
     with filesystem.open_input_stream(path) as stream:
         try:
@@ -100,7 +100,7 @@ def _try_reading(label: str, uri: str, options: Json) -> int:
             return 0
         except pyarrow.ArrowInvalid as error:
             raise InputError(
-                f"{label}: cannot read {uri}: {error}. Mend that row, or pass options such as 'delimiter', or "
+                f"{label}: cannot read {uri}: {error}. Fix that row, or pass options such as 'delimiter', or "
                 "'skip_rows' for lines above the header."
             ) from None
     if len(names := block.column_names) > 1 and not any(names[1:]):

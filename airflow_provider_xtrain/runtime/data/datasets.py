@@ -3,6 +3,9 @@
 import re
 from typing import Any
 
+import pyarrow.parquet
+import ray
+
 from ...run.checks import DATA_FORMATS
 from ...run.errors import InputError, XTrainError
 from ...run.spec import Spec
@@ -16,18 +19,16 @@ _COMPRESSED = re.compile(r"\.(gz|bz2|zst|lz4)$")
 def read_datasets(spec: Spec) -> dict[str, Any]:
     if not spec.datasets:
         return {}
-    import ray
-
     count, each = resource_demand(spec)
     most = max(spec.num_workers) if isinstance(spec.num_workers, list) else count
     spare = ray.cluster_resources().get("CPU", 0) - most * each.get("CPU", 0)
     # Where workers may hold every CPU, reading must not need one, or they would wait for their data for ever.
-    frugal = {"num_cpus": 0, "concurrency": max(2, count)} if spec.sweep or spare < 1 else {}
-    return {name: _read(f"datasets[{name!r}]", frugal | options) for name, options in spec.datasets.items()}
+    without_cpus = {"num_cpus": 0, "concurrency": max(2, count)} if spec.sweep or spare < 1 else {}
+    return {name: _read(f"datasets[{name!r}]", without_cpus | options) for name, options in spec.datasets.items()}
 
 
 def _read(label: str, options: Json) -> Any:
-    import ray.data
+    import ray.data  # only now, as it is slow to import
 
     ray.data.DataContext.get_current().enable_progress_bars = False
     uri = options.pop("uri")
@@ -63,8 +64,6 @@ def _of_one_format(label: str, uri: str, files: list[str], kind: str | None) -> 
 
 
 def _has_rows(uri: str, kind: str) -> bool:
-    import pyarrow.parquet
-
     filesystem, path = filesystem_of(uri)
     if kind == "parquet":
         return bool(pyarrow.parquet.read_metadata(path, filesystem=filesystem).num_rows)

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+import pyarrow.fs
+
 from ..common.process import ACCESS
 
 
@@ -34,11 +36,11 @@ def _visible(root: str, sizes: dict[str, int]) -> list[str]:
 
 def filesystem_of(uri: str) -> tuple[Any, str]:
     """A pyarrow filesystem, and the path on it."""
-    import pyarrow.fs
-
     if uri.startswith("s3://"):
         bucket = uri.split("/")[2]
-        return pyarrow.fs.FileSystem.from_uri(f"s3://{bucket}")[0], uri.removeprefix("s3://")  # honours the endpoint
+        return pyarrow.fs.FileSystem.from_uri(f"s3://{bucket}")[0], uri.removeprefix(
+            "s3://"
+        )  # from_uri obeys AWS_ENDPOINT_URL
     if "://" not in uri:
         return pyarrow.fs.LocalFileSystem(), uri
     import fsspec

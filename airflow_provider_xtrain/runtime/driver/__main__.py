@@ -19,7 +19,7 @@ from ...run.errors import FencedError, XTrainError
 from ...run.folder import Run
 from ...run.heartbeat import write_heartbeat
 from ...run.leases import LeaseMonitor
-from ...run.outcome import NO_STORAGE_EXIT_CODE, Outcome
+from ...run.outcome import NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome
 from ...run.result import record_outcome, record_restart
 from ...run.store import Access
 from ...run.values import Json
@@ -37,18 +37,14 @@ class Driver:
     def __init__(self, run: Run, attempt: int) -> None:
         self._run = run
         self._attempt = attempt
-        assert run.journal.state.spec is not None
-        self._spec = run.journal.state.spec
         self._output = Output(Chunks(run.store, attempt, "log"))
-        self._leases = LeaseMonitor(run.store, attempt, self._spec.orphan_timeout)
+        self._leases = LeaseMonitor(run.store, attempt, run.journal.state.claimed_spec.orphan_timeout)
         self._began = time.monotonic()
         self._stop: Outcome | None = None
         self._fenced = False
 
     def run(self) -> int:
-        signal.signal(
-            signal.SIGTERM, lambda *_: self._ask_to_stop(Outcome("stopped", "its job was stopped through Ray"))
-        )
+        signal.signal(signal.SIGTERM, lambda *_: self._ask_to_stop(STOPPED_THROUGH_RAY))
         threading.Thread(target=self._repeat, args=(self._poll_storage, lambda: POLL_EVERY), daemon=True).start()
         threading.Thread(target=self._repeat, args=(self._output.flush, self._flush_pause), daemon=True).start()
         try:
@@ -118,7 +114,7 @@ class Driver:
 
     def _repeat(self, work: Callable[[], None], pause: Callable[[], float]) -> None:
         while True:
-            with suppress(XTrainError):  # if storage stays away, the training fails at its next commit and says so
+            with suppress(XTrainError):  # if the storage stays down, the training fails at its next commit and says so
                 work()
             since = time.monotonic()
             while time.monotonic() - since < pause():
@@ -133,7 +129,7 @@ class Driver:
 
 def main(run_uri: str, attempt: int) -> int:
     try:
-        Run(run_uri, Access(outage_timeout=120)).exists()  # a wrong endpoint should not take the full outage_timeout
+        Run(run_uri, Access(outage_timeout=120)).exists()  # a wrong endpoint should fail sooner than an outage
         run = Run(run_uri, ACCESS)
         found = len(run.journal.read().attempts) >= attempt
     except XTrainError as error:

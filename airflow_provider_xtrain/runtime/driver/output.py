@@ -1,4 +1,4 @@
-"""Carries a job's output to storage, where it outlives the cluster."""
+"""Uploads a job's output to storage, where it outlives the cluster."""
 
 import re
 import sys
@@ -36,7 +36,7 @@ class Output:
             sys.stdout.buffer.flush()
         with self._backlog_lock:
             self._backlog += data
-            if len(self._backlog) > BACKLOG_BYTES:  # storage is away or slow; training must not wait for it
+            if len(self._backlog) > BACKLOG_BYTES:  # the storage is down or slow; training must not wait for it
                 self._dropped += BACKLOG_BYTES // 2
                 del self._backlog[: BACKLOG_BYTES // 2]
 

@@ -29,7 +29,7 @@ def try_storage(uri: str, outage_timeout: float) -> None:
 
 
 def examine(uri: str | None) -> Json:
-    """This node's versions, and its trouble with the folder that the command prepared."""
+    """This node's versions, and any problem that it has with the storage at `uri`."""
     versions: dict[str, str | None] = {"python": platform.python_version()}
     for package in PACKAGES:
         try:
@@ -55,21 +55,15 @@ def _storage_problem(uri: str) -> str | None:
 
 
 def examine_nodes(uri: str | None) -> list[Json]:
-    """Each node, because each has its own image, mounts and identity."""
+    """Examine every node, because each has its own image, mounts and credentials."""
     import ray
 
-    from ..common.nodes import on_node
+    from ..common.nodes import run_on_nodes
 
     ray.init(logging_level="WARNING")
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    task = ray.remote(num_cpus=0, max_retries=0)(examine)
-    answers = [task.options(scheduling_strategy=on_node(node["NodeID"])).remote(uri) for node in nodes]
-    ray.wait(answers, num_returns=len(answers), timeout=NODE_WAIT)
-    reports = []
-    for node, answer in zip(nodes, answers, strict=True):
-        try:
-            report = ray.get(answer, timeout=0)
-        except ray.exceptions.RayError as error:
-            report = {"error": f"{type(error).__name__}: {str(error)[-500:]}"}
-        reports.append({"node": node["NodeManagerAddress"], **report})
-    return reports
+    answers = run_on_nodes(examine, [(node["NodeID"], (uri,)) for node in nodes], NODE_WAIT)
+    reports = (
+        one if isinstance(one, dict) else {"error": f"{type(one).__name__}: {str(one)[-500:]}"} for one in answers
+    )
+    return [{"node": node["NodeManagerAddress"], **report} for node, report in zip(nodes, reports, strict=True)]

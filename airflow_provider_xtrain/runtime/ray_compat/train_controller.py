@@ -30,7 +30,7 @@ from ray.train.v2._internal.execution.worker_group import WorkerGroup, state, wo
 
 _SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the actor; its logic runs in a thread here
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # no actor for it: the watcher runs in a thread here
     "RAY_TRAIN_ENABLE_CONTROLLER_STRUCTURED_LOGGING": "0",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it shows each printed line twice
 }
@@ -120,7 +120,7 @@ async def _control(hooks: Hooks, callbacks: list[Any], arguments: dict[str, Any]
                 controller._scaling_policy._cancel_resource_request()
                 return controller._build_result()
             await controller._run_control_loop_iteration()
-        await controller.run()  # only its closing hooks are left
+        await controller.run()  # the state is terminal, so this only runs the shutdown hooks
         return controller.get_result()
     finally:
         _running.discard(controller)

@@ -15,6 +15,7 @@ from ...run.history import Row
 from ...run.outcome import Outcome, shorten
 from ...run.values import revive
 from ..common.actor_deaths import NODE_DEATH_WAIT, outcome_of_death
+from ..common.nodes import get_all
 from ..common.scratch import Scratch
 from ..coordinator.messages import Report
 from ..coordinator.rendezvous import Rendezvous
@@ -116,13 +117,7 @@ class Workers:
 
 
 def _first_death(ranks: list[tuple[Any, str]], timeout: float) -> Outcome | None:
-    pings = [train_controller.call(actor, os.getpid) for actor, _ in ranks]
-    ray.wait(pings, num_returns=len(pings), timeout=timeout)
-    for rank, ping in enumerate(pings):
-        try:
-            ray.get(ping, timeout=0)
-        except ray.exceptions.GetTimeoutError:
-            continue
-        except ray.exceptions.RayError as error:
-            return outcome_of_death(error, rank, ranks[rank][1])
+    for rank, answer in enumerate(get_all([train_controller.call(actor, os.getpid) for actor, _ in ranks], timeout)):
+        if isinstance(answer, Exception) and not isinstance(answer, ray.exceptions.GetTimeoutError):
+            return outcome_of_death(answer, rank, ranks[rank][1])
     return None

@@ -1,7 +1,7 @@
 """Connects Tune's controller to the journal: records trials, limits them, and decides what follows a failure."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -43,12 +43,10 @@ class JournalHooks:
     """Whether Tune ran out of trials, and was not stopped early."""
 
     _first_start: float | None = None
+    restore_scheduler = staticmethod(snapshots.restore_scheduler)
 
     def save_state(self, files: Iterable[Path], scheduler: Any, trial_ids: Iterable[str]) -> None:
         snapshots.save(self.run, self.context, files, scheduler, trial_ids)
-
-    def restore_scheduler(self, scheduler: Any, folder: Path, trials: Mapping[str, Any]) -> None:
-        snapshots.restore_scheduler(scheduler, folder, trials)
 
     def trial_statuses(self) -> dict[str, str]:
         return {trial.id: trial.status for trial in self.run.journal.read().trials.values()}
@@ -110,9 +108,6 @@ class JournalHooks:
     def reset_trial(self, trial: str) -> None:
         self.context.coordinator.call(Sweeps.reset_trial, trial)
 
-    def show(self, trials: Iterable[TrialView], final: bool = False) -> None:
-        self.table.show(trials, final)
-
     def _outcome_of(self, trial: str, exception: Exception) -> Outcome:
         coordinator = self.context.coordinator
         placement_group = coordinator.call(Rendezvous.placement_group, trial)
@@ -126,3 +121,6 @@ class JournalHooks:
         )
         rank = outcome.rank if self.context.spec.num_workers else None
         return replace(outcome, rank=rank, step=last_row.step if last_row else outcome.step)
+
+    def show(self, trials: Iterable[TrialView], final: bool = False) -> None:
+        self.table.show(trials, final)

@@ -1,4 +1,4 @@
-"""What a sweep comes to, from its journal: a result, or the trials' failures."""
+"""Builds a sweep's result from its journal, or the summary of its trials' failures."""
 
 import json
 from collections import defaultdict
@@ -26,7 +26,7 @@ def result(run: Run, attempt: int, spec: Spec) -> Json | Outcome:
         return Outcome(
             "user_error",
             f"none of the {len(trials)} trials finished{f' with a finite {spec.metric!r}' if spec.metric else ''}. "
-            "Finished trials never run again, so mend the cause and trigger a new DAG run.",
+            "Finished trials never run again, so fix the cause and trigger a new DAG run.",
             permanent=bool(trials) and all(trial.status == "finished" for trial in trials),
         )
     summary = [
@@ -48,7 +48,7 @@ def result(run: Run, attempt: int, spec: Spec) -> Json | Outcome:
 
 
 def failure(run: Run, sweep: Sweep, outcomes: Mapping[str, Outcome], stopped_early: bool) -> Outcome | None:
-    """The trials' errors, grouped, unless `max_errored_trials` allows them."""
+    """The trials' errors, grouped by message. None if `max_errored_trials` allows that many."""
     trials = run.journal.read().trials.values()
     groups = defaultdict(list)
     for trial in trials:
@@ -62,13 +62,13 @@ def failure(run: Run, sweep: Sweep, outcomes: Mapping[str, Outcome], stopped_ear
     limit = "fail_fast is on" if stopped_early else f"max_errored_trials is {sweep.max_errored_trials}"
     examples = [next((outcomes[one] for one in ids if one in outcomes), None) for _, ids in largest]
     known = list(filter(None, examples))
-    hopeless = {"ignore": count, "resume": sum(outcome.permanent for outcome in outcomes.values())}
+    not_retried = {"ignore": count, "resume": sum(outcome.permanent for outcome in outcomes.values())}
     return Outcome(
         known[0].cause if known else "user_error",
         "\n".join([f"{count} of {len(trials)} trials failed, and {limit}:", *lines]),
         shorten("\n".join(outcome.detail for outcome in known[:3])),
         step=sum(trial.iterations for trial in trials),
-        permanent=hopeless.get(sweep.errored_trials, 0) > sweep.max_errored_trials,
+        permanent=not_retried.get(sweep.errored_trials, 0) > sweep.max_errored_trials,
     )
 
 
@@ -105,8 +105,8 @@ def _best_first(run: Run, spec: Spec) -> list[Trial]:
     """Finished trials by the last value of the metric, then the rest."""
 
     def order(trial: Trial) -> tuple[bool, bool, float]:
-        merit = score(trial.metrics, spec)
-        return trial.status != "finished", merit is None, -(merit or 0)
+        value = score(trial.metrics, spec)
+        return trial.status != "finished", value is None, -(value or 0)
 
     return sorted(run.journal.read().trials.values(), key=order)
 

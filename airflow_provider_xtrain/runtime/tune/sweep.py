@@ -14,7 +14,7 @@ from ...checkpoint.reader import check_warm_start
 from ...run.errors import InputError
 from ...run.folder import Run
 from ...run.outcome import Outcome
-from ...run.spec import Spec
+from ...run.spec import Spec, Sweep
 from ...run.values import Json
 from ..common.process import ACCESS
 from ..common.resources import resource_demand
@@ -30,7 +30,7 @@ from .trial import trial_class
 from .trial_runners import load_trainable
 
 _SETTINGS = {
-    "RAY_AIR_NEW_OUTPUT": "0",  # which prints even with verbose=0
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints even with verbose=0
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
@@ -40,9 +40,8 @@ _DISTRIBUTED_TRIAL = {"memory": float(1 << 20)}
 """A distributed trial's own process takes no CPU, so it can never hold one that its workers need."""
 
 
-def run_sweep(run: Run, context: AttemptContext, on_scheduling: Callable[[], None]) -> Json | Outcome:
-    spec, sweep = context.spec, context.spec.sweep
-    assert sweep is not None
+def run_sweep(run: Run, context: AttemptContext, sweep: Sweep, on_scheduling: Callable[[], None]) -> Json | Outcome:
+    spec = context.spec
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
     for name in ("tune", "analysis.experiment_analysis"):  # their advice on files and restoring does not apply

@@ -41,8 +41,8 @@ class TrialTable:
         """Running trials first, then the best."""
 
         def order(trial: TrialView) -> tuple[bool, bool, float]:
-            merit = score(trial.last_result, self._spec)
-            return trial.status != "RUNNING", merit is None, -(merit or 0)
+            value = score(trial.last_result, self._spec)
+            return trial.status != "RUNNING", value is None, -(value or 0)
 
         rows = [("trial", "status", "iteration", self._spec.metric or "", "values")]
         for trial in sorted(trials, key=order)[:ROWS]:

@@ -47,8 +47,7 @@ def distributed(context: AttemptContext) -> TrialRunner:
 
     workers = Workers(context, read_datasets(context.spec))
     with closing(workers.run()) as reports:
-        for report in reports:
-            yield report.row
+        yield from (report.row for report in reports)
     if workers.outcome:
         raise TrialFailedError(workers.outcome)
 

@@ -101,7 +101,7 @@ class WorkerSession:
         return self._start
 
     def latest(self) -> str | None:
-        """Where the newest checkpoint is: in storage if this start has reported one, else `start_folder`."""
+        """Where the newest checkpoint is: in storage if these workers have reported one, else `start_folder`."""
         self.wait()
         if self.committed:
             return f"{self.context.run_uri}/{self.committed.path}"
@@ -163,7 +163,7 @@ class WorkerSession:
         return self._call(Commits.kept, self.rank_info.trial)
 
     def finish(self) -> None:
-        """The function returned."""
+        """Call this when the user's function has returned. It waits for the last commit."""
         if self._finish_loop:
             self._finish_loop()
         self._send_lines()
@@ -174,7 +174,7 @@ class WorkerSession:
             self.keep_artifacts()
 
     def fail(self, error: BaseException) -> Outcome:
-        """The function raised. What it had reported is committed before anyone acts on that."""
+        """Call this when the user's function has raised. It first waits for what was reported to be committed."""
         outcome = Outcome.of(error, self.rank_info.rank)
         with suppress(Exception):
             self._call(Rendezvous.record_failure, self.rank_info.trial, outcome, self.rank_info.group_id)

@@ -24,7 +24,7 @@ class WorkerFailedError(Exception):
 
 
 def load_function(entrypoint: str) -> Callable[[dict[str, Any]], Any]:
-    """As in Ray, it may take the config or nothing."""
+    """As in Ray, the function may take the config or no argument."""
     function = load(entrypoint, "entrypoint")
     if inspect.isclass(function) or not callable(function):
         raise InputError(f"entrypoint {entrypoint!r} must be a function. A Trainable class runs without num_workers.")
