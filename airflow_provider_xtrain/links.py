@@ -1,7 +1,6 @@
 """The button on a task's page that opens its job in Ray's dashboard."""
 
 from airflow.sdk import BaseOperator, BaseOperatorLink
-from airflow.sdk.types import TaskInstanceKey
 
 
 class RayJobLink(BaseOperatorLink):
@@ -11,5 +10,5 @@ class RayJobLink(BaseOperatorLink):
     def name(self) -> str:
         return "Ray job"
 
-    def get_link(self, operator: BaseOperator, *, ti_key: TaskInstanceKey) -> str:
+    def get_link(self, operator: BaseOperator, *, ti_key: object) -> str:
         return getattr(operator, "_job_page", "")

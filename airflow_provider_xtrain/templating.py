@@ -9,7 +9,7 @@ from airflow.sdk import BaseOperator, Context, XComArg
 
 from .run.errors import InputError
 
-Late = str | XComArg
+Templated = str | XComArg
 """A template, or an upstream task's output."""
 
 _LONE_EXPRESSION = re.compile(r"\s*\{\{-?((?:(?!\{\{|\}\}).)+?)-?\}\}\s*", re.DOTALL)

@@ -62,7 +62,7 @@ def long_runs(rig):
         writer, log = RunWriter(run, claim(run)), Chunks(run.store, 1, "log")
         for step in range(1, checkpoints + 1):
             files = {"state.pt": {"size": 1, "sha256": "0" * 64}}
-            writer.commit(Checkpoint(f"attempts/1/checkpoints/{step}", files, {"loss": 1 / step}, step, step))
+            writer.write_commit(Checkpoint(f"attempts/1/checkpoints/{step}", files, {"loss": 1 / step}, step, step))
         for _ in range(count := megabytes * 10**6 // CHUNK_BYTES):
             log.append((b"x" * 127 + b"\n") * (CHUNK_BYTES // 128))
         lease = WatcherLease(run.store, 1)

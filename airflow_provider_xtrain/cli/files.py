@@ -27,18 +27,12 @@ _NUMBERS = {
 }
 
 
-class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
-    """libyaml's parser takes tabs between words. Python's composer raises on deep nesting, where libyaml's crashes."""
-
+class _Loader(yaml.SafeLoader):
     # By default `1e-3` is text, `010` is 8, `1:30` is 90 and a date is an object.
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":bool", ":null", ":merge"))]
-        for first, resolvers in yaml.CSafeLoader.yaml_implicit_resolvers.items()
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
-
-    def __init__(self, text: str) -> None:
-        yaml.CSafeLoader.__init__(self, text)
-        yaml.composer.Composer.__init__(self)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -67,9 +61,17 @@ def _yaml(text: str) -> Any:
     if tabbed and spaced:
         line = text.count("\n", 0, tabbed.start()) + 1
         raise ValueError(f"line {line} is indented with a tab and others with spaces. Use one kind")
-    # YAML allows no tab in an indent, on a blank line, or after a list's dash.
-    text = re.sub(r"^\t*( *-\t+|[ \t]*$|)", lambda found: found[0].replace("\t", "  "), text, flags=re.MULTILINE)
-    return yaml.load(text, _Loader)
+    return _load_yaml(re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE) if tabbed else text)
+
+
+def _load_yaml(text: str) -> Any:
+    """PyYAML takes a tab only inside quoted text or a block of text, so all others become spaces."""
+    spaced = list(text.replace("\t", " "))
+    for token in yaml.scan("".join(spaced)) if "\t" in text else ():
+        if isinstance(token, yaml.ScalarToken) and token.style:
+            start, inside = token.start_mark.index, text[token.start_mark.index : token.end_mark.index].rstrip()
+            spaced[start : start + len(inside)] = inside
+    return yaml.load("".join(spaced), _Loader)
 
 
 def _dates_as_text(value: Any) -> Any:
@@ -120,7 +122,7 @@ def read_assignment(text: str, option: str) -> Json:
     value: Any = given
     if re.fullmatch(r"""[-+]?\.?\w[\w.+-]*|[\[{"'].*""", given, re.DOTALL):
         try:
-            value = yaml.load(given, _Loader)
+            value = _load_yaml(given)
         except (ValueError, yaml.YAMLError) as error:
             raise InputError(f"Cannot read {option} {text!r}. To mean it as text, quote the value. {error}") from None
     for key in reversed(name.split(".")):

@@ -85,18 +85,19 @@ def run(options: argparse.Namespace) -> int:
     cluster, request = clusters.open_cluster(address, options), _job_request(spec_of(arguments), task, storage, folder)
     found = Run.newest(folder, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
     state = found.journal.read()
-    # This command never records the result as delivered. `decide` would then return it even for changed settings.
+    # This command never records the result as delivered. If it did, `decide` would return it for changed settings.
     number = state.attempt.try_number + 1 if state.attempt else 1
     this = Try(request.spec, request.fingerprint, number, 0, task.on_change, task.may_change)
     if not options.new and _is_done(found, this):
         output.remark("This run had finished, so nothing was trained. To train again, add --new.")
     else:
+        if options.new or not state.attempts:  # now, before a cluster is started or a running job is stopped
+            check_warm_start(request.spec, found.access)
         if address is None:
             output.remark("No cluster is set (--ray-address), so this runs on an embedded Ray on this machine.")
         elif options.new or not state.attempt or state.attempt.outcome:  # a live job is watched through an outage
             retry_while_unreachable(cluster.connect().version, locations.OUTAGE_TIMEOUT)
         if options.new and state.attempts:
-            check_warm_start(request.spec, found.access)  # before the running job is stopped for nothing
             stop_attempt(found, len(state.attempts), [cluster])
             found.journal.append(lambda now: None if now.closed else Closed())
         found = _train(Run(found.uri, Access()), cluster, request, this, task.poll_interval or 1)

@@ -72,7 +72,7 @@ class JobRequest:
 
 
 def _fingerprinted(spec: Spec) -> Json:
-    """Without this, a release that adds an argument would make every retry replace its healthy job."""
+    """The spec without newer fields that are at their defaults, so that a retry after an upgrade keeps its job."""
 
     def fields(given: object, defaults: object) -> Json:
         values = vars(given).items()

@@ -114,7 +114,7 @@ class Watcher:
         silence = self._silence(attempt)
         try:
             job = self._cluster.find(attempt.job_id)
-        except (UnreachableError, InputError) as error:  # the token worked for the submit, so a 401 may be context
+        except (UnreachableError, InputError) as error:  # the token worked for the submit, so a 401 may be temporary
             if silence > self._watch.outage_timeout:
                 return Outcome(
                     "lost", f"the cluster did not answer and the job wrote no heartbeat for {silence:.0f} s. {error}"

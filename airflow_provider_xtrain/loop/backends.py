@@ -1,4 +1,4 @@
-"""TreePath checkpoints and metrics go: to the run, to a folder, or nowhere."""
+"""Where checkpoints and metrics go: to the run, to a folder, or nowhere."""
 
 import os
 import re

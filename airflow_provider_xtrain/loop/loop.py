@@ -31,7 +31,7 @@ from .trees import TreePath, map_leaves
 
 
 class _Phase(Enum):
-    """TreePath the user's code is. An epoch goes through these in order, and may end from any of the last three."""
+    """Where the user's code is. An epoch goes through these in order, and may end from any of the last three."""
 
     BETWEEN_EPOCHS = auto()
     EPOCH_BEGUN = auto()
@@ -48,7 +48,7 @@ class Loop:
     :param every_steps: Save after this many batches. With neither this nor `every_seconds`, save after each epoch.
     :param every_seconds: Save when this long has passed since the last save.
     :param warm_start: The objects to load from `resume_from_checkpoint`. By default, every `nn.Module`.
-    :param folder: TreePath to save and resume in a plain Python process. Under an operator it is not used.
+    :param folder: Where to save and resume in a plain Python process. Under an operator it is not used.
     """
 
     def __init__(

@@ -13,13 +13,13 @@ from ..links import RayJobLink
 from ..run.arguments import COMMON_ARGUMENTS, check_arguments, templated
 from ..run.errors import InputError
 from ..run.values import Json
-from ..templating import Late, TypedTemplates, is_settled
+from ..templating import Templated, TypedTemplates, is_settled
 
 if TYPE_CHECKING:
     from ..launch.bundle import Package
     from .execution import Execution
 
-Seconds = timedelta | float | Late
+Seconds = timedelta | float | Templated
 
 
 class TrainingOperator(TypedTemplates):
@@ -38,31 +38,31 @@ class TrainingOperator(TypedTemplates):
     def __init__(
         self,
         *,
-        entrypoint: Late,
-        code_dir: os.PathLike[str] | Late | None = None,
-        config: Mapping[str, Any] | Late | None = None,
-        num_workers: int | tuple[int, int] | Late | None = None,
-        use_gpu: bool | Late = False,
-        resources_per_worker: Mapping[str, Any] | Late | None = None,
-        storage: os.PathLike[str] | Late | None = None,
-        ray_conn_id: Late = "xtrain_default",
-        ray_address: Late | None = None,
-        aws_conn_id: Late | None = None,
-        runtime_env: Mapping[str, Any] | Late | None = None,
-        metric: Late | None = None,
-        metric_mode: Late = "min",
-        keep_checkpoints: int | Late | None = None,
+        entrypoint: Templated,
+        code_dir: os.PathLike[str] | Templated | None = None,
+        config: Mapping[str, Any] | Templated | None = None,
+        num_workers: int | tuple[int, int] | Templated | None = None,
+        use_gpu: bool | Templated = False,
+        resources_per_worker: Mapping[str, Any] | Templated | None = None,
+        storage: os.PathLike[str] | Templated | None = None,
+        ray_conn_id: Templated = "xtrain_default",
+        ray_address: Templated | None = None,
+        aws_conn_id: Templated | None = None,
+        runtime_env: Mapping[str, Any] | Templated | None = None,
+        metric: Templated | None = None,
+        metric_mode: Templated = "min",
+        keep_checkpoints: int | Templated | None = None,
         keep_artifacts: bool = False,
-        resume_from_checkpoint: Mapping[str, Any] | Late | None = None,
-        datasets: Mapping[str, Any] | Late | None = None,
-        max_failures: int | Late | None = None,
-        on_change: Late = "fail",
+        resume_from_checkpoint: Mapping[str, Any] | Templated | None = None,
+        datasets: Mapping[str, Any] | Templated | None = None,
+        max_failures: int | Templated | None = None,
+        on_change: Templated = "fail",
         may_change: Sequence[str] = (),
         schedule_timeout: Seconds | None = 3600,
         stall_timeout: Seconds | None = None,
         orphan_timeout: Seconds | None = 6 * 3600,
-        trainer: Late | None = None,
-        trainer_options: Mapping[str, Any] | Late | None = None,
+        trainer: Templated | None = None,
+        trainer_options: Mapping[str, Any] | Templated | None = None,
         background_upload: bool = True,
         forward_credentials: bool = False,
         deferrable: bool = True,

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..run.arguments import SWEEP_ARGUMENTS, templated
-from ..templating import Late
+from ..templating import Templated
 from .base import Seconds, TrainingOperator
 
 
@@ -23,18 +23,18 @@ class XTuneOperator(TrainingOperator):
     def __init__(
         self,
         *,
-        search_space: Mapping[str, Any] | Late | None = None,
-        num_samples: int | Late = 1,
-        searcher: Mapping[str, Any] | Late | None = None,
-        scheduler: Mapping[str, Any] | Late | None = None,
-        max_concurrent_trials: int | Late | None = None,
-        resources_per_trial: Mapping[str, Any] | Late | None = None,
-        stop: Mapping[str, Any] | Late | None = None,
+        search_space: Mapping[str, Any] | Templated | None = None,
+        num_samples: int | Templated = 1,
+        searcher: Mapping[str, Any] | Templated | None = None,
+        scheduler: Mapping[str, Any] | Templated | None = None,
+        max_concurrent_trials: int | Templated | None = None,
+        resources_per_trial: Mapping[str, Any] | Templated | None = None,
+        stop: Mapping[str, Any] | Templated | None = None,
         time_budget: Seconds | None = None,
-        fail_fast: bool | Late = False,
-        errored_trials: Late = "resume",
-        resume_unfinished: bool | Late = True,
-        max_errored_trials: int | Late = 0,
+        fail_fast: bool | Templated = False,
+        errored_trials: Templated = "resume",
+        resume_unfinished: bool | Templated = True,
+        max_errored_trials: int | Templated = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -22,7 +22,7 @@ def _declared_in(*classes: Any) -> dict[str, Argument]:
     return {name: Argument(note[0], NO_TEMPLATES not in note) for name, note in notes.items() if note}
 
 
-COMMON_ARGUMENTS = _declared_in(Spec, TaskOptions)
+COMMON_ARGUMENTS = _declared_in(TaskOptions, Spec)  # Airflow renders in this order, so `config` can use `storage`
 SWEEP_ARGUMENTS = _declared_in(Sweep)
 _ALL = COMMON_ARGUMENTS | SWEEP_ARGUMENTS
 

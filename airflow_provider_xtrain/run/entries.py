@@ -46,7 +46,7 @@ class Checkpoint:
 
     trial: str = NO_TRIAL
     origin: str | None = None
-    """In population-based training, names the copy of another trial that it descends from."""
+    """In population-based training, a digest of the other trial's checkpoint and the parameters that it came from."""
 
     @property
     def size(self) -> int:

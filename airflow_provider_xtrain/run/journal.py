@@ -64,7 +64,7 @@ class Journal:
             while True:
                 if (entry := make_entry(state)) is None:
                     seen = state.length
-                    if self.read().length == seen:  # only a write would have proved that the state was current
+                    if self.read().length == seen:  # nothing was written, so check that the state was current
                         return None
                     continue
                 entry = replace(entry, id=nonce, time=round(time.time(), 3))

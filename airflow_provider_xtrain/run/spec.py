@@ -1,7 +1,7 @@
 """The operators' arguments, each declared once: its type, its check and its default.
 
-Templating, the checks at parse time, `xtrain run` and the stored spec all follow from these declarations. To add an
-argument, add a field here, the same name to the operator's `__init__`, and a row to docs/reference.md.
+Templating, the checks at parse time, `xtrain run` and the stored spec all follow from these declarations. The
+operators' `__init__` repeats the names and defaults, and a test compares them. docs/contributing.md has the steps.
 """
 
 from collections.abc import Mapping

@@ -129,7 +129,7 @@ def plain_metrics(metrics: Any) -> Json:
         raise InputError(f"Metrics must be a dict such as {{'loss': 0.3}}, not a {type(metrics).__name__}.")
     if (count := _count_values(metrics)) > MAX_METRICS:
         raise InputError(
-            f"One report holds the equal of {count:,} metric values, and the limit is {MAX_METRICS:,}. "
+            f"One report holds the equivalent of {count:,} metric values, and the limit is {MAX_METRICS:,}. "
             "Save arrays and long texts as files of the checkpoint."
         )
     return plain(metrics)  # type: ignore[no-any-return]

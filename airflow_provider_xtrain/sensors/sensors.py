@@ -14,7 +14,7 @@ from ..run import checks
 from ..run.errors import InputError, suggest
 from ..run.location import clean_uri, task_uri
 from ..run.values import Json
-from ..templating import Late, TypedTemplates, is_settled
+from ..templating import Templated, TypedTemplates, is_settled
 
 if TYPE_CHECKING:
     from .lookout import RunPoller
@@ -48,13 +48,13 @@ class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
     def __init__(
         self,
         *,
-        run_uri: Late | None = None,
-        storage: os.PathLike[str] | Late | None = None,
-        external_dag_id: Late | None = None,
-        external_run_id: Late | None = None,
-        external_task_id: Late | None = None,
-        external_map_index: int | Late = -1,
-        aws_conn_id: Late | None = None,
+        run_uri: Templated | None = None,
+        storage: os.PathLike[str] | Templated | None = None,
+        external_dag_id: Templated | None = None,
+        external_run_id: Templated | None = None,
+        external_task_id: Templated | None = None,
+        external_map_index: int | Templated = -1,
+        aws_conn_id: Templated | None = None,
         deferrable: bool = False,
         poke_interval: timedelta | float = 10,
         multiple_outputs: bool = True,
@@ -137,10 +137,10 @@ class XTrainCheckpointSensor(XTrainRunSensor):
     def __init__(
         self,
         *,
-        min_step: int | Late | None = None,
-        metric: Late | None = None,
-        metric_mode: Late = "min",
-        threshold: float | Late | None = None,
+        min_step: int | Templated | None = None,
+        metric: Templated | None = None,
+        metric_mode: Templated = "min",
+        threshold: float | Templated | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

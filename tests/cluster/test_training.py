@@ -67,7 +67,7 @@ def test_a_stale_job_is_fenced_and_exits(training, ray):
     kept = task.run.store.files(result["checkpoint"].removeprefix(f"{result['run_uri']}/"))
     os.kill(worker, signal.SIGCONT)  # first, so that only the journal can stop it
     wait_for(lambda: task.trace.steps(attempt=1) != [1, 2])
-    wait_for(lambda: not task.process("job", attempt=1))
+    wait_for(lambda: not task.process("controller", attempt=1))
     driver.resume()
     wait_for(lambda: is_idle(ray))
 

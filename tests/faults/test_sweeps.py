@@ -149,7 +149,7 @@ def test_a_stale_sweep_cannot_touch_the_live_one(sweep, ray):
     length, files = task.state.length, task.run.store.files("attempts/2")
 
     trial.send_signal(signal.SIGCONT)
-    wait_for(lambda: task.process("job", attempt=1) is None)
+    wait_for(lambda: task.process("controller", attempt=1) is None)
     driver.resume()
     wait_for(lambda: is_idle(ray))
     assert task.trace.steps(attempt=1) == [1, 2]

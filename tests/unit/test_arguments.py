@@ -23,6 +23,11 @@ def test_a_signature_has_the_declared_names_and_defaults(kind, declared):
         assert check(parameters[name].default, name) == check(defaults[name], name), name
 
 
+def test_templates_may_use_the_rendered_storage():
+    order = TrainingOperator.template_fields
+    assert order.index("storage") < min(order.index("resume_from_checkpoint"), order.index("datasets"))
+
+
 def test_every_field_is_declared_with_a_check():
     names = {one.name for kind in (Spec, Sweep, TaskOptions) for one in fields(kind)}
     assert names - {*COMMON_ARGUMENTS, *SWEEP_ARGUMENTS} == {"sweep"}

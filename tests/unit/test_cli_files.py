@@ -68,8 +68,12 @@ def test_tabs_on_blank_lines_before_comments_and_after_dashes_are_fine(tmp_path,
 
 
 def test_tabs_inside_text_are_kept(tmp_path, understood):
-    (tmp_path / "config.yml").write_text('a: "x\ty"\nb: |\n  x\n  \ty\n')
-    assert understood("train:main", "--config", "config.yml")["config"] == {"a": "x\ty", "b": "x\n\ty\n"}
+    (tmp_path / "config.yml").write_text('a: "x\ty"\nb: |\n  x\n  \ty\n  -\tz\n')
+    assert understood("train:main", "--config", "config.yml")["config"] == {"a": "x\ty", "b": "x\n\ty\n-\tz\n"}
+
+
+def test_a_flag_takes_a_dict_without_spaces(understood):
+    assert understood("train:main", "--set", "a={b:[1,\t2]}")["config"] == {"a": {"b": [1, 2]}}
 
 
 def test_flags_win_over_the_file_and_text_stays_text(tmp_path, understood):

@@ -88,7 +88,7 @@ def finish(run, attempt):
 
 
 def fail(run, attempt):
-    RunWriter(run, attempt).commit(Checkpoint(f"attempts/{attempt}/checkpoints/1", {}, {}, step=1, index=1))
+    RunWriter(run, attempt).write_commit(Checkpoint(f"attempts/{attempt}/checkpoints/1", {}, {}, step=1, index=1))
     record_outcome(run, attempt, Outcome("user_error", "ValueError: boom"))
 
 

@@ -49,7 +49,7 @@ def commit(run, step, trial="", **metrics):
     source = Path(run.uri).parent / ".source"
     source.write_text(f"{trial}step {step}")
     files = upload(run.store, path, {"deep/model.txt": (lambda: source.open("rb"), source.stat().st_size)})
-    writer.delete(writer.commit(Checkpoint(path, files, metrics, step, step, trial=trial)))
+    writer.delete(writer.write_commit(Checkpoint(path, files, metrics, step, step, trial=trial)))
 
 
 def folders(run):

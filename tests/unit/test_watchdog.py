@@ -8,7 +8,7 @@ import ray
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.runtime.common.actor_deaths import outcome_of_death
 from airflow_provider_xtrain.runtime.controller import watchdog
-from airflow_provider_xtrain.runtime.coordinator.messages import WorkerLocation, WorkerStatus
+from airflow_provider_xtrain.runtime.coordinator.messages import JobProgress, WorkerLocation
 
 WEEK = 7 * 86400
 
@@ -22,7 +22,7 @@ def look(monkeypatch):
     def twice(silence, places, **limits):
         dog = watchdog.Watchdog(
             Spec("train:main", **limits),
-            SimpleNamespace(call=lambda *_: WorkerStatus([], 0, {"": (silence, places)}, 1)),
+            SimpleNamespace(call=lambda *_: JobProgress([], 0, {"": (silence, places)}, 1)),
         )
         dog.on_scheduling()
         return dog.check() or dog.check()

@@ -1,4 +1,4 @@
-"""Starting local servers, and outcome exactly the processes that we started."""
+"""Starting local servers, and stopping exactly the processes that we started."""
 
 import os
 import socket

@@ -147,7 +147,7 @@ class S3Store(Store):
             except OSError as error:
                 raise StorageError(f"A local file for {self.uri} failed: {error}") from error
 
-        return retry(send_once, _OutageError, self._outage_timeout)
+        return retry(send_once, _OutageError, self._outage_timeout, is_long=True)
 
     def _explain(self, error: Exception) -> XTrainError:
         if _is_transient(error):

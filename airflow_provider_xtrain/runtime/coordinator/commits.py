@@ -1,6 +1,6 @@
 """Pairs the ranks' `report()` calls and commits their checkpoints.
 
-Each rank calls `report`, uploads the files that it is assigned, and calls `commit`.
+Each rank calls `report`, uploads the files that it is assigned, and calls `finish_upload`.
 """
 
 import asyncio
@@ -51,7 +51,7 @@ class Commits:
 
         return await group.gather(("report", call), caller.rank, own, combine)
 
-    async def commit(self, caller: RankInfo, call: int, uploaded: Manifest | str) -> Checkpoint:
+    async def finish_upload(self, caller: RankInfo, call: int, uploaded: Manifest | str) -> Checkpoint:
         """Commit once every rank has sent its files' checksums. A rank whose upload failed sends the reason."""
         group = self._rendezvous.group_of(caller)
 
@@ -66,7 +66,7 @@ class Commits:
                 checkpoint = Checkpoint(
                     row.checkpoint, manifest, row.metrics, row.step, row.index, row.seconds, row.trial, group.origin
                 )
-                await self.commit_uploaded(checkpoint)
+                await self.commit(checkpoint)
             finally:
                 del group.uploading[call]
             group.checkpoint = checkpoint
@@ -76,9 +76,9 @@ class Commits:
 
         return await group.gather(("commit", call), caller.rank, uploaded, combine)
 
-    async def commit_uploaded(self, checkpoint: Checkpoint) -> None:
+    async def commit(self, checkpoint: Checkpoint) -> None:
         """Write the journal entry, and then delete the checkpoints that retention dropped with it."""
-        dropped = await self._writer.in_order(lambda: self._writer.commit(checkpoint))
+        dropped = await self._writer.in_order(lambda: self._writer.write_commit(checkpoint))
         # One that a starting trial is still downloading stays until the clean-up at the end of the job.
         starting = (group for group in self._rendezvous.groups.values() if not group.started)
         in_use = {one.checkpoint.path for group in starting for one in group.candidates if one.checkpoint}
@@ -118,7 +118,7 @@ class Commits:
         """Finish all writes and deletions. `clean_up` is safe only once nothing is uploading."""
         writer = self._writer
         await writer.in_order(writer.flush)
-        leftovers = await writer.in_order(lambda: writer.leftovers(own=True)) if clean_up else []
+        leftovers = await writer.in_order(lambda: writer.leftovers(include_own=True)) if clean_up else []
         await asyncio.wrap_future(writer.delete_later(leftovers))
 
     def _assign_files(self, reports: list[RankReport]) -> dict[str, int]:

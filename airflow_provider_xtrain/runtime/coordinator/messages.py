@@ -62,7 +62,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class WorkerStatus:
+class JobProgress:
     """What the watchdog needs to know."""
 
     log_lines: list[str]

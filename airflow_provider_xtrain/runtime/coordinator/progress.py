@@ -1,4 +1,4 @@
-"""What the workers have achieved: the metric history, the lines for the task's log, and how long each is silent."""
+"""How the workers are doing: their metric history, their restarts, their silence, and the lines for the task's log."""
 
 import time
 
@@ -8,7 +8,7 @@ from ...run.outcome import Outcome
 from ...run.result import record_restart
 from ...run.values import Json
 from .group import RankGroup
-from .messages import RankInfo, WorkerLocation, WorkerStatus
+from .messages import JobProgress, RankInfo, WorkerLocation
 from .progress_log import ProgressLog, RankingMetric
 from .rendezvous import Rendezvous
 from .run_writer import RunWriter
@@ -66,7 +66,7 @@ class Progress:
             self.log.add(f"Restarting {f'trial {trial}' if trial else 'the workers'}: {outcome.headline()}.")
         return allowed
 
-    async def poll(self, draining_nodes: list[str]) -> WorkerStatus:
+    async def poll(self, draining_nodes: list[str]) -> JobProgress:
         """For the watchdog. It also flushes the metric history, and asks workers on draining nodes to save."""
         now, groups, placements = time.monotonic(), self._rendezvous.groups, self._rendezvous.placements
         if now - self._flushed_at > flush_interval(now - self._began):
@@ -82,4 +82,4 @@ class Progress:
                 group.request_save("drain")
             if not group.waits_for_relay and not (group.failure and group.failure.cause == "stall"):
                 silences[trial] = now - group.progressed_at, group.locations
-        return WorkerStatus(self.log.take(), now - self._busy_at, silences, self._step)
+        return JobProgress(self.log.take(), now - self._busy_at, silences, self._step)

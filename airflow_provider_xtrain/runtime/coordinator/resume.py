@@ -34,7 +34,7 @@ class Resume:
 
         return await group.gather("join", caller.rank, location, combine)
 
-    async def verified(self, caller: RankInfo, uri: str, problem: str | None) -> StartingPoint:
+    async def agree_on_checkpoint(self, caller: RankInfo, uri: str, problem: str | None) -> StartingPoint:
         """Return this checkpoint if every rank verified it, otherwise the next older one."""
         group = self._rendezvous.group_of(caller)
 

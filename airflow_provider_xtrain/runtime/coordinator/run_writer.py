@@ -61,7 +61,7 @@ class RunWriter:
     async def append(self, entry: Entry) -> None:
         await self.in_order(lambda: self._append(lambda _: entry))
 
-    def commit(self, checkpoint: Checkpoint) -> list[str]:
+    def write_commit(self, checkpoint: Checkpoint) -> list[str]:
         """Write the journal entry that makes an uploaded checkpoint exist. Returns the paths that retention dropped."""
         policy = replace(self.spec, metric=None, keep_checkpoints=2) if checkpoint.trial == SWEEP_STATE else self.spec
 
@@ -82,9 +82,9 @@ class RunWriter:
         except XTrainError as error:
             log.warning("Could not delete an old checkpoint: %s", error)
 
-    def leftovers(self, own: bool = False) -> list[str]:
-        """Earlier attempts' checkpoint folders that the journal does not keep. With `own`, this attempt's too."""
-        found = self.run.checkpoint_folders(range(1, self.attempt + own))
+    def leftovers(self, include_own: bool = False) -> list[str]:
+        """Earlier attempts' checkpoint folders that the journal does not keep. Optionally this attempt's too."""
+        found = self.run.checkpoint_folders(range(1, self.attempt + 1 if include_own else self.attempt))
         state = self.run.journal.read()
         needed = {*state.pins, *state.damaged, *(one.path for some in state.checkpoints.values() for one in some)}
         return [path for path in found if path not in needed] if state.is_live(self.attempt) else []

@@ -47,7 +47,7 @@ class TrialView(NamedTuple):
 
 
 class SweepHooks(Protocol):
-    """What the controller asks of the rest of the job. `JournalHooks` in tune/hooks.py describes each."""
+    """What the controller asks of the rest of the job. `JournalHooks` in tune/hooks.py implements them."""
 
     sweep: Sweep
     stop_criteria: Json
@@ -58,7 +58,7 @@ class SweepHooks(Protocol):
     def trial_statuses(self) -> dict[str, str]: ...
     def check_trial_count(self, created: int, planned: int) -> None: ...
     def max_running(self) -> int | None: ...
-    def is_out_of_time(self, created: int) -> bool: ...
+    def is_budget_spent(self, created: int) -> bool: ...
     def start_trial(self, trial: str, params: Json, seen: int, copies: tuple[str, str] | None) -> None: ...
     def actor_started(self, trial: str) -> None: ...
     def actor_stopped(self, trial: str) -> None: ...
@@ -89,7 +89,7 @@ class Controller(TuneController):  # type: ignore[misc]
     _max_pending_trials: int
 
     def __init__(self, **options: Any) -> None:
-        self._saved_configs: dict[str, str] = {}
+        self._saved_tags: dict[str, str] = {}
         self._trial_has_stopped = False
         self._has_new_results = False
         self._saved_at = self._saving_took = 0.0
@@ -121,9 +121,9 @@ class Controller(TuneController):  # type: ignore[misc]
         with interrupting():
             self.save_to_dir()
             files = Path(self._storage.experiment_driver_staging_path).glob(f"*{self._session_str}*")
-            configs = {trial.trial_id: trial.experiment_tag for trial in self._trials}
-            self.hooks.save_state(filter(Path.is_file, files), self._scheduler_alg, configs)
-        self._saved_configs, self._trial_has_stopped, self._has_new_results = configs, False, False
+            tags = {trial.trial_id: trial.experiment_tag for trial in self._trials}
+            self.hooks.save_state(filter(Path.is_file, files), self._scheduler_alg, tags)
+        self._saved_tags, self._trial_has_stopped, self._has_new_results = tags, False, False
         self._saved_at = time.monotonic()
         self._saving_took = self._saved_at - began
 
@@ -215,7 +215,7 @@ class Controller(TuneController):  # type: ignore[misc]
     def _register(self, trial: Any) -> None:
         pointer = trial.checkpoint and _trial_and_path(trial.checkpoint)
         copies = pointer if pointer and pointer[0] != trial.trial_id else None
-        if copies or self._saved_configs.get(trial.trial_id) != trial.experiment_tag:
+        if copies or self._saved_tags.get(trial.trial_id) != trial.experiment_tag:
             self._snapshot()
         seen = trial.run_metadata.last_result.get("training_iteration", 0)
         self.hooks.start_trial(trial.trial_id, plain(trial.config), seen, copies)
@@ -253,7 +253,7 @@ class Controller(TuneController):  # type: ignore[misc]
         if trial in self._trial_to_actor:
             self._old_actors[self._trial_to_actor[trial]] = time.monotonic()
 
-    # Outcome trials
+    # Ending trials
 
     def _schedule_trial_stop(self, trial: Any, exception: Exception | None = None) -> None:
         self._trial_has_stopped = True
@@ -295,7 +295,7 @@ class Controller(TuneController):  # type: ignore[misc]
 
     def _stop_experiment_if_needed(self) -> None:
         self.hooks.show(map(_view, self._trials))
-        if self.hooks.is_out_of_time(len(self._trials)) or self._stopper.stop_all():
+        if self.hooks.is_budget_spent(len(self._trials)) or self._stopper.stop_all():
             for trial, status in self.hooks.trial_statuses().items():
                 if status == "running":
                     self.hooks.end_trial(trial)

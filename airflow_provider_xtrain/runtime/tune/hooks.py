@@ -62,7 +62,7 @@ class JournalHooks:
             limits.append(how_many_fit(spec, ray.cluster_resources()) + 1)
         return min(filter(None, limits), default=None)
 
-    def is_out_of_time(self, created: int) -> bool:
+    def is_budget_spent(self, created: int) -> bool:
         spent = time.monotonic() - (self._first_start or time.monotonic())
         return self.seconds_left is not None and (spent >= self.seconds_left or created >= MAX_TRIALS)
 
@@ -88,7 +88,7 @@ class JournalHooks:
 
     @interrupting()
     def should_restart(self, trial: str, exception: Exception) -> bool:
-        """If not, the failure is kept for `fail_trial`."""
+        """Whether `max_failures` allows a restart. If not, the failure is kept for `fail_trial`."""
         outcome = self._outcome_of(trial, exception)
         if outcome.cause in ("bad_input", "stopped"):
             raise SweepInterrupted(outcome)

@@ -35,7 +35,7 @@ def save(run: Run, context: AttemptContext, files: Iterable[Path], scheduler: An
     path = attempt_path(context.attempt, f"checkpoints/{SWEEP_STATE}-{uuid.uuid4().hex[:8]}")
     manifest = upload(run.store, path, dict.fromkeys(_COPIES, (lambda: io.BytesIO(data), len(data))))
     checkpoint = Checkpoint(path, manifest, {}, step=0, index=0, trial=SWEEP_STATE)
-    context.coordinator.call(Commits.commit_uploaded, checkpoint)
+    context.coordinator.call(Commits.commit, checkpoint)
 
 
 def fetch(run: Run, folder: Path) -> bool:

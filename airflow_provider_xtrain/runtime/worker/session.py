@@ -81,7 +81,7 @@ class WorkerSession:
             raise InputError(f"A worker's node cannot see {self._store.uri}. Use S3, or mount it on every node.")
         while start and self._start is None:
             folder, problem = fetch_once(start.ref, ACCESS, self._scratch.path)
-            agreed = self._call(Resume.verified, self.rank_info, start.ref.uri, problem)
+            agreed = self._call(Resume.agree_on_checkpoint, self.rank_info, start.ref.uri, problem)
             if agreed.ref.uri == start.ref.uri:
                 self._start, self.started_from, self.is_warm = folder, start.checkpoint, start.checkpoint is None
             else:
@@ -156,7 +156,7 @@ class WorkerSession:
             )
         self._finish_loop = finish
         if self.rank_info.rank == 0:
-            threading.Thread(target=self._poll_for_loop, daemon=True, name="xtrain-poll").start()
+            threading.Thread(target=self._poll_save_requests, daemon=True, name="xtrain-poll").start()
 
     def kept(self) -> list[Checkpoint]:
         self.wait()
@@ -174,7 +174,7 @@ class WorkerSession:
             self.keep_artifacts()
 
     def fail(self, error: BaseException) -> Outcome:
-        """Call this when the user's function has raised. It first waits for what was reported to be committed."""
+        """Call this when the user's function has raised. It records the failure, then waits for pending commits."""
         outcome = Outcome.of(error, self.rank_info.rank)
         with suppress(Exception):
             self._call(Rendezvous.record_failure, self.rank_info.trial, outcome, self.rank_info.group_id)
@@ -232,7 +232,7 @@ class WorkerSession:
                     uploaded = f"Rank {self.rank_info.rank}: {error}"
                 if afterwards:
                     afterwards()
-                self.committed = self._call(Commits.commit, self.rank_info, call, uploaded)
+                self.committed = self._call(Commits.finish_upload, self.rank_info, call, uploaded)
             if self.context.relay:
                 self._call(Rendezvous.relay_report, self.rank_info, call, report)
 
@@ -249,7 +249,7 @@ class WorkerSession:
                 lines = [(step, at, plain_metrics(metrics)) for step, at, metrics in taken]
                 self._call(Progress.log_metrics, self.rank_info, lines)
 
-    def _poll_for_loop(self) -> None:
+    def _poll_save_requests(self) -> None:
         try:
             while not self._closed:
                 self.save_requests = self._call(Rendezvous.wait_for_save_request, self.rank_info, 1.0)

@@ -76,7 +76,7 @@ export function drawFailure(run) {
     : newest
       ? `resumes from ${unit(run)} ${number(newest.step)}`
       : "starts again, as there is no checkpoint yet";
-  const advice = ending?.permanent ? "Mend that, then clear the task." : `A retry, or clearing the task, ${next}.`;
+  const advice = ending?.permanent ? "Fix that, then clear the task." : `A retry, or clearing the task, ${next}.`;
   fill("failure", [run.status === "failed" && ending, advice], () => {
     if (run.status !== "failed") return null;
     return h(
