@@ -48,7 +48,7 @@ def _python():
         ours = [kind for kind in getattr(one, "__mro__", ()) if kind.__module__.startswith(xtrain.__name__)]
         for function in [kind.__init__ for kind in ours if "__init__" in vars(kind)] or [one]:
             for place, parameter in enumerate(inspect.signature(function).parameters.values()):
-                position = "by name" if parameter.kind is parameter.KEYWORD_ONLY else f"at {place}"
+                position = "by name" if parameter.kind >= parameter.KEYWORD_ONLY else f"at {place}"
                 yield f"argument {one.__qualname__}({parameter.replace(annotation=parameter.empty)}) {position}"
         yield from (f"template {one.__qualname__}.{name}" for name in getattr(one, "template_fields", ()))
 
