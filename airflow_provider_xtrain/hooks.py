@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import socket
-import threading
-import time
 from dataclasses import dataclass
-from typing import Any
 
 from airflow.providers.common.compat.sdk import AirflowNotFoundException, conf
 from airflow.sdk import BaseHook, Connection
 from airflow.sdk.log import mask_secret
 
+from .aws import s3_access
 from .launch.address import clean_address
 from .launch.clusters import ClusterProvider
 from .launch.clusters.embedded import EmbeddedCluster
 from .launch.clusters.local_ray import ray_is_installed
 from .launch.clusters.static import StaticCluster
-from .launch.jobs import Jobs
-from .launch.s3_settings import S3Settings
+from .launch.jobs import Jobs, ProxyOptions
 from .run.checks import flag, number
-from .run.errors import InputError, XTrainError
+from .run.errors import ConnectionNotFoundError, InputError, XTrainError
 from .run.location import clean_uri, local_home
 from .run.ray_versions import check_ray_version
 from .run.store import Access
-from .run.store.s3 import CLIENT_CONFIG
 
 DEFAULT_CONN_ID = "xtrain_default"
-_AWS_CONNECTION_LIFE = 600.0
 
 
 class XTrainHook(BaseHook):
@@ -74,9 +69,10 @@ class ClusterRef:
                 return cls(address=address)
             if conn_id == DEFAULT_CONN_ID and ray_is_installed():
                 return cls(embedded_on=socket.gethostname())
-            raise InputError(
-                f"The connection {conn_id!r} is not defined. Add one of type 'xtrain' with the Ray dashboard's "
-                "address. To train on this machine instead, leave ray_conn_id unset and install the extra [ray]."
+            raise ConnectionNotFoundError(
+                conn_id,
+                "It must be of type 'xtrain', with the Ray dashboard's address. To train on this machine instead, "
+                "leave ray_conn_id unset and install the extra [ray].",
             ) from None
         return cls(conn_id, address)
 
@@ -85,7 +81,7 @@ class ClusterRef:
             try:
                 return StaticCluster(_jobs(BaseHook.get_connection(self.conn_id), self.address))
             except AirflowNotFoundException:
-                raise XTrainError(f"The connection {self.conn_id!r} cannot be found from here.") from None
+                raise ConnectionNotFoundError(self.conn_id, "It was found a moment ago.") from None
         if self.address:
             return StaticCluster(Jobs(self.address))
         return EmbeddedCluster(local_home() / "ray", self.embedded_on)
@@ -97,7 +93,14 @@ def _jobs(connection: Connection, address: str | None) -> Jobs:
     page = "" if address else extra.get("browser_address") or ""
     if address is None:
         address = clean_address(_host(connection), f"The host of connection {connection.conn_id!r}", connection.port)
-    return Jobs(address, connection.password, verify and (extra.get("ca_bundle") or True), page)
+    mask_secret(extra.get("proxy_authorization") or "")
+    proxy = ProxyOptions(
+        extra.get("proxy_authorization") or None,
+        flag(extra.get("use_ray_auth_header") or False, "use_ray_auth_header"),
+        extra.get("client_cert") or None,
+        extra.get("client_key") or None,
+    )
+    return Jobs(address, connection.password, verify and (extra.get("ca_bundle") or True), page, proxy)
 
 
 def _host(connection: Connection) -> str:
@@ -124,54 +127,5 @@ def choose_storage(given: str | None, embedded: bool) -> str:
     )
 
 
-def access(aws_conn_id: str | None, outage_timeout: float | None = None) -> Access:
-    outage_timeout = setting("outage_timeout", 300) if outage_timeout is None else outage_timeout
-    return Access((lambda: s3_settings(aws_conn_id).client) if aws_conn_id else None, outage_timeout)
-
-
-_known: dict[str, tuple[float, S3Settings]] = {}
-_known_lock = threading.Lock()
-
-
-def s3_settings(aws_conn_id: str | None) -> S3Settings:
-    """Shared within the process, and read again now and then: keys may be rotated during a long training."""
-    if not aws_conn_id:
-        return S3Settings.from_environment()
-    with _known_lock:
-        read_at, settings = _known.get(aws_conn_id, (0.0, None))
-        if settings is None or time.monotonic() - read_at > _AWS_CONNECTION_LIFE:
-            try:
-                settings = _read_aws_connection(aws_conn_id)
-            except Exception:
-                if settings is None:  # otherwise keep the old settings: Airflow's API may just be down
-                    raise
-            _known[aws_conn_id] = time.monotonic(), settings
-        return settings
-
-
-def _read_aws_connection(conn_id: str) -> S3Settings:
-    try:
-        from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
-    except ImportError:
-        raise InputError("aws_conn_id needs Airflow's Amazon provider: install the extra [amazon].") from None
-    try:
-        BaseHook.get_connection(conn_id)  # Amazon's hook would fall back to other credentials without a warning
-    except AirflowNotFoundException:
-        raise InputError(f"The connection {conn_id!r} is not defined. Add it, or set aws_conn_id=None.") from None
-    hook: Any = AwsBaseHook(aws_conn_id=conn_id, client_type="s3")
-    session = hook.get_session()
-    client = session.client(
-        "s3",
-        endpoint_url=hook.conn_config.get_service_endpoint_url("s3"),
-        verify=hook.verify,
-        config=CLIENT_CONFIG.merge(hook.config),
-    )
-    return S3Settings(session, client)
-
-
-def storage_variables(aws_conn_id: str | None, forward_credentials: bool) -> dict[str, str]:
-    settings = s3_settings(aws_conn_id)
-    keys = settings.keys() if forward_credentials else {}
-    for secret in keys.values():
-        mask_secret(secret)
-    return {**settings.endpoint_variables(), **keys}
+def access(aws_conn_id: str | None, outage_timeout: float | None = None, team: str | None = None) -> Access:
+    return s3_access(aws_conn_id, setting("outage_timeout", 300) if outage_timeout is None else outage_timeout, team)

@@ -30,6 +30,18 @@ _CONNECTION = {
             "schema": {"type": ["string", "null"]},
         },
         "verify_tls": {"label": "Verify TLS", "schema": {"type": ["boolean", "null"], "default": True}},
+        "use_ray_auth_header": {
+            "label": "Send the token as X-Ray-Authorization",
+            "description": "For a proxy that takes the Authorization header for itself.",
+            "schema": {"type": ["boolean", "null"], "default": False},
+        },
+        "proxy_authorization": {
+            "label": "Authorization for the proxy",
+            "description": "The whole header, such as 'Bearer ...'. Ray's token then goes in X-Ray-Authorization.",
+            "schema": {"type": ["string", "null"], "format": "password"},
+        },
+        "client_cert": {"label": "Client certificate", "schema": {"type": ["string", "null"]}},
+        "client_key": {"label": "Client key", "schema": {"type": ["string", "null"]}},
         "browser_address": {
             "label": "Address for links",
             "description": "The dashboard as people's browsers reach it, if that differs.",

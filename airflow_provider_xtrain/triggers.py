@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -27,7 +29,9 @@ T = TypeVar("T")
 _THREAD_COUNT = 8  # more threads only compete with the event loop for the GIL
 _THREADS = ThreadPoolExecutor(_THREAD_COUNT, thread_name_prefix="xtrain")
 _SEMAPHORES: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
-_RELEASE_TIMEOUT = 20.0  # Airflow gives `on_kill` 30 s
+_ON_KILL_THREADS = ThreadPoolExecutor(4, thread_name_prefix="xtrain-on-kill")  # so that it waits behind no poll
+_RELEASE_TIMEOUT = 20.0
+_ON_KILL_TIMEOUT = 28.0  # Airflow gives `on_kill` 30 s
 _AIRFLOW_CALLS_ON_KILL = hasattr(BaseTrigger, "on_kill")  # from 3.3
 
 
@@ -70,7 +74,15 @@ class XTrainTrigger(BaseTrigger):
 
     async def on_kill(self) -> None:
         """Release the lease, and leave it to the job to stop. Airflow also calls this late, or after a failover."""
-        await retry_async(lambda: in_thread(lambda: self._open().lease.release()), StorageError, _RELEASE_TIMEOUT)
+        give_up = time.monotonic() + _ON_KILL_TIMEOUT
+        release = sync_to_async(lambda: self._open().release(), thread_sensitive=False, executor=_ON_KILL_THREADS)
+        await retry_async(release, StorageError, _RELEASE_TIMEOUT)
+        with suppress(XTrainError, asyncio.TimeoutError):
+            await asyncio.wait_for(self._show_last_lines(), give_up - time.monotonic())
+
+    async def _show_last_lines(self) -> None:
+        while not await in_thread(self._open().follow_released_job):
+            await asyncio.sleep(1)
 
     def _task_is_no_longer_deferred(self) -> bool:
         """False if the trigger was cancelled only because its triggerer is shutting down or was replaced."""
@@ -79,6 +91,7 @@ class XTrainTrigger(BaseTrigger):
 
     def _open(self) -> Watcher:
         from .hooks import ClusterRef, access
+        from .launch.clusters.nonblocking import NonBlockingCluster
         from .launch.watcher import Watch, Watcher
         from .run.folder import Run
 
@@ -87,6 +100,7 @@ class XTrainTrigger(BaseTrigger):
                 watch = Watch.from_json(self._kwargs["watch"])
                 # The watcher waits out an outage between polls. Waiting inside a request would hold a thread.
                 run = Run(watch.run_uri, access(self._kwargs["aws_conn_id"], outage_timeout=0))
-                cluster = build(ClusterRef, self._kwargs["cluster"]).open()
+                reference = build(ClusterRef, self._kwargs["cluster"])
+                cluster = NonBlockingCluster(reference.open(), reference)
                 self._watcher = Watcher(watch, run, cluster, lambda line: self.log.info("%s", line))
             return self._watcher

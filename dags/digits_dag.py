@@ -10,15 +10,27 @@ from airflow.sdk import DAG, Param, task
 
 from airflow_provider_xtrain import XTrainOperator, download_checkpoint
 
+BELOW_ONE = r"^(0?\.0*[1-9]\d*|[1-9](\.\d+)?[eE]-0*[1-9]\d?)$"
+
 with DAG(
     "digits",
     doc_md=__doc__,
     params={
-        "epochs": Param(12, type="integer", minimum=1, title="Epochs"),
-        "lr": Param(0.003, type="number", exclusiveMinimum=0, title="Learning rate"),
-        "workers": Param(2, type="integer", minimum=1, title="Workers"),
+        "epochs": Param(12, type="integer", minimum=1, maximum=1000, title="Epochs"),
+        # Text, because the form's number box drops the "e-" of 3e-4 and sends 34.
+        "lr": Param(
+            "0.003",
+            type=["string", "number"],
+            pattern=BELOW_ONE,
+            exclusiveMinimum=0,
+            exclusiveMaximum=1,
+            title="Learning rate",
+        ),
+        "workers": Param(2, type="integer", minimum=1, maximum=64, title="Workers"),
         "use_gpu": Param(False, type="boolean", title="Use GPUs"),
-        "fail_once_at_epoch": Param(0, type="integer", minimum=0, title="Fail once at epoch", description="0: never"),
+        "fail_once_at_epoch": Param(
+            0, type="integer", minimum=0, maximum=1000, title="Fail once at epoch", description="0: never"
+        ),
     },
 ):
     train = XTrainOperator(
@@ -27,7 +39,7 @@ with DAG(
         entrypoint="digits:train",
         config={
             "epochs": "{{ params.epochs }}",
-            "lr": "{{ params.lr }}",
+            "lr": "{{ params.lr | float }}",
             "fail_once_at_epoch": "{{ params.fail_once_at_epoch }}",
         },
         num_workers="{{ params.workers }}",

@@ -3,7 +3,7 @@
 import os
 
 from airflow.providers.common.compat.sdk import conf
-from airflow.sdk import DAG, Asset, task
+from airflow.sdk import DAG, Asset, Param, task
 
 from airflow_provider_xtrain import XTrainCheckpointSensor, XTrainOperator, XTuneOperator
 
@@ -13,7 +13,12 @@ MODEL = Asset("digits-model")
 with DAG(
     "digits_pipeline",
     doc_md=__doc__,
-    params={"trials": 4, "epochs": 8, "evaluate_at": [2, 6], "fail_once_at_epoch": 0},
+    params={
+        "trials": Param(4, type="integer", minimum=1, maximum=200),
+        "epochs": Param(8, type="integer", minimum=1, maximum=1000),
+        "evaluate_at": [2, 6],
+        "fail_once_at_epoch": Param(0, type="integer", minimum=0, maximum=1000),
+    },
     default_args={
         "code_dir": "training",
         "aws_conn_id": os.environ.get("DIGITS_AWS_CONN_ID"),

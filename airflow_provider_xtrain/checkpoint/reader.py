@@ -6,13 +6,13 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from ..run.entries import Commit, Manifest
+from ..run.entries import Checkpoint, Commit, Manifest
 from ..run.errors import DamagedCheckpointError, InputError
 from ..run.folder import Run
 from ..run.spec import Spec
@@ -31,16 +31,21 @@ class CheckpointRef:
 
     uri: str
     files: Manifest
+    folders: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, run: Run, checkpoint: Checkpoint) -> CheckpointRef:
+        return cls(run.uri_of(checkpoint.path), checkpoint.files, checkpoint.folders)
 
     @classmethod
     def find(cls, uri: str, access: Access) -> CheckpointRef:
         """For a run's checkpoint, the files that its commit lists. For any other folder, the files that it has."""
         if (inside := _INSIDE_A_RUN.fullmatch(uri)) and (run := Run(inside["run"], access)).exists():
             if kept := next((one for one in run.journal.read().kept() if one.path == inside["path"]), None):
-                return cls(uri, kept.files)
+                return cls.of(run, kept)
             if inside["path"] in run.journal.state.pins:  # pinned, though its trial has since restarted from zero
                 commits = (entry.checkpoint for entry in run.journal.entries() if isinstance(entry, Commit))
-                return cls(uri, next(one.files for one in commits if one.path == inside["path"]))
+                return cls.of(run, next(one for one in commits if one.path == inside["path"]))
             raise InputError(
                 f"{uri} is not a checkpoint that its run keeps: it was dropped by `keep_checkpoints`, found damaged, "
                 "or never committed. Take the one in the run's result, or one from XTrainCheckpointSensor."
@@ -54,7 +59,13 @@ class CheckpointRef:
 
     def download(self, access: Access, target: Path | None, on_bytes: OnBytes | None = None) -> None:
         """Fetch and verify in one pass. With no target, only verify. Raises `DamagedCheckpointError`."""
+        if outside := [
+            name for name in (*self.files, *self.folders) if name.startswith("/") or ".." in name.split("/")
+        ]:
+            raise DamagedCheckpointError(f"{self.uri} lists {outside[0]!r}, which is outside it.")
         for_each_file(partial(self._fetch, access.open(self.uri), target, on_bytes), self.files)
+        for name in self.folders if target else ():
+            Path(target or "", name).mkdir(parents=True, exist_ok=True)
 
     def download_to_empty_folder(self, access: Access, folder: Path, on_bytes: OnBytes | None = None) -> None:
         """Overwrite nothing. After a failure the folder is as it was: empty or absent."""
@@ -79,8 +90,6 @@ class CheckpointRef:
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
             return _CountingFile(os.devnull if target is None else target / name, on_bytes)
 
-        if name.startswith("/") or ".." in name.split("/"):
-            raise DamagedCheckpointError(f"{self.uri} lists {name!r}, which is outside it.")
         expected, found = self.files[name], store.download(name, sink)
         if found is None:
             raise DamagedCheckpointError(f"{self.uri}/{name} is missing.")

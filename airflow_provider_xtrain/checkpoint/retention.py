@@ -4,7 +4,11 @@ from collections.abc import Collection, Sequence
 
 from ..run.entries import Checkpoint
 from ..run.spec import Spec
+from ..run.state import State
 from ..run.values import Json, finite
+
+Scores = dict[str, float | None]
+"""A cache of checkpoints' scores, by path."""
 
 
 def score(metrics: Json, spec: Spec) -> float | None:
@@ -13,16 +17,21 @@ def score(metrics: Json, spec: Spec) -> float | None:
     return value if value is None or spec.metric_mode == "max" else -value
 
 
-def ranked(checkpoints: Sequence[Checkpoint], spec: Spec) -> list[Checkpoint]:
+def ranked(checkpoints: Sequence[Checkpoint], spec: Spec, scores: Scores | None = None) -> list[Checkpoint]:
     """Those that can be ranked, best first. A tie goes to the earlier: the later may only repeat its metric."""
-    scored = [(score(one.metrics, spec), -place, one) for place, one in enumerate(checkpoints)]
-    return [one for _, _, one in sorted((row for row in scored if row[0] is not None), reverse=True)]
+    known = {} if scores is None else scores
+    known.update({one.path: score(one.metrics, spec) for one in checkpoints if one.path not in known})
+    return sorted((one for one in checkpoints if known[one.path] is not None), key=lambda one: -(known[one.path] or 0))
 
 
-def to_drop(checkpoints: Sequence[Checkpoint], spec: Spec, pins: Collection[str] = ()) -> list[str]:
+def to_drop(
+    checkpoints: Sequence[Checkpoint], spec: Spec, pins: Collection[str] = (), scores: Scores | None = None
+) -> list[str]:
     """The paths that retention drops, given one trial's checkpoints, oldest first."""
+    if len(checkpoints) <= (spec.keep_checkpoints or 2):
+        return []
     newest = [one.path for one in reversed(checkpoints)]
-    best = [one.path for one in ranked(checkpoints, spec)]
+    best = [one.path for one in ranked(checkpoints, spec, scores)]
     always = {*newest[:1], *best[:1]}
     if spec.keep_checkpoints is None:
         kept = {*always, *newest[:2]}
@@ -30,6 +39,17 @@ def to_drop(checkpoints: Sequence[Checkpoint], spec: Spec, pins: Collection[str]
         by_priority = list(dict.fromkeys([*newest[:1], *best, *newest]))
         kept = {*always, *by_priority[: spec.keep_checkpoints]}
     return [path for path in reversed(newest) if path not in kept and path not in pins]
+
+
+def best_checkpoint(state: State) -> Checkpoint | None:
+    """The one that the result names, or would name if the run ended now. None if none can be ranked."""
+    spec = state.claimed_spec
+    if not spec.sweep:
+        return next(iter(ranked(state.kept(), spec)), None)
+    finished = {trial.id: trial.metrics for trial in state.trials.values() if trial.status == "finished"}
+    last_metrics = finished or {one.trial: one.metrics for one in state.kept()}
+    scores = {trial: value for trial, metrics in last_metrics.items() if (value := score(metrics, spec)) is not None}
+    return next(iter(ranked(state.kept(max(scores, key=scores.__getitem__)), spec)), None) if scores else None
 
 
 def checkpoint_paths(kept: Sequence[Checkpoint], spec: Spec) -> Json:

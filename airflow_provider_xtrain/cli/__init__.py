@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from .. import __version__
-from ..run.errors import InputError, XTrainError
+from ..run.errors import CredentialsError, InputError, XTrainError
 
 COMMANDS = {
     "demo": "run the example on a local Airflow and Ray",
@@ -41,8 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return code
     except XTrainError as error:
-        print(f"xtrain: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        from .output import remark
+
+        remark(f"xtrain: {error}")
+        return 2 if isinstance(error, (InputError, CredentialsError)) else 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as after `| head`. Python would complain again when it flushes at exit.

@@ -24,6 +24,12 @@ from .probing import Finding, ask_nodes, judge_nodes
 
 _FOLDER = ".xtrain-check"
 _OUTAGE_TIMEOUT = 2.0
+_VERSIONED = (
+    "The bucket is versioned, so deleting old checkpoints frees no space. Add this lifecycle rule: "
+    '{{"Status": "Enabled", "Filter": {{"Prefix": "{prefix}"}}, '
+    '"NoncurrentVersionExpiration": {{"NoncurrentDays": 1}}, '
+    '"Expiration": {{"ExpiredObjectDeleteMarker": true}}}}'
+)
 _CLUSTER_CHECKS = ("cluster", "token", "ray version", "resources", "probe job")
 
 
@@ -43,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     with output.progress() as bar:
         task = bar.add_task("Trying the storage", total=None)
         findings = [_check_storage(storage, name)]
-        shared = f"{storage}/{name}" if findings[0].status == "ok" else None
+        shared = f"{storage}/{name}" if findings[0].status != "failed" else None
         try:
             bar.update(task, description="Trying the cluster")
             findings += _check_cluster(address, shared, options)
@@ -61,7 +67,9 @@ def run(options: argparse.Namespace) -> int:
 def _check_storage(storage: str, name: str) -> Finding:
     try:
         probe.try_storage(f"{storage}/{name}", _OUTAGE_TIMEOUT)
-        Access(outage_timeout=_OUTAGE_TIMEOUT).open(storage).write(f"{name}/{probe.SAMPLE}", b"sample")
+        (store := Access(outage_timeout=_OUTAGE_TIMEOUT).open(f"{storage}/{name}")).write(probe.SAMPLE, b"sample")
+        if store.keeps_old_versions():
+            return Finding("storage from here", "warning", _VERSIONED.format(prefix="/".join(storage.split("/")[3:])))
     except XTrainError as error:
         advice = "This command reaches S3 by AWS_ENDPOINT_URL, AWS_PROFILE and the other AWS_* variables: check them."
         if not storage.startswith("s3://"):

@@ -12,12 +12,12 @@ import re
 from pathlib import Path
 
 from ..checkpoint.reader import CheckpointRef
+from ..checkpoint.retention import best_checkpoint, ranked
 from ..run.entries import Checkpoint, size_of
-from ..run.errors import InputError, suggest
+from ..run.errors import DamagedCheckpointError, InputError, suggest
 from ..run.state import State
 from ..run.store import Access
 from . import locations, output
-from .summary import best_of
 from .transfer import download_progress
 
 
@@ -36,10 +36,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     access = Access(outage_timeout=60)
     ref = _find(options, access)
-    folder = Path(options.target or ref.uri.rpartition("/")[2]).expanduser().absolute()
-    size = size_of(ref.files)
-    with download_progress("Downloading", size) as on_bytes:
-        ref.download_to_empty_folder(access, folder, on_bytes)
+    while True:
+        folder, size = Path(options.target or ref.uri.rpartition("/")[2]).expanduser().absolute(), size_of(ref.files)
+        try:
+            with download_progress("Downloading", size) as on_bytes:
+                ref.download_to_empty_folder(access, folder, on_bytes)
+            break
+        except DamagedCheckpointError:
+            if (newer := _find(options, access)) == ref:
+                raise
+            output.remark(f"The run dropped {ref.uri} meanwhile, so this takes the newer one.")
+            ref = newer
     if options.json:
         output.print_json({"checkpoint": ref.uri, "folder": str(folder), "files": len(ref.files), "bytes": size})
     else:
@@ -55,7 +62,7 @@ def _find(options: argparse.Namespace, access: Access) -> CheckpointRef:
         return CheckpointRef.find(uri, access)
     found = locations.find_run(uri)
     checkpoint = _choose(found.journal.read(), options)
-    return CheckpointRef(found.uri_of(checkpoint.path), checkpoint.files)
+    return CheckpointRef.of(found, checkpoint)
 
 
 def _choose(state: State, options: argparse.Namespace) -> Checkpoint:
@@ -66,12 +73,12 @@ def _choose(state: State, options: argparse.Namespace) -> Checkpoint:
         raise InputError(f"No trial {options.trial!r} has a checkpoint. {suggest(options.trial, filter(None, trials))}")
     if options.trial or len(trials) > 1:
         named = (state.result or {}).get("best_checkpoint" if options.best else "checkpoint")
-        leader = next((one for one in kept if one.path == named), None) or best_of(state, kept)
+        leader = next((one for one in kept if one.path == named), None) or best_checkpoint(state)
         if not (trial := options.trial or (leader.trial if leader else None)):
             raise InputError("No trial of this sweep can be ranked. Name one with --trial.")
         kept = state.kept(trial)
     if options.best:
-        if (best := best_of(state, kept)) is None:
+        if (best := next(iter(ranked(kept, state.claimed_spec)), None)) is None:
             output.remark("No checkpoint can be ranked by a metric, so the latest counts as the best.")
         return best or kept[-1]
     if chosen := [one for one in kept if options.step in (None, one.step)]:

@@ -5,19 +5,21 @@ import re
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from datetime import date, time
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ..run.errors import InputError
-from ..run.values import Json, strict_json
+from ..run.values import MAX_CONFIG_BYTES, Json, strict_json
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
+_MAX_FILE_BYTES = 8 << 20
 _WHOLE = r"[-+]?(0|[1-9][0-9_]*)"
 _EXPONENT = r"[eE][-+]?[0-9]+"
 _NUMBERS = {
@@ -34,6 +36,11 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        if _expanded_size(node, {}) > MAX_CONFIG_BYTES:
+            raise ValueError(f"with its aliases expanded, it is over the limit of {MAX_CONFIG_BYTES:,} bytes")
+        return super().construct_document(node)
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<")
@@ -42,6 +49,16 @@ class _Loader(yaml.SafeLoader):
 
 for _tag, _pattern in _NUMBERS.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"({_pattern})\Z"), None)
+
+
+def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
+    if isinstance(node, yaml.ScalarNode):
+        return len(node.value) + 1
+    if id(node) not in known:
+        known[id(node)] = MAX_CONFIG_BYTES  # what an alias of a node inside itself counts
+        children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
+    return known[id(node)]
 
 
 def _unique(pairs: Iterable[tuple[Hashable, Any]]) -> dict[Hashable, Any]:
@@ -94,6 +111,8 @@ def read_settings(path: Path) -> Json:
     if (parse := PARSERS.get(path.suffix.lower())) is None:
         raise InputError(f"The name of {path} must end in one of {', '.join(PARSERS)}, which tells its format.")
     try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise ValueError(f"it is over the limit of {_MAX_FILE_BYTES >> 20} MiB. Put data in storage.")
         text = path.read_text(json.detect_encoding(path.read_bytes()))
         if not text.strip():
             raise ValueError("it is empty.")
@@ -123,8 +142,10 @@ def read_assignment(text: str, option: str) -> Json:
     if re.fullmatch(r"""[-+]?\.?\w[\w.+-]*|[\[{"'].*""", given, re.DOTALL):
         try:
             value = _load_yaml(given)
-        except (ValueError, yaml.YAMLError) as error:
-            raise InputError(f"Cannot read {option} {text!r}. To mean it as text, quote the value. {error}") from None
+        except (ValueError, RecursionError, yaml.YAMLError) as error:
+            raise InputError(
+                f"Cannot read {option} {text[:200]!r}. To mean it as text, quote the value. {error}"
+            ) from None
     for key in reversed(name.split(".")):
         value = {key: value}
-    return value  # type: ignore[no-any-return]
+    return strict_json(value, option)  # type: ignore[no-any-return]

@@ -28,7 +28,7 @@ from ..run.arguments import spec_of
 from ..run.checks import names
 from ..run.decide import Try, decide
 from ..run.entries import Closed
-from ..run.errors import InputError, XTrainError
+from ..run.errors import InputError
 from ..run.folder import Run
 from ..run.location import local_home, segment
 from ..run.result import result_of
@@ -117,7 +117,7 @@ def _job_request(spec: Spec, task: TaskOptions, storage: str, run_folder: str) -
         code = code_package(folder, excludes)
     if task.forward_credentials or spec.uses_s3(storage):
         variables = clusters.storage_variables(task.forward_credentials)
-    return JobRequest(spec, code, None, task.runtime_env, variables)
+    return JobRequest(spec, code, None, task.runtime_env, variables, task.entrypoint_resources)
 
 
 def _is_done(run: Run, this: Try) -> bool:
@@ -157,12 +157,6 @@ def _train(run: Run, cluster: ClusterProvider, request: JobRequest, this: Try, p
             stop_attempt(
                 Run(supervisor.run.uri, Access(outage_timeout=locations.OUTAGE_TIMEOUT)), lease.attempt, [cluster]
             )
-        raise
-    except XTrainError as error:
-        if supervisor.lease and not supervisor.run.journal.state.is_live(supervisor.lease.attempt):
-            raise type(error)(
-                f"{error}\nWithout Airflow, a retry or a clear is running the same command again."
-            ) from None
         raise
     return supervisor.run
 

@@ -32,7 +32,7 @@ def print_result(result: Json) -> None:
 
 
 def _print_run(about: Json) -> None:
-    output.say(f"{about['run_uri']}\n{about['kind'].capitalize()} of {about['entrypoint']}: {about['status']}")
+    output.say(f"{about['run_uri']}\n{about['kind'].capitalize()} of {about['function']}: {about['status']}")
     output.say(f"Config: {json.dumps(about['spec']['config'], ensure_ascii=False)}\n")
     output.table(
         ("Attempt", "Try", "Started", "Took", "Restarts", "Cause", "Message"), map(_attempt_row, about["attempts"])

@@ -2,28 +2,24 @@
 
 from dataclasses import asdict
 
-from ..checkpoint.retention import ranked
-from ..run.entries import Checkpoint
+from ..checkpoint.retention import best_checkpoint
 from ..run.folder import Run
 from ..run.result import result_of
-from ..run.state import Attempt, State
+from ..run.state import Attempt
 from ..run.status import read_status
 from ..run.values import Json
-
-
-def best_of(state: State, checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    return next(iter(ranked(checkpoints, state.claimed_spec)), None)
 
 
 def in_brief(run: Run) -> Json:
     state = run.journal.read()
     kept = state.kept()
-    shown = best_of(state, kept) if state.claimed_spec.sweep else next(reversed(kept), None)
+    shown = best_checkpoint(state) if state.claimed_spec.sweep else next(reversed(kept), None)
     return {
         "run_uri": run.uri,
         "kind": "sweep" if state.claimed_spec.sweep else "training",
         "status": read_status(run),
         "entrypoint": state.claimed_spec.entrypoint,
+        "function": state.attempts[-1].label or state.claimed_spec.entrypoint,
         "started": state.attempts[0].started,
         "ended": state.attempts[-1].ended,
         "attempt_count": len(state.attempts),
@@ -34,7 +30,7 @@ def in_brief(run: Run) -> Json:
 
 def in_full(run: Run) -> Json:
     context, state = in_brief(run), run.journal.state
-    best = best_of(state, state.kept())
+    best = best_checkpoint(state)
     return {
         **context,
         "closed": state.closed,

@@ -26,8 +26,13 @@ def run(options: argparse.Namespace) -> int:
         journal_problem = _check_journal(found)
     except InputError as error:
         kept, journal_problem = [], str(error)
-    with download_progress("Verifying", sum(one.size for one in kept)) as on_bytes:
-        findings = [finding for one in kept if (finding := _check(found, one, on_bytes))]
+    findings: list[Json] = []
+    while kept:
+        with download_progress("Verifying", sum(one.size for one in kept)) as on_bytes:
+            results = [_check(found, one, on_bytes) for one in kept]
+        findings += filter(None, results)
+        # If the run dropped them all meanwhile, nothing was checked, so go on with those that it has now.
+        kept = [] if findings else _committed(found)
     problems = [problem for problem in (journal_problem, *(one["problem"] for one in findings)) if problem]
     if options.json:
         output.print_json({"run_uri": found.uri, "sound": not problems, "problems": problems, "checkpoints": findings})

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import re
+import sys
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -29,6 +30,8 @@ _Rules = list[tuple[str, GitIgnoreSpec]]
 class Package:
     digest: str
     data: bytes
+    shadows: tuple[str, ...] = ()
+    """Its top-level modules that have the name of one in the standard library."""
 
     @property
     def name(self) -> str:
@@ -115,4 +118,6 @@ def _zip(files: Mapping[str, Path | bytes]) -> Package:
             entry.external_attr = (0o755 if isinstance(file, Path) and file.stat().st_mode & 0o100 else 0o644) << 16
             archive.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=1)
             digest.update(f"{name}\0{entry.external_attr}\0{len(content)}\0".encode() + content)
-    return Package(digest.hexdigest(), buffer.getvalue())
+    modules = {name: found[1] for name in sorted(files) if (found := re.fullmatch(r"(\w+)(/__init__)?\.py", name))}
+    shadows = tuple(name for name, module in modules.items() if module in sys.stdlib_module_names)
+    return Package(digest.hexdigest(), buffer.getvalue(), shadows)

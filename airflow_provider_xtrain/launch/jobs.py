@@ -3,7 +3,7 @@
 import re
 import ssl
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, ClassVar, TypeVar
 from urllib.parse import urlsplit
@@ -39,6 +39,18 @@ class Job:
         return self.status in ("PENDING", "RUNNING")
 
 
+@dataclass(frozen=True)
+class ProxyOptions:
+    """What a proxy in front of the dashboard wants."""
+
+    authorization: str | None = field(default=None, repr=False)
+    """Its own `Authorization` header. Ray's token then goes in `X-Ray-Authorization`."""
+
+    use_ray_auth_header: bool = False
+    client_cert: str | None = None
+    client_key: str | None = None
+
+
 class Jobs:
     """Each method sends its request once. Wrap it in `retry_while_unreachable` to wait out an outage."""
 
@@ -49,13 +61,29 @@ class Jobs:
         "certificate": "Set the connection's CA bundle.",
     }
 
-    def __init__(self, address: str, token: str | None = None, verify: bool | str = True, page: str = "") -> None:
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        verify: bool | str = True,
+        page: str = "",
+        proxy: ProxyOptions | None = None,
+    ) -> None:
+        proxy = proxy or ProxyOptions()
         self.address = address
         self._page = (page or address).rstrip("/")
-        if not re.fullmatch(r"[ -~]*", token := (token or "").strip()):  # httpx's own error would quote the token
+        token, authorization = (token or "").strip(), (proxy.authorization or "").strip()
+        if not re.fullmatch(r"[ -~]*", token + authorization):  # httpx's own error would quote the token
             raise InputError("The connection's token holds a line break or a non-ASCII character. Enter it again.")
-        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._http = _client(verify, local=urlsplit(address).hostname in ("127.0.0.1", "localhost", "::1"))
+        header = "X-Ray-Authorization" if authorization or proxy.use_ray_auth_header else "Authorization"
+        self._headers = {header: f"Bearer {token}"} if token else {}
+        self._headers |= {"Authorization": authorization} if authorization else {}
+        self._http = _client(
+            verify,
+            proxy.client_cert,
+            proxy.client_key,
+            local=urlsplit(address).hostname in ("127.0.0.1", "localhost", "::1"),
+        )
 
     def page(self, job_id: str) -> str:
         return f"{self._page}/#/jobs/{job_id}"
@@ -153,10 +181,19 @@ def _json(reply: httpx.Response) -> Json:
 
 
 @cache
-def _client(verify: bool | str, local: bool) -> httpx.Client:
+def _client(verify: bool | str, cert: str | None, key: str | None, local: bool) -> httpx.Client:
     """Shared, as a TLS context costs about a megabyte and a triggerer may watch hundreds of jobs."""
     try:
-        context = ssl.create_default_context(cafile=verify) if isinstance(verify, str) else verify
+        context = (
+            ssl.create_default_context(cafile=verify)
+            if isinstance(verify, str)
+            else httpx.create_ssl_context(verify=verify)
+        )
     except OSError as error:
         raise InputError(f"Cannot read the CA bundle {verify}: {error}. It must exist on every Airflow host.") from None
+    try:
+        if cert:
+            context.load_cert_chain(cert, key, password="")  # without a password, OpenSSL would prompt for one
+    except OSError as error:
+        raise InputError(f"Cannot use the client certificate {cert} with its unencrypted key: {error}") from None
     return httpx.Client(verify=context, trust_env=not local, timeout=httpx.Timeout(30, connect=5))

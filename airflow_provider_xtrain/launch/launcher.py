@@ -4,26 +4,31 @@ import logging
 import re
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
 from ..run.decide import JobStatus, Try, decide
 from ..run.entries import Claim, Closed
-from ..run.errors import InputError, XTrainError
+from ..run.errors import ChangeRefusedError, InputError, XTrainError
 from ..run.folder import Run
 from ..run.heartbeat import is_fresh, read_heartbeat
 from ..run.leases import WatcherLease
 from ..run.outcome import Outcome
 from ..run.ray_versions import check_ray_version
-from ..run.result import record_outcome
+from ..run.result import record_outcome, shadow_warning
 from ..run.state import Attempt, State
 from .clusters import ClusterProvider
+from .clusters.static import StaticCluster
 from .jobs import UnreachableError, retry_while_unreachable
 from .request import JobRequest
 from .stopping import stop_and_wait
 from .watcher import outcome_of
 
 log = logging.getLogger(__name__)
+
+SUBMIT_WAIT = 60.0
+_PAUSE = 2.0
 
 
 class Launcher:
@@ -34,6 +39,7 @@ class Launcher:
         self._cluster = cluster
         self._request = request
         self._try = this
+        self._submit_waits: Counter[str] = Counter()
         self._outage_timeout = run.access.outage_timeout
 
     def launch(self, log_line: Callable[[str], None]) -> Attempt | None:
@@ -51,14 +57,14 @@ class Launcher:
                 continue
             decision = decide(state, job, self._try)
             if decision.action == "refuse":
-                raise InputError(decision.reason)
+                raise ChangeRefusedError(decision.reason)
             if decision != logged:
                 log_line((logged := decision).reason)
             match decision.action:
                 case "return":
                     return None
-                case "wait" if time.monotonic() < give_up:
-                    time.sleep(2)
+                case "wait" if job == "submitting" or time.monotonic() < give_up:
+                    time.sleep(_PAUSE)
                 case "wait":
                     raise UnreachableError(
                         f"The cluster did not answer for {self._outage_timeout:g} s. Check its address."
@@ -81,7 +87,16 @@ class Launcher:
         except UnreachableError:
             heartbeat = read_heartbeat(self.run.store, state.attempt.number)
             return ("live" if is_fresh(heartbeat) else "unreachable"), None
+        if job is None and self._may_be_submitting(state.attempt):
+            return "submitting", None
         return ("live", None) if job and job.live else ("gone", outcome_of(job))
+
+    def _may_be_submitting(self, attempt: Attempt) -> bool:
+        """A claim is written before its job is submitted, so Ray may not know the job of a fresh one yet."""
+        self._submit_waits[attempt.job_id] += 1
+        is_recent = time.time() - attempt.started < SUBMIT_WAIT
+        has_waited = self._submit_waits[attempt.job_id] * _PAUSE > SUBMIT_WAIT  # in case the clocks disagree
+        return is_recent and not has_waited and not read_heartbeat(self.run.store, attempt.number)
 
     def _close_generation(self, state: State) -> None:
         before = len(state.attempts)
@@ -99,6 +114,8 @@ class Launcher:
         jobs = self._cluster.connect()
         if warning := check_ray_version(retry_while_unreachable(jobs.version, self._outage_timeout)["ray_version"]):
             log.warning("%s", warning)
+        if self._request.code and self._request.code.shadows:
+            log.warning("%s", shadow_warning(self._request.code.shadows))
         self.run.store.check_create_once()
         for package in self._request.packages:
             retry_while_unreachable(lambda: jobs.upload(package), self._outage_timeout)  # noqa: B023
@@ -131,4 +148,7 @@ class Launcher:
             code=self._request.code_digest,
             fingerprint=self._try.fingerprint,
             try_number=self._try.number,
+            standing=isinstance(self._cluster, StaticCluster),
+            label=self._request.label,
+            shadows=list(self._request.code.shadows if self._request.code else ()),
         )

@@ -13,6 +13,7 @@ _DEFAULT_VARIABLES = {
     "RAY_COLOR_PREFIX": "0",
     "RAY_JOB_STOP_WAIT_TIME_S": "40",  # time to commit what is in flight; Ray's own is 3 s
 }
+_ENTRYPOINT_FIELDS = {"CPU": "entrypoint_num_cpus", "GPU": "entrypoint_num_gpus", "memory": "entrypoint_memory"}
 _DOLLAR = "A0_XTRAIN_DOLLAR"  # sorts first, so that Ray sets it before the variables that use it
 
 _FIELDS_OF_FORMAT_1 = frozenset(
@@ -39,6 +40,11 @@ class JobRequest:
     storage_variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Where S3 is, and its keys if they are forwarded. Keys expire and change, so the fingerprint leaves them out."""
 
+    entrypoint_resources: Mapping[str, float] | None = None
+    """For the driver and the controller. It only says where they run, so the fingerprint leaves it out."""
+
+    label: str = ""
+
     @property
     def packages(self) -> list[Package]:
         return [package for package in (runtime_package(), self.module, self.code) if package]
@@ -63,7 +69,11 @@ class JobRequest:
         if self.code:
             env["working_dir"] = self.code.uri
         python = env.get("py_executable", "python")
+        custom = dict(self.entrypoint_resources or {})
+        placement = {key: custom.pop(name) for name, key in _ENTRYPOINT_FIELDS.items() if name in custom}
         return {
+            **{name: int(amount) if amount >= 1 else amount for name, amount in placement.items()},
+            **({"entrypoint_resources": custom} if custom else {}),
             "submission_id": job_id,
             "entrypoint": f"exec {python} -m airflow_provider_xtrain.runtime.driver {shlex.quote(run_uri)} {attempt}",
             "runtime_env": env,

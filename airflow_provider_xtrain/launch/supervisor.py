@@ -1,13 +1,15 @@
 """One try of a training: launch an attempt, watch it, and conclude. The operators and `xtrain run` share this."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 
 from ..checkpoint.reader import check_warm_start
 from ..run.decide import Try
-from ..run.errors import XTrainError
+from ..run.errors import ChangeRefusedError, XTrainError
 from ..run.folder import Run
-from ..run.leases import WatcherLease
+from ..run.leases import WatcherLease, release
+from ..run.outcome import shorten
 from ..run.result import failure_of, record_giving_up, stopped_for_earlier_try
 from .clusters import ClusterProvider
 from .launcher import Launcher
@@ -45,7 +47,7 @@ class Supervisor:
         while watch := self.launch(request, this, poll_interval):
             assert self.lease is not None
             wait(watch)
-            if conclude(self.run, watch.attempt, self.lease.number):
+            if conclude(self.run, watch.attempt, self.lease.number, this.tries_left):
                 return
 
     def launch(self, request: JobRequest, this: Try, poll_interval: float) -> Watch | None:
@@ -59,6 +61,7 @@ class Supervisor:
             self.job_page = self._cluster.connect().page(attempt.job_id)
         self._log_line(f"Attempt {attempt.number} is Ray job {self.job_page}")
         self._log_line(f"The run is kept in {self.run.uri}")
+        self._log_line(f"Config: {shorten(json.dumps(request.spec.config, ensure_ascii=False), 2000)}")
         return Watch(self.run.uri, attempt.number, poll_interval, self.run.access.outage_timeout, this.deadline)
 
     def watch(self, watch: Watch) -> Watcher:
@@ -70,17 +73,17 @@ class Supervisor:
         """Let the job stop, unless another try takes a lease on it soon."""
         if lease := self.lease:
             with suppress(XTrainError):  # the job also stops at its deadline, and at orphan_timeout
-                lease.release()
+                release(self.run, lease)
 
 
-def conclude(run: Run, attempt: int, first_lease: int) -> bool:
+def conclude(run: Run, attempt: int, first_lease: int, tries_left: bool | None) -> bool:
     """After an attempt has ended: True if it finished, False if this try should launch again. Raises its failure."""
     state = run.journal.read()
     if state.result is not None and len(state.attempts) == attempt:
         return True
     if stopped_for_earlier_try(state, attempt, first_lease):
         return False
-    raise failure_of(state, attempt)
+    raise failure_of(state, attempt, tries_left)
 
 
 def give_up(run: Run, error: XTrainError) -> None:
@@ -88,5 +91,7 @@ def give_up(run: Run, error: XTrainError) -> None:
     with suppress(XTrainError):
         if attempts := len(run.journal.read().attempts):
             if run.journal.state.is_live(attempts):
-                WatcherLease(run.store, attempts).release()
+                if isinstance(error, ChangeRefusedError):  # undoing the change and clearing the task attaches again
+                    return
+                release(run, WatcherLease(run.store, attempts))
             record_giving_up(run, attempts, error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,10 +10,12 @@ from dataclasses import dataclass
 
 from ..run.chunks import Chunks
 from ..run.errors import InputError, StorageError, XTrainError
+from ..run.failures import classify
 from ..run.folder import Run
 from ..run.heartbeat import read_heartbeat
-from ..run.leases import RENEW_EVERY, WatcherLease
-from ..run.outcome import NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome, shorten
+from ..run.leases import RELEASED, RENEW_EVERY, WatcherLease, release
+from ..run.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome, shorten
+from ..run.pacing import pace
 from ..run.result import record_outcome
 from ..run.state import Attempt
 from ..run.values import Json, build
@@ -59,14 +62,15 @@ class Watcher:
     ) -> None:
         self.lease = lease or WatcherLease(run.store, watch.attempt, watch.deadline)
         self.pause = min(watch.poll_interval, RENEW_EVERY)
-        """Seconds to sleep between calls of `poll`. The lease is renewed that often, whatever `poll_interval` is."""
+        """Seconds to sleep between calls of `poll`. Short enough to renew the lease, whatever `poll_interval` is."""
         self._watch = watch
         self._run = run
         self._cluster = cluster
         self._log_line = log_line
         self._clock = clock
         self._chunks = Chunks(run.store, watch.attempt, "log")
-        self._next_check = self._next_renewal = clock()
+        self._began = self._next_check = self._next_read = self._next_renewal = clock()
+        self._silence_limit = watch.outage_timeout
         self._storage_answered = clock()
         self._silent_since: float | None = None
         self._heartbeat: float | None = None
@@ -88,14 +92,36 @@ class Watcher:
             if not ended and self._clock() >= self._next_renewal:
                 self.lease.renew()
                 self._storage_answered = self._clock()
-                self._next_renewal = self._clock() + RENEW_EVERY * 0.9
+                self._next_renewal = self._clock() + self._renewal_pause()
         except StorageError as error:
-            if self._clock() - self._storage_answered > self._watch.outage_timeout:
+            if self._clock() - self._storage_answered > self._watch.outage_timeout + self._pace(0, 60):
                 raise
             self._silent_since = None  # the job cannot write its heartbeat while the storage is down
             self._log_trouble(f"Waiting for the storage: {error}")
             return False
         return ended
+
+    def release(self) -> None:
+        release(self._run, self.lease)
+        self._log_line(RELEASED)
+
+    def follow_released_job(self) -> bool:
+        """Show a released job's output, and at last its outcome. True once it has ended or has another watcher."""
+        if self.lease.is_superseded():
+            return True
+        outcome = self._run.journal.read().attempts[self._watch.attempt - 1].outcome
+        self._show_log()
+        if outcome:
+            self._log_line(f"Attempt {self._watch.attempt} ended ({outcome.headline()}).")
+        return outcome is not None
+
+    def _pace(self, at_first: float, after_hours: float) -> float:
+        return pace(at_first, after_hours, self._clock() - self._began)
+
+    def _renewal_pause(self) -> float:
+        if (pause := self._pace(RENEW_EVERY * 0.9, 60)) > RENEW_EVERY:
+            pause = min(pause, max((self._run.journal.state.claimed_spec.orphan_timeout or math.inf) / 4, RENEW_EVERY))
+        return pause
 
     def _is_due(self) -> bool:
         if due := self._clock() >= self._next_check:
@@ -103,11 +129,28 @@ class Watcher:
         return due
 
     def _check(self) -> bool:
+        if self._clock() < self._next_read and self._is_running():
+            return False
+        self._next_read = self._clock() + self._pace(0, 60)
         attempt = self._run.journal.read().attempts[self._watch.attempt - 1]
         if attempt.outcome is None and (outcome := self._find_fault(attempt)):
             record_outcome(self._run, attempt.number, outcome)  # unless the job recorded its own a moment ago
-        self._show_log()  # after the journal: a job writes its last lines before its outcome
+        try:
+            self._show_log()  # after the journal: a job writes its last lines before its outcome
+            if attempt.outcome and (lost := read_heartbeat(self._run.store, attempt.number).get("log_bytes_lost")):
+                self._log_line(
+                    f"The last {lost:,} bytes of the job's output could not be stored. Ray's job log has them."
+                )
+        except XTrainError as error:
+            self._log_trouble(f"The job's output cannot be read: {error}")
         return attempt.outcome is not None
+
+    def _is_running(self) -> bool:
+        """Asks only Ray, which is free, so that a job's end is noticed at once however rarely the storage is read."""
+        with suppress(XTrainError):
+            job = self._cluster.find(self._run.journal.state.attempts[self._watch.attempt - 1].job_id)
+            return job is not None and job.status == "RUNNING"
+        return True
 
     def _find_fault(self, attempt: Attempt) -> Outcome | None:
         """An outcome that the job cannot record itself."""
@@ -115,7 +158,7 @@ class Watcher:
         try:
             job = self._cluster.find(attempt.job_id)
         except (UnreachableError, InputError) as error:  # the token worked for the submit, so a 401 may be temporary
-            if silence > self._watch.outage_timeout:
+            if silence > self._silence_limit:
                 return Outcome(
                     "lost", f"the cluster did not answer and the job wrote no heartbeat for {silence:.0f} s. {error}"
                 )
@@ -127,7 +170,7 @@ class Watcher:
         if job.status == "PENDING":
             self._silent_since = None
             return self._pending_too_long(attempt, job)
-        if silence > self._watch.outage_timeout:
+        if silence > self._silence_limit:
             with suppress(UnreachableError):
                 self._cluster.connect().stop(attempt.job_id)
             return Outcome("lost", f"its job wrote no heartbeat for {silence:.0f} s")
@@ -135,8 +178,9 @@ class Watcher:
 
     def _silence(self, attempt: Attempt) -> float:
         """Seconds for which the heartbeat has not changed, from the first poll that found it unchanged."""
-        heartbeat = read_heartbeat(self._run.store, attempt.number).get("time")
-        if heartbeat != self._heartbeat:
+        beat = read_heartbeat(self._run.store, attempt.number)
+        self._silence_limit = max(self._watch.outage_timeout, 3 * beat.get("every", 0))
+        if (heartbeat := beat.get("time")) != self._heartbeat:
             self._heartbeat, self._silent_since = heartbeat, None
             return 0.0
         if self._silent_since is None:
@@ -183,10 +227,14 @@ def outcome_of(job: Job | None) -> Outcome:
     if job.status == "STOPPED":
         return STOPPED_THROUGH_RAY
     detail = shorten(job.message, 8_000)
+    last_line = detail.strip().rpartition("\n")[2]
     if job.exit_code == NO_STORAGE_EXIT_CODE:
-        return Outcome("storage", detail.strip().rpartition("\n")[2] or "the job cannot reach it", permanent=True)
+        return Outcome("storage", last_line or "the job cannot reach it", permanent=True)
+    if job.exit_code == NO_CREDENTIALS_EXIT_CODE:
+        return Outcome("credentials", last_line or "the job has no valid credentials for the storage")
     if "runtime_env setup failed" in job.message:
-        return Outcome("bad_input", "Ray could not set up the job's runtime_env", detail)
+        verdict = classify(job.message)
+        return Outcome(verdict.cause, "Ray could not set up the job's runtime_env", detail, permanent=verdict.permanent)
     return Outcome(
         "crashed", f"its driver ended ({job.status}, exit code {job.exit_code}) without recording why", detail
     )

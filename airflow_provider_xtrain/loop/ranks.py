@@ -1,6 +1,9 @@
 """Messages between the ranks, over a gloo process group of their own that never touches the GPU's streams."""
 
+import os
+import socket
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,7 +19,8 @@ class Ranks:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         if session and (self.rank, self.size) != (session.rank_info.rank, session.rank_info.world_size):
             raise InputError("Loop needs torch's process group to span the workers. Leave `trainer` at TorchTrainer.")
-        self._group = dist.new_group(backend="gloo") if self.size > 1 else None
+        timeout = session.context.spec.trainer_options.get("timeout_s") if session else None
+        self._group = _gloo_group(timeout and timedelta(seconds=timeout)) if self.size > 1 else None
         self._flag = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._broadcast: Any = None
 
@@ -47,3 +51,17 @@ class Ranks:
             return False
         broadcast.wait()
         return bool(self._flag)
+
+
+def _gloo_group(timeout: timedelta | None) -> Any:
+    """Gloo picks its interface by the host's name, which may be one that other nodes cannot reach, though NCCL can."""
+    interfaces = {name for _, name in socket.if_nameindex()}
+    if (nccl := os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")) in interfaces:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", nccl)
+    try:
+        return dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        raise dist.DistNetworkError(
+            f"Loop could not connect the workers over gloo: {error}\nIf the nodes have several network interfaces, set "
+            "GLOO_SOCKET_IFNAME in runtime_env's env_vars to the one that connects them."
+        ) from error

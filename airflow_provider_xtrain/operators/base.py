@@ -49,6 +49,7 @@ class TrainingOperator(TypedTemplates):
         ray_address: Templated | None = None,
         aws_conn_id: Templated | None = None,
         runtime_env: Mapping[str, Any] | Templated | None = None,
+        entrypoint_resources: Mapping[str, Any] | Templated | None = None,
         metric: Templated | None = None,
         metric_mode: Templated = "min",
         keep_checkpoints: int | Templated | None = None,

@@ -10,15 +10,18 @@ from airflow.providers.common.compat.sdk import AirflowFailException, AirflowTas
 from airflow.sdk import Asset, BaseOperator, Context
 
 from .. import hooks
+from ..aws import storage_variables
 from ..launch.bundle import Package, code_package
+from ..launch.jobs import RefusedError
 from ..launch.request import JobRequest
 from ..launch.supervisor import Supervisor, conclude, give_up
 from ..launch.watcher import ExecutionTimeoutError, Watch
 from ..links import RayJobLink
 from ..run.arguments import spec_of
 from ..run.decide import Try
-from ..run.errors import FencedError, InputError, XTrainError
+from ..run.errors import ConnectionNotFoundError, FencedError, InputError, XTrainError
 from ..run.folder import Run
+from ..run.leases import RELEASED
 from ..run.location import task_uri
 from ..run.result import deliver
 from ..run.spec import Spec, TaskOptions
@@ -80,7 +83,7 @@ class Execution:
                     self._operator.log.warning("The trigger could not start, so this worker watches: %s", trouble)
                 self._supervisor = Supervisor(run, build(hooks.ClusterRef, deferral.cluster).open(), self._log_line)
                 self._supervisor.watch(watch).wait()
-            if conclude(run, watch.attempt, deferral.first_mark):
+            if conclude(run, watch.attempt, deferral.first_mark, not self._is_last_try):
                 return self._deliver(run)
             return self._train(watch.deadline)
 
@@ -102,14 +105,10 @@ class Execution:
         spec, options = spec_of(arguments), build(TaskOptions, arguments)
         cluster = hooks.ClusterRef.choose(options.ray_conn_id, options.ray_address)
         storage = hooks.choose_storage(options.storage, embedded=bool(cluster.embedded_on))
-        if cluster.embedded_on:
-            self._operator.log.warning(
-                "The connection %r is not defined, so this job runs on an embedded Ray on this machine. "
-                "That is for trying things out: define the connection to use a cluster.",
-                hooks.DEFAULT_CONN_ID,
-            )
         request = self._job_request(spec, options, storage)
         run = Run.newest(task_uri(storage, *self._task_key), hooks.access(options.aws_conn_id))
+        if cluster.embedded_on:
+            self._check_embedded(run)
         this = Try(
             spec,
             request.fingerprint,
@@ -119,22 +118,38 @@ class Execution:
             options.may_change,
             self._dag_run,
             deadline,
+            not self._is_last_try,
         )
         self._supervisor = supervisor = Supervisor(run, cluster.open(), self._log_line)
 
         def wait(watch: Watch) -> None:
             self.job_page = supervisor.job_page
             self._publish_run(supervisor.run, options.aws_conn_id)
-            self._ti.xcom_push(RayJobLink().xcom_key, self.job_page)
+            self._push(RayJobLink().xcom_key, self.job_page)
             if options.deferrable and (lease := supervisor.lease):
                 deferral = Deferral(watch.to_json(), vars(cluster), options.aws_conn_id, lease.number, self.job_page)
                 self._operator.defer(trigger=XTrainTrigger(**vars(deferral)), method_name="execute_complete")
             supervisor.watch(watch).wait()
 
-        supervisor.train(request, this, options.poll_interval or hooks.setting("poll_interval", 2), wait)
+        try:
+            supervisor.train(request, this, options.poll_interval or hooks.setting("poll_interval", 2), wait)
+        except RefusedError as error:
+            if cluster.conn_id is None:  # so the token is missing, perhaps only for now
+                raise ConnectionNotFoundError(hooks.DEFAULT_CONN_ID, str(error)) from None
+            raise
         if supervisor.lease is None:  # the result was there already, so `wait` did not run
             self._publish_run(supervisor.run, options.aws_conn_id)
         return self._deliver(supervisor.run)
+
+    def _check_embedded(self, run: Run) -> None:
+        if (last := run.journal.read().attempt) and (last.standing or "//127.0.0.1:" not in last.cluster):
+            advice = f"This run began on the cluster at {last.cluster}, so it does not move to the embedded Ray."
+            raise ConnectionNotFoundError(hooks.DEFAULT_CONN_ID, advice)
+        self._operator.log.warning(
+            "The connection %r is not defined, so this job runs on an embedded Ray on this machine. "
+            "That is for trying things out: define the connection to use a cluster.",
+            hooks.DEFAULT_CONN_ID,
+        )
 
     def _job_request(self, spec: Spec, options: TaskOptions, storage: str) -> JobRequest:
         code, variables = None, {}
@@ -142,8 +157,11 @@ class Execution:
             folder = Path(self._operator.dag.fileloc).parent / Path(options.code_dir).expanduser()
             code = code_package(folder, options.runtime_env.get("excludes", ()))
         if options.aws_conn_id or options.forward_credentials or spec.uses_s3(storage):
-            variables = hooks.storage_variables(options.aws_conn_id, options.forward_credentials)
-        return JobRequest(spec, code, self._module(), options.runtime_env, variables)
+            variables = storage_variables(options.aws_conn_id, options.forward_credentials)
+        label = getattr(getattr(self._operator, "python_callable", None), "__name__", "")
+        return JobRequest(
+            spec, code, self._module(), options.runtime_env, variables, options.entrypoint_resources, label
+        )
 
     def _deliver(self, run: Run) -> Json:
         result = deliver(run, self._ti.try_number, self._clears, self._dag_run)
@@ -156,7 +174,16 @@ class Execution:
 
     def _publish_run(self, run: Run, aws_conn_id: str | None) -> None:
         """Tell the Training tab where this task's run is."""
-        self._ti.xcom_push("xtrain_run", {"run_uri": run.uri, "aws_conn_id": aws_conn_id})
+        self._push("xtrain_run", {"run_uri": run.uri, "aws_conn_id": aws_conn_id})
+
+    def _push(self, key: str, value: object) -> None:
+        """An XCom that only the UI needs, so a failure must not fail the training."""
+        try:
+            self._ti.xcom_push(key, value)
+        except AirflowTaskTimeout:
+            raise
+        except Exception as error:
+            self._operator.log.warning("Could not store the XCom %r, which Airflow's UI needs: %s", key, error)
 
     def _log_line(self, line: str) -> None:
         self._operator.log.info("%s", line)
@@ -164,6 +191,7 @@ class Execution:
     def _release(self) -> None:
         if self._supervisor:
             self._supervisor.release()
+            self._log_line(RELEASED)
 
     def _give_up(self, error: XTrainError) -> None:
         if run := self._supervisor.run if self._supervisor else self._deferred_run:

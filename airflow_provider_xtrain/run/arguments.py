@@ -6,7 +6,14 @@ from typing import Any
 
 from .checks import Check
 from .errors import InputError
-from .search_checks import GRIDS, MAX_TRIALS, SCHEDULERS, distributions, grid_size
+from .search_checks import (
+    GRIDS,
+    MAX_TRIALS,
+    SCHEDULERS,
+    distributions,
+    grid_size,
+    lists_distributions,
+)
 from .spec import NO_TEMPLATES, Spec, Sweep, TaskOptions
 from .values import Json, build
 
@@ -101,6 +108,11 @@ _SWEEP_CONFLICTS: list[_Conflict] = [
         "searcher search_space",
         lambda searcher, space: _name(searcher) == "optuna" and any(n in GRIDS for n, _ in distributions(space)),
         "Optuna cannot search a 'grid'. Use 'choice', or the default searcher.",
+    ),
+    (
+        "searcher search_space",
+        lambda searcher, space: _name(searcher) == "optuna" and lists_distributions(space),
+        "Optuna cannot draw a distribution inside a list or a 'choice'. Give it a key, or use the default searcher.",
     ),
     (
         "searcher scheduler",

@@ -2,6 +2,7 @@
 
 import math
 import re
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,6 +13,7 @@ from .values import Json, strict_json
 
 Check = Callable[[Any, str], Any]
 
+MAX_WORKERS = 100_000
 DATA_FORMATS = {
     "parquet": "parquet",
     "pq": "parquet",
@@ -47,15 +49,19 @@ def number(value: Any, name: str) -> float:
     try:
         if not isinstance(value, bool) and math.isfinite(float(value)):
             return float(value)
+    except OverflowError:
+        raise InputError(f"{name} is too large.") from None
     except (TypeError, ValueError):
         pass
-    raise InputError(f"{name} must be a number, not {value!r}.")
+    raise InputError(f"{name} must be a number, not {reprlib.repr(value)}.")
 
 
-def whole(least: int) -> Check:
+def whole(least: int, most: float = math.inf) -> Check:
     def check(value: Any, name: str) -> int:
         if not (given := number(value, name)).is_integer() or given < least:
             raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        if given > most:
+            raise InputError(f"{name} is {given:,.0f}, and the limit is {most:,}.")
         return int(given)
 
     return check
@@ -81,7 +87,7 @@ def mapping(value: Any, name: str) -> Json:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
-        raise InputError(f"{name} must be a dict, not the {type(value).__name__} {str(value)[:80]!r}.")
+        raise InputError(f"{name} must be a dict, not the {type(value).__name__} {reprlib.repr(value)}.")
     return strict_json(value, name)  # type: ignore[no-any-return]
 
 
@@ -107,8 +113,8 @@ def import_path(value: Any, name: str) -> str:
 
 def workers(value: Any, name: str) -> int | list[int]:
     if not isinstance(value, (list, tuple)):
-        return int(whole(1)(value, name))
-    bounds = [whole(1)(bound, name) for bound in value]
+        return int(whole(1, MAX_WORKERS)(value, name))
+    bounds = [whole(1, MAX_WORKERS)(bound, name) for bound in value]
     if len(bounds) != 2 or bounds[0] > bounds[1]:
         raise InputError(f"{name} must be a count, or (min, max) for elastic training, not {value!r}.")
     return bounds

@@ -1,14 +1,18 @@
 """A growing stream kept as numbered files, so that a reader fetches only what is new."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from .folder import attempt_path
+from .pacing import pace
 from .store import Store
+
+_READERS = 32
 
 
 def flush_interval(seconds_running: float) -> float:
     """Seconds between chunks. Short at first, when someone may be watching, and longer later to leave fewer files."""
-    return min(max(1.0, seconds_running / 120), 10.0)
+    return pace(min(max(1.0, seconds_running / 120), 5.0), 45.0, seconds_running)
 
 
 class Chunks:
@@ -32,6 +36,13 @@ class Chunks:
     def after(self, number: int) -> Iterator[tuple[int, bytes]]:
         while (data := self.read(number := number + 1)) is not None:
             yield number, data
+
+    def read_all(self) -> Iterator[bytes]:
+        """In order, with many requests at once."""
+        with ThreadPoolExecutor(_READERS, thread_name_prefix="xtrain-read") as pool:
+            count = self.count()
+            for first in range(1, count + 1, 1000):
+                yield from filter(None, pool.map(self.read, range(first, min(first + 1000, count + 1))))
 
     def count(self, at_least: int = 0) -> int:
         """How many there are, in a number of requests that grows with the logarithm of the answer."""

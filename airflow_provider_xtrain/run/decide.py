@@ -11,7 +11,7 @@ from .state import State
 from .values import Json
 
 Action = Literal["start", "return", "new_generation", "refuse", "wait", "attach", "replace", "resume"]
-JobStatus = Literal["live", "gone", "unreachable"]
+JobStatus = Literal["live", "gone", "unreachable", "submitting"]
 """What is known of the newest attempt's job. A fresh heartbeat makes it live even if the cluster does not answer."""
 
 
@@ -32,6 +32,9 @@ class Try:
 
     deadline: float | None = None
     """When the task's `execution_timeout` passes, in Unix seconds."""
+
+    tries_left: bool | None = None
+    """Whether Airflow will retry if this try fails. None outside Airflow."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ def decide(state: State, job: JobStatus, this: Try) -> Decision:
         return Decision("resume", f"{_resuming(state)}: attempt {attempt.number} ended ({attempt.outcome.headline()}).")
     if job == "unreachable":
         return Decision("wait", f"Waiting for the cluster to answer: attempt {attempt.number} may still be training.")
+    if job == "submitting":
+        return Decision("wait", f"Waiting for the job of attempt {attempt.number}, which another try has just claimed.")
     if job == "gone":
         return Decision("resume", f"{_resuming(state)}: the job of attempt {attempt.number} is gone.")
     if attempt.fingerprint == this.fingerprint:

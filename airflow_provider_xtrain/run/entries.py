@@ -6,7 +6,8 @@ Released runs hold these `kind`s and field names, so none may be renamed. A new 
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from .outcome import Cause, Outcome
+from .failures import Cause
+from .outcome import Outcome
 from .spec import Spec
 from .values import Json, build
 
@@ -48,6 +49,9 @@ class Checkpoint:
     origin: str | None = None
     """In population-based training, a digest of the other trial's checkpoint and the parameters that it came from."""
 
+    folders: list[str] = field(default_factory=list)
+    """Its empty folders, which have no file to imply them."""
+
     @property
     def size(self) -> int:
         return size_of(self.files)
@@ -63,6 +67,8 @@ class Trial:
     metrics: Json = field(default_factory=dict)
     iterations: int = 0
     error: str | None = None
+    stopped: bool = False
+    """Tune ended it, by its scheduler or a limit, before its function returned."""
 
 
 _KINDS: dict[str, type["Entry"]] = {}
@@ -95,6 +101,14 @@ class Claim(Entry, kind="claim"):
     code: str
     fingerprint: str
     try_number: int
+    standing: bool = False
+    """True for a cluster that a connection or an address named, and False for the embedded Ray."""
+
+    label: str = ""
+    """What to call the function, if `entrypoint` does not say."""
+
+    shadows: list[str] = field(default_factory=list)
+    """The files of `code_dir` that hide a module of Python's standard library."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +155,8 @@ class Restart(Entry, kind="restart"):
     trial: str
     cause: Cause
     message: str
+    progress: int = 0
+    """How many reports were committed by then. Two restarts with the same value had no commit between them."""
 
 
 @dataclass(frozen=True)
@@ -155,6 +171,11 @@ class Finished(Entry, kind="result"):
     """The attempt finished the training."""
 
     result: Json
+
+
+@dataclass(frozen=True)
+class Released(Entry, kind="released"):
+    """A lease was released. A job that has run for hours reads its leases rarely, and this makes it read them now."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """Errors, sorted by what can be done about them."""
 
-import re
 from collections.abc import Iterable
-from difflib import SequenceMatcher, get_close_matches
+from difflib import get_close_matches
 
 
 class XTrainError(Exception):
@@ -21,6 +20,27 @@ class DamagedCheckpointError(StorageError):
     """A checkpoint's files are not the ones that were committed."""
 
 
+class CredentialsError(StorageError):
+    """The storage's credentials are missing or have expired."""
+
+
+class FileChangedError(XTrainError):
+    """A checkpoint's file was written to while it was being read."""
+
+
+class ChangeRefusedError(InputError):
+    """The try's settings differ from those of the stored run, which is left as it is."""
+
+
+class ConnectionNotFoundError(XTrainError):
+    """Airflow answers the same for a secrets back end that is down, so this may pass."""
+
+    def __init__(self, conn_id: str, advice: str) -> None:
+        super().__init__(
+            f"The connection {conn_id!r} was not found: it is not defined, or the secrets back end is down. {advice}"
+        )
+
+
 class FencedError(XTrainError):
     """This attempt has ended or was replaced, and may write no more."""
 
@@ -31,19 +51,3 @@ def suggest(given: str, known: Iterable[str]) -> str:
     if close := get_close_matches(given, names, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(names[:30])}." if names else "There are none."
-
-
-def is_typo(given: str, known: str) -> bool:
-    """Whether one name is almost surely a typo of the other. It is strict, as real metrics' names are often alike."""
-    words = [re.findall(r"[^\W\d_]+|\d+", name.lower()) for name in (given, known)]
-    if "".join(words[0]) == "".join(words[1]):
-        return True
-    differing = [pair for pair in zip(*words, strict=False) if pair[0] != pair[1]]
-    if len(words[0]) != len(words[1]) or len(differing) != 1:
-        return False
-    one, other = differing[0]
-    if one[0] != other[0] or one.isdigit() or abs(len(one) - len(other)) > 1:
-        return False
-    if len(one) < 6:  # too short for more than a doubled letter, or letters that changed places
-        return set(one) == set(other)
-    return SequenceMatcher(None, one, other).ratio() >= 0.8

@@ -10,12 +10,12 @@ FRESH_FOR = 60.0
 
 
 def read_heartbeat(store: Store, attempt: int) -> Json:
-    """`time`, `seconds` since the job began, and how many `log_chunks` it wrote. Empty before the first one."""
+    """Empty before the first one. docs/format.md lists its keys."""
     return store.read_json(attempt_path(attempt, "heartbeat.json"))
 
 
-def write_heartbeat(store: Store, attempt: int, seconds: float, log_chunks: int) -> None:
-    beat = {"time": time.time(), "seconds": round(seconds, 1), "log_chunks": log_chunks}
+def write_heartbeat(store: Store, attempt: int, seconds: float, log_chunks: int, **more: object) -> None:
+    beat = {"time": time.time(), "seconds": round(seconds, 1), "log_chunks": log_chunks, **more}
     store.write(attempt_path(attempt, "heartbeat.json"), encode(beat))
 
 

@@ -39,7 +39,7 @@ def step_of(metrics: Json, index: int) -> int:
 def read_lines(run: Run) -> Iterator[Json]:
     """Rows as they were written, with a `resumed` line wherever workers started."""
     for attempt in run.journal.read().attempts:
-        for _, data in Chunks(run.store, attempt.number, "metrics").after(0):
+        for data in Chunks(run.store, attempt.number, "metrics").read_all():
             yield from map(json.loads, data.splitlines())
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from .entries import FORMAT, Entry, from_json, to_json
+from .entries import FORMAT, Entry, Released, from_json, to_json
 from .errors import FencedError, InputError, StorageError, XTrainError
 from .snapshot import load_snapshot, save_snapshot
 from .state import State
@@ -29,6 +29,8 @@ class Journal:
     """Safe to share between threads."""
 
     def __init__(self, store: Store) -> None:
+        self.releases_seen = 0
+        """How many `Released` entries `read` has come across."""
         self._store = store
         self._state: State | None = None
         self._snapshot_length = 0
@@ -44,6 +46,7 @@ class Journal:
         with self._lock:
             state = self._state or self._load()
             while entry := self._entry(state.length + 1):
+                self.releases_seen += isinstance(entry, Released)
                 state.apply(entry)
             return state
 
@@ -74,6 +77,7 @@ class Journal:
                 if stored is None:
                     raise StorageError(f"{self._store.uri} refused to create {key}, yet does not have it.")
                 state.apply(stored)
+                self.releases_seen += isinstance(stored, Released)
                 if stored.id == nonce:  # our entry, even if the reply to the write was lost
                     self._save_snapshot(state)
                     return entry
@@ -134,7 +138,8 @@ class Journal:
 
     def _save_snapshot(self, state: State) -> None:
         # A large state is saved more rarely, so that the cost per entry stays flat.
-        size = len(state.trials) + sum(map(len, state.checkpoints.values()))
+        size = len(state.trials) + sum(map(len, state.checkpoints.values())) + len(state.pins) + len(state.damaged)
+        size += 10 * len(state.attempts) + (len(state.attempt.restarts) if state.attempt else 0)
         if state.length - self._snapshot_length >= SNAPSHOT_EVERY * (1 + size // 200):
             self._snapshot_length = state.length
             with suppress(XTrainError):  # the entry is already written, and the snapshot is only a cache

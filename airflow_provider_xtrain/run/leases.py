@@ -9,7 +9,8 @@ import time
 import uuid
 from collections.abc import Callable
 
-from .folder import attempt_path
+from .entries import Released
+from .folder import Run, attempt_path
 from .outcome import Outcome
 from .store import Store
 from .values import Json, encode
@@ -17,6 +18,8 @@ from .values import Json, encode
 RENEW_EVERY = 5.0
 RELEASE_GRACE = 20.0
 """How long a job goes on after a release: enough for another watcher to renew, or a cleared task to attach."""
+
+RELEASED = f"The task has let go of its job. Unless another try attaches, the job stops in about {RELEASE_GRACE:g} s."
 
 
 def _lease_key(attempt: int, number: int) -> str:
@@ -47,6 +50,10 @@ class WatcherLease:
         self._released = True
         self.renew()
 
+    def is_superseded(self) -> bool:
+        """Whether a later watcher holds a lease."""
+        return self._store.read_json(_lease_key(self.attempt, self.number + 1)).get("released") is False
+
     def _claim(self) -> bool:
         key, content = _lease_key(self.attempt, self.number), self._content()
         return self._store.create(key, content) or self._store.read(key) == content
@@ -72,19 +79,23 @@ class LeaseMonitor:
         self._changed_at = self._read_at = clock()
         self._deadline: float | None = None
 
-    def reason_to_stop(self) -> Outcome | None:
-        """Read the leases again. Returns the outcome to record if the job should stop."""
+    def reason_to_stop(self, read: bool = True) -> Outcome | None:
+        """The outcome to record if the job should stop. Without `read`, the leases are read only to confirm one."""
+        self._discount_outage()
+        if read or self._why_stop(len(self._leases)):
+            self._read_leases()
+            self._discount_outage()
+        reason = self._why_stop(newest := len(self._leases))
+        return Outcome("stopped", reason, watcher=newest) if reason else None
+
+    def _read_leases(self) -> None:
         while lease := self._store.read_json(_lease_key(self._attempt, len(self._leases) + 1)):
             self._record(len(self._leases) + 1, lease)
-        newest = len(self._leases)
-        if newest:
+        if newest := len(self._leases):
             self._reread(newest)
         if self._clock() - self._changed_at > 2 * RENEW_EVERY:  # an older watcher may be the one that still renews
             for number in range(1, newest):
                 self._reread(number)
-        self._discount_outage()
-        reason = self._why_stop(newest)
-        return Outcome("stopped", reason, watcher=newest) if reason else None
 
     def _discount_outage(self) -> None:
         """Nobody could renew while the storage was down, so that time does not count against the job."""
@@ -115,3 +126,9 @@ class LeaseMonitor:
         # Take the deadline from a lease that is held. A late `on_kill` can write the newest one, with an old deadline.
         if not lease["released"] and (number == newest or self._leases[newest]["released"]):
             self._deadline = None if lease["seconds_left"] is None else self._clock() + lease["seconds_left"]
+
+
+def release(run: Run, lease: WatcherLease) -> None:
+    """Release a lease, and make the job notice at once."""
+    lease.release()
+    run.journal.append(lambda state: Released() if state.is_live(lease.attempt) else None)

@@ -5,30 +5,16 @@ from __future__ import annotations
 import re
 import traceback
 from dataclasses import dataclass
-from typing import Literal
 
-from .errors import DamagedCheckpointError, FencedError, InputError, StorageError
-
-Cause = Literal[
-    "finished",
-    "user_error",
-    "bad_input",
-    "out_of_memory",
-    "crashed",
-    "node_lost",
-    "preempted",
-    "stall",
-    "storage",
-    "unschedulable",
-    "lost",
-    "stopped",
-]
+from .errors import DamagedCheckpointError, FencedError, FileChangedError, InputError, StorageError
+from .failures import Cause, Remedy, Verdict, classify
 
 DEFAULT_RESTARTS = 3
 NO_STORAGE_EXIT_CODE = 78
 """The exit code of a driver that cannot reach the journal, and so cannot record an outcome."""
+NO_CREDENTIALS_EXIT_CODE = 77
+"""The same, when the cause is that its credentials are missing or have expired."""
 
-_INFRASTRUCTURE: tuple[Cause, ...] = ("crashed", "node_lost", "preempted", "stall", "storage")
 _MAX_MESSAGE_LENGTH = 4_000
 _MAX_DETAIL_LENGTH = 30_000
 _SHIPPED_TO = re.compile(r'(?<=File ")[^"]*/runtime_resources/\w+_files/[^/"]+/')
@@ -58,19 +44,32 @@ class Outcome:
         frames = error.__traceback__
         while frames and frames.tb_next and _is_not_users(frames.tb_frame.f_globals.get("__name__", "")):
             frames = frames.tb_next
-        if isinstance(error, (InputError, FencedError, DamagedCheckpointError)) and not error.__cause__:
+        if (
+            isinstance(error, (InputError, FencedError, DamagedCheckpointError, FileChangedError))
+            and not error.__cause__
+        ):
             message, detail = str(error), ""
         else:
             ours = isinstance(error, (InputError, StorageError))
             message = str(error) if ours else f"{type(error).__name__}: {error}".removesuffix(": ")
             detail = "".join(traceback.format_exception(type(error), error, frames))
+        verdict = classify(error)
+        if found := re.search(r"In CSV column #(\d+): (.*CSV conversion error.*)", str(error)):
+            message = (
+                f"Column {int(found[1]) + 1} of a CSV dataset changes its type after the first rows. {found[2]}. Fix "
+                "the value, or give the dataset an option such as 'column_types': {'amount': 'float64'}."
+            )
         return cls(
-            _cause_of(error),
+            verdict.cause,
             shorten(message, _MAX_MESSAGE_LENGTH),
             shorten(_SHIPPED_TO.sub("", detail)),
             rank,
-            permanent=isinstance(error, (InputError, DamagedCheckpointError)),
+            permanent=verdict.permanent,
         )
+
+    @property
+    def remedy(self) -> Remedy:
+        return Verdict(self.cause, self.permanent).remedy
 
     def summary(self) -> str:
         rank = "" if self.rank is None else f" on rank {self.rank}"
@@ -80,12 +79,12 @@ class Outcome:
     def headline(self) -> str:
         return self.summary().splitlines()[0][:300].rstrip(".:")
 
-    def allows_restart(self, max_failures: int | None, restarts: int) -> bool:
-        """Whether to start workers again inside the job. By default only faults of the infrastructure are."""
+    def allows_restart(self, max_failures: int | None, restarts: int, since_commit: int) -> bool:
+        """Whether to start workers again inside the job. `since_commit` counts the restarts after the last commit."""
         if self.permanent or self.cause in ("finished", "stopped", "unschedulable"):
             return False
         if max_failures is None:
-            return self.cause in _INFRASTRUCTURE and restarts < DEFAULT_RESTARTS
+            return self.remedy == "restart" and since_commit < DEFAULT_RESTARTS
         return max_failures < 0 or restarts < max_failures
 
 
@@ -100,15 +99,3 @@ def shorten(text: str, most: int = _MAX_DETAIL_LENGTH) -> str:
 
 def _is_not_users(module: str) -> bool:
     return module.startswith(("airflow_provider_xtrain.runtime", "importlib", "contextlib", "ray."))
-
-
-def _cause_of(error: BaseException) -> Cause:
-    if isinstance(error, InputError):
-        return "bad_input"
-    if isinstance(error, StorageError):
-        return "storage"
-    if isinstance(error, FencedError):
-        return "stopped"
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return "out_of_memory"
-    return "user_error"

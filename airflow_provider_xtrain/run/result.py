@@ -1,9 +1,12 @@
 """How an attempt ends: recording its outcome, and turning that into the task's result or error."""
 
+from collections.abc import Sequence
+
 from .entries import NO_TRIAL, Delivered, Ended, GaveUp, Restart
 from .errors import FencedError, InputError, XTrainError
+from .failures import Cause, Remedy
 from .folder import Run
-from .outcome import Cause, Outcome
+from .outcome import Outcome
 from .state import Attempt, State
 from .values import Json
 
@@ -11,12 +14,17 @@ SAME_FAILURE_LIMIT = 3
 _REPEATABLE: tuple[Cause, ...] = ("user_error", "out_of_memory", "bad_input")
 _PATHS = ("checkpoint", "best_checkpoint", "trials_table", "artifacts")
 
-_RESUMES = "A retry, or clearing the task, resumes from the last checkpoint."
 _ADVICE: dict[Cause, str] = {
-    "user_error": "Fix the code if need be. " + _RESUMES,
-    "out_of_memory": "Ask for more memory or use less. " + _RESUMES,
-    "stall": "Look at the stacks above, or raise stall_timeout. " + _RESUMES,
-    "unschedulable": "Ask for less, add nodes, or raise schedule_timeout. " + _RESUMES,
+    "user_error": "Fix the code if need be.",
+    "out_of_memory": "Ask for more memory or use less.",
+    "stall": "Look at the stacks, or raise stall_timeout.",
+    "unschedulable": "Ask for less, add nodes, or raise schedule_timeout.",
+    "credentials": "Forwarded keys are renewed only by a new attempt, so give the cluster an identity of its own.",
+}
+_VERDICTS: dict[Remedy, str] = {
+    "restart": "This is a fault of the infrastructure, and new workers may get past it.",
+    "retry": "A retry may help.",
+    "person": "No retry can help. Fix that first.",
 }
 
 
@@ -40,21 +48,46 @@ def stopped_for_earlier_try(state: State, number: int, first_lease: int) -> bool
     return outcome is not None and outcome.watcher is not None and outcome.watcher < first_lease
 
 
-def failure_of(state: State, number: int) -> XTrainError:
+def failure_of(state: State, number: int, tries_left: bool | None = None) -> XTrainError:
     """The error for an attempt that ended unfinished. An `InputError` spends no retries."""
     outcome = state.attempts[number - 1].outcome
     assert outcome is not None
     if state.closed or len(state.attempts) > number:
         return FencedError(f"Attempt {number} is over ({outcome.headline()}), and another try has taken the run over.")
-    advice = "Fix that, then clear the task." if outcome.permanent else _ADVICE.get(outcome.cause, _RESUMES)
-    if stuck := _is_stuck(state.attempts):
-        advice = (
-            f"That is {SAME_FAILURE_LIMIT} attempts in a row with this error at this step, so no more retries are "
-            "spent on it. Fix the cause and clear the task: it resumes from the last checkpoint."
-        )
     detail = f"\n{outcome.detail.rstrip()}\n" if outcome.detail else ""
-    message = f"Attempt {number} did not finish.{detail}\nCause: {outcome.summary()}\n{advice}"
-    return InputError(message) if outcome.permanent or stuck else XTrainError(message)
+    message = f"Attempt {number} did not finish.{detail}\nCause: {outcome.summary()}\n{advice(state, tries_left)}"
+    return InputError(message) if outcome.permanent or _is_stuck(state.attempts) else XTrainError(message)
+
+
+def advice(state: State, tries_left: bool | None) -> str:
+    """What to do after the newest attempt failed, for the log and the tab. `tries_left` is None outside Airflow."""
+    attempt, kept = state.attempts[-1], state.kept(NO_TRIAL)
+    assert attempt.outcome is not None
+    cause, stuck = attempt.outcome.cause, _is_stuck(state.attempts)
+    sentences = [_VERDICTS[attempt.outcome.remedy], _ADVICE.get(cause, "")]
+    if stuck:
+        sentences = [
+            f"That is {SAME_FAILURE_LIMIT} attempts in a row with this error at this step, so no more retries are "
+            "spent on it. Fix the cause first."
+        ]
+    if attempt.shadows and attempt.outcome.step is None:
+        sentences.append(shadow_warning(attempt.shadows))
+    effect = f"resumes from step {kept[-1].step}" if kept else "starts again, as there is no checkpoint"
+    effect = "goes on with the sweep" if state.trials else effect
+    if tries_left is None:
+        sentences.append(f"Running the same command again {effect}.")
+    elif tries_left and not (stuck or attempt.outcome.permanent):
+        sentences.append(f"Airflow will retry, and that {effect}.")
+    else:
+        sentences.append(f"No try is left. Clearing the task {effect}.")
+        if cause in _REPEATABLE:
+            sentences.append("A clear keeps the DAG run's params: to change one, trigger a new run.")
+    return " ".join(filter(None, sentences))
+
+
+def shadow_warning(files: Sequence[str]) -> str:
+    names = ", ".join(files)
+    return f"Rename {names} in code_dir: hiding a module of Python's standard library can crash Ray."
 
 
 def _is_stuck(attempts: list[Attempt]) -> bool:
@@ -86,9 +119,11 @@ def record_restart(run: Run, attempt: int, outcome: Outcome, trial: str = NO_TRI
     """Spend one of the restarts that `max_failures` allows, if any is left for such an outcome."""
 
     def make_entry(state: State) -> Restart | None:
-        used = sum(restart.trial == trial for restart in state.attempts[-1].restarts)
-        if not outcome.allows_restart(state.claimed_spec.max_failures, used):
+        in_scope = [kept for name, kept in state.checkpoints.items() if kept and trial in (NO_TRIAL, name)]
+        progress = sum(kept[-1].index for kept in in_scope)
+        earlier = [restart.progress for restart in state.attempts[-1].restarts if restart.trial == trial]
+        if not outcome.allows_restart(state.claimed_spec.max_failures, len(earlier), earlier.count(progress)):
             return None
-        return Restart(trial, outcome.cause, outcome.headline())
+        return Restart(trial, outcome.cause, outcome.headline(), progress)
 
     return run.journal.append_as(attempt, make_entry) is not None

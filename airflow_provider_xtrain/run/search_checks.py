@@ -35,8 +35,25 @@ def as_distribution(node: Any) -> tuple[str, Any] | None:
     return None
 
 
-def grid_size(space: Any) -> int:
-    return math.prod(len(values) for name, values in distributions(space) if name in GRIDS)
+def grid_size(node: Any) -> int:
+    """The most trials that one sample can make. A grid inside a grid's value multiplies only that value."""
+    if found := as_distribution(node):
+        sizes = list(map(grid_size, found[1])) if found[0] in (*GRIDS, "choice") else [1]
+        return sum(sizes) if found[0] in GRIDS else max(sizes)
+    children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return math.prod(map(grid_size, children))
+
+
+def lists_distributions(node: Any) -> bool:
+    """Whether a distribution is inside any list, a choice's values among them."""
+    if isinstance(node, list):
+        return any(distributions(node))
+    return isinstance(node, dict) and any(map(lists_distributions, node.values()))
+
+
+def nests_distributions(space: Any) -> bool:
+    """Whether a choice or a grid has a distribution among its values."""
+    return any(any(distributions(values)) for _, values in distributions(space))
 
 
 def distributions(node: Any) -> Iterator[tuple[str, Any]]:

@@ -14,6 +14,8 @@ from .store import Store
 from .values import Json, build, encode
 
 SNAPSHOT = "snapshot.json"
+_ADDED_FIELDS = ("folders", "label", "progress", "shadows", "standing", "stopped")
+"""They are left out while empty, so that the snapshots of a release that lacked them stay valid."""
 
 
 def save_snapshot(store: Store, state: State) -> None:
@@ -34,11 +36,19 @@ def load_snapshot(store: Store) -> State | None:
 
 def _to_json(state: State) -> Json:
     def attempt(one: Attempt) -> Json:
-        fields = {**vars(one), "restarts": one.restarts_as_json()}
+        fields = _stored({**vars(one), "restarts": list(map(_stored, one.restarts_as_json()))})
         return {"ending" if name == "outcome" else name: value for name, value in fields.items()}
 
-    delivered = state.delivered and state.delivered.own_fields()
-    return {**vars(state), "attempts": list(map(attempt, state.attempts)), "delivered": delivered}
+    return vars(state) | {
+        "attempts": list(map(attempt, state.attempts)),
+        "checkpoints": {name: [_stored(vars(one)) for one in kept] for name, kept in state.checkpoints.items()},
+        "trials": {name: _stored(vars(one)) for name, one in state.trials.items()},
+        "delivered": state.delivered and state.delivered.own_fields(),
+    }
+
+
+def _stored(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value or name not in _ADDED_FIELDS}
 
 
 def _from_json(fields: Json) -> State:

@@ -27,6 +27,7 @@ class TaskOptions:
     ray_address: Annotated[str | None, checks.unchecked] = None
     aws_conn_id: Annotated[str | None, checks.unchecked] = None
     runtime_env: Annotated[Json, checks.runtime_env] = field(default_factory=dict, repr=False)
+    entrypoint_resources: Annotated[dict[str, float] | None, checks.resources] = None
     on_change: Annotated[str, one_of("fail", "resume", "restart")] = "fail"
     may_change: Annotated[list[str], checks.names] = field(default_factory=list)
     forward_credentials: Annotated[bool, checks.flag, NO_TEMPLATES] = False
@@ -56,6 +57,8 @@ class Sweep:
     def trial_count(self) -> int | None:
         """How many trials it will have, if that is known before it runs."""
         if isinstance(self.search_space, str) or self.num_samples < 0:
+            return None
+        if search_checks.nests_distributions(self.search_space):
             return None
         if self.searcher and (":" in self.searcher["name"] or self.searcher.get("points_to_evaluate")):
             return None
@@ -102,6 +105,7 @@ class Spec:
         return {
             "entrypoint": self.entrypoint,
             "resume_from_checkpoint": self.resume_from_checkpoint,
+            **{f"datasets.{key}": value for key, value in flatten(self.datasets, ".").items()},
             **{f"config.{key}": value for key, value in flatten(self.config, ".").items()},
         }
 

@@ -39,6 +39,9 @@ class Attempt:
     restarts: list[Restart] = field(default_factory=list)
     outcome: Outcome | None = None
     ended: float | None = None
+    standing: bool = False
+    label: str = ""
+    shadows: list[str] = field(default_factory=list)
 
     def restarts_as_json(self) -> list[Json]:
         return [{"time": restart.time, **restart.own_fields()} for restart in self.restarts]

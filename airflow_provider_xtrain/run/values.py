@@ -16,6 +16,7 @@ T = TypeVar("T")
 MAX_DEPTH = 32
 MAX_CONFIG_BYTES = 1 << 20
 MAX_METRICS = 10_000
+_USE_STORAGE = "Put the data in storage and pass its URI."
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
@@ -53,12 +54,11 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Json:
 
 def strict_json(value: Any, name: str) -> Any:
     """A copy of an argument that JSON carries unchanged, or an error that names the part it cannot."""
+    if _count_leaves(value, {}) > MAX_CONFIG_BYTES:
+        raise InputError(f"{name} holds more values than fit in {MAX_CONFIG_BYTES:,} bytes as JSON. {_USE_STORAGE}")
     copy = _strict(value, name, depth=0)
     if (size := len(encode(copy))) > MAX_CONFIG_BYTES:
-        raise InputError(
-            f"{name} takes {size:,} bytes as JSON, and the limit is {MAX_CONFIG_BYTES:,}. "
-            "Put the data in storage and pass its URI."
-        )
+        raise InputError(f"{name} takes {size:,} bytes as JSON, and the limit is {MAX_CONFIG_BYTES:,}. {_USE_STORAGE}")
     return copy
 
 
@@ -67,8 +67,7 @@ def _strict(value: Any, where: str, depth: int) -> Any:
         raise InputError(f"{where.partition('[')[0]} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     if (count := _length(value)) > MAX_CONFIG_BYTES:
         raise InputError(
-            f"{where} holds {count:,} values, and the limit is {MAX_CONFIG_BYTES:,} bytes as JSON. "
-            "Put the data in storage and pass its URI."
+            f"{where} holds {count:,} values, and the limit is {MAX_CONFIG_BYTES:,} bytes as JSON. {_USE_STORAGE}"
         )
     if isinstance(value, Mapping):
         if odd := [key for key in value if not isinstance(key, str)]:
@@ -84,6 +83,17 @@ def _strict(value: Any, where: str, depth: int) -> Any:
         f"{where} is a {type(value).__name__}, which cannot be sent as JSON. "
         "Use text, numbers, booleans, None, lists and dicts."
     )
+
+
+def _count_leaves(value: Any, known: dict[int, int], depth: int = 0) -> int:
+    """Each character counts as one. A container that is referred to many times is walked only once."""
+    if not isinstance(value, (dict, list, tuple)) or depth > MAX_DEPTH or _length(value) > MAX_CONFIG_BYTES:
+        return len(value) + 1 if isinstance(value, str) else 1
+    if id(value) not in known:
+        known[id(value)] = 1
+        items = (*value, *value.values()) if isinstance(value, dict) else value
+        known[id(value)] = sum(_count_leaves(item, known, depth + 1) for item in items) or 1
+    return known[id(value)]
 
 
 def _length(value: Any) -> int:
@@ -139,13 +149,14 @@ def _count_values(value: Any, depth: int = 0) -> int:
     """Count a report's values without converting them, so that a tensor reported by mistake is refused at once."""
     if isinstance(value, (int, float)):
         return 1
+    if isinstance(value, (str, bytes)):
+        return 1 + len(value) // 100
     if (count := _length(value)) > MAX_METRICS or hasattr(value, "tolist"):
         return count
-    if isinstance(value, (Mapping, list, tuple)) and depth <= MAX_DEPTH:
-        return (
-            sum(_count_values(item, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value))
-            or 1
-        )
+    if isinstance(value, Mapping) and depth <= MAX_DEPTH:
+        return sum(len(str(key)) // 100 + _count_values(item, depth + 1) for key, item in value.items()) or 1
+    if isinstance(value, (list, tuple)) and depth <= MAX_DEPTH:
+        return sum(_count_values(item, depth + 1) for item in value) or 1
     return 1 + len(str(value)) // 100
 
 

@@ -9,6 +9,7 @@ from ..run.folder import Run
 from ..run.result import result_of
 from ..run.spec import Spec
 from ..run.state import State
+from ..run.status import read_status
 from ..run.values import Json
 
 _OVER = ("failed", "upstream_failed", "skipped", "removed", "success")
@@ -53,7 +54,7 @@ def find_in_run(run: Run, wanted: CheckpointCondition | None, task_state: str | 
     if state.result is not None:
         kept = ", ".join(str(one.step) for one in state.kept()[-10:]) or "none"
         raise InputError(f"The run {run.uri} finished with no checkpoint that meets {wanted}. Steps kept: {kept}.")
-    if task_state in _OVER:
+    if task_state in _OVER and not (state.attempt and read_status(run) == "running"):  # a job can outlive its task
         raise InputError(
             f"The training task is over (state {task_state}), and {run.uri} holds no finished run."
             + ("" if state.attempts else " If it did train, give this sensor the same `storage`.")

@@ -56,6 +56,8 @@ class TrialHistory:
         self.counts_epochs = False
         self.rates: dict[str, Rate] = {"step": Rate(), "epoch": Rate()}
         self.rows = 0
+        self.attempt = 0
+        """The last one in which its workers ran."""
         self._last: Json | None = None
         self._began = 0.0
 
@@ -69,7 +71,7 @@ class TrialHistory:
         if self._last and step < self._last["step"]:
             self.steps_rise = False
         self.rows += 1
-        self._last = line
+        self._last, self.attempt = line, line["attempt"]
         for name, value in numbers.items():
             if (series := self.series.get(name)) is None:
                 series = self.series[name] = Series(self._most_points)
@@ -92,7 +94,7 @@ class TrialHistory:
                 self.saved[path] = Position(saved.row, saved.step, line["time"], line["attempt"])
             self.rows = saved.row
             self._last = {**line, "step": saved.step}
-        self._began = line["time"]
+        self._began, self.attempt = line["time"], line["attempt"]
         for rate in self.rates.values():
             rate.first = None
 

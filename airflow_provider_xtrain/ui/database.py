@@ -2,8 +2,11 @@
 
 import json
 from contextlib import suppress
-from typing import Annotated
+from types import SimpleNamespace
+from typing import Annotated, Any
 
+from airflow.configuration import conf
+from airflow.models.dag import DagModel
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
@@ -21,7 +24,26 @@ def read_task(
     with create_session(scoped=False) as session:
         instance = session.execute(select(TaskInstance.state).filter_by(**vars(identity))).first()
         pointer = session.scalar(select(XComModel.value).filter_by(key="xtrain_run", **vars(identity)))
-    if isinstance(pointer, str):  # Airflow's public API and some XCom back ends store JSON as text
+        has_teams = pointer is not None and conf.getboolean("core", "multi_team", fallback=False)
+        team = DagModel.get_team_name(dag_id, session=session) if has_teams else None
+    return None if instance is None else Task(identity, instance.state, _decoded(pointer), team)
+
+
+def trainings_of(dag_id: str, run_id: str) -> list[Identity]:
+    """The task instances of a DAG run that have published a run."""
+    query = select(XComModel.task_id, XComModel.map_index).filter_by(key="xtrain_run", dag_id=dag_id, run_id=run_id)
+    with create_session(scoped=False) as session:
+        return [Identity(dag_id, run_id, *row) for row in session.execute(query)]
+
+
+def _decoded(pointer: Any) -> Any:
+    """Text is JSON that Airflow's public API stored, or an XCom back end's reference to where it put the value."""
+    if isinstance(pointer, str):
         with suppress(ValueError):
             pointer = json.loads(pointer)
-    return None if instance is None else Task(identity, instance.state, pointer)
+    if isinstance(pointer, str):
+        from airflow.sdk.execution_time.xcom import XCom
+
+        with suppress(Exception):
+            return XCom.deserialize_value(SimpleNamespace(value=pointer))
+    return pointer

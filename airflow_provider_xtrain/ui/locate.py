@@ -9,7 +9,6 @@ from .. import hooks
 from ..run.errors import InputError, XTrainError
 from ..run.folder import Run
 from ..run.location import clean_uri, task_uri
-from ..run.store import Access
 
 OUTAGE_TIMEOUT = 0.0
 """The page asks again in a moment, and a request that waits holds one of the API server's threads."""
@@ -30,14 +29,18 @@ class Task:
     pointer: Any
     """The XCom `xtrain_run`, which each new try and each clear deletes."""
 
+    team: str | None = None
+    """The team that owns the DAG, whose connections the task used."""
+
 
 @dataclass(frozen=True)
 class RunLocation:
     run_uri: str
     aws_conn_id: str | None = None
+    team: str | None = None
 
-    def open(self) -> Run:
-        return Run(self.run_uri, _access(self.aws_conn_id))
+    def open(self, outage_timeout: float = OUTAGE_TIMEOUT) -> Run:
+        return Run(self.run_uri, hooks.access(self.aws_conn_id, outage_timeout, self.team))
 
 
 def pointed_at(task: Task) -> RunLocation | None:
@@ -56,19 +59,17 @@ def pointed_at(task: Task) -> RunLocation | None:
             "This tab reads S3, folders, and whatever `storage` in the [xtrain] section of Airflow's configuration "
             "names. This run is elsewhere: set that option to its storage, or use `xtrain show`."
         )
-    return RunLocation(uri, conn_id)
+    return RunLocation(uri, conn_id, task.team)
 
 
 def in_default_storage(identity: Identity) -> RunLocation | None:
     """Where the run would be, for a task without the XCom. Most such tasks do not train, so errors are ignored."""
     with suppress(XTrainError):
-        return RunLocation(Run.newest(task_uri(_default_storage(), **vars(identity)), _access(None)).uri)
+        return RunLocation(
+            Run.newest(task_uri(_default_storage(), **vars(identity)), hooks.access(None, OUTAGE_TIMEOUT)).uri
+        )
     return None
 
 
 def _default_storage() -> str:
     return hooks.choose_storage(None, embedded=True)
-
-
-def _access(aws_conn_id: str | None) -> Access:
-    return hooks.access(aws_conn_id, OUTAGE_TIMEOUT)

@@ -1,12 +1,15 @@
 """All that the page shows of a run, as JSON of a bounded size."""
 
+import json
 import math
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..checkpoint.retention import ranked, score
-from ..run.entries import NO_TRIAL, Checkpoint
+from ..checkpoint.retention import best_checkpoint, ranked, score
+from ..run.entries import NO_TRIAL, Checkpoint, Trial
+from ..run.outcome import shorten
+from ..run.result import advice
 from ..run.spec import Spec
 from ..run.state import Attempt, State
 from ..run.status import status_of
@@ -20,14 +23,16 @@ MAX_CHECKPOINTS = 100
 MAX_ATTEMPTS = 50
 MAX_DRAWN_TRIALS = 40
 DRAWN_TRIALS = 8
+_MAX_CONFIG_LENGTH = 20_000
+_TASK_IS_OVER = ("failed", "success", "skipped", "removed")
 _MAX_TEXT_LENGTH = 200
 
 
-def overview(reader: RunReader, wanted_trials: Sequence[str] | None = None) -> Json:
+def overview(reader: RunReader, task_state: str | None, wanted_trials: Sequence[str] | None = None) -> Json:
     state, curves, now = reader.run.journal.state, reader.curves, time.time()
     spec = state.claimed_spec
     trials = _trials(state, spec, curves) if spec.sweep else None
-    drawn = [NO_TRIAL]
+    status, drawn = _status(reader, task_state), [NO_TRIAL]
     if trials is not None:
         wanted = [one["id"] for one in trials[:DRAWN_TRIALS]] if wanted_trials is None else wanted_trials
         drawn = [name for name in dict.fromkeys(wanted) if name in state.trials][:MAX_DRAWN_TRIALS]
@@ -37,11 +42,15 @@ def overview(reader: RunReader, wanted_trials: Sequence[str] | None = None) -> J
     return {
         "uri": reader.run.uri,
         "now": now,
-        "status": status_of(state.attempts[-1], reader.heartbeat),
+        "status": status,
+        "waiting_for": reader.heartbeat.get("phase_detail") if status == "waiting" else None,
+        "advice": advice(state, task_state not in _TASK_IS_OVER) if status == "failed" else None,
+        "config": shorten(json.dumps(spec.config, indent=2, ensure_ascii=False), _MAX_CONFIG_LENGTH),
+        "best_trial": best.trial if (best := best_checkpoint(state)) and spec.sweep else None,
         "loading": not reader.caught_up,
         "left_out": curves.left_out,
         "damaged_chunks": reader.damaged_chunks,
-        "entrypoint": spec.entrypoint,
+        "entrypoint": state.attempts[-1].label or spec.entrypoint,
         "workers": spec.num_workers,
         "use_gpu": spec.use_gpu,
         "metric": spec.metric,
@@ -56,6 +65,15 @@ def overview(reader: RunReader, wanted_trials: Sequence[str] | None = None) -> J
         "drawn": drawn,
         **_charts(state, curves, tracks),
     }
+
+
+def _status(reader: RunReader, task_state: str | None) -> str:
+    """A job that runs may also be starting its workers, waiting for resources, or stopping."""
+    if (status := status_of(reader.run.journal.state.attempts[-1], reader.heartbeat)) != "running":
+        return status
+    phase = reader.heartbeat.get("phase", "training")
+    was_released = task_state in _TASK_IS_OVER and reader.run.journal.releases_seen
+    return "stopping" if was_released else "running" if phase == "training" else str(phase)
 
 
 def _attempt(attempt: Attempt, resumes: list[WorkerStart]) -> Json:
@@ -94,7 +112,7 @@ def _checkpoints(reader: RunReader, spec: Spec) -> list[Json]:
     state = reader.run.journal.state
     kept = state.kept()
     best_first = ranked(kept, spec)
-    best = best_first[0].path if best_first else None
+    best = found.path if (found := best_checkpoint(state)) else None
     order = {one.path: one for one in [*(best_first if spec.sweep else []), *reversed(kept)]}
     shown = [one for place, one in enumerate(order.values()) if place < MAX_CHECKPOINTS or one.path == best]
 
@@ -121,7 +139,7 @@ def _checkpoints(reader: RunReader, spec: Spec) -> list[Json]:
 
 def _trials(state: State, spec: Spec, curves: Curves) -> list[Json]:
     """Best first. The journal has a trial's metrics once it has ended, and until then the history has them."""
-    rows = []
+    rows, longest = [], max((one.iterations for one in state.trials.values() if one.status == "finished"), default=0)
     for trial in state.trials.values():
         metrics, iterations = flatten(trial.metrics), trial.iterations
         if (track := curves.tracks.get(trial.id)) and (trial.status == "running" or not metrics):
@@ -130,7 +148,7 @@ def _trials(state: State, spec: Spec, curves: Curves) -> list[Json]:
         rows.append(
             {
                 "id": trial.id,
-                "status": trial.status,
+                "status": _trial_status(state, trial, track, longest),
                 "iterations": iterations,
                 "error": trial.error and trial.error[:2000],
                 "params": {name: _short(one) for name, one in list(flatten(trial.params, ".").items())[:MAX_METRICS]},
@@ -143,6 +161,14 @@ def _trials(state: State, spec: Spec, curves: Curves) -> list[Json]:
         return row["status"] != "errored", -math.inf if value is None else value
 
     return sorted(rows, key=rank_key, reverse=True)[:MAX_TRIALS]
+
+
+def _trial_status(state: State, trial: Trial, history: TrialHistory | None, longest: int) -> str:
+    if trial.status == "running" and not state.is_live(len(state.attempts)):
+        return "interrupted"
+    if trial.status == "running" and (history is None or history.attempt != len(state.attempts)):
+        return "queued"
+    return "stopped early" if trial.stopped and trial.iterations < longest else trial.status
 
 
 def _charts(state: State, curves: Curves, tracks: dict[str, TrialHistory]) -> Json:

@@ -31,9 +31,9 @@ class Viewer:
             if location := location or self._locations.get(task.identity):
                 self._locations[task.identity] = location
         location = location or in_default_storage(task.identity)
-        return {"task_state": task.state, "run": location and self._read(location, trials)}
+        return {"task_state": task.state, "run": location and self._read(location, task.state, trials)}
 
-    def _read(self, location: RunLocation, trials: Sequence[str] | None) -> Json | None:
+    def _read(self, location: RunLocation, task_state: str | None, trials: Sequence[str] | None) -> Json | None:
         with self._lock:
             reader = self._readers.get(location)
         if reader is None or not reader.run_is_unchanged():
@@ -46,6 +46,6 @@ class Viewer:
             raise StorageError(f"{location.run_uri} is slow to answer.")
         try:
             reader.refresh()
-            return overview(reader, trials)
+            return overview(reader, task_state, trials)
         finally:
             reader.lock.release()

@@ -9,7 +9,7 @@ from tests.support.waiting import wait_for
 def fail_clear_and_resume(page, airflow, pictures):
     """What a new user does with the DAG `digits`. The screenshots' names begin with `pictures`."""
     wait_for(lambda: airflow.http.get("/api/v2/dags/digits").is_success, every=1)
-    run_id = trigger_from_form(page, airflow, "digits", {"Fail once at epoch": 5})
+    run_id = trigger_from_form(page, airflow, "digits", {"Fail once at epoch": 5, "Learning rate": "3e-3"})
 
     def state():
         return airflow.api("GET", f"dags/digits/dagRuns/{run_id}/taskInstances/train")["state"]
@@ -20,6 +20,8 @@ def fail_clear_and_resume(page, airflow, pictures):
     expect(tab.locator("#failure")).to_contain_text("Failing once at epoch 5")
     expect(chart(tab, "loss")).to_have_attribute("aria-label", "loss up to epoch 4")
     assert state() == "failed"
+    expect(tab.locator("#config")).to_contain_text('"lr": 0.003')
+    expect(tab.locator("#failure")).to_contain_text("No try is left. Clearing the task resumes from step 4.")
     screenshot(page, f"{pictures}-failed")
 
     clear_task(page)

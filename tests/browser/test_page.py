@@ -8,6 +8,7 @@ import pytest
 import uvicorn
 from playwright.sync_api import expect
 
+from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.location import task_uri
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.spec import Spec, Sweep
@@ -79,7 +80,7 @@ def test_a_training_shows_its_progress_and_what_each_interruption_cost(page, sho
 def test_a_failure_shows_the_error_and_where_a_retry_resumes(page, show, folder):
     show(stories.failure(folder), "failed")
     expect(page.locator("#failure")).to_contain_text("Attempt 1 failed: user error on rank 3 after step 4,370")
-    expect(page.locator("#failure")).to_contain_text("resumes from step 4,000")
+    expect(page.locator("#failure")).to_contain_text("resumes from step 4000")
     expect(page.locator("figure", has_text="NaN")).to_have_count(1)
     page.locator("#failure summary").click()
     expect(page.locator("#failure pre")).to_be_visible()
@@ -188,3 +189,16 @@ def test_the_last_data_stays_while_airflow_is_away(page, show, folder):
     expect(chart(page, "loss")).to_be_visible()
     page.unroute("**/api/**")
     expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_task_that_failed_before_its_job_points_to_the_log(page, show):
+    show(None, "failed")
+    expect(page.locator("#empty")).to_contain_text("The Logs tab has its error")
+
+
+def test_a_job_that_waits_for_resources_says_so_and_gives_no_time_left(page, show, folder):
+    story = stories.training(folder)
+    write_heartbeat(story.run.store, 2, 0, 0, phase="waiting", phase_detail="Asked for 8 x (1 GPU)")
+    show(story)
+    expect(page.locator("#summary")).to_contain_text("WaitingAsked for 8 x (1 GPU)")
+    expect(page.locator("#summary")).not_to_contain_text("left")

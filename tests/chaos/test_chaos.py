@@ -1,14 +1,16 @@
-"""Kills and pauses everything, in a seeded order, under a deferred training and a blocking sweep.
+"""Kills, pauses and breaks everything, in a seeded order, under a deferred training and a blocking sweep.
 
 CHAOS_SEED and CHAOS_FAULTS choose the schedule.
 """
 
 import itertools
+import json
 import os
 import random
 import time
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,19 +19,22 @@ from tests.support.checker import violations
 from tests.support.deployment import Deployment
 from tests.support.nodes import Nodes, kill_all
 from tests.support.postgres import Postgres
+from tests.support.proxy import Proxy
 from tests.support.trainings import Trace, is_idle
 from tests.support.waiting import wait_for
 
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "52"))
 VICTIMS = ("worker", "controller", "driver", "node", "head", "s3", "airflow_worker", "triggerer")
+OTHER_FAULTS = [("break", "collective"), ("break", "credentials"), ("break", "secrets"), ("hang", "dashboard")]
 STEPS = {"chaos_training": 100, "chaos_sweep": 25}
 OUTAGE_TIMEOUT = 25
 """`[xtrain] outage_timeout`. Some pauses are longer, which makes paused jobs stale."""
 
 
 class Chaos:
-    def __init__(self, airflow, ray, s3, folder):
+    def __init__(self, airflow, ray, s3, proxy, folder):
+        self.proxy = proxy
         self.airflow, self.ray, self.s3, self.folder = airflow, ray, s3, folder
         self.random = random.Random(SEED)
         self.runs = []
@@ -71,8 +76,39 @@ class Chaos:
     def on_cluster(self):
         return [process for node in self.ray.nodes for process in node.family()]
 
-    def inject(self, action, victim):
-        processes = wait_for(lambda: self.find(victim), 300, every=0.5)
+    def break_collective(self):
+        def training():
+            self.keep_busy()
+            return next((run for run in self.runs if run.dag_id == "chaos_training" and not run.ended()), None)
+
+        (wait_for(training, every=0.5).trace.folder / "collective-error").touch()
+
+    def break_credentials(self):
+        self.proxy.fail("expired")
+        self.rest(self.random.choice([3, 12]))
+        self.proxy.heal()
+
+    def break_secrets(self):
+        """Connections are read when a try or a trigger starts, so one of those is made to start again."""
+        victim = self.random.choice(["airflow_worker", "triggerer"])
+        wait_for(lambda: self.find(victim), 300, every=0.5)
+        (down := self.folder / "secrets/down").touch()
+        with suppress(AssertionError):  # the task may have ended meanwhile
+            self.inject("kill", victim, timeout=2)
+        self.rest(15)
+        down.unlink()
+
+    def hang_dashboard(self):
+        processes = [one for one in self.ray.nodes[0].family() if "dashboard/dashboard.py" in command_of(one)]
+        assert processes
+        signal_all(processes, psutil.Process.suspend)
+        self.rest(self.random.choice([8, 35]))
+        signal_all(processes, psutil.Process.resume)
+
+    def inject(self, action, victim, timeout=300):
+        if (action, victim) in OTHER_FAULTS:
+            return getattr(self, f"{action}_{victim}")()
+        processes = wait_for(lambda: self.find(victim), timeout, every=0.5)
         if action == "pause":
             length = self.random.choice([3, 8, OUTAGE_TIMEOUT + 10] if victim in ("driver", "worker") else [3, 8])
             signal_all(processes, psutil.Process.suspend)
@@ -98,6 +134,7 @@ class Chaos:
             self.airflow.restart("triggerer")
         else:
             signal_all(processes, psutil.Process.kill)
+        return None
 
     def wake(self):
         for entry in [entry for entry in self.paused if entry[0] < time.monotonic()]:
@@ -119,6 +156,15 @@ class Chaos:
         wait_for(lambda: self.wake() or self.keep_busy() or self.steps_taken() > before, 400, every=0.5)
 
 
+def move_connections_to_a_back_end(env, folder):
+    folder.mkdir()
+    for name in ("xtrain_default", "s3"):
+        (folder / name).write_text(env.pop(f"AIRFLOW_CONN_{name.upper()}"))
+    env["PYTHONPATH"] = str(Path(__file__).with_name("plugins"))
+    env["AIRFLOW__SECRETS__BACKEND"] = "flaky_secrets.FlakySecrets"
+    env["AIRFLOW__SECRETS__BACKEND_KWARGS"] = json.dumps({"folder": str(folder)})
+
+
 def command_of(process):
     with suppress(psutil.Error):
         return " ".join(process.cmdline())
@@ -133,15 +179,21 @@ def signal_all(processes, send):
 
 @pytest.mark.timeout(3 * 3600)
 def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_python):
-    with Postgres(tmp_path / "postgres") as postgres, Nodes(tmp_path / "ray", cluster_python) as ray:
+    with (
+        Postgres(tmp_path / "postgres") as postgres,
+        Nodes(tmp_path / "ray", cluster_python) as ray,
+        Proxy(s3.endpoint) as proxy,
+    ):
         ray.grow(cpus=2), ray.grow(cpus=2)
         env = {
             "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": postgres.url,
             "AIRFLOW__XTRAIN__OUTAGE_TIMEOUT": str(OUTAGE_TIMEOUT),
         }
-        with Deployment(tmp_path / "airflow", ray, s3, env) as airflow:
-            chaos = Chaos(airflow, ray, s3, tmp_path)
-            kinds = list(itertools.product(("kill", "pause"), VICTIMS))
+        deployment = Deployment(tmp_path / "airflow", ray, s3, env, proxy.endpoint)
+        move_connections_to_a_back_end(deployment.env, tmp_path / "secrets")
+        with deployment as airflow:
+            chaos = Chaos(airflow, ray, s3, proxy, tmp_path)
+            kinds = list(itertools.product(("kill", "pause"), VICTIMS)) + OTHER_FAULTS
             order = random.Random(SEED)
             schedule = [kind for _ in range(FAULTS // len(kinds) + 1) for kind in order.sample(kinds, len(kinds))][
                 :FAULTS
@@ -167,6 +219,7 @@ def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_
             restarts = Counter(restart.cause for attempt in attempts for restart in attempt.restarts)
             print(f"Attempts: {dict(outcomes)}. Restarts: {dict(restarts)}.")
             assert found == []
+            assert "collective" in restarts
             assert not {"user_error", "bad_input"} & {*outcomes, *restarts}, "a fault was blamed on the user"
 
             wait_for(lambda: is_idle(ray), 120)

@@ -54,6 +54,20 @@ def test_marking_a_task_failed_stops_its_job(held, ray):
         run.mark("failed")
     for run in runs:
         assert_stops(run)
+    wait_for(lambda: "Attempt 1 ended (stopped" in runs[0].log(), 30)
+    assert "has let go of its job" in runs[1].log()
+    wait_for(lambda: is_idle(ray))
+
+
+def test_marking_a_task_failed_with_no_triggerer_stops_its_job(held, airflow, ray):
+    (run,) = held("light")
+    run.until(lambda: run.task()["state"] == "deferred")
+    airflow.services["triggerer"].stop(grace=0)
+    try:
+        run.mark("failed")
+        assert_stops(run)
+    finally:
+        airflow.start_component("triggerer")
     wait_for(lambda: is_idle(ray))
 
 

@@ -1,13 +1,17 @@
 """Two processes over gloo, with the real session."""
 
+import os
 import time
+from datetime import timedelta
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from airflow_provider_xtrain.loop import Loop
+from airflow_provider_xtrain.loop.ranks import _gloo_group
 from airflow_provider_xtrain.results import read_metrics
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.runtime.coordinator.commits import Commits
@@ -96,3 +100,16 @@ def test_rank_0s_clock_decides_for_all(tmp_path):
     steps = succeeded(attempt_on(2, run, partial(_until_told, tmp_path, every_seconds=0.1), meanwhile=watch))
     assert checkpoints(run)[-1].index >= 3
     assert steps == [checkpoints(run)[-1].step] * 2
+
+
+def test_ranks_that_cannot_connect_over_gloo_fail_in_time_and_name_the_setting(monkeypatch):
+    def new_group(backend, timeout):
+        raise RuntimeError(
+            f"Gloo connectFullMesh failed after {timeout.seconds} s on {os.environ['GLOO_SOCKET_IFNAME']}"
+        )
+
+    monkeypatch.setattr(dist, "new_group", new_group)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "=lo")
+    with pytest.raises(dist.DistNetworkError, match=r"(?s)after 7 s on lo.*set GLOO_SOCKET_IFNAME"):
+        _gloo_group(timedelta(seconds=7))

@@ -5,19 +5,25 @@ import io
 import json
 import os
 import random
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from botocore.config import Config
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from airflow_provider_xtrain import download_checkpoint, hooks
+from airflow_provider_xtrain.aws import storage_variables
 from airflow_provider_xtrain.checkpoint.reader import CheckpointRef
 from airflow_provider_xtrain.checkpoint.writer import upload
-from airflow_provider_xtrain.run.errors import DamagedCheckpointError, InputError, StorageError
+from airflow_provider_xtrain.run.errors import CredentialsError, DamagedCheckpointError, InputError, StorageError
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.journal import entry_key
 from airflow_provider_xtrain.run.store import Access
-from airflow_provider_xtrain.run.store.s3 import CLIENT_CONFIG
+from airflow_provider_xtrain.run.store.s3_client import CLIENT_CONFIG, default_client
+from airflow_provider_xtrain.runtime.data.files import list_files, paths_of
 from tests.support.contracts import StorageContract, check_history, work
 from tests.support.proxy import Proxy
 from tests.support.s3 import client_for
@@ -144,14 +150,124 @@ def test_an_endpoint_set_only_in_the_connection_serves_both_sides(s3, s3_uri, mo
     keys = {"login": os.environ["AWS_ACCESS_KEY_ID"], "password": os.environ["AWS_SECRET_ACCESS_KEY"]}
     connection = {"conn_type": "aws", **keys, "extra": {"endpoint_url": s3.endpoint, "region_name": "us-east-1"}}
     monkeypatch.setenv("AIRFLOW_CONN_OWN_S3", json.dumps(connection))
-    monkeypatch.setattr(hooks, "_known", {})
+    monkeypatch.setattr("airflow_provider_xtrain.aws._known", {})
     hooks.access("own_s3", outage_timeout=0).open(s3_uri).write("c/model", b"data")
     assert (download_checkpoint(f"{s3_uri}/c", tmp_path, aws_conn_id="own_s3") / "model").read_bytes() == b"data"
-    variables = hooks.storage_variables("own_s3", forward_credentials=False)
+    variables = storage_variables("own_s3", forward_credentials=False)
     assert variables["AWS_ENDPOINT_URL_S3"] == s3.endpoint
     assert keys["password"] not in variables.values()
-    assert keys["password"] in hooks.storage_variables("own_s3", forward_credentials=True).values()
+    assert keys["password"] in storage_variables("own_s3", forward_credentials=True).values()
 
     monkeypatch.delenv("AIRFLOW_CONN_OWN_S3")  # as when Airflow's API is away at the time of a renewal
     monkeypatch.setattr(hooks, "_AWS_CONNECTION_LIFE", 0)
     assert hooks.access("own_s3", outage_timeout=0).open(s3_uri).read("c/model") == b"data"
+
+
+@pytest.mark.parametrize("method", ["PUT", "GET"])
+def test_a_part_that_fails_is_retried_alone(s3_uri, proxy, shaky, method):
+    data, store, proxy.seen = random.Random(0).randbytes(2 * LARGE), shaky.open(s3_uri), []
+    store.upload("model", lambda: io.BytesIO(data), len(data))
+    before, proxy.seen = proxy.seen, []
+    if method == "PUT":
+        fault = proxy.fail("throttle", 3, "PUT", "partNumber=2")
+        store.upload("model", lambda: io.BytesIO(data), len(data))
+        assert len(proxy.seen) == len(before) + 3
+    else:
+        faults = []
+        fetched = store.download("model", lambda: faults.append(proxy.fail("throttle", 3, "GET")) or io.BytesIO())
+        assert (fetched.sha256, len(proxy.seen)) == (hashlib.sha256(data).hexdigest(), 1 + 3 + 3)
+        (fault,) = faults
+    assert fault.hits == 3
+
+
+def test_a_denied_request_names_its_permission(s3_uri, proxy, shaky):
+    fault = proxy.fail("denied")
+    with pytest.raises(InputError, match="s3:PutObject"):
+        shaky.open(s3_uri).upload("model", lambda: io.BytesIO(bytes(LARGE)), LARGE)
+    with pytest.raises(InputError, match="s3:ListBucket"):
+        shaky.open(s3_uri).names()
+    assert fault.hits == 2
+
+
+@pytest.mark.parametrize("kind", ["kms", "expired"])
+def test_throttling_with_a_400_and_keys_that_are_being_renewed_are_waited_out(s3_uri, proxy, shaky, kind):
+    fault = proxy.fail(kind, 5)
+    shaky.open(s3_uri).write("file", b"data")
+    assert (fault.hits, shaky.open(s3_uri).read("file")) == (5, b"data")
+
+
+def test_expired_keys_in_the_environment_are_named_at_once(s3_uri, proxy, shaky, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "temporary")
+    fault = proxy.fail("expired")
+    with pytest.raises(CredentialsError, match="have expired"):
+        shaky.open(s3_uri).read("file")
+    assert fault.hits == 1
+
+
+@pytest.fixture
+def own_default_client():
+    default_client.cache_clear()
+    yield
+    default_client.cache_clear()
+
+
+def test_credentials_that_are_missing_for_a_moment_are_waited_for(s3, s3_uri, pauses, monkeypatch, own_default_client):
+    key = os.environ["AWS_ACCESS_KEY_ID"]
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    pauses.extend([lambda: None, lambda: monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)])
+    Access().open(s3_uri).write("file", b"data")
+    assert (pauses, s3.access().open(s3_uri).read("file")) == ([], b"data")
+
+
+def test_both_sides_obey_the_connections_options(s3_uri, proxy, monkeypatch, tmp_path, caplog, own_default_client):
+    (bundle := tmp_path / "ca.pem").write_text("-----BEGIN CERTIFICATE-----\n")
+    extra = {
+        "endpoint_url": proxy.endpoint,
+        "aws_session_token": "temporary",
+        "verify": str(bundle),
+        "config_kwargs": {"s3": {"addressing_style": "path"}, "request_checksum_calculation": "when_required"},
+        "service_config": {"s3": {"ServerSideEncryption": "AES256"}},
+    }
+    monkeypatch.setenv(
+        "AIRFLOW_CONN_STRICT", json.dumps({"conn_type": "aws", "login": "a", "password": "b", "extra": extra})
+    )
+    for name, value in storage_variables("strict", forward_credentials=True).items():
+        monkeypatch.setenv(name, value)
+    assert "temporary, and a job cannot renew them" in caplog.text
+    bundle.unlink()
+
+    proxy.seen, _ = [], proxy.fail("denied")
+    for access in (hooks.access("strict"), Access()):
+        for size in (1, LARGE):
+            with pytest.raises(InputError):
+                access.open(s3_uri).upload("model", lambda size=size: io.BytesIO(bytes(size)), size)
+    sent = [(headers["x-amz-server-side-encryption"], headers["x-amz-checksum-crc32"]) for _, _, headers in proxy.seen]
+    assert sent == [("AES256", None)] * 4
+    assert default_client().meta.config.s3["addressing_style"] == "path"
+    assert Path(default_client()._endpoint.http_session._verify).read_text().startswith("-----BEGIN")
+
+
+def test_a_versioned_bucket_is_told_from_a_plain_one(s3, s3_uri):
+    s3.client.create_bucket(Bucket="versioned")
+    s3.client.put_bucket_versioning(Bucket="versioned", VersioningConfiguration={"Status": "Enabled"})
+    assert [s3.access().open(uri).keeps_old_versions() for uri in (s3_uri, "s3://versioned/runs")] == [False, True]
+
+
+def test_an_s3_express_bucket_is_refused_by_name(s3):
+    with pytest.raises(InputError, match="S3 Express"):
+        s3.access().open("s3://runs--use1-az4--x-s3/ml").names("journal", after="000000.json")
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.text("a1 %3A#?+=;:&@é模", min_size=1, max_size=6).map("k{}".format), min_size=1, max_size=2))
+def test_ray_is_given_a_path_that_it_reads_for_any_key(s3, monkeypatch, parts):
+    from ray.data.datasource.path_util import _resolve_paths_and_filesystem
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint)
+    monkeypatch.setattr("airflow_provider_xtrain.runtime.data.files.ACCESS", s3.access())
+    root = f"s3://{s3.bucket}/{uuid.uuid4().hex}"
+    s3.access().open(root).write("/".join(parts) + ".csv", b"a\n1\n")
+    filesystem, paths = paths_of(list_files(root))
+    (path,), filesystem = _resolve_paths_and_filesystem(paths, filesystem)
+    assert filesystem.open_input_stream(path).read() == b"a\n1\n"

@@ -25,6 +25,9 @@ from botocore.credentials import Credentials
 _CANNED = {
     "throttle": (503, b"<Error><Code>SlowDown</Code><Message>Reduce your request rate.</Message></Error>"),
     "conflict": (409, b"<Error><Code>ConditionalRequestConflict</Code><Message>Try again.</Message></Error>"),
+    "denied": (403, b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"),
+    "expired": (400, b"<Error><Code>ExpiredToken</Code><Message>The provided token has expired.</Message></Error>"),
+    "kms": (400, b"<Error><Code>KMS.ThrottlingException</Code><Message>Rate exceeded</Message></Error>"),
     "not_found": (404, b"default backend - 404"),
 }
 FAULTS = ("reset", "lose_reply", "cut_reply", *_CANNED)
@@ -157,6 +160,8 @@ class Proxy(LoopbackServer):
         assert self._target.hostname == "127.0.0.1"
         self.ignores_conditions = False
         """Strip `If-None-Match`, as a store without conditional writes does."""
+        self.seen = None
+        """Set it to a list, to collect each request's method, path and headers."""
         self._faults, self._lock = [], threading.Lock()
 
     def fail(self, kind, times=float("inf"), method=None, path=""):
@@ -172,6 +177,8 @@ class Proxy(LoopbackServer):
         self._faults = []
 
     def answer(self, exchange):
+        if self.seen is not None:
+            self.seen.append((exchange.command, exchange.path, exchange.headers))
         kind = self._fault_for(exchange)
         if kind == "reset":
             return exchange.reset()

@@ -12,7 +12,7 @@ from botocore.config import Config
 
 from airflow_provider_xtrain.launch.clusters.processes import Service, free_ports
 from airflow_provider_xtrain.run.store import Access
-from airflow_provider_xtrain.run.store.s3 import CLIENT_CONFIG
+from airflow_provider_xtrain.run.store.s3_client import CLIENT_CONFIG
 
 
 def find_weed():

@@ -8,7 +8,7 @@ from pathlib import Path
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-from tracing import folder_with, note, once, read, wait_at
+from tracing import folder_with, is_told, note, once, read, wait_at
 
 
 class OddError(Exception):
@@ -36,6 +36,10 @@ def train(config):
         note(config, "step", **who, step=step)
         if step == config.get("always_raise_at"):
             raise OddError(step, rank)
+        if who["is_last"] and is_told(config, "collective-error"):
+            import torch.distributed
+
+            raise torch.distributed.DistBackendError("NCCL error in: NCCLUtils.cpp:77, remote process exited")
         print(f"rank {rank} is at step {step}")
         time.sleep(config.get("pause", 0))
         if config.get("collective"):
@@ -62,6 +66,10 @@ def misbehave(config, step, rank, is_last):
         os._exit(3)
     if told("run_out_of_memory"):
         raise MemoryError
+    if told("lose_a_peer"):
+        import torch.distributed
+
+        raise torch.distributed.DistNetworkError("Connection reset by peer")
     if told("hang"):
         sleep_for_ever()
     if told("flood"):
@@ -92,6 +100,11 @@ def read_data(config):
 class Recorder(ray.train.UserCallback):
     def after_report(self, run_context, metrics, checkpoint):
         print(f"callback: {len(metrics)} ranks, total {read(checkpoint, 'rank-0')['total']}")
+
+
+class ExceptionRecorder(ray.train.UserCallback):
+    def after_exception(self, run_context, worker_exceptions):
+        print(f"callback: {[type(error).__name__ for error in worker_exceptions.values()]}")
 
 
 class DyingBackend(Backend):

@@ -27,6 +27,15 @@ def once(config, name):
     return True
 
 
+def is_told(config, name):
+    """True once for each time that the test has made this file."""
+    try:
+        Path(config["trace"], name).unlink()
+    except FileNotFoundError:
+        return False
+    return True
+
+
 def wait_at(config, gate, **fields):
     opened = Path(config["trace"], f"open-{gate}")
     if not opened.exists():

@@ -285,17 +285,19 @@ def test_starting_over_gets_a_loud_warning(run, train, warned):
     assert ("STARTED OVER" in job.log()) is warned
 
 
-def test_a_misspelt_metric_fails_early_and_keeps_the_checkpoint(run):
-    [outcome] = Job(run, Spec("a:b", metric="los")).train(saving(1, 2, 3))
-    assert (outcome.permanent, "Did you mean 'loss'?" in outcome.message, kept(run)) == (True, True, [1])
+def test_a_misspelt_metric_gets_a_warning_and_fails_at_the_end_with_its_checkpoints(run):
+    [outcome] = (job := Job(run, Spec("a:b", metric="los"))).train(saving(1, 2, 3))
+    assert "Did you mean 'loss'?" in job.log()
+    assert (outcome.permanent, "Did you mean 'loss'?" in outcome.message, kept(run)) == (True, True, [2, 3])
 
 
-def test_a_metric_that_is_computed_every_few_epochs_is_not_taken_for_a_misspelling(run):
+@pytest.mark.parametrize(("usual", "rare"), [("train_error", "accuracy"), ("val_mr", "val_mrr")])
+def test_a_metric_that_is_computed_every_few_epochs_is_not_taken_for_a_misspelling(run, usual, rare):
     def train(session):
-        report(session, {"epoch": 1, "train_error": 1.0}, model=1)
-        report(session, {"epoch": 2, "train_error": 0.5, "accuracy": 0.9}, model=2)
+        report(session, {"epoch": 1, usual: 1.0}, model=1)
+        report(session, {"epoch": 2, usual: 0.5, rare: 0.9}, model=2)
 
-    assert Job(run, Spec("a:b", metric="accuracy")).train(train) == [None]
+    assert Job(run, Spec("a:b", metric=rare)).train(train) == [None]
 
 
 def test_uneven_reports_fail_and_do_not_hang(run):

@@ -141,3 +141,17 @@ assert not loaded_after(*([name, "--help"] for name in COMMANDS)) & {"airflow", 
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert [name for name in COMMANDS if f"usage: xtrain {name}" not in done.stdout] == []
+
+
+@pytest.mark.parametrize("form", ["[*a{0}, *a{0}, *a{0}]", "{{<<: [*a{0}, *a{0}, *a{0}]}}"])
+def test_aliases_that_expand_past_the_limit_are_refused_unexpanded(tmp_path, capsys, form):
+    lines = ["a0: &a0 {k: v}", *(f"a{n + 1}: &a{n + 1} {form.format(n)}" for n in range(25))]
+    (tmp_path / "job.yaml").write_text("\n".join(lines))
+    assert main(["run", "job.yaml", "--dry-run"]) == 2
+    assert "aliases expanded" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("assignment", ["a." * 5000 + "a=1", "a=" + "[" * 5000], ids=["name", "value"])
+def test_a_flag_that_is_nested_too_deeply_is_refused(capsys, assignment):
+    assert main(["run", "a:b", "--set", assignment, "--dry-run"]) == 2
+    assert "--set" in capsys.readouterr().err

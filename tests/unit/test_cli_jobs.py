@@ -10,16 +10,19 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from airflow_provider_xtrain.checkpoint.reader import CheckpointRef
 from airflow_provider_xtrain.cli import main
 from airflow_provider_xtrain.run.chunks import Chunks
 from airflow_provider_xtrain.run.entries import Checkpoint, Finished
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import record_outcome
+from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.runtime.coordinator.run_writer import RunWriter
 from airflow_provider_xtrain.runtime.probe import nodes as probe
-from tests.support.runs import claim, new_run
+from tests.support.runs import Job, claim, new_run
+from tests.support.runs import report as report_checkpoint
 
 TOKEN = "the-secret-token"
 
@@ -231,3 +234,56 @@ def test_check_names_the_node_that_lacks_a_mount_or_a_package(xtrain, ray, tmp_p
     failed = failures(xtrain("check", "--json", code=1))
     assert failed["storage from the cluster"].startswith("On worker: It cannot see")
     assert "Install pyarrow" in failed["packages"]
+
+
+def test_terminal_escapes_in_an_exception_are_escaped(xtrain, ray):
+    ray.job = lambda run, attempt: record_outcome(run, attempt, Outcome("user_error", "\x1b]0;title\x07"))
+    printed = xtrain("run", "train:main", code=1)
+    assert ("\x1b" in printed, "\\x1b]0;title" in printed) == (False, True)
+
+
+def test_the_log_shows_the_config_and_a_file_that_hides_a_standard_module(xtrain, ray, tmp_path):
+    (tmp_path / "tokenize.py").touch()
+    ray.job = lambda run, attempt: record_outcome(run, attempt, Outcome("crashed", "its driver ended"))
+    printed = xtrain("run", "train:main", "--set=lr=3e-4", code=1)
+    assert 'Config: {"lr": 0.0003}' in printed
+    assert "Rename tokenize.py in code_dir" in printed.splitlines()[-1]
+
+
+def test_the_jobs_own_process_can_be_placed(xtrain, ray):
+    xtrain("run", "train:main", "--with=entrypoint_resources={CPU: 0.5, memory: 4e9, big_node: 1}")
+    asked = {name: value for name, value in ray.requests[0].items() if name.startswith("entrypoint_")}
+    assert asked == {
+        "entrypoint_num_cpus": 0.5,
+        "entrypoint_memory": 4 * 10**9,
+        "entrypoint_resources": {"big_node": 1},
+    }
+
+
+def test_check_gives_the_lifecycle_rule_for_a_versioned_bucket(xtrain, ray, monkeypatch):
+    monkeypatch.setattr("airflow_provider_xtrain.run.store.base.Store.keeps_old_versions", lambda _: True)
+    finding = xtrain("check", "--json")["checks"][0]
+    assert finding["status"] == "warning"
+    assert json.loads(finding["detail"].partition("rule: ")[2])["NoncurrentVersionExpiration"] == {"NoncurrentDays": 1}
+
+
+@pytest.mark.parametrize("command", ["verify", "download"])
+def test_a_checkpoint_that_retention_drops_meanwhile_gives_way_to_the_newer(xtrain, tmp_path, monkeypatch, command):
+    job = Job(run := new_run(tmp_path / "run"), Spec("a:b", keep_checkpoints=1))
+    steps, download = [2, 1], CheckpointRef.download
+
+    def save_next():
+        job.train(lambda one: [report_checkpoint(one, {"step": steps.pop()}, model="weights")])
+
+    def overtaken(ref, access, target, on_bytes=None):
+        if on_bytes and steps:
+            save_next()
+        download(ref, access, target, on_bytes)
+
+    save_next()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(CheckpointRef, "download", overtaken)
+    assert run.journal.read().kept()[0].step == 1
+    answer = json.dumps(xtrain(command, run.uri, "--json"))
+    assert run.journal.read().kept()[0].path in answer
+    assert steps == []

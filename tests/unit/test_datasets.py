@@ -86,3 +86,62 @@ def test_a_missing_or_empty_dataset_is_refused(tmp_path, name):
 
     with pytest.raises(InputError, match="empty"):
         datasets._read("rows", {"uri": str(tmp_path / name)})
+
+
+@pytest.mark.parametrize(
+    ("rows", "stray", "options"),
+    [
+        ("a,1\nb,#DIV/0!\nc,3\n", "#DIV/0!", {"null_values": ["#DIV/0!"]}),
+        ("text,kg\na,1\nb,2\nc,3\n", "kg", {"skip_rows_after_names": 1}),
+        ("a,1\nb,2\nc,3\n,Total\n", "Total", {"null_values": ["Total"]}),
+    ],
+)
+def test_a_word_in_a_column_of_numbers_is_named(tmp_path, rows, stray, options):
+    with pytest.raises(InputError, match=f"column 'size'.*{stray!r}"):
+        read(tmp_path, f"name,size\n{rows}".encode())
+    assert read(tmp_path, f"name,size\n{rows}".encode(), **options)[0] == {"name": "a", "size": 1}
+
+
+def test_codes_that_are_often_numbers_stay_text(tmp_path):
+    assert [row["code"] for row in read(tmp_path, b"code\n12\nA7\n9\nB2\n14\n")] == ["12", "A7", "9", "B2", "14"]
+
+
+def test_a_space_typed_after_each_comma_is_not_kept(tmp_path):
+    assert read(tmp_path, b"size, name\n1.5, Zoe\n") == [{"size": 1.5, "name": "Zoe"}]
+
+
+def test_a_column_that_changes_its_type_late_is_named_before_training(tmp_path):
+    (tmp_path / "late.csv").write_text("id,amount\n" + "1,2\n" * 400_000 + "1,12.5\n")
+    with pytest.raises(InputError, match=r"'column_types': \{'amount': 'float64'\}"):
+        datasets._read("rows", {"uri": str(tmp_path / "late.csv")})
+
+
+@pytest.fixture
+def asked_of_ray(monkeypatch):
+    """`_read` returns the arguments that it would give to Ray's reader."""
+    for kind in ("csv", "json", "parquet"):
+        monkeypatch.setattr(f"ray.data.read_{kind}", lambda paths, file_extensions=None, **options: options)
+    monkeypatch.setattr(csv_files, "tidy", lambda dataset, _: dataset)
+
+
+@pytest.mark.parametrize("name", ["five.parquet", "five.csv", "five.jsonl"])
+def test_rows_that_sharding_leaves_out_are_counted(tmp_path, capsys, asked_of_ray, name):
+    pyarrow.parquet.write_table(pyarrow.table({"a": range(5)}), tmp_path / "five.parquet")
+    (tmp_path / "five.csv").write_text("a\n" + "1\n" * 5)
+    (tmp_path / "five.jsonl").write_text('{"a": 1}\n\n' * 5)
+
+    datasets._read("rows", {"uri": str(tmp_path / name)}, workers=2)
+    assert "leaves out 1 of 5 rows" in capsys.readouterr().out
+    with pytest.raises(InputError, match="5 rows for 6 workers"):
+        datasets._read("rows", {"uri": str(tmp_path / name)}, workers=6)
+
+
+def test_parquet_files_of_different_columns_are_read_with_all_or_refused(tmp_path, capsys, asked_of_ray):
+    for name, columns in {"a": {"id": [1]}, "b": {"id": [2], "extra": [0.5]}}.items():
+        pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / f"{name}.parquet")
+    assert datasets._read("rows", {"uri": str(tmp_path)})["schema"].names == ["id", "extra"]
+    assert "lack the columns ['extra']" in capsys.readouterr().out
+
+    pyarrow.parquet.write_table(pyarrow.table({"id": ["three"]}), tmp_path / "c.parquet")
+    with pytest.raises(InputError, match="id has incompatible types"):
+        datasets._read("rows", {"uri": str(tmp_path)})

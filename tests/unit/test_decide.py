@@ -145,7 +145,7 @@ def test_a_failure_ends_with_the_exception_its_rank_and_what_to_do():
     story = str(failure_of(stored(replace(FAILED, rank=1, detail="Traceback: here")), 1))
     assert "Traceback: here" in story
     assert story.splitlines()[-2] == "Cause: user error on rank 1 after step 7: ValueError: no"
-    assert "resumes from the last checkpoint" in story.splitlines()[-1]
+    assert "resumes from step 7" in story.splitlines()[-1]
 
 
 def test_a_try_whose_run_was_taken_over_says_so():
@@ -155,3 +155,11 @@ def test_a_try_whose_run_was_taken_over_says_so():
 @pytest.mark.parametrize(("watcher", "earlier"), [(2, True), (3, False), (None, False)])
 def test_a_stop_meant_for_an_earlier_try_is_told_apart(watcher, earlier):
     assert stopped_for_earlier_try(stored(Outcome("stopped", "m", watcher=watcher)), 1, first_lease=3) is earlier
+
+
+def test_other_datasets_follow_on_change():
+    before, after = (replace(SPEC, datasets={"train": {"uri": uri}}) for uri in ("s3://a/june", "s3://a/july"))
+    refusal = decide(stored(FAILED, before), "gone", Try(after, "other"))
+
+    assert (refusal.action, "datasets.train.uri" in refusal.reason) == ("refuse", True)
+    assert decide(stored(FAILED, before), "gone", Try(after, "other", may_change=["datasets"])).action == "resume"

@@ -6,6 +6,7 @@ import re
 import shlex
 from pathlib import Path
 
+import jsonschema
 import pytest
 import yaml
 
@@ -50,6 +51,16 @@ def test_dags_in_the_docs_and_examples_build_and_serialize(source, tmp_path):
     assert bag.import_errors == {}
     (dag,) = bag.dags.values()
     assert set(DagSerialization.from_dict(DagSerialization.to_dict(dag)).task_ids) == set(dag.task_ids) != set()
+
+
+@pytest.mark.parametrize(
+    ("typed", "valid"), [("3e-4", True), ("0.003", True), (0.003, True), ("34", False), (34, False), ("0", False)]
+)
+def test_the_examples_form_takes_a_learning_rate_as_typed_and_bounds_it(typed, valid):
+    from airflow.dag_processing.dagbag import DagBag
+
+    schema = DagBag(ROOT / "dags/digits_dag.py").dags["digits"].params.get_param("lr").schema
+    assert jsonschema.Draft7Validator(schema).is_valid(typed) is valid
 
 
 def test_commands_in_the_docs_parse():

@@ -12,7 +12,7 @@ import pytest
 
 from airflow_provider_xtrain.launch import bundle
 from airflow_provider_xtrain.run.arguments import check_arguments
-from airflow_provider_xtrain.run.errors import InputError, is_typo
+from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.location import clean_uri, task_uri
 from airflow_provider_xtrain.run.values import MAX_METRICS, finite, plain_metrics, revive
 
@@ -108,19 +108,6 @@ def test_odd_metrics_become_strict_json_and_only_finite_ones_rank():
     assert (revive(metrics)["inf"], metrics["1"]) == (-np.inf, "<script>")
 
 
-@pytest.mark.parametrize("given", ["val_los", "val_lsos", "Val-Loss", "valloss", "val_acuracy", "val_accuracu"])
-def test_a_mistyped_metric_is_noticed(given):
-    assert is_typo(given, "val_loss") or is_typo(given, "val_accuracy")
-
-
-@pytest.mark.parametrize(
-    "pair",
-    ["val_loss avg_loss", "val_loss kl_loss", "test_loss best_loss", "top1 top5", "top1 top11", "mse rmse", "mae mape"],
-)
-def test_a_near_neighbour_is_not_taken_for_a_mistyped_metric(pair):
-    assert not is_typo(*pair.split())
-
-
 def test_metrics_hold_no_character_that_postgresql_refuses():
     assert plain_metrics({"te\0xt": "a\0b\udc80é"}) == {"text": "ab?é"}
 
@@ -189,3 +176,24 @@ def test_a_code_dir_that_cannot_be_shipped_says_why(tmp_path, monkeypatch):
     monkeypatch.setattr(bundle, "MAX_FILES", 1)
     with pytest.raises(InputError, match="over 1 files"):
         bundle.code_package(tmp_path)
+
+
+def doubled(times):
+    value = ["x"]
+    for _ in range(times):
+        value = [value, value]
+    return value
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"num_workers": 10**9}, {"num_workers": (1, 10**400)}, {"config": {"a": doubled(30)}}]
+)
+def test_input_past_a_limit_is_refused(arguments):
+    with pytest.raises(InputError, match=r"limit is 100,000|too large|more values than fit"):
+        check_arguments(arguments)
+
+
+@pytest.mark.parametrize("metrics", [{"k" * 2_000_000: 1}, {"text": np.str_("x" * 2_000_000)}], ids=["key", "numpy"])
+def test_a_long_key_or_numpy_text_counts_against_a_reports_limit(metrics):
+    with pytest.raises(InputError, match="the limit is 10,000"):
+        plain_metrics(metrics)

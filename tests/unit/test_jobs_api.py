@@ -12,11 +12,12 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from airflow_provider_xtrain import hooks
+from airflow_provider_xtrain.aws import s3_settings
 from airflow_provider_xtrain.launch.address import clean_address
 from airflow_provider_xtrain.launch.bundle import module_package
 from airflow_provider_xtrain.launch.jobs import Jobs
 from airflow_provider_xtrain.launch.request import JobRequest
-from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.errors import ConnectionNotFoundError, InputError
 from airflow_provider_xtrain.run.spec import Spec
 from tests.support.fake_ray import FakeRay
 
@@ -113,16 +114,30 @@ def test_https_with_a_private_ca_a_path_prefix_and_a_token(monkeypatch, private_
         assert try_connection(monkeypatch, f"https://:token@127.0.0.1:{ray.port}/ray/a?verify_tls=false")[0]
 
 
+def test_a_proxy_that_wants_a_client_certificate_gets_it(monkeypatch, private_ca, tmp_path):
+    context, certificate = private_ca
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_verify_locations(certificate)
+    with FakeRay(tls=context) as ray:
+
+        def answer(**extra):
+            return try_connection(monkeypatch, {"host": ray.address, "extra": {"ca_bundle": certificate, **extra}})
+
+        assert not answer()[0]
+        assert "client certificate" in answer(client_cert=certificate)[1]
+        assert answer(client_cert=certificate, client_key=str(tmp_path / "key"))[0]
+
+
 def test_a_missing_path_prefix_is_hinted_at(monkeypatch):
     with FakeRay(prefix="/ray") as ray:
         assert "path prefix" in try_connection(monkeypatch, {"host": "127.0.0.1", "port": ray.port})[1]
 
 
 def test_a_named_connection_that_is_missing_never_means_the_embedded_ray():
-    with pytest.raises(InputError, match="'absent' is not defined"):
+    with pytest.raises(ConnectionNotFoundError, match="was not found"):
         hooks.ClusterRef.choose("absent", None)
-    with pytest.raises(InputError, match="'absent' is not defined"):
-        hooks.s3_settings("absent")
+    with pytest.raises(ConnectionNotFoundError, match="'absent' was not found"):
+        s3_settings("absent")
 
 
 def test_a_bad_setting_is_named(monkeypatch):

@@ -221,3 +221,12 @@ def test_snapshots_keep_up_with_a_growing_sweep(monkeypatch):
         entry = TrialUpdate(Trial(str(number // 2), "running", {}))
         journal.append(lambda _: entry)  # noqa: B023
     assert json.loads(store[SNAPSHOT])["state"]["length"] > 4000
+
+
+def test_snapshots_cost_no_more_than_a_multiple_of_the_journal_over_a_thousand_attempts(tmp_path):
+    run, store, written = new_run(tmp_path), InMemory(), []
+    store.write = lambda _, data: written.append(len(data))
+    run.journal = Journal(store)
+    for _ in range(1000):
+        record_outcome(run, claim(run), Outcome("user_error", "ValueError: no", "traceback " * 100))
+    assert sum(written) < 4 * sum(map(len, store.values()))

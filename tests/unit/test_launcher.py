@@ -209,3 +209,10 @@ def test_a_refused_submission_ends_the_attempt_and_quotes_no_secret(tmp_path, ra
 def test_renewed_keys_do_not_replace_a_job(tmp_path, ray):
     tries = [launch(tmp_path, ray, replace(REQUEST, storage_variables={"AWS_SESSION_TOKEN": key})) for key in "ab"]
     assert tries[0].job_id == tries[1].job_id
+
+
+def test_a_claim_whose_job_is_still_being_submitted_is_not_taken_for_a_lost_job(tmp_path, ray, monkeypatch):
+    first = launch(tmp_path, ray)
+    job, pauses = ray.jobs.pop(first.job_id), itertools.count(1)
+    monkeypatch.setattr("time.sleep", lambda _: next(pauses) == 10 and ray.jobs.update({first.job_id: job}))
+    assert (launch(tmp_path, ray).job_id, list(ray.jobs)) == (first.job_id, [first.job_id])

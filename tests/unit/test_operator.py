@@ -15,13 +15,16 @@ from airflow.providers.common.compat.sdk import AirflowFailException, TaskDeferr
 from airflow.sdk import DAG, BaseOperator
 
 from airflow_provider_xtrain import XTrainOperator
+from airflow_provider_xtrain.hooks import XTrainHook
 from airflow_provider_xtrain.provider import get_provider_info
 from airflow_provider_xtrain.run.entries import Finished
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
 from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import record_outcome
 from airflow_provider_xtrain.run.store import Access
+from airflow_provider_xtrain.sensors.conditions import find_in_run
 from tests.support.fake_ray import FakeRay
 
 PARAMS = {"lr": 0.001, "n": 2, "on": False, "code": "007", "layers": [1, 2], "nothing": None}
@@ -234,3 +237,49 @@ def test_a_none_among_expanded_upstream_values_fails_that_task():
         mapped = XTrainOperator.partial(task_id="train", entrypoint="a:b").expand(resume_from_checkpoint=upstream)
     with pytest.raises(AirflowFailException, match=r"resume_from_checkpoint.* is None"):
         mapped.unmap({"resume_from_checkpoint": None}).execute({"ti": Instance()})
+
+
+def test_a_refused_change_leaves_the_running_job_and_its_sensors_alone(ray, operator, tmp_path):
+    defer(operator(config={"lr": 1}), ti := Instance())
+    run = Run(ti.pushed["xtrain_run"]["run_uri"], Access())
+    write_heartbeat(run.store, 1, 0, 0)
+    with pytest.raises(AirflowFailException, match="other settings"):
+        operator(config={"lr": 2}).execute({"ti": Instance(try_number=2)})
+
+    assert [json.loads(path.read_text())["released"] for path in tmp_path.rglob("watchers/*.json")] == [False]
+    assert run.journal.read().gave_up is None
+    assert find_in_run(run, None, "failed") is None
+
+
+@pytest.mark.parametrize("given", [{}, {"ray_conn_id": "other"}, {"address": True}, {"aws_conn_id": "s3"}])
+def test_a_connection_that_cannot_be_found_costs_a_try_and_never_the_job(ray, operator, monkeypatch, given):
+    defer(operator(), ti := Instance(max_tries=5))
+    if "aws_conn_id" not in given:
+        monkeypatch.delenv("AIRFLOW_CONN_XTRAIN_DEFAULT")
+    with pytest.raises(XTrainError, match="secrets back end is down"):
+        operator(**{"ray_address": ray.address} if "address" in given else given).execute(
+            {"ti": Instance(try_number=2, max_tries=5)}
+        )
+
+    assert Run(ti.pushed["xtrain_run"]["run_uri"], Access()).journal.read().is_live(1)
+    assert len(ray.live()) == 1
+
+
+def test_an_xcom_for_the_ui_that_cannot_be_stored_costs_no_training(ray, operator):
+    ray.on_submit = finish
+    assert (
+        operator(deferrable=False).execute({"ti": Instance(xcom_push=Mock(side_effect=OSError))})["attempt_count"] == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("extra", "authorization"),
+    [({"use_ray_auth_header": True}, None), ({"proxy_authorization": "Basic abc"}, "Basic abc")],
+)
+def test_a_proxy_can_have_the_authorization_header(ray, monkeypatch, extra, authorization):
+    connection = {"conn_type": "xtrain", "host": ray.address, "password": "token", "extra": extra}
+    monkeypatch.setenv("AIRFLOW_CONN_PROXIED", json.dumps(connection))
+    seen = []
+    ray.answer = lambda exchange: (seen.append(exchange.headers), exchange.reply(200, b'{"ray_version": "2.61.0"}'))
+    XTrainHook("proxied").get_conn().version()
+    assert (seen[0]["X-Ray-Authorization"], seen[0]["Authorization"]) == ("Bearer token", authorization)

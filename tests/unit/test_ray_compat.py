@@ -12,7 +12,7 @@ from airflow_provider_xtrain.runtime.ray_compat import names
 TABLES = names.CORE | names.TRAIN | names.TUNE
 OURS = """
     _arguments _actor _has_new_results _hiding_error_from_optuna _hold_what_pbt_may_copy _add_restored _old_actors
-    _options _preemption _register _saved_at _saved_tags _saving_took _snapshot _trial_has_stopped
+    _is_ending _options _preemption _register _saved_at _saved_tags _saving_took _snapshot _trial_has_stopped
     _wait_for_old_actor
 """
 """The attributes that our subclasses add."""

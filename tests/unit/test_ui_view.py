@@ -3,11 +3,14 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from airflow_provider_xtrain.cli.summary import in_full
 from airflow_provider_xtrain.run.chunks import Chunks
 from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.history import read_lines, surviving
 from airflow_provider_xtrain.run.location import task_uri
 from airflow_provider_xtrain.run.outcome import Outcome
@@ -240,3 +243,62 @@ def test_an_xcom_cannot_choose_an_fsspec_filesystem(monkeypatch):
         view(run)
     monkeypatch.setenv("AIRFLOW__XTRAIN__STORAGE", "memory://tab")
     assert view(run)["uri"] == run.uri
+
+
+def test_a_sweeps_best_checkpoint_is_its_best_trials_as_in_the_result(folder):
+    story = started(folder, metric="loss", sweep=Sweep(num_samples=2))
+    for trial, losses in {"early": [0.1, 0.9], "winner": [0.4, 0.5]}.items():
+        for step, loss in enumerate(losses, 1):
+            story.report(step, {"loss": loss}, trial=trial, save=True)
+        story.append("trial", trial=trial, status="finished", params={}, metrics={"loss": losses[-1]})
+    shown = view(story.run)
+
+    assert [(one["trial"], one["step"]) for one in shown["checkpoints"] if "best" in one["tags"]] == [("winner", 1)]
+    assert [(one["trial"], one["step"]) for one in in_full(story.run)["checkpoints"] if one["best"]] == [("winner", 1)]
+    assert shown["best_trial"] == "winner"
+
+
+def test_trials_are_shown_as_queued_and_as_stopped_early(folder):
+    story = started(folder, sweep=Sweep(num_samples=4))
+    story.start_workers(trial="busy")
+    for trial, status, iterations in [
+        ("busy", "running", 0),
+        ("next", "running", 0),
+        ("cut", "finished", 1),
+        ("full", "finished", 4),
+    ]:
+        story.append(
+            "trial", trial=trial, status=status, params={}, iterations=iterations, stopped=status == "finished"
+        )
+
+    expected = {"busy": "running", "next": "queued", "cut": "stopped early", "full": "finished"}
+    assert {trial["id"]: trial["status"] for trial in view(story.run)["trials"]} == expected
+
+
+@pytest.mark.parametrize(
+    ("phase", "status"), [("starting",) * 2, ("waiting",) * 2, ("stopping",) * 2, ("training", "running")]
+)
+def test_a_live_job_is_shown_with_what_it_is_doing(folder, phase, status):
+    story = started(folder, config={"lr": 0.5})
+    write_heartbeat(story.run.store, 1, 0, 0, phase=phase, phase_detail="Asked for 3 GPUs")
+    shown = view(story.run)
+
+    assert (shown["status"], json.loads(shown["config"])) == (status, {"lr": 0.5})
+    assert shown["waiting_for"] == ("Asked for 3 GPUs" if phase == "waiting" else None)
+
+
+def test_a_decorated_task_is_shown_by_its_functions_name(folder):
+    story = Story(folder, Spec("xtrain_task:xtrain_main"))
+    story.attempt = 1
+    story.append("claim", job_id="j", cluster="", spec=story.spec, code="", fingerprint="", try_number=1, label="fit")
+    assert view(story.run)["entrypoint"] == "fit"
+
+
+def test_an_xcom_that_a_back_end_has_offloaded_is_followed(monkeypatch):
+    from airflow_provider_xtrain.ui import database
+
+    backend = SimpleNamespace(deserialize_value={"file:///xcoms/1": {"run_uri": "/runs"}}.get)
+    monkeypatch.setattr(
+        "airflow.sdk.execution_time.xcom.XCom.deserialize_value", lambda row: backend.deserialize_value(row.value)
+    )
+    assert database._decoded('"file:///xcoms/1"') == database._decoded("file:///xcoms/1") == {"run_uri": "/runs"}

@@ -23,6 +23,7 @@ def look(monkeypatch):
         dog = watchdog.Watchdog(
             Spec("train:main", **limits),
             SimpleNamespace(call=lambda *_: JobProgress([], 0, {"": (silence, places)}, 1)),
+            lambda *_: None,
         )
         dog.on_scheduling()
         return dog.check() or dog.check()

@@ -186,6 +186,7 @@ def test_chunks_are_counted(scene, count):
 def trigger(scene, monkeypatch):
     connection = {"conn_type": "xtrain", "host": scene.ray.address, "password": scene.ray.token}
     monkeypatch.setenv("AIRFLOW_CONN_CLUSTER", json.dumps(connection))
+    monkeypatch.setattr(triggers, "_ON_KILL_TIMEOUT", 0.2)
     monkeypatch.setattr(hooks, "access", lambda *_, **__: scene.access)
     cluster = hooks.ClusterRef.choose("cluster", None)
     return XTrainTrigger(Watch(scene.run.uri, 1, 0.01, 300).to_json(), vars(cluster), None)
@@ -262,3 +263,50 @@ def test_trouble_in_the_trigger_reaches_the_task(scene, trigger):
     [event] = asyncio.run(events_of(trigger))
     assert event["watched"]
     assert "format 99" in event["trouble"]
+
+
+def test_a_log_that_cannot_be_read_costs_no_result(scene):
+    scene.access.before = lambda _, key: "/log/" in key and away()
+    scene.run.journal.append_as(1, lambda _: Finished({}))
+    assert scene.watch().poll().cause == "finished"
+    assert "cannot be read" in scene.lines[0]
+
+
+def test_a_killed_trigger_shows_the_jobs_last_lines_and_how_it_ended(scene, trigger, monkeypatch):
+    monkeypatch.setattr(triggers, "_ON_KILL_TIMEOUT", 20)
+    trigger._open()._log_line = scene.lines.append
+
+    def stop_once_released(method, key):
+        if method == "write" and "watchers" in key:
+            scene.log.append(b"the last line\n")
+            record_outcome(scene.run, 1, Outcome("stopped", "its task was marked"))
+
+    scene.access.after = stop_once_released
+    asyncio.run(trigger.on_kill())
+    assert scene.lines[-2:] == ["the last line", "Attempt 1 ended (stopped: its task was marked)."]
+
+
+def test_runs_on_a_hung_dashboard_hold_up_neither_other_runs_nor_on_kill(scene, trigger, tmp_path):
+    answered = threading.Event()
+
+    async def main(hung):
+        runs = [new_run(tmp_path / f"hung-{number}") for number in range(20)]
+        stuck = [
+            XTrainTrigger(Watch(run.uri, claim(run), 0.01, 300).to_json(), {"address": hung.address}, None)
+            for run in runs
+        ]
+        tasks = [asyncio.ensure_future(events_of(one)) for one in stuck]
+        await asyncio.to_thread(wait_for, lambda: all(run.store.names("attempts/1/watchers") for run in runs), 20)
+        scene.ray.end("job-1")
+        events = await asyncio.wait_for(events_of(trigger), 20)
+        await asyncio.wait_for(stuck[0].on_kill(), 20)
+        for task in tasks:
+            task.cancel()
+        return events, runs[0].store.read_json("attempts/1/watchers/000001.json")["released"]
+
+    with FakeRay() as hung:
+        hung.answer = lambda _: answered.wait(60)
+        try:
+            assert asyncio.run(main(hung)) == ([{}], True)
+        finally:
+            answered.set()

@@ -25,12 +25,17 @@ class Access:
     outage_timeout: float = 300.0
     """Seconds for which an outage is waited out."""
 
+    renew_s3_client: Callable[[], None] | None = None
+    """Called when credentials are missing or have expired, so that `s3_client` gives a new client next time."""
+
     def open(self, uri: str) -> Store:
         """The store rooted at a URI that `clean_uri` has normalised."""
         if uri.startswith("s3://"):
-            from .s3 import S3Store, default_client
+            from .s3 import S3Store
+            from .s3_client import default_client
 
-            return S3Store(uri, self.s3_client or default_client, self.outage_timeout)
+            renew = self.renew_s3_client or default_client.cache_clear
+            return S3Store(uri, self.s3_client or default_client, self.outage_timeout, renew)
         if "://" in uri:
             from .filesystem import FsspecStore
 

@@ -62,6 +62,10 @@ class Store(ABC):
             return dict(json.loads(self.read(key) or b""))
         return {}
 
+    def keeps_old_versions(self) -> bool:
+        """Whether deleted files go on taking space."""
+        return False
+
     def check_create_once(self) -> None:
         """Refuse a store on which two writers could both win one journal slot."""
         self.create(".create-once", b"first")

@@ -42,8 +42,7 @@ class FolderStore(Store):
     def files(self, folder: str = "") -> dict[str, int]:
         root = Path(self.uri, folder)
         with self._explained():
-            walk = os.walk(root, onerror=_raise_unless_absent, followlinks=True)
-            paths = (Path(parent, name) for parent, _, names in walk for name in names)
+            paths = (parent / name for parent, _, names in walk(root) for name in names)
             return {
                 path.relative_to(root).as_posix(): path.stat().st_size
                 for path in sorted(paths)
@@ -93,6 +92,16 @@ class FolderStore(Store):
                     "on a filesystem with hard links."
                 ) from error
             raise StorageError(f"Cannot use the folder {self.uri}: {error}") from error
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """As `os.walk`, following links, except those that lead back to a folder that is being walked."""
+    above = {str(root): {root.resolve()}}
+    for parent, folders, names in os.walk(root, onerror=_raise_unless_absent, followlinks=True):
+        real, chain = {name: Path(parent, name).resolve() for name in folders}, above.pop(parent)
+        folders[:] = [name for name in folders if real[name] not in chain]
+        above |= {os.path.join(parent, name): chain | {real[name]} for name in folders}
+        yield Path(parent), folders, names
 
 
 def _raise_unless_absent(error: OSError) -> None:

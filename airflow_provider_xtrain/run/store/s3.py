@@ -2,65 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import closing
-from functools import cache
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import boto3
-from boto3.s3.transfer import TransferConfig
 from botocore import exceptions as boto
-from botocore.config import Config
-from s3transfer.exceptions import RetriesExceededError  # type: ignore[import-untyped,unused-ignore]
 from urllib3.exceptions import HTTPError
 
-from ..errors import InputError, StorageError, XTrainError
+from ..errors import CredentialsError, InputError, StorageError, XTrainError
+from ..failures import classify
 from ..retry import retry
-from .base import BLOCK, HashingStream, Source, Store, copy_stream
+from .base import HashingStream, Source, Store
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 T = TypeVar("T")
 
-CLIENT_CONFIG = Config(
-    connect_timeout=10, read_timeout=60, max_pool_connections=32, retries={"mode": "standard", "total_max_attempts": 2}
-)
 _PART = 8 << 20
 _ABSENT = ("NoSuchKey",)
 """The codes for a missing key. A bare 404 comes from a proxy whose S3 server is down, so it counts as an outage."""
-_TRANSIENT_CODES = (
-    "ConditionalRequestConflict",
-    "OperationAborted",
-    "RequestTimeout",
-    "SlowDown",
-    "NoSuchUpload",
-    "404",
-)
-_TRANSIENT_ERRORS = (
-    boto.ConnectionError,
-    boto.HTTPClientError,
-    boto.IncompleteReadError,
-    boto.CredentialRetrievalError,
-    RetriesExceededError,
-    HTTPError,  # botocore lets a TLS error in mid-reply through as it is
-)
+
+
+_PARTS_AT_ONCE = 4
+_PERMISSIONS = {"GetObject": "GetObject", "ListObjectsV2": "ListBucket", "DeleteObjects": "DeleteObject"}
+"""The IAM action that an operation needs, where that is not PutObject."""
 
 
 class _OutageError(StorageError):
     """The same request may succeed later."""
 
 
-@cache
-def default_client() -> S3Client:
-    return boto3.Session().client("s3", config=CLIENT_CONFIG)
+class _NoCredentialsError(CredentialsError, _OutageError):
+    """They may come back, as when a metadata service is busy or a file of keys is being replaced."""
+
+
+class _UploadLostError(StorageError):
+    """The server no longer knows a multipart upload, so the file must start again."""
 
 
 class S3Store(Store):
-    def __init__(self, uri: str, client: Callable[[], S3Client], outage_timeout: float) -> None:
+    def __init__(
+        self, uri: str, client: Callable[[], S3Client], outage_timeout: float, renew_client: Callable[[], None]
+    ) -> None:
         super().__init__(uri)
         self._bucket, _, self._root = uri.removeprefix("s3://").partition("/")
         self._client = client
+        self._renew_client = renew_client
         self._outage_timeout = outage_timeout
 
     def read(self, key: str) -> bytes | None:
@@ -74,6 +65,11 @@ class S3Store(Store):
         return self._request(lambda s3: s3.put_object(**self._at(key), Body=data, IfNoneMatch="*"), taken) is not None
 
     def names(self, folder: str = "", after: str = "") -> list[str]:
+        if after and self._bucket.endswith("--x-s3"):
+            raise InputError(
+                f"{self._bucket} is an S3 Express directory bucket, which cannot list its keys in order. "
+                "Use a general purpose bucket for `storage`."
+            )
         prefix = self._prefix(folder)
         pages = self._list(Prefix=prefix, Delimiter="/", **({"StartAfter": prefix + after} if after else {}))
         paths = [item["Key"] for page in pages for item in page.get("Contents", [])]
@@ -91,31 +87,66 @@ class S3Store(Store):
                 self._delete(keys)
 
     def upload(self, key: str, source: Source, size: int) -> HashingStream:
-        def send(s3: S3Client) -> HashingStream:
-            with source() as stream:
-                hashed: Any = HashingStream(stream)
+        def send() -> HashingStream:
+            with self._local_errors(), source() as stream:
+                hashed, part_size = HashingStream(stream), max(_PART, size // 9_000)  # S3 takes 10,000 parts
                 if size <= _PART:
-                    s3.put_object(**self._at(key), Body=hashed.read())
+                    self.write(key, hashed.read())
                 else:
-                    s3.upload_fileobj(hashed, **self._at(key), Config=_transfer(size))
-            return hashed  # type: ignore[no-any-return]
+                    self._upload_parts(key, iter(lambda: hashed.read(part_size), b""))
+            return hashed
 
-        hashed = self._request(send)
-        assert hashed is not None
-        return hashed
+        return retry(send, _UploadLostError, self._outage_timeout, is_long=True)
 
     def download(self, key: str, target: Source) -> HashingStream | None:
-        def fetch(s3: S3Client) -> HashingStream:
-            reply: Any = s3.get_object(**self._at(key))
-            with closing(reply["Body"]) as body, target() as stream:
-                if reply["ContentLength"] <= _PART:
-                    return copy_stream(body, stream)
-                body.close()  # parts in parallel are faster
-                hashed: Any = HashingStream(stream)
-                s3.download_fileobj(**self._at(key), Fileobj=hashed, Config=_transfer(0))
-            return hashed  # type: ignore[no-any-return]
+        def whole_or_size(s3: S3Client) -> bytes | int:
+            reply = s3.get_object(**self._at(key))
+            with closing(reply["Body"]) as body:
+                return body.read() if reply["ContentLength"] <= _PART else reply["ContentLength"]
 
-        return self._request(fetch, unless=_ABSENT)
+        def part(start: int) -> bytes | None:
+            wanted = f"bytes={start}-{start + _PART - 1}"
+            return self._request(lambda s3: s3.get_object(**self._at(key), Range=wanted)["Body"].read(), _ABSENT)
+
+        if (first := self._request(whole_or_size, unless=_ABSENT)) is None:
+            return None
+        with self._local_errors(), target() as stream:
+            hashed = HashingStream(stream)
+            for data in _in_parallel(part, range(0, first, _PART)) if isinstance(first, int) else [first]:
+                if data is None:
+                    return None
+                hashed.write(data)
+        return hashed
+
+    def keeps_old_versions(self) -> bool:
+        """Whether the bucket is versioned, so that a deletion frees no space. It needs no extra permission."""
+        reply = self._request(lambda s3: s3.put_object(**self._at(".versioning"), Body=b""))
+        return bool(reply and reply.get("VersionId", "null") != "null")
+
+    def _upload_parts(self, key: str, parts: Iterator[bytes]) -> None:
+        """Each part is retried alone, with the full time allowed for an outage."""
+        created: Any = self._request(lambda s3: s3.create_multipart_upload(**self._at(key)))
+        upload = {**self._at(key), "UploadId": created["UploadId"]}
+
+        def send(numbered: tuple[int, bytes]) -> Any:
+            number, data = numbered
+            reply: Any = self._request(lambda s3: s3.upload_part(**upload, PartNumber=number, Body=data))
+            return {"PartNumber": number, "ETag": reply["ETag"]}
+
+        try:
+            sent = list(_in_parallel(send, enumerate(parts, 1)))
+            self._request(lambda s3: s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": sent}))
+        except BaseException:
+            with suppress(Exception):
+                self._client().abort_multipart_upload(**upload)
+            raise
+
+    @contextmanager
+    def _local_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(f"A local file for {self.uri} failed: {error}") from error
 
     def _at(self, key: str) -> Any:
         return {"Bucket": self._bucket, "Key": self._prefix("") + key}
@@ -140,30 +171,38 @@ class S3Store(Store):
         def send_once() -> T | None:
             try:
                 return send(self._client())
-            except (boto.ClientError, boto.BotoCoreError, RetriesExceededError, HTTPError) as error:
+            except (boto.ClientError, boto.BotoCoreError, HTTPError) as error:
                 if _code(error) in unless:
                     return None
-                raise self._explain(error) from error
-            except OSError as error:
-                raise StorageError(f"A local file for {self.uri} failed: {error}") from error
+                explained = self._explain(error)
+                if isinstance(explained, CredentialsError):
+                    self._renew_client()
+                raise explained from error
 
         return retry(send_once, _OutageError, self._outage_timeout, is_long=True)
 
     def _explain(self, error: Exception) -> XTrainError:
-        if _is_transient(error):
+        code, verdict = _code(error), classify(error)
+        whose = "Airflow uses `aws_conn_id`. The cluster uses its own identity, unless forward_credentials=True."
+        # botocore lets urllib3's errors through when they come in the middle of a reply.
+        if verdict.cause == "storage" or code == "404" or isinstance(error, HTTPError):
             return _OutageError(f"S3 did not answer for {self.uri}: {error}")
-        code = _code(error)
+        if verdict.cause == "credentials" and code:
+            # Keys in this process's environment can never be renewed, so waiting for that is no use.
+            kind = CredentialsError if os.environ.get("AWS_SESSION_TOKEN") else _NoCredentialsError
+            return kind(f"The AWS credentials for {self.uri} have expired: {error}")
+        if verdict.cause == "credentials":
+            return _NoCredentialsError(f"No access to {self.uri}: {error}. {whose}")
+        if code == "NoSuchUpload":
+            return _UploadLostError(f"S3 lost an upload to {self.uri}: {error}")
         if code == "NoSuchBucket":
             return InputError(f"The bucket {self._bucket!r} does not exist. Create it, or correct `storage`.")
         if code in ("NotImplemented", "501"):
             return InputError(f"The server of {self.uri} lacks conditional writes (If-None-Match). Upgrade it.")
-        refused = code in ("AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "403")
-        if refused or isinstance(error, (boto.NoCredentialsError, boto.PartialCredentialsError)):
-            return InputError(
-                f"No access to {self.uri}: {error}. Airflow uses `aws_conn_id`. The cluster uses its own identity, "
-                "unless forward_credentials=True. Training needs to get, put, list and delete there."
-                " Looking at a run needs to get and list."
-            )
+        if verdict.permanent:
+            action = _PERMISSIONS.get(getattr(error, "operation_name", ""), "PutObject")
+            needs = f" That request needs the permission s3:{action}." if code in ("AccessDenied", "403") else ""
+            return InputError(f"No access to {self.uri}: {error}.{needs} {whose}")
         return StorageError(f"S3 refused a request for {self.uri}: {error}")
 
 
@@ -171,15 +210,12 @@ def _code(error: Exception) -> str | None:
     return error.response.get("Error", {}).get("Code") if isinstance(error, boto.ClientError) else None
 
 
-def _is_transient(error: Exception) -> bool:
-    if isinstance(error, boto.ClientError):
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        return status in (408, 429, 500, 502, 503, 504) or _code(error) in _TRANSIENT_CODES
-    return isinstance(error, _TRANSIENT_ERRORS) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
-
-
-def _transfer(size: int) -> TransferConfig:
-    """Parts large enough to stay under S3's 10,000, and few enough in flight to bound memory."""
-    config = TransferConfig(multipart_chunksize=max(_PART, size // 9_000), max_concurrency=4, io_chunksize=BLOCK)
-    config.max_in_memory_upload_chunks = 4
-    return config
+def _in_parallel(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+    """As `pool.map`, but it takes an item only when a thread is free, which bounds the memory."""
+    running: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(_PARTS_AT_ONCE, thread_name_prefix="xtrain-part") as pool:
+        for item in items:
+            running.append(pool.submit(work, item))
+            if len(running) == _PARTS_AT_ONCE:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)

@@ -1,30 +1,28 @@
 """Why a Ray actor died."""
 
-import re
 import time
 
 import ray
 
-from ...run.outcome import Cause, Outcome, shorten
+from ...run.failures import Cause, classify
+from ...run.outcome import Outcome, shorten
 
 NODE_DEATH_WAIT = 45.0
 """Ray takes 15 s or more to declare a silent node dead."""
 
 
+_MESSAGES: dict[Cause, str] = {
+    "preempted": "its node was drained",
+    "out_of_memory": "Ray killed the worker, as its node ran low on memory",
+    "node_lost": "its node died",
+    "crashed": "the worker's process died (killed, exited, or out of memory)",
+}
+
+
 def outcome_of_death(error: BaseException, rank: int | None = None, node: str | None = None) -> Outcome:
-    text = str(error)
-    cause: Cause
-    if getattr(error, "preempted", False):
-        cause, message = "preempted", "its node was drained"
-    elif isinstance(error, ray.exceptions.OutOfMemoryError) or re.search(
-        r"running low on memory|memory pressure", text
-    ):
-        cause, message = "out_of_memory", "Ray killed the worker, as its node ran low on memory"
-    elif re.search(r"node (has died|died|was terminated)|node is dead", text) or _lost_its_node(error, node):
-        cause, message = "node_lost", "its node died"
-    else:
-        cause, message = "crashed", "the worker's process died (killed, exited, or out of memory)"
-    return Outcome(cause, message, shorten(text, 4000), rank)
+    if (cause := classify(error).cause) == "crashed" or cause not in _MESSAGES:
+        cause = "node_lost" if _lost_its_node(error, node) else "crashed"
+    return Outcome(cause, _MESSAGES[cause], shorten(str(error), 4000), rank)
 
 
 def _lost_its_node(error: BaseException, node: str | None) -> bool:

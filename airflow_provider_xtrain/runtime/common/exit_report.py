@@ -1,13 +1,16 @@
-"""The file in which the controller process tells the driver how the training ended."""
+"""The files in which the controller process tells the driver what it is doing, and how the training ended."""
 
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...run.outcome import Outcome
 from ...run.values import Json, build, encode
+
+PHASE_FILE = "phase.json"
 
 
 @dataclass(frozen=True)
@@ -25,3 +28,15 @@ class ExitReport:
     def read(cls, path: Path) -> ExitReport:
         fields = json.loads(path.read_bytes())
         return cls(fields["result"] if fields["finished"] else build(Outcome, fields["result"]), fields["crashed"])
+
+
+def write_phase(path: Path, phase: str, detail: str = "") -> None:
+    with suppress(OSError):
+        path.write_bytes(encode({"phase": phase, "phase_detail": detail}))
+
+
+def read_phase(path: Path | None) -> Json:
+    with suppress(OSError, ValueError):
+        if path:
+            return dict(json.loads(path.read_bytes()))
+    return {"phase": "starting"}

@@ -3,7 +3,9 @@
 import importlib
 import logging
 import os
+import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -45,3 +47,34 @@ def _module_advice(module_name: str) -> str:
         return "Set code_dir to the folder that holds it."
     files = (path.relative_to(folder).with_suffix("") for path in Path(folder).rglob("*.py"))
     return f"It is looked for in code_dir. {suggest(module_name, ('.'.join(path.parts) for path in files))}"
+
+
+def hint_for_missing_file(error: BaseException) -> str:
+    """Ray runs training code in a folder of its own, so a path relative to `code_dir` is not found."""
+    code_dir, name = os.environ.get("XTRAIN_CODE_DIR"), getattr(error, "filename", None)
+    if not (isinstance(error, FileNotFoundError) and code_dir and isinstance(name, str)):
+        return ""
+    if (relative := os.path.relpath(name)).startswith("..") or not Path(code_dir, relative).exists():
+        return ""
+    return (
+        f"\nIt is in code_dir, which is not the working folder. Open os.path.join(os.environ['XTRAIN_CODE_DIR'], "
+        f"{relative!r}), or a path relative to __file__."
+    )
+
+
+def check_without_importing(path: str, argument: str) -> None:
+    """Refuse a `module:name` that its source file rules out. The head may lack what an import needs, such as a GPU."""
+    module_name, _, attribute = path.partition(":")
+    if not (folder := os.environ.get("XTRAIN_CODE_DIR")):
+        return
+    file = Path(folder, *module_name.split(".")).with_suffix(".py")
+    if not file.is_file():
+        if find_spec(module_name.partition(".")[0]) is None:
+            raise InputError(
+                f"{argument} {path!r}: the cluster has no module {module_name!r}. {_module_advice(module_name)}"
+            )
+        return
+    source, name = file.read_text(errors="replace"), attribute.partition(".")[0]
+    if name not in source and not re.search(r"import \*|__getattr__|globals\(|setattr\(|exec\(", source):
+        known = re.findall(r"^(?:def|class) ([^\W_]\w*)", source, re.MULTILINE)
+        raise InputError(f"{argument} {path!r}: {module_name} has no {name!r}. {suggest(name, known)}")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import ray
@@ -17,7 +18,7 @@ from ...run.folder import Run
 from ...run.outcome import Outcome
 from ...run.values import Json
 from ..common import startup
-from ..common.exit_report import ExitReport
+from ..common.exit_report import PHASE_FILE, ExitReport, write_phase
 from ..common.process import ACCESS
 from ..common.user_code import prepare_for_user_code
 from ..coordinator.client import CoordinatorClient
@@ -31,7 +32,7 @@ LOG_DELAY = 0.6
 """Ray forwards what workers print with about this lag."""
 
 
-def run_job(run_uri: str, attempt: int, stop: threading.Event) -> ExitReport:
+def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path) -> ExitReport:
     startup.defer_gc()
     ray.init(logging_level="WARNING", runtime_env=startup.runtime_env())
     signal.signal(signal.SIGTERM, lambda *_: stop.set())  # ray.init has set its own
@@ -40,7 +41,7 @@ def run_job(run_uri: str, attempt: int, stop: threading.Event) -> ExitReport:
     run = Run(run_uri, ACCESS)
     spec, run_id = run.journal.state.claimed_spec, run.journal.state.run_id
     context = AttemptContext(run_uri, run_id, attempt, spec, coordinator, config=spec.config)
-    watchdog = Watchdog(spec, coordinator)
+    watchdog = Watchdog(spec, coordinator, partial(write_phase, phase_file))
     work = _in_thread(lambda: _train(run, context, watchdog.on_scheduling))
     try:
         result = _watch(work, watchdog, coordinator, stop)
@@ -102,7 +103,7 @@ def main(run_uri: str, attempt: int, report_file: Path) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     prepare_for_user_code()
     try:
-        report = run_job(run_uri, attempt, threading.Event())
+        report = run_job(run_uri, attempt, threading.Event(), report_file.with_name(PHASE_FILE))
     except Exception as error:
         outcome = Outcome.of(error)
         report = ExitReport(

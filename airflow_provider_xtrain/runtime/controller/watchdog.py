@@ -1,6 +1,7 @@
 """Enforces `schedule_timeout` and `stall_timeout`, and says in the log what the job is waiting for."""
 
 import time
+from collections.abc import Callable
 
 import ray
 
@@ -24,7 +25,9 @@ START_ALLOWANCE = 300.0
 
 
 class Watchdog:
-    def __init__(self, spec: Spec, coordinator: CoordinatorClient) -> None:
+    def __init__(self, spec: Spec, coordinator: CoordinatorClient, on_phase: Callable[[str, str], None]) -> None:
+        self._on_phase = on_phase
+        self._phase = ("starting", "")
         self.step: int | None = None
         self._spec = spec
         self._coordinator = coordinator
@@ -49,7 +52,12 @@ class Watchdog:
                 return outcome
         if self._scheduling_since is None:
             return self._check_silence(NO_TRIAL, time.monotonic() - self._began, [])
-        return self._check_wait(min(status.waiting, time.monotonic() - self._scheduling_since))
+        waiting = min(status.waiting, time.monotonic() - self._scheduling_since)
+        phase = ("waiting", self._shortage()) if waiting > 5 else ("training" if status.is_training else "starting", "")
+        if phase != self._phase:
+            self._on_phase(*phase)
+            self._phase = phase
+        return self._check_wait(waiting)
 
     def _check_wait(self, waiting: float) -> Outcome | None:
         limit = self._spec.schedule_timeout

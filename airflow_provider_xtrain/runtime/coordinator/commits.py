@@ -9,11 +9,11 @@ import uuid
 from typing import Any
 
 from ...run.entries import Checkpoint, Manifest
-from ...run.errors import InputError, StorageError
+from ...run.errors import InputError, XTrainError
 from ...run.folder import attempt_path
 from ...run.history import Row, step_of
 from .group import RankGroup
-from .messages import RankInfo, RankReport, Report
+from .messages import Assignment, RankInfo, RankReport, Report
 from .progress import Progress
 from .rendezvous import Rendezvous
 from .run_writer import RunWriter
@@ -25,11 +25,11 @@ class Commits:
         self._rendezvous = rendezvous
         self._progress = progress
 
-    async def report(self, caller: RankInfo, call: int, own: RankReport) -> Report:
+    async def report(self, caller: RankInfo, call: int, own: RankReport, relay: bool) -> Assignment:
         """Wait for every rank's report number `call`. Record the metrics, and say who uploads which file to where."""
         group, attempt = self._rendezvous.group_of(caller), self._writer.attempt
 
-        async def combine(reports: list[RankReport]) -> Report:
+        async def combine(reports: list[RankReport]) -> list[Assignment]:
             group.report_count += 1
             index, metrics, uploaders = group.report_count, reports[0].metrics, self._assign_files(reports)
             name = "-".join(filter(None, (group.trial, f"{index:06d}", uuid.uuid4().hex[:6])))
@@ -44,27 +44,42 @@ class Commits:
                 )
             group.has_reported = True
             self._progress.record_row(group, row)
-            report = Report(row, [one.metrics for one in reports], uploaders)
+            folders = sorted({name for one in reports for name in one.empty_folders})
+            report = Report(row, [one.metrics for one in reports], folders)
+            if relay:
+                group.to_relay[call] = report
             if uploaders:
                 group.uploading[call] = report
-            return report
+            return [
+                Assignment(row, [name for name in one.files if uploaders[name] == rank])
+                for rank, one in enumerate(reports)
+            ]
 
-        return await group.gather(("report", call), caller.rank, own, combine)
+        return (await group.gather(("report", call), caller.rank, own, combine))[caller.rank]
 
-    async def finish_upload(self, caller: RankInfo, call: int, uploaded: Manifest | str) -> Checkpoint:
-        """Commit once every rank has sent its files' checksums. A rank whose upload failed sends the reason."""
+    async def finish_upload(self, caller: RankInfo, call: int, uploaded: Manifest | XTrainError) -> str:
+        """Commit once every rank has sent its files' checksums. A rank whose upload failed sends the error."""
         group = self._rendezvous.group_of(caller)
 
-        async def combine(parts: list[Any]) -> Checkpoint:
-            row = group.uploading[call].row
+        async def combine(parts: list[Any]) -> str:
+            report = group.uploading[call]
+            row = report.row
             assert row.checkpoint is not None
             assert row.index is not None
             try:
-                if failure := next((part for part in parts if isinstance(part, str)), None):
-                    raise StorageError(f"The checkpoint of step {row.step} could not be saved. {failure}")
+                if failure := next((part for part in parts if isinstance(part, XTrainError)), None):
+                    raise type(failure)(f"The checkpoint of step {row.step} could not be saved. {failure}")
                 manifest = {name: about for part in parts for name, about in part.items()}
                 checkpoint = Checkpoint(
-                    row.checkpoint, manifest, row.metrics, row.step, row.index, row.seconds, row.trial, group.origin
+                    row.checkpoint,
+                    manifest,
+                    row.metrics,
+                    row.step,
+                    row.index,
+                    row.seconds,
+                    row.trial,
+                    group.origin,
+                    report.empty_folders,
                 )
                 await self.commit(checkpoint)
             finally:
@@ -72,7 +87,7 @@ class Commits:
             group.checkpoint = checkpoint
             self._progress.log.committed(row)
             self._progress.metric.warn_if_missing()
-            return checkpoint
+            return checkpoint.path
 
         return await group.gather(("commit", call), caller.rank, uploaded, combine)
 
@@ -118,8 +133,7 @@ class Commits:
         """Finish all writes and deletions. `clean_up` is safe only once nothing is uploading."""
         writer = self._writer
         await writer.in_order(writer.flush)
-        leftovers = await writer.in_order(lambda: writer.leftovers(include_own=True)) if clean_up else []
-        await asyncio.wrap_future(writer.delete_later(leftovers))
+        await asyncio.wrap_future(writer.clean_up_later(include_own=True) if clean_up else writer.delete_later([]))
 
     def _assign_files(self, reports: list[RankReport]) -> dict[str, int]:
         """Ranks often save the same file. Only the lowest rank's is uploaded, so that each has one checksum."""

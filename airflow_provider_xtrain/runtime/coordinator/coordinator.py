@@ -17,7 +17,7 @@ class Coordinator:
     def __init__(self, run_uri: str, attempt: int) -> None:
         writer = RunWriter(Run(run_uri, ACCESS), attempt)
         # Only what earlier attempts left. This attempt's controller may already have uploaded Tune's state.
-        writer.delete_later(writer.leftovers())
+        writer.clean_up_later(include_own=False)
         rendezvous = Rendezvous()
         progress = Progress(writer, rendezvous)
         commits = Commits(writer, rendezvous, progress)

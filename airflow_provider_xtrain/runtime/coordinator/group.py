@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ class UnevenReportsError(XTrainError):
 @dataclass
 class _Barrier:
     values: dict[int, Any] = field(default_factory=dict)
+    since: float = field(default_factory=time.monotonic)
     answer: asyncio.Future[Any] = field(default_factory=asyncio.Future)
 
 
@@ -43,6 +44,7 @@ class RankGroup:
         self.checkpoint: Checkpoint | None = None
         """The newest one that it started from or committed."""
         self.uploading: dict[int, Report] = {}
+        self.to_relay: dict[int, Report] = {}
         self.waits_for_relay = False
         """It waits for Tune or a callback to take a report, which is not a stall."""
         self.takes_save_requests = False
@@ -68,6 +70,12 @@ class RankGroup:
             self._fail_barriers_of_returned_ranks()
         return await barrier.answer  # type: ignore[no-any-return]
 
+    def absent_ranks(self, after: float) -> Iterator[tuple[list[int], float]]:
+        """The ranks for which others have waited in `report()` for more than `after` seconds, and how long."""
+        for key, barrier in self._barriers.items():
+            if isinstance(key, tuple) and key[0] == "report" and (waited := time.monotonic() - barrier.since) > after:
+                yield [rank for rank in range(self.world_size) if rank not in barrier.values], waited
+
     def returned(self, rank: int) -> None:
         self._returned.add(rank)
         self._fail_barriers_of_returned_ranks()
@@ -85,7 +93,7 @@ class RankGroup:
     def _fail_barriers_of_returned_ranks(self) -> None:
         """All but the barrier named "end", which ranks enter after their function has returned."""
         for key, barrier in list(self._barriers.items()):
-            if key != "end" and (absent := self._returned - set(barrier.values)):
+            if key != "end" and (absent := self._returned.difference(barrier.values)):
                 del self._barriers[key]
                 barrier.answer.set_exception(
                     UnevenReportsError(

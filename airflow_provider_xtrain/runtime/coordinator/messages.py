@@ -1,6 +1,6 @@
 """The values that other processes exchange with the coordinator."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...checkpoint.reader import CheckpointRef
@@ -50,6 +50,8 @@ class RankReport:
     asked_for_checkpoint: bool
     """Whether the function has called `get_checkpoint()`."""
 
+    empty_folders: Sequence[str] = ()
+
 
 @dataclass(frozen=True)
 class Report:
@@ -57,8 +59,16 @@ class Report:
 
     row: Row
     metrics_by_rank: list[Json]
-    uploaders: dict[str, int]
-    """Which rank uploads each file of the checkpoint."""
+    empty_folders: list[str]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The answer to one rank's report. Its size does not depend on the number of ranks."""
+
+    row: Row
+    files: list[str]
+    """Those that this rank uploads, to the folder `row.checkpoint`."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,8 @@ class JobProgress:
     """For each running trial, the seconds since it made progress, and where its ranks are."""
 
     step: int | None
+    is_training: bool = True
+    """Whether any workers have started."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from .progress_log import ProgressLog, RankingMetric
 from .rendezvous import Rendezvous
 from .run_writer import RunWriter
 
+REPORT_WAIT_WARNING = 60.0
+
 
 class Progress:
     def __init__(self, writer: RunWriter, rendezvous: Rendezvous) -> None:
@@ -61,9 +63,10 @@ class Progress:
         writer = self._writer
         allowed = await writer.in_order(lambda: record_restart(writer.run, writer.attempt, outcome, trial))
         if allowed:
-            if outcome.cause in ("user_error", "storage", "out_of_memory"):
+            if outcome.cause in ("user_error", "storage", "out_of_memory", "collective", "gpu_fault"):
                 self.log.add(outcome.detail)
-            self.log.add(f"Restarting {f'trial {trial}' if trial else 'the workers'}: {outcome.headline()}.")
+            why = "a fault of the infrastructure" if outcome.remedy == "restart" else "as max_failures allows"
+            self.log.add(f"Restarting {f'trial {trial}' if trial else 'the workers'}: {outcome.headline()} ({why}).")
         return allowed
 
     async def poll(self, draining_nodes: list[str]) -> JobProgress:
@@ -80,6 +83,14 @@ class Progress:
         for trial, group in groups.items():
             if any(location.node in draining_nodes for location in group.locations):
                 group.request_save("drain")
+            for absent, waited in group.absent_ranks(REPORT_WAIT_WARNING):
+                self.log.warn_once(
+                    f"{group.id} {absent}",
+                    f"{f'in trial {trial}, ' if trial else ''}other ranks have waited {waited:.0f} s in report() for "
+                    f"ranks {absent[:20]}, which have not reported. Every rank must call it the same number of times.",
+                )
             if not group.waits_for_relay and not (group.failure and group.failure.cause == "stall"):
                 silences[trial] = now - group.progressed_at, group.locations
-        return JobProgress(self.log.take(), now - self._busy_at, silences, self._step)
+        return JobProgress(
+            self.log.take(), now - self._busy_at, silences, self._step, any(one.started for one in groups.values())
+        )

@@ -3,7 +3,7 @@
 import time
 
 from ...run.entries import NO_TRIAL
-from ...run.errors import InputError, is_typo, suggest
+from ...run.errors import InputError, suggest
 from ...run.history import Row
 from ...run.values import Json, describe, flatten
 
@@ -55,11 +55,10 @@ class RankingMetric:
             self._missing = None if self._missing in self._others else self._missing
 
     def warn_if_missing(self) -> None:
-        """A metric may be computed only now and then, so before the end only an evident typo raises."""
+        """Only a warning, as a metric may be computed only now and then."""
         if name := self._missing:
-            self._log.warn_once(name, f"the metric {name!r} has not been reported yet. If it never is, this fails.")
-            if any(is_typo(name, other) for other in self._others):
-                self.require()
+            advice = f"If it never is, this fails at the end. {suggest(name, self._others)}"
+            self._log.warn_once(name, f"the metric {name!r} has not been reported yet. {advice}")
 
     def require(self) -> None:
         if name := self._missing:

@@ -36,13 +36,13 @@ class Rendezvous:
     async def barrier(self, caller: RankInfo, key: object) -> None:
         await self.group_of(caller).gather(key, caller.rank, None, lambda _: asyncio.sleep(0))
 
-    async def relay_report(self, caller: RankInfo, call: int, report: Report) -> None:
+    async def relay_report(self, caller: RankInfo, call: int) -> None:
         """Pass a report to `next_report`, and wait until Tune or the user's callbacks have handled it."""
         group = self.group_of(caller)
 
         async def relay(_: list[None]) -> None:
             group.waits_for_relay = True
-            self._relayed[group.trial].put_nowait(report)
+            self._relayed[group.trial].put_nowait(group.to_relay.pop(call))
             await self._relayed[group.trial].join()
             group.waits_for_relay = False
 
@@ -63,10 +63,12 @@ class Rendezvous:
         return len(group.save_requests)
 
     async def record_failure(self, trial: str, outcome: Outcome, group_id: str | None = None) -> None:
-        """Only a group's first failure is kept, as it causes the later ones."""
+        """Keep the group's first failure. A collective error gives way to any other, which is its likely cause."""
         group = self.groups.get(trial)
-        if group and group_id in (None, group.id) and group.failure is None:
-            group.failure = outcome
+        if group and group_id in (None, group.id):
+            earlier = group.failure
+            if earlier is None or (earlier.cause == "collective" and outcome.cause != "collective"):
+                group.failure = outcome
 
     async def record_placement(self, trial: str, placement_group: Any = None) -> None:
         """A trial has its resources, and its workers are starting."""

@@ -60,7 +60,7 @@ class Resume:
             group.origin = checkpoints[0].origin
         if not checkpoints and (warm := self._writer.spec.resume_from_checkpoint):
             return [StartingPoint(CheckpointRef.find(warm, ACCESS))]
-        return [StartingPoint(CheckpointRef(self._writer.run.uri_of(one.path), one.files), one) for one in checkpoints]
+        return [StartingPoint(CheckpointRef.of(self._writer.run, one), one) for one in checkpoints]
 
     async def _start(self, group: RankGroup, start: StartingPoint | None) -> None:
         if damaged := [one.checkpoint for one in group.damaged if one.checkpoint]:

@@ -31,6 +31,7 @@ class RunWriter:
         """Checkpoints that retention must leave for now, as another trial may copy them."""
         self._metrics = Chunks(run.store, attempt, "metrics")
         self._lines: list[bytes] = []
+        self._scores: dict[str, float | None] = {}
         self._writing = ThreadPoolExecutor(1, thread_name_prefix="xtrain-write")
         self._deleting = ThreadPoolExecutor(1, thread_name_prefix="xtrain-delete")
 
@@ -55,8 +56,13 @@ class RunWriter:
 
     def flush(self) -> None:
         if count := len(self._lines):
-            self._metrics.append(b"\n".join(self._lines[:count]) + b"\n")
-            del self._lines[:count]
+            try:
+                self._metrics.append(b"\n".join(self._lines[:count]) + b"\n")
+                del self._lines[:count]
+            except XTrainError as error:
+                if self.spec.sweep:  # a restored sweep replays its history, so there a gap would lose results
+                    raise
+                log.warning("Could not store metrics. They are kept for the next write: %s", error)
 
     async def append(self, entry: Entry) -> None:
         await self.in_order(lambda: self._append(lambda _: entry))
@@ -66,13 +72,27 @@ class RunWriter:
         policy = replace(self.spec, metric=None, keep_checkpoints=2) if checkpoint.trial == SWEEP_STATE else self.spec
 
         def make_entry(state: State) -> Commit:
-            dropped = to_drop([*state.kept(checkpoint.trial), checkpoint], policy, {*state.pins, *self.held})
+            dropped = to_drop(
+                [*state.kept(checkpoint.trial), checkpoint], policy, {*state.pins, *self.held}, self._scores
+            )
             return Commit(checkpoint, dropped)
 
-        return self._append(make_entry).dropped
+        dropped = self._append(make_entry).dropped
+        for path in dropped:
+            self._scores.pop(path, None)
+        return dropped
 
     def delete_later(self, paths: Sequence[str]) -> Future[None]:
         return self._deleting.submit(self.delete, paths)
+
+    def clean_up_later(self, include_own: bool) -> Future[None]:
+        return self._deleting.submit(self._clean_up, include_own)
+
+    def _clean_up(self, include_own: bool) -> None:
+        try:
+            self.delete(self.leftovers(include_own))
+        except XTrainError as error:
+            log.warning("Could not look for checkpoints that were never committed: %s", error)
 
     def delete(self, paths: Sequence[str]) -> None:
         """A failure here costs only space, which a later clean-up frees."""

@@ -10,11 +10,15 @@ from .messages import Backlog, TrialStart
 from .progress import Progress
 from .run_writer import RunWriter
 
+TRIALS_WITHOUT_METRIC = 5
+"""A sweep fails once this many trials have finished and none has reported its `metric`."""
+
 
 class Sweeps:
     def __init__(self, writer: RunWriter, progress: Progress) -> None:
         self._writer = writer
         self._progress = progress
+        self._finished_with_reports = 0
         self._starts: dict[str, TrialStart] = {}
         self._first_line_times: dict[int, float] = {}
         for trial, rows in surviving(self._noting_times(read_lines(writer.run))).items():
@@ -45,13 +49,20 @@ class Sweeps:
         saved = own[-1].index if (own := self._writer.state.kept(trial)) else 0
         return Backlog(self._progress.reports_up_to(trial, saved), seen, finished=False)
 
-    async def end_trial(self, trial: str, error: str | None = None) -> None:
+    async def end_trial(self, trial: str, error: str | None = None, stopped: bool = False) -> None:
         """Record that a trial finished or failed. A finished trial stays finished."""
         known = self._writer.state.trials.get(trial)
         if known and known.status != "finished":
-            await self._record(trial, "errored" if error else "finished", known.params, error=error)
+            await self._record(trial, "errored" if error else "finished", known.params, error, stopped=stopped)
             if not error and self._progress.trial_reports.get(trial):
-                self._progress.metric.require()
+                self._finished_with_reports += 1
+                if self._finished_with_reports >= TRIALS_WITHOUT_METRIC:
+                    self._progress.metric.require()
+
+    async def require_metric(self) -> None:
+        """At the sweep's end. Raises if trials reported, but never the metric that ranks them."""
+        if any(self._progress.trial_reports.values()):
+            self._progress.metric.require()
 
     async def reset_trial(self, trial: str) -> None:
         """Forget the trial's checkpoints and metrics, so that it starts from zero."""
@@ -76,14 +87,20 @@ class Sweeps:
         return start.copies is not None and not (own and own[-1].origin == start.origin)
 
     async def _record(
-        self, trial: str, status: TrialStatus, params: Json, error: str | None = None, reset: bool = False
+        self,
+        trial: str,
+        status: TrialStatus,
+        params: Json,
+        error: str | None = None,
+        reset: bool = False,
+        stopped: bool = False,
     ) -> None:
         rows = self._progress.trial_reports.get(trial, [])
         metrics: Json = {}
         for row in rows:
             metrics = merge(metrics, row.metrics)
         iterations = (rows[-1].index or 0) if rows else 0
-        await self._writer.append(TrialUpdate(Trial(trial, status, params, metrics, iterations, error), reset))
+        await self._writer.append(TrialUpdate(Trial(trial, status, params, metrics, iterations, error, stopped), reset))
 
     def _noting_times(self, lines: Iterator[Json]) -> Iterator[Json]:
         for line in lines:

@@ -5,6 +5,7 @@ import csv
 import inspect
 import json
 import re
+from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
@@ -24,13 +25,19 @@ _GROUPS = {
     "convert_options": pyarrow.csv.ConvertOptions,
 }
 _ABOVE_HEADER = re.compile(r"[\s,;]*|sep=.")
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*|NA|N/A|n/a|NaN|nan|null|NULL")
+_SPREADSHEET_ERROR = re.compile(r"\s*#[A-Z/0]+[!?]?")
 _COMMA_NUMBER = re.compile(r"-?\d[\d.\s]*,\d[\d.,]*")
 
 
-def read_csv(label: str, files: list[str], options: Json) -> Any:
-    dataset = ray.data.read_csv(files, **{"file_extensions": None, **reader_options(label, files, options)})
+def tidy(dataset: Any, options: Json) -> Any:
     resources = {"num_cpus": options["num_cpus"]} if "num_cpus" in options else {}
     return dataset.map_batches(tidied, batch_format="pyarrow", batch_size=None, **resources)
+
+
+def count_rows(label: str, files: list[str], options: Json) -> int:
+    """Reads every row, and so also finds a column whose type changes after the first block."""
+    return sum(block.num_rows for file in files for block in _blocks(label, file, options))
 
 
 def reader_options(label: str, files: list[str], options: Json) -> Json:
@@ -89,20 +96,29 @@ def _grouped(label: str, settings: Json) -> Json:
     return groups | rest
 
 
-def _try_reading(label: str, uri: str, options: Json) -> int:
-    """How many rows its first block has. Raises for what pyarrow would misread without an error."""
+def _blocks(label: str, uri: str, options: Json) -> Iterator[Any]:
     filesystem, path = filesystem_of(uri)
+    names: list[str] = []
     with filesystem.open_input_stream(path) as stream:
         try:
             reader = pyarrow.csv.open_csv(stream, **{name: options[name] for name in _GROUPS})
-            block = tidied(pyarrow.Table.from_batches([reader.read_next_batch()]))
-        except StopIteration:
-            return 0
+            names = reader.schema.names
+            yield from (tidied(pyarrow.Table.from_batches([batch])) for batch in reader)
         except pyarrow.ArrowInvalid as error:
-            raise InputError(
-                f"{label}: cannot read {uri}: {error}. Fix that row, or pass options such as 'delimiter', or "
-                "'skip_rows' for lines above the header."
-            ) from None
+            advice = "Fix that row, or pass options such as 'delimiter', or 'skip_rows' for lines above the header."
+            if names and (found := re.search(r"In CSV column #(\d+)", str(error))):
+                name = names[int(found[1])]
+                advice = (
+                    f"The first rows gave column {name!r} another type. Fix the value, list it in 'null_values', or "
+                    f"pass 'column_types': {{{name!r}: 'float64'}}."
+                )
+            raise InputError(f"{label}: cannot read {uri}: {error}. {advice}") from None
+
+
+def _try_reading(label: str, uri: str, options: Json) -> int:
+    """How many rows its first block has. Raises for what pyarrow would misread without an error."""
+    if (block := next(_blocks(label, uri, options), None)) is None:
+        return 0
     if len(names := block.column_names) > 1 and not any(names[1:]):
         raise InputError(f"{label}: the first row of {uri} looks like a title. Pass 'skip_rows' to get to the header.")
     if twice := [name for name in block.column_names if block.column_names.count(name) > 1]:
@@ -117,7 +133,21 @@ def _try_reading(label: str, uri: str, options: Json) -> int:
                 "If the comma is a decimal point, pass 'decimal_point': ','. Save numbers without thousands "
                 f"separators. For text, pass 'column_types': {{{name!r}: 'string'}}."
             )
+        words = [value for value in values if not _NUMBER.fullmatch(value)]
+        if words and not typed and (stray := _stray_word(values, words)):
+            raise InputError(
+                f"{label}: column {name!r} of {uri} holds numbers and {stray!r}, so it would be read as text. Remove a "
+                "totals row, skip a units row with 'skip_rows_after_names': 1, list the value in 'null_values', or "
+                f"pass 'column_types': {{{name!r}: 'string'}}."
+            )
     return int(block.num_rows)
+
+
+def _stray_word(values: list[str], words: list[str]) -> str | None:
+    """A spreadsheet's error value, or the only word of a column of numbers if it is in the first or the last row."""
+    if len(words) < len(values) and all(_SPREADSHEET_ERROR.fullmatch(word) for word in words):
+        return words[0]
+    return words[0] if len(words) == 1 and len(values) >= 4 and words[0] in (values[0], values[-1]) else None
 
 
 def tidied(table: Any) -> Any:
@@ -127,6 +157,9 @@ def tidied(table: Any) -> Any:
         is_text = pyarrow.types.is_string(column.type)
         return pyarrow.compute.not_equal(column, "").fill_null(False) if is_text else column.is_valid()
 
+    for place, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
+        if place and name.startswith(" ") and pyarrow.types.is_string(column.type):  # the file was typed as `a, b`
+            table = table.set_column(place, name, pyarrow.compute.utf8_ltrim(column, " "))
     names = [name.strip() for name in table.column_names]
     blank = [not name and pyarrow.types.is_null(column.type) for name, column in zip(names, table.columns, strict=True)]
     table = table.rename_columns(names).select([place for place, is_blank in enumerate(blank) if not is_blank])

@@ -1,6 +1,8 @@
 """`datasets`, read through Ray Data. A missing, empty or unreadable one fails here, before workers start."""
 
+import io
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pyarrow.parquet
@@ -10,13 +12,16 @@ from ...run.checks import DATA_FORMATS
 from ...run.errors import InputError, XTrainError
 from ...run.spec import Spec
 from ...run.values import Json
+from ..common.process import say
 from ..common.resources import resource_demand
-from .files import filesystem_of, list_files
+from .files import list_files, paths_of
 
+_MAX_BYTES_TO_COUNT = 256 << 20
 _COMPRESSED = re.compile(r"\.(gz|bz2|zst|lz4)$")
 
 
-def read_datasets(spec: Spec) -> dict[str, Any]:
+def read_datasets(spec: Spec, check_rows: bool = False) -> dict[str, Any]:
+    """`check_rows` also reads enough of the data to find what would go wrong in mid-training. Once a job is enough."""
     if not spec.datasets:
         return {}
     count, each = resource_demand(spec)
@@ -24,29 +29,87 @@ def read_datasets(spec: Spec) -> dict[str, Any]:
     spare = ray.cluster_resources().get("CPU", 0) - most * each.get("CPU", 0)
     # Where workers may hold every CPU, reading must not need one, or they would wait for their data for ever.
     without_cpus = {"num_cpus": 0, "concurrency": max(2, count)} if spec.sweep or spare < 1 else {}
-    return {name: _read(f"datasets[{name!r}]", without_cpus | options) for name, options in spec.datasets.items()}
+    workers = count if check_rows else None
+    return {name: _read(f"datasets[{name!r}]", without_cpus | given, workers) for name, given in spec.datasets.items()}
 
 
-def _read(label: str, options: Json) -> Any:
+def _read(label: str, options: Json, workers: int | None = 1) -> Any:
     import ray.data  # only now, as it is slow to import
+
+    from . import csv_files
 
     ray.data.DataContext.get_current().enable_progress_bars = False
     uri = options.pop("uri")
-    files, kind = _of_one_format(label, uri, list_files(uri), options.pop("format", None))
+    uris, kind = _of_one_format(label, uri, list_files(uri), options.pop("format", None))
+    # Plain paths, because Ray would decode a URI, and misread a key with a space or a percent sign.
+    filesystem, paths = paths_of(uris)
+    options = {"file_extensions": None, **options}
     try:
         if kind == "csv":
-            from .csv_files import read_csv
-
-            return read_csv(label, files, options)
-        if not any(_has_rows(file, kind) for file in files):
-            raise InputError(f"{label} is empty: {uri} holds no rows.")
-        if kind == "json":
-            return ray.data.read_json(files, **{"file_extensions": None, **options})
-        return ray.data.read_parquet(files, **{"file_extensions": None, **options})
+            options = csv_files.reader_options(label, uris, options)
+            rows = csv_files.count_rows(label, uris, options) if workers and _is_small(filesystem, paths) else None
+        elif kind == "json":
+            rows = _count_lines(filesystem, paths) if workers else None
+        else:
+            rows, schema = _read_footers(label, filesystem, paths)
+            options = options if schema is None or "columns" in options else {"schema": schema, **options}
+        if workers:
+            _check_row_count(label, uri, rows, workers)
+        dataset = getattr(ray.data, f"read_{kind}")(paths, filesystem=filesystem, **options)
+        return csv_files.tidy(dataset, options) if kind == "csv" else dataset
     except XTrainError:
         raise
     except (ValueError, TypeError) as error:
         raise InputError(f"{label} cannot be read as {kind} from {uri}: {error}") from None
+
+
+def _check_row_count(label: str, uri: str, rows: int | None, workers: int) -> None:
+    """Ray gives every worker equally many rows, and drops the rest. `rows` is None if they were not counted."""
+    if rows == 0:
+        raise InputError(f"{label} is empty: {uri} holds no rows.")
+    if rows is not None and rows < workers:
+        raise InputError(f"{label} has {rows} rows for {workers} workers, so each would get none. Use fewer workers.")
+    if left_out := workers - 1 if rows is None else rows % workers:
+        amount = f"up to {left_out} rows" if rows is None else f"{left_out} of {rows:,} rows"
+        say(f"{label}: each pass leaves out {amount}, so that all {workers} workers get equally many.")
+
+
+def _is_small(filesystem: Any, paths: list[str]) -> bool:
+    return len(paths) <= 1000 and sum(one.size for one in filesystem.get_file_info(paths)) <= _MAX_BYTES_TO_COUNT
+
+
+def _count_lines(filesystem: Any, paths: list[str]) -> int | None:
+    """None for data that is too large to count, or that is one JSON array."""
+    if not _is_small(filesystem, paths):
+        return None
+    count = 0
+    for path in paths:
+        with filesystem.open_input_stream(path) as stream:
+            for line in io.BufferedReader(stream):
+                if text := line.strip(b" \t\r\n[]\xef\xbb\xbf"):
+                    if not (line.lstrip(b" \t\xef\xbb\xbf").startswith(b"{") and text.endswith(b"}")):
+                        return None
+                    count += 1
+    return count
+
+
+def _read_footers(label: str, filesystem: Any, paths: list[str]) -> tuple[int, Any]:
+    """The number of rows, and if the files' columns differ, a schema with all of them. Ray would take the first's."""
+
+    def read(path: str) -> tuple[int, Any]:
+        footer = pyarrow.parquet.read_metadata(path, filesystem=filesystem)
+        return footer.num_rows, footer.schema.to_arrow_schema()
+
+    rows, schemas = 0, {}
+    with ThreadPoolExecutor(16) as pool:
+        for count, schema in pool.map(read, paths):
+            rows, schemas[str(schema.remove_metadata())] = rows + count, schema
+    if len(schemas) == 1:
+        return rows, None
+    whole = pyarrow.unify_schemas(list(schemas.values()), promote_options="permissive")
+    if partial := [name for name in whole.names if any(name not in one.names for one in schemas.values())]:
+        say(f"{label}: some files lack the columns {partial}. Their rows have None there.")
+    return rows, pyarrow.schema([one.with_nullable(True) for one in whole])
 
 
 def _of_one_format(label: str, uri: str, files: list[str], kind: str | None) -> tuple[list[str], str]:
@@ -61,11 +124,3 @@ def _of_one_format(label: str, uri: str, files: list[str], kind: str | None) -> 
             f"glob, or name the format: {{'uri': {uri!r}, 'format': 'csv'}}."
         )
     return [file for file in files if kinds[file]], found.pop()
-
-
-def _has_rows(uri: str, kind: str) -> bool:
-    filesystem, path = filesystem_of(uri)
-    if kind == "parquet":
-        return bool(pyarrow.parquet.read_metadata(path, filesystem=filesystem).num_rows)
-    with filesystem.open_input_stream(path) as stream:
-        return bool(stream.read(1 << 16).strip(b" \t\r\n[]\xef\xbb\xbf"))

@@ -1,5 +1,6 @@
 """Finding the files that a dataset's URI or glob names."""
 
+import os
 import re
 from typing import Any
 
@@ -47,3 +48,10 @@ def filesystem_of(uri: str) -> tuple[Any, str]:
 
     filesystem, path = fsspec.core.url_to_fs(uri)
     return pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(filesystem)), path
+
+
+def paths_of(uris: list[str]) -> tuple[Any, list[str]]:
+    """As `filesystem_of`, for many files of one filesystem."""
+    filesystem, first = filesystem_of(uris[0])
+    shared_end = len(os.path.commonprefix([uris[0][::-1], first[::-1]]))  # noqa: RUF071
+    return filesystem, [first[: len(first) - shared_end] + uri[len(uris[0]) - shared_end :] for uri in uris]

@@ -12,23 +12,24 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from ...run.chunks import Chunks, flush_interval
 from ...run.entries import Finished
-from ...run.errors import FencedError, XTrainError
+from ...run.errors import CredentialsError, FencedError, XTrainError
 from ...run.folder import Run
-from ...run.heartbeat import write_heartbeat
-from ...run.leases import LeaseMonitor
-from ...run.outcome import NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome
+from ...run.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome
 from ...run.result import record_outcome, record_restart
 from ...run.store import Access
 from ...run.values import Json
-from ..common.exit_report import ExitReport
+from ..common.exit_report import PHASE_FILE, ExitReport, read_phase
 from ..common.process import ACCESS
 from ..common.scratch import Scratch
+from .monitor import StorageMonitor
 from .output import Output
 
-POLL_EVERY = 2.0
+LOG_OUTAGE_TIMEOUT = 30.0
+"""Short, because the result waits for the last chunk of the log. A chunk that fails is tried again later."""
 STOP_GRACE = 30.0
 FENCED_EXIT_CODE = 75
 
@@ -37,36 +38,43 @@ class Driver:
     def __init__(self, run: Run, attempt: int) -> None:
         self._run = run
         self._attempt = attempt
-        self._output = Output(Chunks(run.store, attempt, "log"))
-        self._leases = LeaseMonitor(run.store, attempt, run.journal.state.claimed_spec.orphan_timeout)
-        self._began = time.monotonic()
+        self._output = Output(Chunks(Access(outage_timeout=LOG_OUTAGE_TIMEOUT).open(run.uri), attempt, "log"))
+        self._monitor = StorageMonitor(run, attempt)
+        self._phase_file: Path | None = None
         self._stop: Outcome | None = None
-        self._fenced = False
+        self._fatal: XTrainError | None = None
+        """Why the job must end at once, and can record nothing."""
 
     def run(self) -> int:
         signal.signal(signal.SIGTERM, lambda *_: self._ask_to_stop(STOPPED_THROUGH_RAY))
-        threading.Thread(target=self._repeat, args=(self._poll_storage, lambda: POLL_EVERY), daemon=True).start()
+        threading.Thread(
+            target=self._repeat, args=(self._poll_storage, lambda: self._monitor.pause), daemon=True
+        ).start()
         threading.Thread(target=self._repeat, args=(self._output.flush, self._flush_pause), daemon=True).start()
         try:
             result = self._train()
-            self._output.flush(final=True)
-            write_heartbeat(self._run.store, self._attempt, self._seconds(), self._output.chunks_written)
+            lost = self._output.finish()
+            with suppress(XTrainError):
+                self._monitor.write_heartbeat(self._output.chunks_written, log_bytes_lost=lost)
             if isinstance(result, Outcome):
                 record_outcome(self._run, self._attempt, result)
                 return 1
             self._run.journal.append_as(self._attempt, lambda _: Finished(result))
         except FencedError as error:
             self._output.say(f"{error} Exiting.")
-            self._output.flush(final=True)
+            self._output.finish()
             return FENCED_EXIT_CODE
+        except CredentialsError as error:
+            self._output.say(str(error).replace("\n", " "))
+            return NO_CREDENTIALS_EXIT_CODE
         return 0
 
     def _train(self) -> Json | Outcome:
         """The result, or why there is none. The controller is started again if it dies."""
         while True:
             report = self._run_controller()
-            if self._fenced:
-                raise FencedError(f"Attempt {self._attempt} has ended or was replaced.")
+            if self._fatal:
+                raise self._fatal
             if not isinstance(outcome := report.result, Outcome):
                 return report.result
             if self._stop:
@@ -79,6 +87,7 @@ class Driver:
         scratch = Scratch(self._run.journal.state.attempts[self._attempt - 1].job_id)
         report_file, module = scratch.path / "exit-report.json", "airflow_provider_xtrain.runtime.controller"
         command = [sys.executable, "-m", module, self._run.uri, str(self._attempt), str(report_file)]
+        self._phase_file = report_file.with_name(PHASE_FILE)
         # The child reads its standard input to learn that we died.
         child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         reader = threading.Thread(target=self._output.follow, args=(child.stdout,), daemon=True)
@@ -89,7 +98,7 @@ class Driver:
                 self._output.say(f"Stopping: {self._stop.message}.")
                 child.terminate()
                 kill_at = time.monotonic() + STOP_GRACE
-            if self._fenced or (kill_at and time.monotonic() > kill_at):
+            if self._fatal or (kill_at and time.monotonic() > kill_at):
                 child.kill()
             time.sleep(0.05)
         reader.join(2)  # a grandchild may hold the pipe open
@@ -102,12 +111,12 @@ class Driver:
             scratch.close()
 
     def _poll_storage(self) -> None:
-        if not self._run.journal.read().is_live(self._attempt):
-            self._fenced = True
-            return
-        write_heartbeat(self._run.store, self._attempt, self._seconds(), self._output.chunks_written)
-        if reason := self._leases.reason_to_stop():
-            self._ask_to_stop(reason)
+        phase = {"phase": "stopping"} if self._stop else read_phase(self._phase_file)
+        try:
+            if reason := self._monitor.poll(self._output.chunks_written, phase):
+                self._ask_to_stop(reason)
+        except (FencedError, CredentialsError) as error:
+            self._fatal = error
 
     def _ask_to_stop(self, reason: Outcome) -> None:
         self._stop = self._stop or reason
@@ -121,10 +130,7 @@ class Driver:
                 time.sleep(0.1)
 
     def _flush_pause(self) -> float:
-        return 0 if self._output.is_behind else flush_interval(self._seconds())
-
-    def _seconds(self) -> float:
-        return time.monotonic() - self._began
+        return 0 if self._output.is_behind else flush_interval(self._monitor.age)
 
 
 def main(run_uri: str, attempt: int) -> int:
@@ -134,6 +140,8 @@ def main(run_uri: str, attempt: int) -> int:
         found = len(run.journal.read().attempts) >= attempt
     except XTrainError as error:
         print(f"The cluster cannot reach the storage. {error}".replace("\n", " "))
+        if isinstance(error, CredentialsError):
+            return NO_CREDENTIALS_EXIT_CODE
         return NO_STORAGE_EXIT_CODE if isinstance(error, ValueError) else 1
     if not found:
         print(

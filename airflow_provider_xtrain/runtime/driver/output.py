@@ -7,6 +7,7 @@ from contextlib import suppress
 from io import BufferedIOBase
 
 from ...run.chunks import Chunks
+from ...run.errors import XTrainError
 
 CHUNK_BYTES = 256 << 10
 BACKLOG_BYTES = 32 << 20
@@ -19,6 +20,8 @@ class Output:
         self._chunks = chunks
         self._backlog = bytearray()
         self._dropped = 0
+        self._unwritten = b""
+        """A chunk whose write failed. It is written before any other."""
         self._backlog_lock = threading.Lock()
         self._flush_lock = threading.Lock()
 
@@ -42,15 +45,26 @@ class Output:
 
     @property
     def is_behind(self) -> bool:
-        return len(self._backlog) >= CHUNK_BYTES
+        return len(self._backlog) >= CHUNK_BYTES and not self._unwritten
 
     def flush(self, final: bool = False) -> None:
         """Write what has come so far: whole lines only, unless it is final."""
         with self._flush_lock:
             for _ in range(len(self._backlog) // (CHUNK_BYTES // 2) + 1):
-                if data := self._take(final):
-                    self._chunks.append(_COLOURS.sub(b"", data))
-                    self.chunks_written += 1
+                self._write_chunk()
+                self._unwritten = _COLOURS.sub(b"", self._take(final))
+                self._write_chunk()
+
+    def finish(self) -> int:
+        """Write the rest, without ever raising. Returns how many bytes could not be written."""
+        with suppress(XTrainError):
+            self.flush(final=True)
+        return len(self._unwritten) + len(self._backlog)
+
+    def _write_chunk(self) -> None:
+        if self._unwritten:
+            self._chunks.append(self._unwritten)
+            self._unwritten, self.chunks_written = b"", self.chunks_written + 1
 
     def _take(self, final: bool) -> bytes:
         with self._backlog_lock:

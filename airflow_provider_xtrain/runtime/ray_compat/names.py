@@ -56,6 +56,7 @@ TUNE = {
     "ray.tune.schedulers:PopulationBasedTraining": "_trial_state",
     "ray.tune.search.basic_variant": "_make_parser",
     "ray.tune.trainable": "FunctionTrainable wrap_function",
+    "ray.tune.trainable:FunctionTrainable": "_trainable_func",
     "ray.tune.tune": "TuneController",
 }
 

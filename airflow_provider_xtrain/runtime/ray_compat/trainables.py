@@ -20,8 +20,29 @@ CHECKPOINT_KEY = "xtrain_checkpoint"
 KEYS_ADDED_BY_RAY = set(AUTO_RESULT_KEYS) - {"timesteps_total", "episodes_total"}
 
 
+class FunctionRaisedError(Exception):
+    """Carries any exception of the user's function out of Ray's thread."""
+
+
+class _TrialStopped(SystemExit):
+    """Tune's way to end a function in mid-report, as distinct from the function's own `sys.exit`."""
+
+
 def class_of_function(function: Any) -> Any:
-    return wrap_function(function)
+    class Exiting(wrap_function(function)):  # type: ignore[misc]
+        """Ray takes `sys.exit(0)` and `StopIteration` for an orderly end, and then waits for a result in vain."""
+
+        def _trainable_func(self, config: Json) -> None:
+            try:
+                super()._trainable_func(config)
+            except _TrialStopped:
+                raise
+            except BaseException as error:
+                if isinstance(error, SystemExit) and not error.code:
+                    return get_session().report({DONE_KEY: True})  # type: ignore[no-any-return]
+                raise FunctionRaisedError(error) from None
+
+    return Exiting
 
 
 def is_function(trainable: Any) -> bool:
@@ -46,7 +67,13 @@ def redirect_session(report: Callable[[Json, Any], None], get_checkpoint: Callab
     Returns a function that makes the pending `train()` call return, and blocks until the next one.
     """
     session = get_session()
-    original = session.report
+    report_to_tune = session.report
+
+    def original(metrics: Json) -> None:
+        try:
+            report_to_tune(metrics)
+        except SystemExit:
+            raise _TrialStopped(0) from None
 
     class Redirected(type(session)):  # type: ignore[misc]
         loaded_checkpoint = property(lambda _: get_checkpoint())

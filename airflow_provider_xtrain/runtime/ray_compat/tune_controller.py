@@ -65,7 +65,7 @@ class SweepHooks(Protocol):
     def hold_checkpoints(self, paths: set[str]) -> None: ...
     def should_restart(self, trial: str, exception: Exception) -> bool: ...
     def fail_trial(self, trial: str) -> None: ...
-    def end_trial(self, trial: str, error: str | None = None) -> None: ...
+    def end_trial(self, trial: str, error: str | None = None, stopped: bool = False) -> None: ...
     def reset_trial(self, trial: str) -> None: ...
     def show(self, trials: Iterable[TrialView], final: bool = False) -> None: ...
 
@@ -91,7 +91,7 @@ class Controller(TuneController):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         self._saved_tags: dict[str, str] = {}
         self._trial_has_stopped = False
-        self._has_new_results = False
+        self._has_new_results = self._is_ending = False
         self._saved_at = self._saving_took = 0.0
         self._old_actors: dict[Any, float] = {}
         super().__init__(**options)
@@ -117,6 +117,8 @@ class Controller(TuneController):  # type: ignore[misc]
             self._snapshot()
 
     def _snapshot(self) -> None:
+        if self._is_ending:
+            return
         began = time.monotonic()
         with interrupting():
             self.save_to_dir()
@@ -263,7 +265,7 @@ class Controller(TuneController):  # type: ignore[misc]
 
     def stop_trial(self, trial: Any) -> None:
         if not trial.is_finished():
-            self.hooks.end_trial(trial.trial_id)
+            self.hooks.end_trial(trial.trial_id, stopped=True)
         super().stop_trial(trial)
 
     def _process_trial_failure(self, trial: Any, exception: Exception) -> None:
@@ -298,7 +300,10 @@ class Controller(TuneController):  # type: ignore[misc]
         if self.hooks.is_budget_spent(len(self._trials)) or self._stopper.stop_all():
             for trial, status in self.hooks.trial_statuses().items():
                 if status == "running":
-                    self.hooks.end_trial(trial)
+                    self.hooks.end_trial(trial, stopped=True)
+            if not self._is_ending:  # the last snapshot, so that a retry with a higher time_budget draws more trials
+                self._snapshot()
+                self._is_ending = True
             self.request_stop_experiment()
             super()._stop_experiment_if_needed()
             self._search_alg.is_finished = lambda: True

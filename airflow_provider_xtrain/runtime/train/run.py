@@ -10,19 +10,19 @@ from ...run.folder import Run, attempt_path
 from ...run.outcome import Outcome
 from ...run.values import Json
 from ..common.process import ACCESS
+from ..common.user_code import check_without_importing
 from ..coordinator.progress import Progress
 from ..data.datasets import read_datasets
 from ..worker.context import AttemptContext
-from ..worker.train_function import load_function
 from .workers import Workers
 
 
 def run_training(run: Run, context: AttemptContext, on_scheduling: Callable[[], None]) -> Json | Outcome:
     spec = context.spec
-    load_function(spec.entrypoint)  # bad input fails here, before any GPU is taken
+    check_without_importing(spec.entrypoint, "entrypoint")  # bad input fails here, before any GPU is taken
     if not run.journal.state.kept():
         check_warm_start(spec, ACCESS)
-    datasets = read_datasets(spec)
+    datasets = read_datasets(spec, check_rows=True)
     while True:
         workers = Workers(context, datasets)
         on_scheduling()

@@ -14,10 +14,24 @@ from ...run.spec import Spec
 from ..common.resources import resource_demand
 from ..common.user_code import load
 from ..worker.context import AttemptContext
-from ..worker.train_function import run_on_worker
+from ..worker.train_function import WorkerFailedError, run_on_worker
 
 DEFAULT_TRAINER = "ray.train.torch:TorchTrainer"
 _SCALING_OPTIONS = ("placement_strategy", "accelerator_type", "label_selector", "elastic_resize_monitor_interval_s")
+
+
+class _ExceptionCallbacks(UserCallback):  # type: ignore[misc]
+    """Gives the user's callbacks the exceptions that their own code raised."""
+
+    def __init__(self, callbacks: list[Any]) -> None:
+        self._callbacks = callbacks
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        errors = {
+            rank: one.unwrap() if isinstance(one, WorkerFailedError) else one for rank, one in worker_exceptions.items()
+        }
+        for callback in self._callbacks:
+            callback.after_exception(run_context=run_context, worker_exceptions=errors)
 
 
 def build_trainer(context: AttemptContext, datasets: dict[str, Any], callbacks: list[Any], folder: str) -> Any:
@@ -43,7 +57,7 @@ def build_trainer(context: AttemptContext, datasets: dict[str, Any], callbacks: 
             storage_path=folder,
             failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),
             logging_config=LoggingConfig(log_level="WARNING"),
-            callbacks=callbacks,
+            callbacks=[_ExceptionCallbacks(callbacks)] if callbacks else [],
         ),
     )
     backend = trainer.backend_config

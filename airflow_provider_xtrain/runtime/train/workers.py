@@ -24,9 +24,7 @@ from ..worker.context import AttemptContext
 from ..worker.train_function import keep_artifacts
 from .trainer import build_trainer, load_callbacks
 
-_CONNECTION_ERROR = re.compile(
-    r"gloo|nccl|connection (closed|reset)|broken pipe|DistNetworkError|DistBackendError", re.I
-)
+_CONNECTION_ERROR = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe", re.I)
 
 
 class Workers:
@@ -91,7 +89,7 @@ class Workers:
             )
         failure, last_row = self._coordinator.call(Rendezvous.remove_workers, self._context.trial)
         self.last_row = last_row or self.last_row
-        lost_a_peer = failure is not None and _CONNECTION_ERROR.search(failure.message)
+        lost_a_peer = failure and (failure.cause == "collective" or _CONNECTION_ERROR.search(failure.message))
         if (failure is None or lost_a_peer) and not self._hooks.cancel.is_set():
             failure = _first_death(ranks, NODE_DEATH_WAIT if lost_a_peer else 5) or failure
         self.outcome = failure

@@ -101,8 +101,8 @@ class JournalHooks:
         self.table.failed(trial, self.failures[trial])
 
     @interrupting()
-    def end_trial(self, trial: str, error: str | None = None) -> None:
-        self.context.coordinator.call(Sweeps.end_trial, trial, error)
+    def end_trial(self, trial: str, error: str | None = None, stopped: bool = False) -> None:
+        self.context.coordinator.call(Sweeps.end_trial, trial, error, stopped)
 
     @interrupting()
     def reset_trial(self, trial: str) -> None:

@@ -82,7 +82,9 @@ def write_table(run: Run, attempt: int, spec: Spec) -> str:
             "error": trial.error,
         }
         ours |= {name: path and run.uri_of(path) for name, path in _checkpoints(run, trial, spec).items()}
-        rows.append({**ours, **flatten({"config": trial.params}), **flatten(revive(trial.metrics)), **ours})
+        ours |= flatten({"config": trial.params})
+        metrics = flatten(revive(trial.metrics)).items()
+        rows.append(ours | {f"metrics/{name}" if name in ours else name: value for name, value in metrics})
     names = dict.fromkeys(name for row in rows for name in row)
     sink = pyarrow.BufferOutputStream()
     pyarrow.parquet.write_table(pyarrow.table({name: _column([row.get(name) for row in rows]) for name in names}), sink)

@@ -6,11 +6,13 @@ from typing import Any
 from ray import tune
 from ray.tune import schedulers
 from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, SearchAlgorithm, Searcher
+from ray.tune.search.sample import Domain
 
 from ...run.errors import InputError, suggest
 from ...run.search_checks import GRIDS, as_distribution
-from ...run.spec import Sweep
+from ...run.spec import Spec, Sweep
 from ...run.values import Json
+from ..common.process import say
 from ..common.user_code import load
 
 # Ray counts some of these in seconds, which would make a sweep's decisions depend on the machine.
@@ -27,7 +29,45 @@ _SCHEDULERS: dict[str, tuple[type, Json]] = {
 def make_space(sweep: Sweep) -> Json:
     if isinstance(sweep.search_space, str):
         return _call(sweep.search_space, "search_space", {}, (dict,))  # type: ignore[no-any-return]
-    return {key: _domain(child) for key, child in sweep.search_space.items()}
+    space, scheduler = sweep.search_space, sweep.scheduler or {}
+    if scheduler.get("name") == "pbt":
+        space = _typed_like(space, scheduler["hyperparam_mutations"])
+    return {key: _domain(child) for key, child in space.items()}
+
+
+def warn_of_ignored_config(spec: Spec, space: Json) -> None:
+    scheduler = (spec.sweep and spec.sweep.scheduler) or {}
+    for name in scheduler.get("hyperparam_mutations", {}) if scheduler.get("name") == "pbt" else ():
+        if name in spec.config and name not in space:
+            say(
+                f"WARNING: PBT draws each trial's first {name!r} from hyperparam_mutations, so config's value is not "
+                "used. To start from it, put it in search_space."
+            )
+
+
+def check_drawn(value: Any) -> None:
+    """A searcher that does not understand a part of the space passes it to the trial as it is."""
+    if isinstance(value, Domain) or (isinstance(value, dict) and "grid_search" in value):
+        raise InputError(
+            "The searcher left a distribution undrawn, as it does with one inside a choice. Flatten the search "
+            "space, or use the default searcher."
+        )
+    for child in value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ():
+        check_drawn(child)
+
+
+def _typed_like(start: Any, mutation: Any) -> Any:
+    """PBT rounds every later value if the first was an int, so a start such as 0 takes its mutation's type."""
+    if not (declared := as_distribution(mutation)):
+        both = isinstance(start, dict) and isinstance(mutation, dict)
+        return {key: _typed_like(child, mutation.get(key)) for key, child in start.items()} if both else start
+    if (found := as_distribution(start)) and found[0] in (*GRIDS, "choice"):
+        return {found[0]: [_typed_like(value, mutation) for value in found[1]]}
+    if declared[0] in (*GRIDS, "choice"):
+        kind: type | None = float if any(type(value) is float for value in declared[1]) else None
+    else:
+        kind = int if "int" in declared[0] else float
+    return kind(start) if kind and type(start) in (int, float) and kind(start) == start else start
 
 
 def make_searcher(sweep: Sweep) -> tuple[Any, int | None]:

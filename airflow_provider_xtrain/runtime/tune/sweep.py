@@ -19,6 +19,7 @@ from ...run.values import Json
 from ..common.process import ACCESS
 from ..common.resources import resource_demand
 from ..common.scratch import Scratch
+from ..common.user_code import check_without_importing
 from ..coordinator.sweeps import Sweeps
 from ..data.datasets import read_datasets
 from ..ray_compat import tune_controller
@@ -26,7 +27,7 @@ from ..worker.context import AttemptContext
 from . import results, search, snapshots
 from .hooks import JournalHooks
 from .table import TrialTable
-from .trial import trial_class
+from .trial import name_in_tune, names_in_tune, trial_class
 from .trial_runners import load_trainable
 
 _SETTINGS = {
@@ -51,6 +52,9 @@ def run_sweep(run: Run, context: AttemptContext, sweep: Sweep, on_scheduling: Ca
         check_warm_start(spec, ACCESS)
     trainable = trial_class(context, _check_entrypoint(context))
     space, stop = search.make_space(sweep), search.make_stop(sweep)
+    stop = names_in_tune(stop, spec) if isinstance(stop, dict) else stop
+    search.warn_of_ignored_config(spec, space)
+    metric = spec.metric and name_in_tune(spec.metric, spec)
     searcher, searchers_limit = search.make_searcher(sweep)
 
     # Tune's folder is local and new. Making a Tuner writes tuner.pkl there, with this attempt's own settings.
@@ -60,7 +64,7 @@ def run_sweep(run: Run, context: AttemptContext, sweep: Sweep, on_scheduling: Ca
         trainable,
         param_space=space,
         tune_config=tune.TuneConfig(
-            metric=spec.metric,
+            metric=metric,
             mode=spec.metric_mode if spec.metric else None,
             search_alg=searcher,
             scheduler=search.make_scheduler(sweep),
@@ -87,7 +91,7 @@ def run_sweep(run: Run, context: AttemptContext, sweep: Sweep, on_scheduling: Ca
             restart_errored=has_time and sweep.errored_trials == "restart",
         )
     criteria, limit = stop if isinstance(stop, dict) else {}, sweep.max_concurrent_trials or searchers_limit
-    hooks = JournalHooks(run, context, sweep, criteria, limit, seconds_left, TrialTable(spec))
+    hooks = JournalHooks(run, context, sweep, criteria, limit, seconds_left, TrialTable(replace(spec, metric=metric)))
     tune_controller.install(hooks)
     on_scheduling()
     try:
@@ -101,28 +105,29 @@ def run_sweep(run: Run, context: AttemptContext, sweep: Sweep, on_scheduling: Ca
         results.write_table(run, context.attempt, spec)
         spent = f"{failure.message}\nThe time_budget is spent. Raise it, or max_errored_trials."
         return failure if has_time else replace(failure, message=spent, permanent=True)
+    context.coordinator.call(Sweeps.require_metric)
     return results.result(run, context.attempt, spec)
 
 
-def _check_entrypoint(context: AttemptContext) -> dict[str, float]:
+def _check_entrypoint(context: AttemptContext) -> Any:
     """Fail before any trial starts if it cannot work. Returns what each trial's own process needs."""
     spec = context.spec
+    check_without_importing(spec.entrypoint, "entrypoint")
     if not spec.num_workers:
-        return _own_resources(load_trainable(spec), spec) or resource_demand(spec)[1]
+        return _own_resources(spec) or resource_demand(spec)[1]
     from ..train.trainer import build_trainer, load_callbacks
-    from ..worker.train_function import load_function
 
-    load_function(spec.entrypoint)
     scratch = Scratch(f"check-{os.getpid()}")
-    build_trainer(context, read_datasets(spec), load_callbacks(spec), str(scratch.path))
+    build_trainer(context, read_datasets(spec, check_rows=True), load_callbacks(spec), str(scratch.path))
     scratch.close()
     return _DISTRIBUTED_TRIAL
 
 
-def _own_resources(trainable: Any, spec: Spec) -> dict[str, float] | None:
-    """What `tune.with_resources` or the class asks for, unless the task says otherwise."""
+def _own_resources(spec: Spec) -> Any:
+    """What `tune.with_resources` or the class asks for, unless the task says otherwise. Only this needs an import."""
     if spec.use_gpu or (spec.sweep and spec.sweep.resources_per_trial):
         return None
+    trainable = load_trainable(spec)
     try:
         asked = trainable.default_resource_request(spec.config)
     except KeyError:
@@ -131,4 +136,4 @@ def _own_resources(trainable: Any, spec: Spec) -> dict[str, float] | None:
         ) from None
     if isinstance(asked, dict):
         return {name.upper() if name in ("cpu", "gpu") else name: amount for name, amount in asked.items()}
-    return asked and dict(asked.required_resources)
+    return asked

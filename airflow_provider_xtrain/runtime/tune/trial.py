@@ -1,16 +1,17 @@
 """Every trial's `Trainable`. It replays the reports that Tune missed, and then runs the user's code."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from ray import tune
 
-from ...run.errors import InputError, is_typo, suggest
+from ...run.errors import suggest
 from ...run.history import Row
 from ...run.outcome import Outcome
+from ...run.spec import Spec
 from ...run.values import Json, finite, flatten, merge, revive
 from ..common.process import say
 from ..common.user_code import prepare_for_user_code
@@ -19,7 +20,9 @@ from ..coordinator.sweeps import Sweeps
 from ..ray_compat.trainables import CHECKPOINT_KEY, DONE_KEY
 from ..worker.context import AttemptContext
 from . import trial_runners
+from .search import check_drawn
 
+_RESERVED = ("done", "should_checkpoint", "config", "trial_id", "experiment_tag", DONE_KEY, CHECKPOINT_KEY)
 _WORST = 1e30  # finite, as an infinity would turn a scheduler's percentiles into NaN
 
 
@@ -28,12 +31,18 @@ class JournalledTrial(tune.Trainable):  # type: ignore[misc]
 
     def setup(self, config: Json) -> None:
         prepare_for_user_code()
+        self._drawn = config
         # `config` is merged here and not stored in Tune's state, so that a retry can change what `may_change` allows.
         self._context = replace(self.context, trial=self.trial_id, config=merge(self.context.config, config))
         sweep = self.context.spec.sweep
         assert sweep is not None
         most = (sweep.scheduler or {}).get("max_t") if "time_attr" not in (sweep.scheduler or {}) else None
-        self._limits = {"training_iteration": most or math.inf, **(sweep.stop if isinstance(sweep.stop, dict) else {})}
+        spec = self.context.spec
+        self._metric = spec.metric and name_in_tune(spec.metric, spec)
+        self._limits = {
+            "training_iteration": most or math.inf,
+            **names_in_tune(sweep.stop if isinstance(sweep.stop, dict) else {}, spec),
+        }
         self._names_checked = False
         self._results = self._run()
 
@@ -49,8 +58,9 @@ class JournalledTrial(tune.Trainable):  # type: ignore[misc]
         self._results.close()
 
     def _run(self) -> Generator[Json, None, None]:
+        check_drawn(self._drawn)
         backlog = self._context.coordinator.call(Sweeps.backlog, self.trial_id)
-        seen, metric = backlog.seen, self._context.spec.metric
+        seen, metric = backlog.seen, self._metric
         metrics: Json = {}
         with closing(self._rows(backlog)) as rows:
             for row in rows:
@@ -68,13 +78,12 @@ class JournalledTrial(tune.Trainable):  # type: ignore[misc]
         yield {DONE_KEY: True}
 
     def _warn_if_missing(self, names: Json) -> None:
-        """Look in the first report for the metrics that rank and stop trials. Only an evident typo raises."""
-        wanted = () if self._names_checked else filter(None, (self._context.spec.metric, *self._limits))
+        """Look in the first report for the metrics that rank and stop trials. They may still come later."""
+        wanted = () if self._names_checked else filter(None, (self._metric, *self._limits))
         self._names_checked = True
         for name in (name for name in wanted if name not in names):
-            if any(is_typo(name, known) for known in names):
-                raise InputError(f"{name!r} was never reported. {suggest(name, names)}")
-            say(f"WARNING: the sweep ranks or stops by {name!r}, which trial {self.trial_id} has not reported yet.")
+            problem = f"the sweep ranks or stops by {name!r}, which trial {self.trial_id} has not reported yet"
+            say(f"WARNING: {problem}. {suggest(name, names)}")
 
     def _rows(self, backlog: Backlog) -> trial_runners.TrialRunner:
         yield from backlog.rows
@@ -87,15 +96,26 @@ class JournalledTrial(tune.Trainable):  # type: ignore[misc]
 
     def _result(self, row: Row, metrics: Json) -> Json:
         spec = self._context.spec
-        result: Json = {"done": False, **revive(metrics), "training_iteration": row.index, "time_total_s": row.seconds}
+        result: Json = {"done": False, **names_in_tune(revive(metrics), spec)}
+        result |= {"training_iteration": row.index, "time_total_s": row.seconds}
         names = flatten(result)
-        if spec.metric in names and finite(result, spec.metric) is None:
-            result = {**names, spec.metric: _WORST if spec.metric_mode == "min" else -_WORST}
+        if self._metric in names and finite(result, self._metric) is None:
+            result = {**names, self._metric: _WORST if spec.metric_mode == "min" else -_WORST}
         return {**result, CHECKPOINT_KEY: row.checkpoint}
 
 
-def trial_class(context: AttemptContext, resources: dict[str, float]) -> Any:
-    bundles = tune.PlacementGroupFactory([resources])
+def name_in_tune(name: str, spec: Spec) -> str:
+    """A Ray Train function may call a metric `done`, which would mean to Tune that the trial has ended."""
+    return f"reported_{name}" if spec.num_workers and name in _RESERVED else name
+
+
+def names_in_tune(metrics: Mapping[str, Any], spec: Spec) -> Json:
+    return {name_in_tune(name, spec): value for name, value in metrics.items()}
+
+
+def trial_class(context: AttemptContext, resources: Any) -> Any:
+    """`resources` is one bundle as a dict, or Tune's `PlacementGroupFactory`."""
+    bundles = tune.PlacementGroupFactory([resources]) if isinstance(resources, dict) else resources
     return type(
         "trial", (JournalledTrial,), {"context": context, "default_resource_request": classmethod(lambda *_: bundles)}
     )

@@ -74,7 +74,9 @@ def _session(context: AttemptContext) -> Iterator[WorkerSession]:
         session.keep_artifacts()
         raise
     except BaseException as error:
-        raise TrialFailedError(session.fail(error)) from None
+        wrapper = error if isinstance(error, trainables.FunctionRaisedError) else error.__cause__
+        cause = wrapper.args[0] if isinstance(wrapper, trainables.FunctionRaisedError) else error
+        raise TrialFailedError(session.fail(cause)) from None
     finally:
         session.close()
 

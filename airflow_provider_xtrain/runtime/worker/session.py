@@ -10,13 +10,15 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ...checkpoint.node_cache import fetch_once
-from ...checkpoint.writer import Files, LazyFiles, files_in, make_files, upload
+from ...checkpoint.writer import LazyFiles, empty_folders, files_in, files_named, make_files, unchanged, upload
 from ...run.entries import Checkpoint, Manifest
-from ...run.errors import InputError
+from ...run.errors import InputError, StorageError, XTrainError
 from ...run.folder import attempt_path
 from ...run.history import Row
 from ...run.journal import entry_key
@@ -24,17 +26,15 @@ from ...run.outcome import Outcome
 from ...run.values import plain_metrics
 from ..common.process import ACCESS
 from ..common.scratch import Scratch
+from ..common.user_code import hint_for_missing_file
 from ..coordinator.commits import Commits
-from ..coordinator.messages import RankInfo, RankReport, Report, WorkerLocation
+from ..coordinator.messages import Assignment, RankInfo, RankReport, WorkerLocation
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.resume import Resume
 from .context import AttemptContext
 from .stacks import dump_stacks_on_signal
 from .staging import sample, stage
-
-T = TypeVar("T")
-
 
 _current: WorkerSession | None = None
 
@@ -53,7 +53,7 @@ class WorkerSession:
         """Whether the starting checkpoint comes from `resume_from_checkpoint`."""
         self.save_requests = 0
         """How often a `Loop` was asked to save at once: for a node that is being drained, and for a stop."""
-        self.committed: Checkpoint | None = None
+        self._committed_path: str | None = None
         self.started_from: Checkpoint | None = None
         self.last_row: Row | None = None
         self.after_report: Callable[[], None] = lambda: None
@@ -103,36 +103,35 @@ class WorkerSession:
     def latest(self) -> str | None:
         """Where the newest checkpoint is: in storage if these workers have reported one, else `start_folder`."""
         self.wait()
-        if self.committed:
-            return f"{self.context.run_uri}/{self.committed.path}"
+        if self._committed_path:
+            return f"{self.context.run_uri}/{self._committed_path}"
         return str(folder) if (folder := self.start_folder()) else None
 
     def report(self, metrics: Mapping[str, Any], folder: str | Path | None = None, then_delete: bool = False) -> None:
         """Every rank calls this, and waits for the others. The folder may be changed as soon as it returns."""
         if folder is not None and not os.path.isdir(folder):
             raise FileNotFoundError(f"The checkpoint's folder {folder} does not exist. Report it before it is deleted.")
-        files = {} if folder is None else files_in(os.path.abspath(folder))
-        report = self._pair_with_other_ranks(
-            metrics, {name: self.rank_info.world_size > 1 and sample(*file) for name, file in files.items()}
-        )
-        assigned = self._assigned(report, files)
-        if report.uploaders and self._in_background:
+        path = Path(os.path.abspath(folder or ""))
+        files, folders = ({}, []) if folder is None else (files_in(path), empty_folders(path))
+        samples = {name: self.rank_info.world_size > 1 and sample(*file) for name, file in files.items()}
+        assignment = self._pair_with_other_ranks(metrics, samples, folders)
+        if assignment.row.checkpoint and self._in_background:
             staging = self._scratch.path / f"staged-{self.rank_info.rank}-{self._calls}"
-            assigned = stage(Path(folder or ""), assigned, staging, may_link=then_delete)
+            with unchanged(path, assignment.files):
+                stage(path, assignment.files, staging, may_link=then_delete)
             # Ranks may share a folder, so none may go on and delete it before all have copied their files.
             self._call(Rendezvous.barrier, self.rank_info, ("staged", self._calls))
-            self._upload_and_commit(
-                report, lambda: assigned, afterwards=lambda: shutil.rmtree(staging, ignore_errors=True)
-            )
+            self._upload_and_commit(assignment, partial(self._upload_folder, staging, assignment.files, True))
         else:
-            self._upload_and_commit(report, lambda: assigned)
+            self._upload_and_commit(assignment, partial(self._upload_folder, path, assignment.files, False))
         if folder and then_delete:
             shutil.rmtree(folder, ignore_errors=True)
 
     def save(self, metrics: Mapping[str, Any], files: LazyFiles) -> None:
         """As `report`, with no copy: the sources must stay as they are until `wait` returns."""
-        report = self._pair_with_other_ranks(metrics, dict.fromkeys(files))
-        self._upload_and_commit(report, lambda: make_files(self._assigned(report, files)))
+        assignment = self._pair_with_other_ranks(metrics, dict.fromkeys(files), [])
+        assigned = {name: files[name] for name in assignment.files}
+        self._upload_and_commit(assignment, lambda path: upload(self._store, path, make_files(assigned)))
 
     def wait(self) -> None:
         """Wait until all that was reported is committed. Raises if an upload or a commit failed."""
@@ -176,6 +175,7 @@ class WorkerSession:
     def fail(self, error: BaseException) -> Outcome:
         """Call this when the user's function has raised. It records the failure, then waits for pending commits."""
         outcome = Outcome.of(error, self.rank_info.rank)
+        outcome = replace(outcome, message=outcome.message + hint_for_missing_file(error))
         with suppress(Exception):
             self._call(Rendezvous.record_failure, self.rank_info.trial, outcome, self.rank_info.group_id)
             self.wait()
@@ -202,41 +202,41 @@ class WorkerSession:
     def _in_background(self) -> bool:
         return self.context.spec.background_upload and not self.rank_info.trial  # Tune may see only committed results
 
-    def _pair_with_other_ranks(self, metrics: Mapping[str, Any], samples: Mapping[str, object]) -> Report:
+    def _pair_with_other_ranks(
+        self, metrics: Mapping[str, Any], samples: Mapping[str, object], folders: list[str]
+    ) -> Assignment:
         while self._pending and (samples or self._pending[0].done()):  # at most one checkpoint uploads at a time
             self._pending.popleft().result()
         self._send_lines()
         self._calls += 1
-        report = self._call(
-            Commits.report,
-            self.rank_info,
-            self._calls,
-            RankReport(plain_metrics(metrics), samples, self._asked_for_checkpoint),
-        )
-        self.last_row = report.row
-        return report
+        own = RankReport(plain_metrics(metrics), samples, self._asked_for_checkpoint, folders)
+        assignment = self._call(Commits.report, self.rank_info, self._calls, own, self.context.relay)
+        self.last_row = assignment.row
+        return assignment
 
-    def _assigned(self, report: Report, files: Mapping[str, T]) -> Mapping[str, T]:
-        return {name: file for name, file in files.items() if report.uploaders[name] == self.rank_info.rank}
+    def _upload_folder(self, folder: Path, names: list[str], then_delete: bool, path: str) -> Manifest:
+        try:
+            with unchanged(folder, names):
+                return upload(self._store, path, files_named(folder, names))
+        finally:
+            if then_delete:
+                shutil.rmtree(folder, ignore_errors=True)
 
-    def _upload_and_commit(
-        self, report: Report, files: Callable[[], Files], afterwards: Callable[[], None] | None = None
-    ) -> None:
+    def _upload_and_commit(self, assignment: Assignment, upload_to: Callable[[str], Manifest]) -> None:
         call = self._calls
 
         def send() -> None:
-            if path := report.row.checkpoint:
+            if path := assignment.row.checkpoint:
                 try:
-                    uploaded: Manifest | str = upload(self._store, path, files())
+                    uploaded: Manifest | XTrainError = upload_to(path)
                 except Exception as error:  # sent on, because the other ranks wait for this one in the commit
-                    uploaded = f"Rank {self.rank_info.rank}: {error}"
-                if afterwards:
-                    afterwards()
-                self.committed = self._call(Commits.finish_upload, self.rank_info, call, uploaded)
+                    kind = type(error) if isinstance(error, XTrainError) else StorageError
+                    uploaded = kind(f"Rank {self.rank_info.rank}: {error}")
+                self._committed_path = self._call(Commits.finish_upload, self.rank_info, call, uploaded)
             if self.context.relay:
-                self._call(Rendezvous.relay_report, self.rank_info, call, report)
+                self._call(Rendezvous.relay_report, self.rank_info, call)
 
-        if report.row.checkpoint or self.context.relay:
+        if assignment.row.checkpoint or self.context.relay:
             self._pending.append(self._background.submit(send))
             if not self._in_background:
                 self.wait()

@@ -6,7 +6,6 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from ...checkpoint.writer import Files, files_in
 from ...run.errors import StorageError
 from ...run.store import Source
 
@@ -21,10 +20,10 @@ def sample(source: Source, size: int) -> tuple[int, int]:
     return size, checksum
 
 
-def stage(folder: Path, files: Files, target: Path, may_link: bool) -> Files:
+def stage(folder: Path, names: list[str], target: Path, may_link: bool) -> None:
     """With `may_link`, the caller will not write to the files again, so a hard link can replace the copy."""
     try:
-        for name in files:
+        for name in names:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             if not (may_link and _link(folder / name, target / name)):
                 shutil.copyfile(folder / name, target / name)
@@ -34,7 +33,6 @@ def stage(folder: Path, files: Files, target: Path, may_link: bool) -> Files:
             f"Could not copy the checkpoint for its upload: {error}. Free some disk, point TMPDIR at a larger one, "
             "or set background_upload=False, which needs no copy."
         ) from None
-    return files_in(target)
 
 
 def _link(source: Path, target: Path) -> bool:

@@ -4,10 +4,12 @@ import inspect
 import os
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import ray
 import ray.train
+from ray import cloudpickle
 
 from ...run.errors import InputError
 from ...run.values import revive
@@ -20,7 +22,22 @@ from .session import WorkerSession, current_session
 
 
 class WorkerFailedError(Exception):
-    """Stands in for the user's exception, which might not survive pickling. The coordinator has its details."""
+    """Carries the user's exception as bytes, since one that cannot be unpickled would hide the failure from Ray."""
+
+    def __init__(self, headline: str, pickled: bytes = b"") -> None:
+        super().__init__(headline)
+        self.pickled = pickled
+
+    @classmethod
+    def wrap(cls, headline: str, error: BaseException) -> "WorkerFailedError":
+        with suppress(Exception):
+            return cls(headline, cloudpickle.dumps(error))
+        return cls(headline)
+
+    def unwrap(self) -> Exception:
+        with suppress(Exception):
+            return cloudpickle.loads(self.pickled)  # type: ignore[no-any-return]
+        return self
 
 
 def load_function(entrypoint: str) -> Callable[[dict[str, Any]], Any]:
@@ -58,7 +75,7 @@ def run_on_worker(context: AttemptContext) -> None:
                 raise
         session.finish()
     except BaseException as error:
-        raise WorkerFailedError(session.fail(error).headline()) from None
+        raise WorkerFailedError.wrap(session.fail(error).headline(), error) from None
     finally:
         session.close()
 

@@ -4,7 +4,8 @@ import { fill, h, uri } from "./dom.js";
 import { bytes, capital, clock, duration, number, plural, roughly } from "./format.js";
 
 const STATUS_NOTES = {
-  starting: "Waiting for the job to start",
+  starting: "The job and its workers are starting",
+  stopping: "The job is stopping, and keeps its checkpoints",
   silent: "No heartbeat for over a minute",
 };
 
@@ -17,16 +18,23 @@ function tile(label, value, note) {
   return h("div.tile", h("span", label), h("strong", value), h("small", { title: note ?? "" }, note));
 }
 
+const bestTrial = ({ trials, best_trial }) =>
+  trials.find(({ id }) => id === best_trial) ?? trials.find(({ status }) => status !== "errored");
+
+export function drawConfig({ config }) {
+  fill("config", [config], () => h("details", { id: "config-details" }, h("summary", "Config"), h("pre", config)));
+}
+
 export function drawSummary(run, taskState) {
   const { progress, attempts } = run;
   const last = attempts.at(-1);
   const restarts = attempts.flatMap((attempt) => attempt.restarts);
   const cost = sum([...attempts, ...restarts].map((one) => seconds(one.cost)));
-  const best = run.trials ? run.trials.find(({ status }) => status !== "errored") : run.checkpoints.find(({ tags }) => tags.includes("best"));
+  const best = run.trials ? bestTrial(run) : run.checkpoints.find(({ tags }) => tags.includes("best"));
   const bestValue = run.trials ? best?.metrics[run.metric] : best?.value;
   const workers = run.workers && `${[run.workers].flat().join(" to ")} ${run.use_gpu ? "GPU " : ""}worker`;
   const retrying = last.ending && run.status !== "finished" && taskState === "up_for_retry";
-  const note = retrying ? "Airflow will retry" : STATUS_NOTES[run.status];
+  const note = retrying ? "Airflow will retry" : (run.waiting_for ?? STATUS_NOTES[run.status]);
   const each = (run.workers === 1 ? "" : "s") + (run.trials ? " a trial" : "");
   const what = workers ? `${run.entrypoint}, ${workers}${each}` : run.entrypoint;
   const tiles = [
@@ -70,13 +78,7 @@ function where(run, { rank, step }) {
 
 export function drawFailure(run) {
   const { number: attempt, ending } = run.attempts.at(-1);
-  const newest = run.checkpoints.find(({ tags }) => tags.includes("latest"));
-  const next = run.trials
-    ? "goes on with the sweep"
-    : newest
-      ? `resumes from ${unit(run)} ${number(newest.step)}`
-      : "starts again, as there is no checkpoint yet";
-  const advice = ending?.permanent ? "Fix that, then clear the task." : `A retry, or clearing the task, ${next}.`;
+  const { advice } = run;
   fill("failure", [run.status === "failed" && ending, advice], () => {
     if (run.status !== "failed") return null;
     return h(

@@ -2,7 +2,7 @@
 
 import { assignColors, drawCharts, repaintCharts } from "./charts.js";
 import { fill, h } from "./dom.js";
-import { drawAttempts, drawCheckpoints, drawFailure, drawKey, drawSummary } from "./sections.js";
+import { drawAttempts, drawCheckpoints, drawConfig, drawFailure, drawKey, drawSummary } from "./sections.js";
 import { drawTrials } from "./trials.js";
 
 const PAUSES = { loading: 50, live: 2000, settled: 6000 };
@@ -41,12 +41,16 @@ function show(answer) {
   document.getElementById("empty").hidden = run !== null;
   document.getElementById("run").hidden = run === null;
   if (run === null) {
+    if (["failed", "up_for_retry"].includes(answer.task_state)) {
+      return showEmpty("The task failed before any training started", "The Logs tab has its error.");
+    }
     const heading = SETTLED.includes(answer.task_state) ? "This task has no training" : "No training has started";
     return showEmpty(heading, "Tasks of XTrainOperator and XTuneOperator show their curves, attempts and checkpoints here.");
   }
   assignColors(run.drawn);
   drawSummary(run, answer.task_state);
   drawFailure(run);
+  drawConfig(run);
   drawKey(run);
   drawCharts(run);
   drawTrials(run, choose);

@@ -27,7 +27,7 @@ function columns(run) {
 }
 
 const status = (trial) => [
-  h(`span.badge.${trial.status}`, trial.status),
+  h(`span.badge.${trial.status.split(" ")[0]}`, trial.status),
   trial.error && h("span.error", { title: trial.error }, trial.error),
 ];
 

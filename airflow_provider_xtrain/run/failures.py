@@ -1,0 +1,112 @@
+"""Classifies a failure: what caused it, and whether a restart, a retry or only a person can help.
+
+It goes by class names and messages, so it imports none of the libraries whose errors it knows.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+Cause = Literal[
+    "finished",
+    "user_error",
+    "bad_input",
+    "out_of_memory",
+    "crashed",
+    "node_lost",
+    "preempted",
+    "collective",
+    "gpu_fault",
+    "stall",
+    "credentials",
+    "storage",
+    "unschedulable",
+    "lost",
+    "stopped",
+]
+Remedy = Literal["restart", "retry", "person"]
+"""`restart`: new workers in the same job. `retry`: a new try of the task. `person`: something must change first."""
+
+_RESTARTABLE: tuple[Cause, ...] = ("crashed", "node_lost", "preempted", "collective", "gpu_fault", "stall", "storage")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cause: Cause
+    permanent: bool = False
+
+    @property
+    def remedy(self) -> Remedy:
+        return "person" if self.permanent else "restart" if self.cause in _RESTARTABLE else "retry"
+
+
+_BAD_INPUT = Verdict("bad_input", permanent=True)
+_CUDA = "RuntimeError"  # the base class of all of torch's errors
+_ACTOR = "RayActorError|WorkerCrashedError|NodeDiedError|WorkerGroupStartupFailedError"
+_NO_INDEX = r"Retrying \(|Could not fetch URL|Failed to fetch|ConnectionError|timed out"
+
+_RULES: list[tuple[str, str, Verdict]] = [
+    # An exception's class or one of its bases, a pattern for its message, and the verdict. The first match wins.
+    ("InputError", "", _BAD_INPUT),
+    ("DamagedCheckpointError", "", Verdict("storage", permanent=True)),
+    ("CredentialsError", "", Verdict("credentials")),
+    ("StorageError", "", Verdict("storage")),
+    ("FencedError", "", Verdict("stopped")),
+    # Ray
+    (_ACTOR, r"\[preempted\]", Verdict("preempted")),
+    (_ACTOR, "running low on memory|memory pressure", Verdict("out_of_memory")),
+    (_ACTOR, "node (has died|died|was terminated)|node is dead", Verdict("node_lost")),
+    (_ACTOR, "", Verdict("crashed")),
+    ("str|RuntimeEnvSetupError", _NO_INDEX, Verdict("bad_input")),
+    ("str|RuntimeEnvSetupError", "No matching distribution found|not found in the package registry", _BAD_INPUT),
+    ("str|RuntimeEnvSetupError", "", Verdict("bad_input")),
+    # torch. NCCL repeats CUDA's errors in its own, so CUDA's come first.
+    ("MemoryError|OutOfMemoryError", "", Verdict("out_of_memory")),
+    (_CUDA, "(?i)cuda.{0,40}out of memory|CUBLAS_STATUS_ALLOC_FAILED|can't allocate memory", Verdict("out_of_memory")),
+    (_CUDA, "device-side assert|illegal memory access|ncclInvalid(Usage|Argument)", Verdict("user_error")),
+    (_CUDA, "uncorrectable (ECC|NVLink)|unspecified launch failure|launch timed out", Verdict("gpu_fault")),
+    (_CUDA, "CUDA (error: )?unknown error|busy or unavailable|system not yet initialized", Verdict("gpu_fault")),
+    ("DistBackendError|DistNetworkError|DistStoreError", "", Verdict("collective")),
+    (_CUDA, "NCCL (error|communicator was aborted)|gloo/transport|Gloo connectFullMesh", Verdict("collective")),
+    # botocore. A ClientError's message is preceded by its code and its HTTP status.
+    ("NoCredentialsError|CredentialRetrievalError|TokenRetrievalError", "", Verdict("credentials")),
+    ("ClientError", r"^\[(ExpiredToken\w*|TokenRefreshRequired|InvalidToken) ", Verdict("credentials")),
+    ("ClientError", r"^\[\S*(Throttl|TooManyRequests|LimitExceeded|IDPCommunicationError)", Verdict("storage")),
+    ("ClientError", r"^\[(ConditionalRequestConflict|OperationAborted|RequestTimeout|SlowDown) ", Verdict("storage")),
+    ("ClientError", r"^\[\S* (408|429|500|502|503|504)\]", Verdict("storage")),
+    ("ClientError", r"^\[(AccessDenied\w*|InvalidAccessKeyId|SignatureDoesNotMatch|NoSuchBucket|403) ", _BAD_INPUT),
+    ("PartialCredentialsError", "", _BAD_INPUT),
+    ("BotoCoreError", "CERTIFICATE_VERIFY_FAILED", Verdict("user_error")),
+    ("botocore.ConnectionError|HTTPClientError|IncompleteReadError", "", Verdict("storage")),
+    # pyarrow, as Ray Data passes it on
+    ("Exception", "In CSV column #.*CSV conversion error", _BAD_INPUT),
+]
+
+
+def classify(failure: BaseException | str) -> Verdict:
+    """`failure` is an exception, or Ray's message for a `runtime_env` that it could not set up.
+
+    An exception that no rule knows takes the verdict of its `__cause__`. With none, it is the user's.
+    """
+    for _ in range(10):
+        classes, message = _class_names(failure), _message(failure)
+        for names, pattern, verdict in _RULES:
+            if classes.intersection(names.split("|")) and re.search(pattern, message):
+                return verdict
+        if isinstance(failure, str) or failure.__cause__ is None:
+            break
+        failure = failure.__cause__
+    return Verdict("user_error")
+
+
+def _class_names(failure: object) -> set[str]:
+    kinds = type(failure).__mro__
+    return {name for kind in kinds for name in (kind.__name__, f"{kind.__module__.partition('.')[0]}.{kind.__name__}")}
+
+
+def _message(failure: object) -> str:
+    prefix = "[preempted] " if getattr(failure, "preempted", False) is True else ""
+    if isinstance(response := getattr(failure, "response", None), dict):
+        code, status = response.get("Error", {}).get("Code"), response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        prefix = f"[{code} {status}] "
+    return prefix + str(failure)[:100_000]

@@ -1,0 +1,52 @@
+"""The driver's routine traffic with the storage: the heartbeat, the fence and the leases."""
+
+import time
+from collections.abc import Callable
+
+from ...run.errors import FencedError
+from ...run.folder import Run
+from ...run.heartbeat import write_heartbeat
+from ...run.leases import LeaseMonitor
+from ...run.outcome import Outcome
+from ...run.pacing import pace
+from ...run.values import Json
+
+_ALERT_FOR = 60.0
+
+
+class StorageMonitor:
+    def __init__(self, run: Run, attempt: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._run = run
+        self._attempt = attempt
+        self._clock = clock
+        self._leases = LeaseMonitor(run.store, attempt, run.journal.state.claimed_spec.orphan_timeout, clock)
+        self._began = self._next_heartbeat = self._next_lease_read = self._alert_until = clock()
+        self._releases = run.journal.releases_seen
+        self._phase: object = None
+
+    @property
+    def age(self) -> float:
+        return self._clock() - self._began
+
+    @property
+    def pause(self) -> float:
+        """Seconds between calls of `poll`. It stays short, as it decides how soon a stop is noticed."""
+        return 2.0 if self._clock() < self._alert_until else pace(2.0, 4.5, self.age)
+
+    def poll(self, log_chunks: int, phase: Json) -> Outcome | None:
+        """Why the job should stop, if it should. Raises `FencedError` once the attempt is no longer live."""
+        if not self._run.journal.read().is_live(self._attempt):
+            raise FencedError(f"Attempt {self._attempt} has ended or was replaced.")
+        now = self._clock()
+        if self._releases != self._run.journal.releases_seen:
+            self._releases, self._alert_until = self._run.journal.releases_seen, now + _ALERT_FOR
+        if now >= self._next_heartbeat or phase != self._phase:
+            every = pace(0, 45, self.age)
+            self.write_heartbeat(log_chunks, every=round(every), **phase)
+            self._next_heartbeat, self._phase = now + every, phase
+        if read := now >= self._next_lease_read or now < self._alert_until:
+            self._next_lease_read = now + pace(0, 180, self.age)
+        return self._leases.reason_to_stop(read)
+
+    def write_heartbeat(self, log_chunks: int, **more: object) -> None:
+        write_heartbeat(self._run.store, self._attempt, self.age, log_chunks, **more)

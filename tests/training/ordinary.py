@@ -1,0 +1,36 @@
+"""Short functions of the kinds that users write."""
+
+import os
+import sys
+
+import ray.train
+from ray import tune
+from tracing import note
+
+
+def counts_samples_as_done(config):
+    for step in (1, 2, 3):
+        ray.train.report({"step": step, "loss": 1 / step, "done": step * 100})
+
+
+def exits(config):
+    tune.report({"loss": config["x"]})
+    if config["x"] == 2:
+        raise StopIteration("the loader ran out")
+    sys.exit(config["x"])
+
+
+def notes_its_bundles(config):
+    note(config, "bundles", bundles=ray.util.get_current_placement_group().bundle_specs)
+    tune.report({"loss": 1})
+
+
+with_helpers = tune.with_resources(
+    notes_its_bundles, tune.PlacementGroupFactory([{"CPU": 1}, {"CPU": 1, "licence": 1}])
+)
+
+
+def fails_in_the_first_attempt(config):
+    if os.environ["XTRAIN_ATTEMPT"] == "1":
+        raise ValueError("not yet")
+    tune.report({"loss": config["x"]})
