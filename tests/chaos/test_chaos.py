@@ -223,5 +223,5 @@ def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_
             assert not {"user_error", "bad_input"} & {*outcomes, *restarts}, "a fault was blamed on the user"
 
             wait_for(lambda: is_idle(ray), 120)
-            ours = ("airflow_provider_xtrain.runtime", "ray::RayTrainWorker", "ray::trial", "Coordinator")
+            ours = ("airflow_provider_xtrain.runtime", "ray::RayTrainWorker", "ray::trial", "ray::Coordinator")
             wait_for(lambda: not any(mark in command_of(one) for one in psutil.process_iter() for mark in ours), 120)

@@ -13,7 +13,9 @@ from tests.support.waiting import wait_for
 
 
 def coordinator_of(ray):
-    return next(one for one in ray.nodes[0].family() if one.status() != "zombie" and "Coordinator" in one.name())
+    living = (one for one in ray.nodes[0].family() if one.status() != "zombie")
+    (found,) = (one for one in living if one.name().startswith("ray::Coordinator"))
+    return found
 
 
 @pytest.mark.parametrize("victim", ["worker", "controller", "coordinator", "driver"])

@@ -133,7 +133,7 @@ def test_with_no_valid_state_the_sweep_fails_rather_than_start_over(sweep):
     error = task.fail()
 
     assert isinstance(error, InputError)
-    assert "will not start over in silence" in str(error)
+    assert "will not start over by itself" in str(error)
     assert task.trace.events(attempt=2) == []
 
 

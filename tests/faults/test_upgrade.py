@@ -12,11 +12,13 @@ def restart_with(airflow, env):
         airflow.restart(component)
 
 
-def test_a_task_that_the_release_deferred_is_completed_while_its_job_runs_on(airflow, tmp_path):
+def test_a_task_that_the_release_deferred_is_completed_while_its_job_runs_on(airflow, tmp_path, monkeypatch):
     if not released.unpack(released.LATEST, tmp_path / "release"):
         pytest.skip(f"this checkout lacks the commit {released.LATEST}")
     trace, current = Trace(tmp_path / "trace"), airflow.env
-    restart_with(airflow, {**current, "PYTHONPATH": str(tmp_path / "release")})
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path / "release")  # `python -m airflow` imports from the working folder first
+        restart_with(airflow, {**current, "PYTHONPATH": str(tmp_path / "release")})
     try:
         run = airflow.run("light", config={"trace": str(trace.folder), "steps": 30, "wait_after": [25, 27]})
         run.until(lambda: trace.events("waiting") and run.task()["state"] == "deferred")
