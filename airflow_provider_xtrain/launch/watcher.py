@@ -90,9 +90,10 @@ class Watcher:
         try:
             ended = self._is_due() and self._check()
             if not ended and self._clock() >= self._next_renewal:
+                self.lease.renew_every = self._renewal_pause()
                 self.lease.renew()
                 self._storage_answered = self._clock()
-                self._next_renewal = self._clock() + self._renewal_pause()
+                self._next_renewal = self._clock() + self.lease.renew_every
         except StorageError as error:
             if self._clock() - self._storage_answered > self._watch.outage_timeout + self._pace(0, 60):
                 raise
@@ -167,7 +168,7 @@ class Watcher:
         if job is None or not job.live:
             return outcome_of(job)
         self._trouble = None
-        if job.status == "PENDING":
+        if job.status == "PENDING" and self._heartbeat is None:
             self._silent_since = None
             return self._pending_too_long(attempt, job)
         if silence > self._silence_limit:

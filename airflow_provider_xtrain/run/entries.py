@@ -156,7 +156,7 @@ class Restart(Entry, kind="restart"):
     cause: Cause
     message: str
     progress: int = 0
-    """How many reports were committed by then. Two restarts with the same value had no commit between them."""
+    """The step of the newest checkpoint. For a fault of a whole sweep, the sum over its trials."""
 
 
 @dataclass(frozen=True)

@@ -41,17 +41,18 @@ class Verdict:
 
 
 _BAD_INPUT = Verdict("bad_input", permanent=True)
+_OURS = "airflow_provider_xtrain"  # a user's class may have the same name as one of this package
 _CUDA = "RuntimeError"  # the base class of all of torch's errors
 _ACTOR = "RayActorError|WorkerCrashedError|NodeDiedError|WorkerGroupStartupFailedError"
 _NO_INDEX = r"Retrying \(|Could not fetch URL|Failed to fetch|ConnectionError|timed out"
 
 _RULES: list[tuple[str, str, Verdict]] = [
     # An exception's class or one of its bases, a pattern for its message, and the verdict. The first match wins.
-    ("InputError", "", _BAD_INPUT),
-    ("DamagedCheckpointError", "", Verdict("storage", permanent=True)),
-    ("CredentialsError", "", Verdict("credentials")),
-    ("StorageError", "", Verdict("storage")),
-    ("FencedError", "", Verdict("stopped")),
+    (f"{_OURS}.InputError", "", _BAD_INPUT),
+    (f"{_OURS}.DamagedCheckpointError", "", Verdict("storage", permanent=True)),
+    (f"{_OURS}.CredentialsError", "", Verdict("credentials")),
+    (f"{_OURS}.StorageError", "", Verdict("storage")),
+    (f"{_OURS}.FencedError", "", Verdict("stopped")),
     # Ray
     (_ACTOR, r"\[preempted\]", Verdict("preempted")),
     (_ACTOR, "running low on memory|memory pressure", Verdict("out_of_memory")),
@@ -68,18 +69,17 @@ _RULES: list[tuple[str, str, Verdict]] = [
     (_CUDA, "CUDA (error: )?unknown error|busy or unavailable|system not yet initialized", Verdict("gpu_fault")),
     ("DistBackendError|DistNetworkError|DistStoreError", "", Verdict("collective")),
     (_CUDA, "NCCL (error|communicator was aborted)|gloo/transport|Gloo connectFullMesh", Verdict("collective")),
-    # botocore. A ClientError's message is preceded by its code and its HTTP status.
+    # botocore. A ClientError's message is preceded by its code and its HTTP status. A denied request has no rule, as it
+    # may be the user's own. The S3 store raises InputError for its denied requests.
     ("NoCredentialsError|CredentialRetrievalError|TokenRetrievalError", "", Verdict("credentials")),
     ("ClientError", r"^\[(ExpiredToken\w*|TokenRefreshRequired|InvalidToken) ", Verdict("credentials")),
     ("ClientError", r"^\[\S*(Throttl|TooManyRequests|LimitExceeded|IDPCommunicationError)", Verdict("storage")),
     ("ClientError", r"^\[(ConditionalRequestConflict|OperationAborted|RequestTimeout|SlowDown) ", Verdict("storage")),
     ("ClientError", r"^\[\S* (408|429|500|502|503|504)\]", Verdict("storage")),
-    ("ClientError", r"^\[(AccessDenied\w*|InvalidAccessKeyId|SignatureDoesNotMatch|NoSuchBucket|403) ", _BAD_INPUT),
-    ("PartialCredentialsError", "", _BAD_INPUT),
     ("BotoCoreError", "CERTIFICATE_VERIFY_FAILED", Verdict("user_error")),
     ("botocore.ConnectionError|HTTPClientError|IncompleteReadError", "", Verdict("storage")),
     # pyarrow, as Ray Data passes it on
-    ("Exception", "In CSV column #.*CSV conversion error", _BAD_INPUT),
+    ("Exception", "(?s)ReadCSV.*In CSV column #.*CSV conversion error", _BAD_INPUT),
 ]
 
 
@@ -106,7 +106,8 @@ def _class_names(failure: object) -> set[str]:
 
 def _message(failure: object) -> str:
     prefix = "[preempted] " if getattr(failure, "preempted", False) is True else ""
-    if isinstance(response := getattr(failure, "response", None), dict):
+    if "botocore.ClientError" in _class_names(failure):
+        response = getattr(failure, "response", {})
         code, status = response.get("Error", {}).get("Code"), response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         prefix = f"[{code} {status}] "
     return prefix + str(failure)[:100_000]

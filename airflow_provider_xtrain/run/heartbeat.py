@@ -20,4 +20,4 @@ def write_heartbeat(store: Store, attempt: int, seconds: float, log_chunks: int,
 
 
 def is_fresh(heartbeat: Json) -> bool:
-    return bool(time.time() - heartbeat.get("time", 0) < FRESH_FOR)
+    return bool(time.time() - heartbeat.get("time", 0) < FRESH_FOR + heartbeat.get("every", 0))

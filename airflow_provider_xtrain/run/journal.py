@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from .entries import FORMAT, Entry, Released, from_json, to_json
+from .entries import FORMAT, Entry, from_json, to_json
 from .errors import FencedError, InputError, StorageError, XTrainError
 from .snapshot import load_snapshot, save_snapshot
 from .state import State
@@ -29,8 +29,6 @@ class Journal:
     """Safe to share between threads."""
 
     def __init__(self, store: Store) -> None:
-        self.releases_seen = 0
-        """How many `Released` entries `read` has come across."""
         self._store = store
         self._state: State | None = None
         self._snapshot_length = 0
@@ -46,7 +44,6 @@ class Journal:
         with self._lock:
             state = self._state or self._load()
             while entry := self._entry(state.length + 1):
-                self.releases_seen += isinstance(entry, Released)
                 state.apply(entry)
             return state
 
@@ -77,7 +74,6 @@ class Journal:
                 if stored is None:
                     raise StorageError(f"{self._store.uri} refused to create {key}, yet does not have it.")
                 state.apply(stored)
-                self.releases_seen += isinstance(stored, Released)
                 if stored.id == nonce:  # our entry, even if the reply to the write was lost
                     self._save_snapshot(state)
                     return entry

@@ -34,6 +34,7 @@ class WatcherLease:
         self.attempt = attempt
         self._deadline = deadline
         self._released = False
+        self.renew_every = RENEW_EVERY
         self._lock = threading.RLock()  # a renewal under way must not land after the release
         earlier = len(store.names(attempt_path(attempt, "watchers")))
         self.log_chunk: int = store.read_json(_lease_key(attempt, earlier)).get("log_chunk", 0)
@@ -60,9 +61,8 @@ class WatcherLease:
 
     def _content(self) -> bytes:
         left = None if self._deadline is None else self._deadline - time.time()
-        return encode(
-            {"nonce": uuid.uuid4().hex, "released": self._released, "seconds_left": left, "log_chunk": self.log_chunk}
-        )
+        fields = {"released": self._released, "seconds_left": left, "log_chunk": self.log_chunk}
+        return encode({"nonce": uuid.uuid4().hex, "every": round(self.renew_every), **fields})
 
 
 class LeaseMonitor:
@@ -76,6 +76,8 @@ class LeaseMonitor:
         self._orphan_timeout = orphan_timeout
         self._clock = clock
         self._leases: dict[int, Json] = {}
+        self._held_until: dict[int, float] = {}
+        """For each lease, when its next renewal is overdue."""
         self._changed_at = self._read_at = clock()
         self._deadline: float | None = None
 
@@ -107,7 +109,8 @@ class LeaseMonitor:
         now = self._clock()
         if self._deadline is not None and now >= self._deadline:
             return "the task's execution_timeout passed"
-        if self._leases.get(newest, {}).get("released") and now - self._changed_at >= RELEASE_GRACE:
+        is_held = any(now < until for until in self._held_until.values())
+        if self._leases.get(newest, {}).get("released") and now - self._changed_at >= RELEASE_GRACE and not is_held:
             return "its task was marked, cleared or timed out in Airflow"
         if self._orphan_timeout is not None and now - self._changed_at >= max(self._orphan_timeout, 2 * RENEW_EVERY):
             return f"nobody watched it for {self._orphan_timeout:g} s (orphan_timeout)"
@@ -120,6 +123,7 @@ class LeaseMonitor:
 
     def _record(self, number: int, lease: Json) -> None:
         self._leases[number] = lease
+        self._held_until[number] = 0 if lease["released"] else self._clock() + lease.get("every", 0) + 2 * RENEW_EVERY
         newest = len(self._leases)
         if number == newest or not lease["released"]:
             self._changed_at = self._clock()

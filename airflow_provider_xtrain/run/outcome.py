@@ -10,6 +10,8 @@ from .errors import DamagedCheckpointError, FencedError, FileChangedError, Input
 from .failures import Cause, Remedy, Verdict, classify
 
 DEFAULT_RESTARTS = 3
+MOST_DEFAULT_RESTARTS = 50
+"""Code that reports no `step` seems to get further with every save, even if it repeats its work."""
 NO_STORAGE_EXIT_CODE = 78
 """The exit code of a driver that cannot reach the journal, and so cannot record an outcome."""
 NO_CREDENTIALS_EXIT_CODE = 77
@@ -54,7 +56,8 @@ class Outcome:
             message = str(error) if ours else f"{type(error).__name__}: {error}".removesuffix(": ")
             detail = "".join(traceback.format_exception(type(error), error, frames))
         verdict = classify(error)
-        if found := re.search(r"In CSV column #(\d+): (.*CSV conversion error.*)", str(error)):
+        found = re.search(r"In CSV column #(\d+): (.*CSV conversion error.*)", str(error))
+        if found and verdict.permanent and not isinstance(error, InputError):
             message = (
                 f"Column {int(found[1]) + 1} of a CSV dataset changes its type after the first rows. {found[2]}. Fix "
                 "the value, or give the dataset an option such as 'column_types': {'amount': 'float64'}."
@@ -79,12 +82,12 @@ class Outcome:
     def headline(self) -> str:
         return self.summary().splitlines()[0][:300].rstrip(".:")
 
-    def allows_restart(self, max_failures: int | None, restarts: int, since_commit: int) -> bool:
-        """Whether to start workers again inside the job. `since_commit` counts the restarts after the last commit."""
+    def allows_restart(self, max_failures: int | None, restarts: int, without_progress: int) -> bool:
+        """Whether to start workers again in the job. `without_progress`: restarts since a new step was committed."""
         if self.permanent or self.cause in ("finished", "stopped", "unschedulable"):
             return False
         if max_failures is None:
-            return self.remedy == "restart" and since_commit < DEFAULT_RESTARTS
+            return self.remedy == "restart" and without_progress < DEFAULT_RESTARTS and restarts < MOST_DEFAULT_RESTARTS
         return max_failures < 0 or restarts < max_failures
 
 

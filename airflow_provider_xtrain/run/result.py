@@ -120,9 +120,11 @@ def record_restart(run: Run, attempt: int, outcome: Outcome, trial: str = NO_TRI
 
     def make_entry(state: State) -> Restart | None:
         in_scope = [kept for name, kept in state.checkpoints.items() if kept and trial in (NO_TRIAL, name)]
-        progress = sum(kept[-1].index for kept in in_scope)
+        progress = sum(kept[-1].step for kept in in_scope)
         earlier = [restart.progress for restart in state.attempts[-1].restarts if restart.trial == trial]
-        if not outcome.allows_restart(state.claimed_spec.max_failures, len(earlier), earlier.count(progress)):
+        furthest = max([progress, *earlier])
+        without_progress = len(earlier) - earlier.index(furthest) if furthest in earlier else 0
+        if not outcome.allows_restart(state.claimed_spec.max_failures, len(earlier), without_progress):
             return None
         return Restart(trial, outcome.cause, outcome.headline(), progress)
 

@@ -14,7 +14,7 @@ from .store import Store
 from .values import Json, build, encode
 
 SNAPSHOT = "snapshot.json"
-_ADDED_FIELDS = ("folders", "label", "progress", "shadows", "standing", "stopped")
+_ADDED_FIELDS = ("folders", "label", "progress", "releases", "shadows", "standing", "stopped")
 """They are left out while empty, so that the snapshots of a release that lacked them stay valid."""
 
 

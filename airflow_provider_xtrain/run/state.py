@@ -16,6 +16,7 @@ from .entries import (
     GaveUp,
     Pin,
     Prune,
+    Released,
     Restart,
     Trial,
     TrialUpdate,
@@ -42,6 +43,8 @@ class Attempt:
     standing: bool = False
     label: str = ""
     shadows: list[str] = field(default_factory=list)
+    releases: int = 0
+    """How often a watcher has released its lease on the job."""
 
     def restarts_as_json(self) -> list[Json]:
         return [{"time": restart.time, **restart.own_fields()} for restart in self.restarts]
@@ -114,6 +117,8 @@ class State:
                     self.checkpoints.pop(trial.id, None)
             case Restart():
                 self.attempts[-1].restarts.append(Restart(**entry.own_fields(), time=entry.time))
+            case Released():
+                self.attempts[-1].releases += 1
             case Ended():
                 self._end(entry, entry.outcome)
             case Finished():

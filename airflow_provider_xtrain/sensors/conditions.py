@@ -1,5 +1,6 @@
 """What sensors look for in a run."""
 
+import time
 from dataclasses import dataclass
 
 from ..checkpoint.retention import ranked, score
@@ -12,6 +13,7 @@ from ..run.state import State
 from ..run.status import read_status
 from ..run.values import Json
 
+_LONGEST_START = 600.0
 _OVER = ("failed", "upstream_failed", "skipped", "removed", "success")
 
 
@@ -54,7 +56,7 @@ def find_in_run(run: Run, wanted: CheckpointCondition | None, task_state: str | 
     if state.result is not None:
         kept = ", ".join(str(one.step) for one in state.kept()[-10:]) or "none"
         raise InputError(f"The run {run.uri} finished with no checkpoint that meets {wanted}. Steps kept: {kept}.")
-    if task_state in _OVER and not (state.attempt and read_status(run) == "running"):  # a job can outlive its task
+    if task_state in _OVER and not _has_live_job(run):  # a job can outlive its task
         raise InputError(
             f"The training task is over (state {task_state}), and {run.uri} holds no finished run."
             + ("" if state.attempts else " If it did train, give this sensor the same `storage`.")
@@ -62,6 +64,13 @@ def find_in_run(run: Run, wanted: CheckpointCondition | None, task_state: str | 
     if task_state is None and state.gave_up:
         raise InputError(f"The run {run.uri} failed with no retry left: {state.gave_up}")
     return None
+
+
+def _has_live_job(run: Run) -> bool:
+    if (attempt := run.journal.state.attempt) is None:
+        return False
+    status = read_status(run)
+    return status == "running" or (status == "starting" and time.time() - attempt.started < _LONGEST_START)
 
 
 def _pin(run: Run, wanted: CheckpointCondition) -> Checkpoint | None:

@@ -69,10 +69,11 @@ def overview(reader: RunReader, task_state: str | None, wanted_trials: Sequence[
 
 def _status(reader: RunReader, task_state: str | None) -> str:
     """A job that runs may also be starting its workers, waiting for resources, or stopping."""
-    if (status := status_of(reader.run.journal.state.attempts[-1], reader.heartbeat)) != "running":
+    attempt = reader.run.journal.state.attempts[-1]
+    if (status := status_of(attempt, reader.heartbeat)) != "running":
         return status
     phase = reader.heartbeat.get("phase", "training")
-    was_released = task_state in _TASK_IS_OVER and reader.run.journal.releases_seen
+    was_released = task_state in _TASK_IS_OVER and attempt.releases
     return "stopping" if was_released else "running" if phase == "training" else str(phase)
 
 

@@ -31,7 +31,12 @@ class ReleaseListener:
 
     @hookimpl
     def on_dag_run_failed(self, dag_run: Any, msg: str) -> None:
-        if msg == "timed_out":
+        if msg != "task_failure":  # that is the scheduler's reason once every task has ended
+            self._release(dag_run.dag_id, dag_run.run_id, None)
+
+    @hookimpl
+    def on_dag_run_success(self, dag_run: Any, msg: str) -> None:
+        if msg != "success":
             self._release(dag_run.dag_id, dag_run.run_id, None)
 
     def _release_task(self, ti: Any) -> None:

@@ -4,6 +4,7 @@ import io
 
 import pyarrow
 import pyarrow.parquet
+import pytest
 
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.heartbeat import read_heartbeat
@@ -17,12 +18,14 @@ def parquet(**columns):
     return sink.getvalue()
 
 
-def test_odd_keys_and_a_column_of_later_files_arrive(training, s3, s3_uri):
+@pytest.mark.parametrize("options", [{}, {"columns": ["id", "extra", "city"]}])
+def test_odd_keys_and_a_column_of_later_files_arrive(training, s3, s3_uri, options):
     store = s3.access().open(s3_uri)
     for number in range(30):
         columns = {"id": [number], **({"extra": [1.0]} if number >= 25 else {})}
         store.write(f"data/city=New York/hour=00%3A00/part {number:02d}.parquet", parquet(**columns))
-    task = training(entrypoint="counting:read_data", trainer=NO_TORCH, datasets={"rows": f"{s3_uri}/data"})
+    datasets = {"rows": {"uri": f"{s3_uri}/data", **options}}
+    task = training(entrypoint="counting:read_data", trainer=NO_TORCH, datasets=datasets)
     task.succeed()
 
     (rows,) = [event["rows"] for event in task.trace.events("rows")]

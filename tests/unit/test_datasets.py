@@ -1,5 +1,7 @@
 """Finding and reading datasets, up to the point where Ray Data takes over."""
 
+import re
+
 import pyarrow
 import pyarrow.csv
 import pyarrow.parquet
@@ -91,15 +93,21 @@ def test_a_missing_or_empty_dataset_is_refused(tmp_path, name):
 @pytest.mark.parametrize(
     ("rows", "stray", "options"),
     [
-        ("a,1\nb,#DIV/0!\nc,3\n", "#DIV/0!", {"null_values": ["#DIV/0!"]}),
         ("text,kg\na,1\nb,2\nc,3\n", "kg", {"skip_rows_after_names": 1}),
         ("a,1\nb,2\nc,3\n,Total\n", "Total", {"null_values": ["Total"]}),
     ],
 )
-def test_a_word_in_a_column_of_numbers_is_named(tmp_path, rows, stray, options):
-    with pytest.raises(InputError, match=f"column 'size'.*{stray!r}"):
-        read(tmp_path, f"name,size\n{rows}".encode())
+def test_a_word_in_a_column_of_numbers_is_named(tmp_path, capsys, rows, stray, options):
+    assert len(read(tmp_path, f"name,size\n{rows}".encode())) == 4
+    assert re.search(f"Warning: .*column 'size'.*{stray!r}", capsys.readouterr().out)
     assert read(tmp_path, f"name,size\n{rows}".encode(), **options)[0] == {"name": "a", "size": 1}
+
+
+def test_a_spreadsheet_s_error_value_is_refused(tmp_path):
+    data = b"name,size\na,1\nb,#DIV/0!\n"
+    with pytest.raises(InputError, match=r"column 'size'.*#DIV/0!"):
+        read(tmp_path, data)
+    assert [row["size"] for row in read(tmp_path, data, null_values=["#DIV/0!"])] == [1, None]
 
 
 def test_codes_that_are_often_numbers_stay_text(tmp_path):
@@ -110,10 +118,11 @@ def test_a_space_typed_after_each_comma_is_not_kept(tmp_path):
     assert read(tmp_path, b"size, name\n1.5, Zoe\n") == [{"size": 1.5, "name": "Zoe"}]
 
 
-def test_a_column_that_changes_its_type_late_is_named_before_training(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"include_columns": ["amount"]}])
+def test_a_column_that_changes_its_type_late_is_named_before_training(tmp_path, options):
     (tmp_path / "late.csv").write_text("id,amount\n" + "1,2\n" * 400_000 + "1,12.5\n")
     with pytest.raises(InputError, match=r"'column_types': \{'amount': 'float64'\}"):
-        datasets._read("rows", {"uri": str(tmp_path / "late.csv")})
+        datasets._read("rows", {"uri": str(tmp_path / "late.csv"), **options})
 
 
 @pytest.fixture
@@ -145,3 +154,9 @@ def test_parquet_files_of_different_columns_are_read_with_all_or_refused(tmp_pat
     pyarrow.parquet.write_table(pyarrow.table({"id": ["three"]}), tmp_path / "c.parquet")
     with pytest.raises(InputError, match="id has incompatible types"):
         datasets._read("rows", {"uri": str(tmp_path)})
+
+
+def test_only_the_chosen_parquet_columns_must_agree(tmp_path, asked_of_ray):
+    pyarrow.parquet.write_table(pyarrow.table({"id": [1], "x": [1]}), tmp_path / "1.parquet")
+    pyarrow.parquet.write_table(pyarrow.table({"id": ["b"], "x": [2], "late": [3]}), tmp_path / "2.parquet")
+    assert datasets._read("rows", {"uri": str(tmp_path), "columns": ["x", "late"]})["schema"].names == ["x", "late"]

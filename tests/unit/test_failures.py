@@ -41,6 +41,7 @@ def died(text, preempted=False):
 
 
 PIP = "runtime_env setup failed: ERROR: No matching distribution found for trasnformers"
+LATE_DECIMAL = "In CSV column #1: CSV conversion error to int64: invalid value '12.5'"
 WATCHDOG = "[PG ID 0 Rank 1] Process group watchdog thread terminated with exception: CUDA error: "
 
 
@@ -81,7 +82,9 @@ WATCHDOG = "[PG ID 0 Rank 1] Process group watchdog thread terminated with excep
             "retry",
         ),
         (rays.RuntimeEnvSetupError("trasnformers was not found in the package registry"), "bad_input", "person"),
-        (aws("AccessDenied", 403), "bad_input", "person"),
+        (aws("AccessDenied", 403), "user_error", "retry"),
+        (type("InputError", (Exception,), {"response": {"Error": "text"}})(), "user_error", "retry"),
+        (pyarrow.ArrowInvalid(LATE_DECIMAL), "user_error", "retry"),
         (aws("ExpiredToken", 400), "credentials", "retry"),
         (boto.NoCredentialsError(), "credentials", "retry"),
         (aws("SlowDown", 503), "storage", "restart"),
@@ -91,7 +94,7 @@ WATCHDOG = "[PG ID 0 Rank 1] Process group watchdog thread terminated with excep
         (boto.ReadTimeoutError(endpoint_url="http://s3"), "storage", "restart"),
         (aws("NoSuchKey", 404), "user_error", "retry"),
         (
-            pyarrow.ArrowInvalid("In CSV column #1: CSV conversion error to int64: invalid value '12.5'"),
+            rays.RayTaskError("ReadCSV", f"ray::ReadCSV()\n{LATE_DECIMAL}", pyarrow.ArrowInvalid(LATE_DECIMAL)),
             "bad_input",
             "person",
         ),
@@ -116,6 +119,16 @@ def test_by_default_only_faults_with_no_commit_between_them_add_up(tmp_path):
         commit(run, 1, step)
         assert record_restart(run, 1, PREEMPTED)
     assert [record_restart(run, 1, PREEMPTED) for _ in range(3)] == [True, True, False]
+
+
+def test_saving_the_same_steps_again_is_no_progress(tmp_path):
+    claim(run := new_run(tmp_path))
+    allowed = [commit(run, 1, step) and record_restart(run, 1, PREEMPTED) for step in (3, 2, 3, 3)]
+    assert allowed == [True, True, True, False]
+
+
+def test_the_default_restarts_end_however_the_steps_rise():
+    assert [PREEMPTED.allows_restart(None, restarts, 0) for restarts in (49, 50)] == [True, False]
 
 
 def test_a_given_max_failures_counts_every_fault(tmp_path):

@@ -11,7 +11,7 @@ from airflow_provider_xtrain.launch.watcher import Watch, Watcher
 from airflow_provider_xtrain.run.chunks import Chunks, flush_interval
 from airflow_provider_xtrain.run.entries import Finished
 from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.leases import RELEASE_GRACE
+from airflow_provider_xtrain.run.leases import RELEASE_GRACE, WatcherLease, release
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.runtime.driver.monitor import StorageMonitor
 from tests.support.runs import claim, new_run
@@ -80,6 +80,13 @@ def test_an_old_job_goes_on_for_a_try_that_attaches_after_a_release(tmp_path):
     cluster = SimpleNamespace(find=lambda _: scene.job)
     scene.watcher = Watcher(Watch(scene.run.uri, 1, 2, 25), scene.run, cluster, len, clock=scene.clock)
     assert scene.let_pass(600) is None
+
+
+def test_an_old_job_goes_on_while_an_earlier_watcher_still_renews(tmp_path):
+    (scene := Scene(tmp_path)).skip_hours()
+    release(scene.run, WatcherLease(scene.run.store, 1))
+    assert scene.let_pass(600) is None
+    assert scene.let_pass(600, watched=False) <= 2 * 70
 
 
 def test_an_old_job_keeps_a_short_orphan_timeout_and_outlives_it_while_watched(tmp_path):

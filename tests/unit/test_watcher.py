@@ -142,6 +142,14 @@ def test_a_storage_outage_is_waited_out_within_the_limit(scene):
         scene.poll(after=301)
 
 
+def test_an_old_answer_of_pending_does_not_end_a_job_that_has_started(scene, monkeypatch):
+    scene.ray.jobs["job-1"] = {"status": "PENDING"}
+    assert not scene.watch().poll(beat=True)
+    later = time.time() + 7200
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert not scene.poll(beat=True)
+
+
 def test_each_line_is_shown_once_with_bad_bytes_and_a_change_of_watcher(scene):
     scene.log.append(b"one \xff\xfe\n")
     scene.watch().poll()

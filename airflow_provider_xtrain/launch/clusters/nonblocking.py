@@ -31,14 +31,14 @@ def _pool_of(cluster: Hashable) -> _Pool:
 
 
 class NonBlockingCluster:
-    """For one job. While a request is under way, `find` repeats the answer before it."""
+    """For one job. While a request is under way, `find` repeats the answer or the error before it."""
 
     def __init__(self, cluster: ClusterProvider, name: Hashable) -> None:
         self._cluster = cluster
         self._pool = _pool_of(name)
         self._request: Future[Job | None] | None = None
         self._asked_at = 0.0
-        self._answer: Job | None = Job("RUNNING")
+        self._answered: Future[Job | None] | None = None
 
     def connect(self) -> Jobs:
         return self._cluster.connect()
@@ -48,10 +48,9 @@ class NonBlockingCluster:
             self._request = self._pool.submit(self._pool.timed, lambda: self._cluster.find(job_id))
             self._asked_at = time.monotonic()
         if wait([self._request], timeout=0 if self._pool.is_slow else _PROMPT).done:
-            request, self._request = self._request, None
-            self._answer = request.result()
-            return self._answer
+            self._answered, self._request = self._request, None
+            return self._answered.result()
         self._pool.is_slow = True
         if (waited := time.monotonic() - self._asked_at) > _NO_ANSWER:
             raise UnreachableError(f"The cluster's dashboard has not answered for {waited:.0f} s.")
-        return self._answer
+        return self._answered.result() if self._answered else Job("RUNNING")

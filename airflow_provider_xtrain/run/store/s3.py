@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,6 +29,7 @@ _ABSENT = ("NoSuchKey",)
 
 
 _PARTS_AT_ONCE = 4
+_DENIED = re.compile(r"AccessDenied\w*|InvalidAccessKeyId|SignatureDoesNotMatch|403")
 _PERMISSIONS = {"GetObject": "GetObject", "ListObjectsV2": "ListBucket", "DeleteObjects": "DeleteObject"}
 """The IAM action that an operation needs, where that is not PutObject."""
 
@@ -199,7 +201,7 @@ class S3Store(Store):
             return InputError(f"The bucket {self._bucket!r} does not exist. Create it, or correct `storage`.")
         if code in ("NotImplemented", "501"):
             return InputError(f"The server of {self.uri} lacks conditional writes (If-None-Match). Upgrade it.")
-        if verdict.permanent:
+        if _DENIED.fullmatch(code or "") or isinstance(error, boto.PartialCredentialsError):
             action = _PERMISSIONS.get(getattr(error, "operation_name", ""), "PutObject")
             needs = f" That request needs the permission s3:{action}." if code in ("AccessDenied", "403") else ""
             return InputError(f"No access to {self.uri}: {error}.{needs} {whose}")

@@ -16,6 +16,7 @@ import ray.data
 
 from ...run.errors import InputError, suggest
 from ...run.values import Json
+from ..common.process import say
 from .files import filesystem_of
 
 _SAMPLE = 1 << 20
@@ -98,21 +99,28 @@ def _grouped(label: str, settings: Json) -> Json:
 
 def _blocks(label: str, uri: str, options: Json) -> Iterator[Any]:
     filesystem, path = filesystem_of(uri)
-    names: list[str] = []
+    is_open = False
     with filesystem.open_input_stream(path) as stream:
         try:
             reader = pyarrow.csv.open_csv(stream, **{name: options[name] for name in _GROUPS})
-            names = reader.schema.names
+            is_open = True
             yield from (tidied(pyarrow.Table.from_batches([batch])) for batch in reader)
         except pyarrow.ArrowInvalid as error:
             advice = "Fix that row, or pass options such as 'delimiter', or 'skip_rows' for lines above the header."
-            if names and (found := re.search(r"In CSV column #(\d+)", str(error))):
-                name = names[int(found[1])]
+            if is_open and (found := re.search(r"In CSV column #(\d+)", str(error))):
+                name = _header(uri, options)[int(found[1])]
                 advice = (
                     f"The first rows gave column {name!r} another type. Fix the value, list it in 'null_values', or "
                     f"pass 'column_types': {{{name!r}: 'float64'}}."
                 )
             raise InputError(f"{label}: cannot read {uri}: {error}. {advice}") from None
+
+
+def _header(uri: str, options: Json) -> list[str]:
+    """All of the file's columns, also those that `include_columns` leaves out."""
+    filesystem, path = filesystem_of(uri)
+    with filesystem.open_input_stream(path) as stream:
+        return list(pyarrow.csv.open_csv(stream, options["read_options"], options["parse_options"]).schema.names)
 
 
 def _try_reading(label: str, uri: str, options: Json) -> int:
@@ -133,21 +141,24 @@ def _try_reading(label: str, uri: str, options: Json) -> int:
                 "If the comma is a decimal point, pass 'decimal_point': ','. Save numbers without thousands "
                 f"separators. For text, pass 'column_types': {{{name!r}: 'string'}}."
             )
-        words = [value for value in values if not _NUMBER.fullmatch(value)]
-        if words and not typed and (stray := _stray_word(values, words)):
-            raise InputError(
-                f"{label}: column {name!r} of {uri} holds numbers and {stray!r}, so it would be read as text. Remove a "
-                "totals row, skip a units row with 'skip_rows_after_names': 1, list the value in 'null_values', or "
-                f"pass 'column_types': {{{name!r}: 'string'}}."
-            )
+        if not typed:
+            _check_stray_words(f"{label}: column {name!r} of {uri}", name, values)
     return int(block.num_rows)
 
 
-def _stray_word(values: list[str], words: list[str]) -> str | None:
-    """A spreadsheet's error value, or the only word of a column of numbers if it is in the first or the last row."""
-    if len(words) < len(values) and all(_SPREADSHEET_ERROR.fullmatch(word) for word in words):
-        return words[0]
-    return words[0] if len(words) == 1 and len(values) >= 4 and words[0] in (values[0], values[-1]) else None
+def _check_stray_words(column: str, name: str, values: list[str]) -> None:
+    """For a column of text that is meant to hold numbers. Codes such as 1, 2, 3, X look alike, so those only warn."""
+    words = [value for value in values if not _NUMBER.fullmatch(value)]
+    if not 0 < len(words) < len(values):
+        return
+    message = (
+        f"{column} holds numbers and {words[0]!r}, which makes it text. Remove a totals row, skip a units row with "
+        f"'skip_rows_after_names': 1, list the value in 'null_values', or pass 'column_types': {{{name!r}: 'string'}}."
+    )
+    if all(_SPREADSHEET_ERROR.fullmatch(word) for word in words):
+        raise InputError(message)
+    if len(words) == 1 and len(values) >= 4 and words[0] in (values[0], values[-1]):
+        say(f"Warning: {message}")
 
 
 def tidied(table: Any) -> Any:

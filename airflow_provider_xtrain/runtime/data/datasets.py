@@ -51,8 +51,8 @@ def _read(label: str, options: Json, workers: int | None = 1) -> Any:
         elif kind == "json":
             rows = _count_lines(filesystem, paths) if workers else None
         else:
-            rows, schema = _read_footers(label, filesystem, paths)
-            options = options if schema is None or "columns" in options else {"schema": schema, **options}
+            rows, schema = _read_footers(label, filesystem, paths, options.get("columns"))
+            options = options if schema is None else {"schema": schema, **options}
         if workers:
             _check_row_count(label, uri, rows, workers)
         dataset = getattr(ray.data, f"read_{kind}")(paths, filesystem=filesystem, **options)
@@ -93,12 +93,13 @@ def _count_lines(filesystem: Any, paths: list[str]) -> int | None:
     return count
 
 
-def _read_footers(label: str, filesystem: Any, paths: list[str]) -> tuple[int, Any]:
+def _read_footers(label: str, filesystem: Any, paths: list[str], columns: list[str] | None) -> tuple[int, Any]:
     """The number of rows, and if the files' columns differ, a schema with all of them. Ray would take the first's."""
 
     def read(path: str) -> tuple[int, Any]:
         footer = pyarrow.parquet.read_metadata(path, filesystem=filesystem)
-        return footer.num_rows, footer.schema.to_arrow_schema()
+        fields = footer.schema.to_arrow_schema()
+        return footer.num_rows, pyarrow.schema(one for one in fields if columns is None or one.name in columns)
 
     rows, schemas = 0, {}
     with ThreadPoolExecutor(16) as pool:
@@ -109,7 +110,8 @@ def _read_footers(label: str, filesystem: Any, paths: list[str]) -> tuple[int, A
     whole = pyarrow.unify_schemas(list(schemas.values()), promote_options="permissive")
     if partial := [name for name in whole.names if any(name not in one.names for one in schemas.values())]:
         say(f"{label}: some files lack the columns {partial}. Their rows have None there.")
-    return rows, pyarrow.schema([one.with_nullable(True) for one in whole])
+    in_paths = [name for name in columns or [] if name not in whole.names and f"/{name}=" in paths[0]]
+    return rows, pyarrow.schema([one.with_nullable(True) for one in whole] + [(name, "string") for name in in_paths])
 
 
 def _of_one_format(label: str, uri: str, files: list[str], kind: str | None) -> tuple[list[str], str]:

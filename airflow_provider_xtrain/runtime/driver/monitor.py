@@ -21,7 +21,7 @@ class StorageMonitor:
         self._clock = clock
         self._leases = LeaseMonitor(run.store, attempt, run.journal.state.claimed_spec.orphan_timeout, clock)
         self._began = self._next_heartbeat = self._next_lease_read = self._alert_until = clock()
-        self._releases = run.journal.releases_seen
+        self._releases = 0
         self._phase: object = None
 
     @property
@@ -38,8 +38,8 @@ class StorageMonitor:
         if not self._run.journal.read().is_live(self._attempt):
             raise FencedError(f"Attempt {self._attempt} has ended or was replaced.")
         now = self._clock()
-        if self._releases != self._run.journal.releases_seen:
-            self._releases, self._alert_until = self._run.journal.releases_seen, now + _ALERT_FOR
+        if self._releases != (releases := self._run.journal.state.attempts[-1].releases):
+            self._releases, self._alert_until = releases, now + _ALERT_FOR
         if now >= self._next_heartbeat or phase != self._phase:
             every = pace(0, 45, self.age)
             self.write_heartbeat(log_chunks, every=round(every), **phase)
