@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import zipfile
 
 import psutil
@@ -11,13 +10,6 @@ import pytest
 
 from tests.support.docs import ROOT
 from tests.support.environments import python_without
-
-
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dist")
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT], check=True)
-    return next(folder.glob("*.whl"))
 
 
 def test_the_wheel_holds_the_pages_assets_the_examples_and_py_typed(wheel):
