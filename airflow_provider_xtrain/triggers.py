@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -31,7 +31,7 @@ _THREADS = ThreadPoolExecutor(_THREAD_COUNT, thread_name_prefix="xtrain")
 _SEMAPHORES: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 _ON_KILL_THREADS = ThreadPoolExecutor(4, thread_name_prefix="xtrain-on-kill")  # so that it waits behind no poll
 _RELEASE_TIMEOUT = 20.0
-_ON_KILL_TIMEOUT = 28.0  # Airflow gives `on_kill` 30 s
+_FOLLOW_TIMEOUT = 60.0  # a released job has 20 s until it stops, and 25 s for its last save
 _AIRFLOW_CALLS_ON_KILL = hasattr(BaseTrigger, "on_kill")  # from 3.3
 
 
@@ -53,6 +53,7 @@ class XTrainTrigger(BaseTrigger):
         super().__init__()  # type: ignore[no-untyped-call]
         self._kwargs: Json = {"watch": watch, "cluster": cluster, "aws_conn_id": aws_conn_id, **for_the_operator}
         self._watcher: Watcher | None = None
+        self._following: asyncio.Future[None] | None = None
         self._lock = threading.Lock()
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
@@ -74,15 +75,23 @@ class XTrainTrigger(BaseTrigger):
 
     async def on_kill(self) -> None:
         """Release the lease, and leave it to the job to stop. Airflow also calls this late, or after a failover."""
-        give_up = time.monotonic() + _ON_KILL_TIMEOUT
         release = sync_to_async(lambda: self._open().release(), thread_sensitive=False, executor=_ON_KILL_THREADS)
-        await retry_async(release, StorageError, _RELEASE_TIMEOUT)
-        with suppress(XTrainError, asyncio.TimeoutError):
-            await asyncio.wait_for(self._show_last_lines(), give_up - time.monotonic())
+        released = asyncio.ensure_future(retry_async(release, StorageError, _RELEASE_TIMEOUT))
+        self._following = asyncio.ensure_future(self._show_last_lines(released))
+        await asyncio.shield(released)
 
-    async def _show_last_lines(self) -> None:
-        while not await in_thread(self._open().follow_released_job):
-            await asyncio.sleep(1)
+    async def cleanup(self) -> None:
+        """Keeps the task's log open for the job's last lines. Airflow cancels a killed trigger again every second."""
+        while self._following and not self._following.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([self._following])
+
+    async def _show_last_lines(self, released: Awaitable[None]) -> None:
+        give_up = time.monotonic() + _FOLLOW_TIMEOUT
+        with suppress(XTrainError):
+            await released
+            while time.monotonic() < give_up and not await in_thread(self._open().follow_released_job):
+                await asyncio.sleep(1)
 
     def _task_is_no_longer_deferred(self) -> bool:
         """False if the trigger was cancelled only because its triggerer is shutting down or was replaced."""

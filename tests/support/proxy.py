@@ -204,7 +204,8 @@ class Proxy(LoopbackServer):
 
     def _forward(self, exchange):
         headers = {name: value for name, value in exchange.headers.items() if name.lower() not in _PER_HOP}
-        if self.ignores_conditions and headers.pop("If-None-Match", None):
+        token = headers.pop("X-Amz-Security-Token", None)  # the S3 server knows no temporary keys
+        if (self.ignores_conditions and headers.pop("If-None-Match", None)) or token:
             headers = _signed_again(exchange, headers)
         with closing(http.client.HTTPConnection(self._target.hostname, self._target.port, timeout=300)) as upstream:
             upstream.request(exchange.command, exchange.path, exchange.body or None, headers)

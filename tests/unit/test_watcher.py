@@ -194,7 +194,7 @@ def test_chunks_are_counted(scene, count):
 def trigger(scene, monkeypatch):
     connection = {"conn_type": "xtrain", "host": scene.ray.address, "password": scene.ray.token}
     monkeypatch.setenv("AIRFLOW_CONN_CLUSTER", json.dumps(connection))
-    monkeypatch.setattr(triggers, "_ON_KILL_TIMEOUT", 0.2)
+    monkeypatch.setattr(triggers, "_FOLLOW_TIMEOUT", 0.2)
     monkeypatch.setattr(hooks, "access", lambda *_, **__: scene.access)
     cluster = hooks.ClusterRef.choose("cluster", None)
     return XTrainTrigger(Watch(scene.run.uri, 1, 0.01, 300).to_json(), vars(cluster), None)
@@ -281,16 +281,20 @@ def test_a_log_that_cannot_be_read_costs_no_result(scene):
 
 
 def test_a_killed_trigger_shows_the_jobs_last_lines_and_how_it_ended(scene, trigger, monkeypatch):
-    monkeypatch.setattr(triggers, "_ON_KILL_TIMEOUT", 20)
+    monkeypatch.setattr(triggers, "_FOLLOW_TIMEOUT", 20)
     trigger._open()._log_line = scene.lines.append
 
-    def stop_once_released(method, key):
-        if method == "write" and "watchers" in key:
-            scene.log.append(b"the last line\n")
-            record_outcome(scene.run, 1, Outcome("stopped", "its task was marked"))
+    async def main():
+        await trigger.on_kill()
+        cleanup = asyncio.ensure_future(trigger.cleanup())
+        for _ in range(3):  # as the triggerer does
+            await asyncio.sleep(0.01)
+            cleanup.cancel()
+        scene.log.append(b"the last line\n")
+        record_outcome(scene.run, 1, Outcome("stopped", "its task was marked"))
+        await cleanup
 
-    scene.access.after = stop_once_released
-    asyncio.run(trigger.on_kill())
+    asyncio.run(main())
     assert scene.lines[-2:] == ["the last line", "Attempt 1 ended (stopped: its task was marked)."]
 
 
