@@ -111,14 +111,14 @@ def test_distributed_trials_resume_and_never_starve_their_workers(sweep):
     assert len(task.run.store.files("attempts/2/artifacts")) == 4
 
 
-def test_a_metric_that_is_never_reported_is_warned_of_at_once_and_fails_after_five_trials(sweep):
-    task = sweep(search_space={"x": {"uniform": [0, 1]}}, num_samples=50, config={"steps": 1}, metric="los")
+def test_a_metric_that_is_never_reported_is_warned_of_at_once_and_fails_at_the_end(sweep):
+    task = sweep(search_space={"x": {"uniform": [0, 1]}}, num_samples=2, config={"steps": 1}, metric="los")
     error = task.fail(max_concurrent_trials=1)
 
     assert isinstance(error, InputError)
     assert "Did you mean 'loss'?" in str(error)
     assert "has not reported yet. Did you mean 'loss'?" in task.log
-    assert task.trace.steps() == [1] * 5
+    assert task.trace.steps() == [1, 1]
 
 
 @pytest.mark.parametrize("number", range(1, FORMAT + 1))

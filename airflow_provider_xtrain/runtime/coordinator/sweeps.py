@@ -10,15 +10,11 @@ from .messages import Backlog, TrialStart
 from .progress import Progress
 from .run_writer import RunWriter
 
-TRIALS_WITHOUT_METRIC = 5
-"""A sweep fails once this many trials have finished and none has reported its `metric`."""
-
 
 class Sweeps:
     def __init__(self, writer: RunWriter, progress: Progress) -> None:
         self._writer = writer
         self._progress = progress
-        self._finished_with_reports = 0
         self._starts: dict[str, TrialStart] = {}
         self._first_line_times: dict[int, float] = {}
         for trial, rows in surviving(self._noting_times(read_lines(writer.run))).items():
@@ -54,10 +50,6 @@ class Sweeps:
         known = self._writer.state.trials.get(trial)
         if known and known.status != "finished":
             await self._record(trial, "errored" if error else "finished", known.params, error, stopped=stopped)
-            if not error and self._progress.trial_reports.get(trial):
-                self._finished_with_reports += 1
-                if self._finished_with_reports >= TRIALS_WITHOUT_METRIC:
-                    self._progress.metric.require()
 
     async def require_metric(self) -> None:
         """At the sweep's end. Raises if trials reported, but never the metric that ranks them."""
