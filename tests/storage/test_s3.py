@@ -159,7 +159,7 @@ def test_an_endpoint_set_only_in_the_connection_serves_both_sides(s3, s3_uri, mo
     assert keys["password"] in storage_variables("own_s3", forward_credentials=True).values()
 
     monkeypatch.delenv("AIRFLOW_CONN_OWN_S3")  # as when Airflow's API is away at the time of a renewal
-    monkeypatch.setattr(hooks, "_AWS_CONNECTION_LIFE", 0)
+    monkeypatch.setattr("airflow_provider_xtrain.aws._CONNECTION_LIFE", 0)
     assert hooks.access("own_s3", outage_timeout=0).open(s3_uri).read("c/model") == b"data"
 
 

@@ -112,7 +112,7 @@ class Commits:
                 "probably took the upstream's epoch count for its own. When os.environ['XTRAIN_START'] is 'warm', "
                 "load the weights only."
             )
-        if group.has_reported:
+        if group.has_reported and not self._writer.spec.sweep:  # another trial may still report it
             self._progress.metric.require()
 
     async def save_before_stop(self, timeout: float) -> None:
