@@ -1,6 +1,8 @@
 """Sensors against real journals."""
 
 import asyncio
+import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,7 @@ from airflow.sdk import DAG
 from airflow_provider_xtrain import XTrainCheckpointSensor, XTrainOperator, XTrainRunSensor, download_checkpoint
 from airflow_provider_xtrain.run.entries import Closed, Finished, Trial, TrialUpdate
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
+from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.location import task_uri
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import deliver, record_giving_up, record_outcome
@@ -135,3 +138,12 @@ def test_a_pin_outlives_its_trials_restart_from_zero(run):
     run.journal.append(lambda _: TrialUpdate(Trial("t", "running", {}), reset=True))
 
     assert (download_checkpoint(found) / "model").read_text() == "pinned"
+
+
+@pytest.mark.parametrize(("age", "waits"), [(None, True), (100, True), (110, False)])
+def test_a_sensor_waits_for_a_job_that_outlives_its_failed_task(run, age, waits):
+    claim(run)
+    if age:
+        write_heartbeat(run.store, 1, 0, 0, time=time.time() - age, every=45)
+    with nullcontext() if waits else pytest.raises(InputError, match="task is over"):
+        assert find_in_run(run, None, "failed") is None
