@@ -1,1 +1,4 @@
+def train(config): ...
+
+
 raise RuntimeError("this module cannot even be imported")
