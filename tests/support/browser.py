@@ -66,7 +66,7 @@ def trigger_from_form(page, airflow, dag_id, fields):
     page.get_by_role("button", name="Trigger").first.click()
     dialog = page.get_by_role("dialog")
     for title, value in fields.items():
-        field = dialog.get_by_role("group").filter(has_text=title).last.locator("input")
+        field = dialog.get_by_role("group").filter(has_text=title).last.locator("input, textarea")
         field.fill(str(value))
         field.blur()
     with page.expect_response(lambda reply: reply.request.method == "POST" and reply.url.endswith("/dagRuns")) as sent:
