@@ -6,10 +6,11 @@ from tests.support.browser import chart, clear_task, open_training_tab, screensh
 from tests.support.waiting import wait_for
 
 
-def fail_clear_and_resume(page, airflow, pictures):
+def fail_clear_and_resume(page, airflow, pictures, learning_rate=None):
     """What a new user does with the DAG `digits`. The screenshots' names begin with `pictures`."""
     wait_for(lambda: airflow.http.get("/api/v2/dags/digits").is_success, every=1)
-    run_id = trigger_from_form(page, airflow, "digits", {"Fail once at epoch": 5, "Learning rate": "3e-3"})
+    fields = {"Fail once at epoch": 5} | ({"Learning rate": learning_rate} if learning_rate else {})
+    run_id = trigger_from_form(page, airflow, "digits", fields)
 
     def state():
         return airflow.api("GET", f"dags/digits/dagRuns/{run_id}/taskInstances/train")["state"]
@@ -20,7 +21,8 @@ def fail_clear_and_resume(page, airflow, pictures):
     expect(tab.locator("#failure")).to_contain_text("Failing once at epoch 5")
     expect(chart(tab, "loss")).to_have_attribute("aria-label", "loss up to epoch 4")
     assert state() == "failed"
-    expect(tab.locator("#config")).to_contain_text('"lr": 0.003')
+    if learning_rate:
+        expect(tab.locator("#config")).to_contain_text(f'"lr": {float(learning_rate)}')
     expect(tab.locator("#failure")).to_contain_text("No try is left. Clearing the task resumes from step 4.")
     screenshot(page, f"{pictures}-failed")
 

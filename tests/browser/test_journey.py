@@ -17,4 +17,4 @@ def test_clearing_the_failed_example_continues_its_curve(page, tmp_path):
             "DIGITS_RETRIES": "0",
         }
         with LocalAirflow(tmp_path / "airflow", example_dags(), env) as airflow:
-            fail_clear_and_resume(page, airflow, "digits")
+            fail_clear_and_resume(page, airflow, "digits", learning_rate="3e-3")
