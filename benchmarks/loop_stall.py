@@ -1,7 +1,7 @@
 """What `Loop` costs a training step, without a cluster: `python -m benchmarks.loop_stall [MiB ...]`.
 
 The worker's session, the coordinator and the journal are the real ones, on a temporary folder. The coordinator runs on
-a thread, so a stall here lacks the one call to an actor that it has on Ray.
+a thread, so a stall here lacks the one call to an actor that it has on Ray. The model is on a GPU if there is one.
 """
 
 import json
@@ -23,6 +23,7 @@ from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.spec import Spec
 from tests.support.runs import Job, new_run
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDTH = 512
 """A layer then has 1 MiB of weights. With its bias and Adam's state, that is 3 MiB in 8 tensors."""
 
@@ -30,6 +31,7 @@ WIDTH = 512
 def measure(sizes_mib=(256, 2560), repeats=5):
     """Medians. Each size gets a new process, so that its memory is its own."""
     return {
+        "device": DEVICE,
         "log_seconds": _apart(_log_cost),
         "checkpoints": {size: _apart(_checkpoint_cost, size, repeats) for size in sizes_mib},
     }
@@ -51,7 +53,7 @@ def _in_a_run(function, *arguments):
 
 
 def _log_cost(_):
-    loop, loss, costs = Loop({}), torch.ones((), requires_grad=True) * 2, []
+    loop, loss, costs = Loop({}), torch.ones((), requires_grad=True, device=DEVICE) * 2, []
     for _ in loop.epochs(1):
         for _ in loop.batches(DataLoader(range(5000))):
             began = time.perf_counter()
@@ -61,13 +63,12 @@ def _log_cost(_):
 
 
 def _checkpoint_cost(session, size_mib, repeats):
-    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(round(size_mib / 3))))
+    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(round(size_mib / 3)))).to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters())
-    model(torch.ones(1, WIDTH)).sum().backward()
+    model(torch.ones(1, WIDTH, device=DEVICE)).sum().backward()
     optimizer.step()
     tensors = tensors_of([model.state_dict(), optimizer.state_dict()]).values()
     size = sum(tensor.nbytes for tensor in tensors)
-    copy = _one_copy(size, repeats)
 
     stalls, left = [], None
     with _Peak() as peak:
@@ -78,7 +79,9 @@ def _checkpoint_cost(session, size_mib, repeats):
                     stalls.append(time.perf_counter() - left)
                 session.wait()  # checkpoints are further apart than an upload is long
                 optimizer.step()
+                model[-1].bias.sum().item()  # waits for the GPU, so that the step is not counted as a stall
                 left = time.perf_counter()
+    copy = _one_copy(size, repeats)  # last, as torch would lend its pinned block to the snapshot
     return {
         "state_bytes": size,
         "tensors": len(tensors),
@@ -91,8 +94,9 @@ def _checkpoint_cost(session, size_mib, repeats):
 
 
 def _one_copy(size, repeats):
-    """Between two contiguous blocks that the process has already touched."""
-    source, target, costs = torch.ones(size, dtype=torch.uint8), torch.zeros(size, dtype=torch.uint8), []
+    """Between two contiguous blocks that the process has already touched. From a GPU, into pinned memory."""
+    source = torch.ones(size, dtype=torch.uint8, device=DEVICE)
+    target, costs = torch.zeros(size, dtype=torch.uint8, pin_memory=source.is_cuda), []
     for _ in range(repeats):
         began = time.perf_counter()
         target.copy_(source)

@@ -18,10 +18,12 @@ from tests.loop.support import (
     attempt,
     attempt_on,
     checkpoints,
+    distributed,
     history,
     kill_after_commit,
     make_model,
     same,
+    sharded,
     succeeded,
     train,
 )
@@ -48,9 +50,18 @@ def test_dropout_on_the_device_resumes_exactly(tmp_path, point):
     assert same(run()[0], on_device()[0])
 
 
-@pytest.mark.parametrize(("ranks", "backend"), [(1, "nccl"), (2, "gloo"), pytest.param(2, "nccl", marks=needs_two)])
-def test_ddp_on_the_device_resumes_exactly(tmp_path, ranks, backend):
-    run = partial(on_device, length=40, accumulate=2, every_steps=1)
+@pytest.mark.parametrize(
+    ("wrap", "ranks", "backend"),
+    [
+        (distributed, 1, "nccl"),
+        (distributed, 2, "gloo"),
+        (sharded, 1, "nccl"),
+        pytest.param(distributed, 2, "nccl", marks=needs_two),
+        pytest.param(sharded, 2, "nccl", marks=needs_two),
+    ],
+)
+def test_ddp_and_fsdp_on_the_device_resume_exactly(tmp_path, wrap, ranks, backend):
+    run = partial(on_device, wrap=wrap, length=40, accumulate=2, every_steps=1)
     expected = succeeded(attempt_on(ranks, new_run(tmp_path / "calm"), run, backend=backend))
     rough = new_run(tmp_path / "rough")
     attempt_on(ranks, rough, partial(run, die_at=8, die=kill_after_commit), backend=backend)

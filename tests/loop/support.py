@@ -63,6 +63,16 @@ def distributed(model):
     return DistributedDataParallel(model) if dist.is_initialized() else model
 
 
+def sharded(model, shape=None):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    shape, device = shape or (dist.get_world_size(),), next(model.parameters()).device.type
+    mesh = init_device_mesh(device, shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
 def train(
     die_at=None, die=None, epochs=3, accumulate=1, wrap=distributed, device="cpu", length=22, loader=None, **options
 ):

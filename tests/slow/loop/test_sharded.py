@@ -5,22 +5,23 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.loop.trees import map_tensors
 from airflow_provider_xtrain.run.spec import Spec
-from tests.loop.support import attempt, attempt_on, kill_after_commit, make_model, newest, same, succeeded, train
+from tests.loop.support import (
+    attempt,
+    attempt_on,
+    kill_after_commit,
+    make_model,
+    newest,
+    same,
+    sharded,
+    succeeded,
+    train,
+)
 from tests.support.runs import new_run
-
-
-def sharded(model, shape=None):
-    shape = shape or (torch.distributed.get_world_size(),)
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
-    fully_shard(model[0], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
 
 
 def compiled(model):
