@@ -1,6 +1,5 @@
 """From an Airflow AWS connection to an S3 client, and to the S3 settings that a job is given."""
 
-import math
 import threading
 import time
 from typing import Any
@@ -18,7 +17,8 @@ _CONNECTION_LIFE = 600.0
 _CONFIG_FOR_JOBS = ("s3", "signature_version", "request_checksum_calculation", "response_checksum_validation")
 _ENCRYPTION = ("ServerSideEncryption", "SSEKMSKeyId", "SSEKMSEncryptionContext", "BucketKeyEnabled")
 
-_known: dict[tuple[str, str | None], tuple[float, S3Settings]] = {}
+_known: dict[tuple[str, str | None], S3Settings] = {}
+_read_at: dict[tuple[str, str | None], float] = {}
 _known_lock = threading.Lock()
 
 
@@ -27,12 +27,13 @@ def s3_access(conn_id: str | None, outage_timeout: float, team: str | None = Non
     if not conn_id:
         return Access(outage_timeout=outage_timeout)
 
-    def renew() -> None:
-        with _known_lock:
-            if (conn_id, team) in _known:
-                _known[conn_id, team] = -math.inf, _known[conn_id, team][1]
+    return Access(lambda: s3_settings(conn_id, team).client, outage_timeout, lambda: _expire(conn_id, team))
 
-    return Access(lambda: s3_settings(conn_id, team).client, outage_timeout, renew)
+
+def _expire(conn_id: str, team: str | None) -> None:
+    """Have the next `s3_settings` read the connection again."""
+    with _known_lock:
+        _read_at.pop((conn_id, team), None)
 
 
 def s3_settings(conn_id: str | None, team: str | None = None) -> S3Settings:
@@ -40,14 +41,14 @@ def s3_settings(conn_id: str | None, team: str | None = None) -> S3Settings:
     if not conn_id:
         return S3Settings.from_environment()
     with _known_lock:
-        read_at, settings = _known.get((conn_id, team), (0.0, None))
-        if settings is None or time.monotonic() - read_at > _CONNECTION_LIFE:
+        settings, read_at = _known.get((conn_id, team)), _read_at.get((conn_id, team))
+        if settings is None or read_at is None or time.monotonic() - read_at > _CONNECTION_LIFE:
             try:
                 settings = _read_connection(conn_id, team)
             except Exception:
                 if settings is None:  # otherwise keep the old settings: the secrets back end may just be down
                     raise
-            _known[conn_id, team] = time.monotonic(), settings
+            _known[conn_id, team], _read_at[conn_id, team] = settings, time.monotonic()
         return settings
 
 

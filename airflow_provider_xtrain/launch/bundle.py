@@ -30,7 +30,7 @@ _Rules = list[tuple[str, GitIgnoreSpec]]
 class Package:
     digest: str
     data: bytes
-    shadows: tuple[str, ...] = ()
+    hidden_stdlib_modules: tuple[str, ...] = ()
     """Its top-level modules that have the name of one in the standard library."""
 
     @property
@@ -119,5 +119,5 @@ def _zip(files: Mapping[str, Path | bytes]) -> Package:
             archive.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=1)
             digest.update(f"{name}\0{entry.external_attr}\0{len(content)}\0".encode() + content)
     modules = {name: found[1] for name in sorted(files) if (found := re.fullmatch(r"(\w+)(/__init__)?\.py", name))}
-    shadows = tuple(name for name, module in modules.items() if module in sys.stdlib_module_names)
-    return Package(digest.hexdigest(), buffer.getvalue(), shadows)
+    hidden_stdlib_modules = tuple(name for name, module in modules.items() if module in sys.stdlib_module_names)
+    return Package(digest.hexdigest(), buffer.getvalue(), hidden_stdlib_modules)

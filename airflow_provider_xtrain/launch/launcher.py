@@ -16,7 +16,7 @@ from ..run.heartbeat import is_fresh, read_heartbeat
 from ..run.leases import WatcherLease
 from ..run.outcome import Outcome
 from ..run.ray_versions import check_ray_version
-from ..run.result import record_outcome, shadow_warning
+from ..run.result import hidden_modules_warning, record_outcome
 from ..run.state import Attempt, State
 from .clusters import ClusterProvider
 from .clusters.static import StaticCluster
@@ -114,8 +114,8 @@ class Launcher:
         jobs = self._cluster.connect()
         if warning := check_ray_version(retry_while_unreachable(jobs.version, self._outage_timeout)["ray_version"]):
             log.warning("%s", warning)
-        if self._request.code and self._request.code.shadows:
-            log.warning("%s", shadow_warning(self._request.code.shadows))
+        if self._request.code and self._request.code.hidden_stdlib_modules:
+            log.warning("%s", hidden_modules_warning(self._request.code.hidden_stdlib_modules))
         self.run.store.check_create_once()
         for package in self._request.packages:
             retry_while_unreachable(lambda: jobs.upload(package), self._outage_timeout)  # noqa: B023
@@ -148,7 +148,7 @@ class Launcher:
             code=self._request.code_digest,
             fingerprint=self._try.fingerprint,
             try_number=self._try.number,
-            standing=isinstance(self._cluster, StaticCluster),
+            named_cluster=isinstance(self._cluster, StaticCluster),
             label=self._request.label,
-            shadows=list(self._request.code.shadows if self._request.code else ()),
+            hidden_stdlib_modules=list(self._request.code.hidden_stdlib_modules if self._request.code else ()),
         )

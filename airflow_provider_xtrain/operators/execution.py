@@ -142,7 +142,7 @@ class Execution:
         return self._deliver(supervisor.run)
 
     def _check_embedded(self, run: Run) -> None:
-        if (last := run.journal.read().attempt) and (last.standing or "//127.0.0.1:" not in last.cluster):
+        if (last := run.journal.read().attempt) and (last.named_cluster or "//127.0.0.1:" not in last.cluster):
             advice = f"This run began on the cluster at {last.cluster}, so it does not move to the embedded Ray."
             raise ConnectionNotFoundError(hooks.DEFAULT_CONN_ID, advice)
         self._operator.log.warning(

@@ -101,13 +101,13 @@ class Claim(Entry, kind="claim"):
     code: str
     fingerprint: str
     try_number: int
-    standing: bool = False
+    named_cluster: bool = False
     """True for a cluster that a connection or an address named, and False for the embedded Ray."""
 
     label: str = ""
     """What to call the function, if `entrypoint` does not say."""
 
-    shadows: list[str] = field(default_factory=list)
+    hidden_stdlib_modules: list[str] = field(default_factory=list)
     """The files of `code_dir` that hide a module of Python's standard library."""
 
 

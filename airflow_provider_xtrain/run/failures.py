@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from .errors import InputError, StorageError
+
 Cause = Literal[
     "finished",
     "user_error",
@@ -45,6 +47,8 @@ _OURS = "airflow_provider_xtrain"  # a user's class may have the same name as on
 _CUDA = "RuntimeError"  # the base class of all of torch's errors
 _ACTOR = "RayActorError|WorkerCrashedError|NodeDiedError|WorkerGroupStartupFailedError"
 _NO_INDEX = r"Retrying \(|Could not fetch URL|Failed to fetch|ConnectionError|timed out"
+CSV_TYPE_CHANGE = r"In CSV column #(\d+): (.*CSV conversion error.*)"
+"""pyarrow's message for a value that does not fit the type which the first rows gave its column."""
 
 _RULES: list[tuple[str, str, Verdict]] = [
     # An exception's class or one of its bases, a pattern for its message, and the verdict. The first match wins.
@@ -79,7 +83,7 @@ _RULES: list[tuple[str, str, Verdict]] = [
     ("BotoCoreError", "CERTIFICATE_VERIFY_FAILED", Verdict("user_error")),
     ("botocore.ConnectionError|HTTPClientError|IncompleteReadError", "", Verdict("storage")),
     # pyarrow, as Ray Data passes it on
-    ("Exception", "(?s)ReadCSV.*In CSV column #.*CSV conversion error", _BAD_INPUT),
+    ("Exception", f"(?s)ReadCSV.*{CSV_TYPE_CHANGE}", _BAD_INPUT),
 ]
 
 
@@ -97,6 +101,18 @@ def classify(failure: BaseException | str) -> Verdict:
             break
         failure = failure.__cause__
     return Verdict("user_error")
+
+
+def message_for_users(error: BaseException) -> str:
+    """The error's message, or a clearer one where a library's does not name the fix."""
+    if isinstance(error, (InputError, StorageError)):
+        return str(error)
+    if classify(error).permanent and (found := re.search(CSV_TYPE_CHANGE, str(error))):
+        return (
+            f"Column {int(found[1]) + 1} of a CSV dataset changes its type after the first rows. {found[2]}. Fix "
+            "the value, or give the dataset an option such as 'column_types': {'amount': 'float64'}."
+        )
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 def _class_names(failure: object) -> set[str]:

@@ -19,7 +19,7 @@ RENEW_EVERY = 5.0
 RELEASE_GRACE = 20.0
 """How long a job goes on after a release: enough for another watcher to renew, or a cleared task to attach."""
 
-RELEASED = f"The task has let go of its job. Unless another try attaches, the job stops in about {RELEASE_GRACE:g} s."
+RELEASED = f"The task released its lease. Unless another try attaches, the job stops in about {RELEASE_GRACE:g} s."
 
 
 def _lease_key(attempt: int, number: int) -> str:

@@ -6,8 +6,8 @@ import re
 import traceback
 from dataclasses import dataclass
 
-from .errors import DamagedCheckpointError, FencedError, FileChangedError, InputError, StorageError
-from .failures import Cause, Remedy, Verdict, classify
+from .errors import DamagedCheckpointError, FencedError, FileChangedError, InputError
+from .failures import Cause, Remedy, Verdict, classify, message_for_users
 
 DEFAULT_RESTARTS = 3
 MOST_DEFAULT_RESTARTS = 50
@@ -52,16 +52,9 @@ class Outcome:
         ):
             message, detail = str(error), ""
         else:
-            ours = isinstance(error, (InputError, StorageError))
-            message = str(error) if ours else f"{type(error).__name__}: {error}".removesuffix(": ")
+            message = message_for_users(error)
             detail = "".join(traceback.format_exception(type(error), error, frames))
         verdict = classify(error)
-        found = re.search(r"In CSV column #(\d+): (.*CSV conversion error.*)", str(error))
-        if found and verdict.permanent and not isinstance(error, InputError):
-            message = (
-                f"Column {int(found[1]) + 1} of a CSV dataset changes its type after the first rows. {found[2]}. Fix "
-                "the value, or give the dataset an option such as 'column_types': {'amount': 'float64'}."
-            )
         return cls(
             verdict.cause,
             shorten(message, _MAX_MESSAGE_LENGTH),

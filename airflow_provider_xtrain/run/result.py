@@ -70,8 +70,8 @@ def advice(state: State, tries_left: bool | None) -> str:
             f"That is {SAME_FAILURE_LIMIT} attempts in a row with this error at this step, so no more retries are "
             "spent on it. Fix the cause first."
         ]
-    if attempt.shadows and attempt.outcome.step is None:
-        sentences.append(shadow_warning(attempt.shadows))
+    if attempt.hidden_stdlib_modules and attempt.outcome.step is None:
+        sentences.append(hidden_modules_warning(attempt.hidden_stdlib_modules))
     effect = f"resumes from step {kept[-1].step}" if kept else "starts again, as there is no checkpoint"
     effect = "goes on with the sweep" if state.trials else effect
     if tries_left is None:
@@ -85,7 +85,7 @@ def advice(state: State, tries_left: bool | None) -> str:
     return " ".join(filter(None, sentences))
 
 
-def shadow_warning(files: Sequence[str]) -> str:
+def hidden_modules_warning(files: Sequence[str]) -> str:
     names = ", ".join(files)
     return f"Rename {names} in code_dir: hiding a module of Python's standard library can crash Ray."
 

@@ -14,7 +14,7 @@ from .store import Store
 from .values import Json, build, encode
 
 SNAPSHOT = "snapshot.json"
-_ADDED_FIELDS = ("folders", "label", "progress", "releases", "shadows", "standing", "stopped")
+_ADDED_FIELDS = ("folders", "hidden_stdlib_modules", "label", "named_cluster", "progress", "releases", "stopped")
 """They are left out while empty, so that the snapshots of a release that lacked them stay valid."""
 
 

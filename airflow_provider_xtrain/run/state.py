@@ -40,9 +40,9 @@ class Attempt:
     restarts: list[Restart] = field(default_factory=list)
     outcome: Outcome | None = None
     ended: float | None = None
-    standing: bool = False
+    named_cluster: bool = False
     label: str = ""
-    shadows: list[str] = field(default_factory=list)
+    hidden_stdlib_modules: list[str] = field(default_factory=list)
     releases: int = 0
     """How often a watcher has released its lease on the job."""
 

@@ -55,7 +55,7 @@ def test_marking_a_task_failed_stops_its_job(held, ray):
     for run in runs:
         assert_stops(run)
     wait_for(lambda: "Attempt 1 ended (stopped" in runs[0].log(), 30)
-    assert "has let go of its job" in runs[1].log()
+    assert "released its lease" in runs[1].log()
     wait_for(lambda: is_idle(ray))
 
 

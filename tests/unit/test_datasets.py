@@ -99,7 +99,7 @@ def test_a_missing_or_empty_dataset_is_refused(tmp_path, name):
 )
 def test_a_word_in_a_column_of_numbers_is_named(tmp_path, capsys, rows, stray, options):
     assert len(read(tmp_path, f"name,size\n{rows}".encode())) == 4
-    assert re.search(f"Warning: .*column 'size'.*{stray!r}", capsys.readouterr().out)
+    assert re.search(f"WARNING: .*column 'size'.*{stray!r}", capsys.readouterr().out)
     assert read(tmp_path, f"name,size\n{rows}".encode(), **options)[0] == {"name": "a", "size": 1}
 
 

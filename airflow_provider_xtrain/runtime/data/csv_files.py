@@ -15,6 +15,7 @@ import pyarrow.csv
 import ray.data
 
 from ...run.errors import InputError, suggest
+from ...run.failures import CSV_TYPE_CHANGE
 from ...run.values import Json
 from ..common.process import say
 from .files import filesystem_of
@@ -107,7 +108,7 @@ def _blocks(label: str, uri: str, options: Json) -> Iterator[Any]:
             yield from (tidied(pyarrow.Table.from_batches([batch])) for batch in reader)
         except pyarrow.ArrowInvalid as error:
             advice = "Fix that row, or pass options such as 'delimiter', or 'skip_rows' for lines above the header."
-            if is_open and (found := re.search(r"In CSV column #(\d+)", str(error))):
+            if is_open and (found := re.search(CSV_TYPE_CHANGE, str(error))):
                 name = _header(uri, options)[int(found[1])]
                 advice = (
                     f"The first rows gave column {name!r} another type. Fix the value, list it in 'null_values', or "
@@ -158,7 +159,7 @@ def _check_stray_words(column: str, name: str, values: list[str]) -> None:
     if all(_SPREADSHEET_ERROR.fullmatch(word) for word in words):
         raise InputError(message)
     if len(words) == 1 and len(values) >= 4 and words[0] in (values[0], values[-1]):
-        say(f"Warning: {message}")
+        say(f"WARNING: {message}")
 
 
 def tidied(table: Any) -> Any:
