@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .checkpoint.reader import CheckpointRef
+from .checkpoint.ref import CheckpointRef
 from .run import history
 from .run.checks import checkpoint_uri
 from .run.errors import InputError

@@ -31,7 +31,7 @@ _THREADS = ThreadPoolExecutor(_THREAD_COUNT, thread_name_prefix="xtrain")
 _SEMAPHORES: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 _ON_KILL_THREADS = ThreadPoolExecutor(4, thread_name_prefix="xtrain-on-kill")  # so that it waits behind no poll
 _RELEASE_TIMEOUT = 20.0
-_FOLLOW_TIMEOUT = 60.0  # a released job has 20 s until it stops, and 25 s for its last save
+_FOLLOW_TIMEOUT = 60.0  # a released job has 20 s until it stops, and most last saves are short
 _AIRFLOW_CALLS_ON_KILL = hasattr(BaseTrigger, "on_kill")  # from 3.3
 
 

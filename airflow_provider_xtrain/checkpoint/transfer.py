@@ -4,9 +4,18 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from ..run.store.parts import CONNECTIONS
+
 T = TypeVar("T")
+
+OnBytes = Callable[[int], None]
+"""Called from a transfer's threads, with the size of each piece that is done."""
+
+
+def ignore_progress(size: int) -> None:
+    pass
 
 
 def for_each_file(work: Callable[[str], T], names: Iterable[str]) -> list[T]:
-    with ThreadPoolExecutor(4, thread_name_prefix="xtrain-transfer") as pool:
+    with ThreadPoolExecutor(CONNECTIONS, thread_name_prefix="xtrain-transfer") as pool:
         return list(pool.map(work, names))

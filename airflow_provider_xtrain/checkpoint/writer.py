@@ -1,16 +1,20 @@
 """Uploading a checkpoint's files, with the checksums that its commit will hold."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from ..run.entries import Manifest
 from ..run.errors import FileChangedError
+from ..run.folder import block_hashes_path
 from ..run.store import Access, Source, Store
 from ..run.store.folder import walk
-from .transfer import for_each_file
+from ..run.values import Json
+from .hashes import LARGE_FILE, FileHashes, HashingStream
+from .ranges import read_file
+from .transfer import OnBytes, for_each_file, ignore_progress
 
 Files = Mapping[str, tuple[Source, int]]
 """How to open each file, and its size, by its path inside the checkpoint."""
@@ -32,9 +36,49 @@ def _open(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-def upload(store: Store, path: str, files: Files) -> Manifest:
-    sent = for_each_file(lambda name: store.upload(f"{path}/{name}", *files[name]), files)
-    return {name: {"size": stream.size, "sha256": stream.sha256} for name, stream in zip(files, sent, strict=True)}
+def total_size(files: Files) -> int:
+    return sum(size for _, size in files.values())
+
+
+def upload(store: Store, path: str, files: Files, on_bytes: OnBytes = ignore_progress) -> Manifest:
+    def send(name: str) -> Json:
+        source, size = files[name]
+        hashes = _new_hashes(path, size)
+
+        def hashed_source() -> Any:
+            nonlocal hashes
+            hashes = _new_hashes(path, size)  # an upload may start over
+            return HashingStream(source(), hashes, on_bytes)
+
+        store.upload(f"{path}/{name}", hashed_source, size)
+        return _record(store, path, name, hashes)
+
+    return dict(zip(files, for_each_file(send, files), strict=True))
+
+
+def hash_in_storage(store: Store, path: str, sizes: Mapping[str, int], on_bytes: OnBytes) -> Manifest:
+    """For files that the server copied to `path`. Each is read once, and touches no disk."""
+
+    def read(name: str) -> Json:
+        hashes = _new_hashes(path, sizes[name])
+        with closing(read_file(store, f"{path}/{name}", sizes[name])) as parts:
+            for data in parts:
+                hashes.update(data)
+                on_bytes(len(data))
+        return _record(store, path, name, hashes)
+
+    return dict(zip(sizes, for_each_file(read, sizes), strict=True))
+
+
+def _new_hashes(path: str, size: int) -> FileHashes:
+    return FileHashes(with_blocks=size >= LARGE_FILE and block_hashes_path(path) is not None)
+
+
+def _record(store: Store, path: str, name: str, hashes: FileHashes) -> Json:
+    """Store the file's block hashes, and return its entry for the manifest."""
+    if digests := hashes.block_digests:
+        store.write(f"{block_hashes_path(path)}/{name}", digests)
+    return hashes.manifest_entry()
 
 
 def make_files(files: LazyFiles) -> Files:
@@ -66,7 +110,4 @@ def unchanged(folder: Path, names: Collection[str]) -> Iterator[None]:
         yield
     finally:
         if changed := [name for name in names if before[name] is None or signature(name) != before[name]]:
-            raise FileChangedError(
-                f"{folder / changed[0]} changed while the checkpoint was being read, so it was not committed. Call "
-                "report() only after every write has ended: wait for an asynchronous save, and keep logs elsewhere."
-            )
+            raise FileChangedError.of(folder / changed[0])

@@ -18,6 +18,7 @@ COMMANDS = {
     "logs": "print what a run's jobs printed",
     "verify": "check a run's journal, and its checkpoints against their checksums",
     "download": "fetch a checkpoint, verified",
+    "export": "write a Loop checkpoint's weights as safetensors",
     "stop": "stop a run's job, keeping its checkpoints",
     "prune": "delete the checkpoints that a run no longer needs (a dry run without --yes)",
 }

@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
             size = sum(found.store.files(path).values())
             rows.append({"uri": found.uri_of(path), "bytes": size, "reason": plan.reasons[path]})
             if options.yes:
-                found.store.delete(path)
+                found.delete_checkpoint(path)
     unpinned = list(map(found.uri_of, plan.unpinned))
     report = {"run_uri": found.uri, "dry_run": not options.yes, "checkpoints": rows, "unpinned": unpinned}
     (output.print_json if options.json else _print)(report)

@@ -17,7 +17,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from ..checkpoint.reader import check_warm_start
+from ..checkpoint.ref import check_warm_start
 from ..launch.bundle import code_package
 from ..launch.clusters import ClusterProvider
 from ..launch.jobs import retry_while_unreachable

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..checkpoint.reader import OnBytes
+from ..checkpoint.transfer import OnBytes
 from . import output
 
 

@@ -5,7 +5,8 @@ It changes nothing. The exit code is 1 if anything is damaged or missing.
 
 import argparse
 
-from ..checkpoint.reader import CheckpointRef, OnBytes
+from ..checkpoint.ref import CheckpointRef
+from ..checkpoint.transfer import OnBytes
 from ..run.entries import Checkpoint
 from ..run.errors import DamagedCheckpointError, InputError
 from ..run.folder import Run

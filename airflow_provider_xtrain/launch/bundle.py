@@ -21,7 +21,7 @@ IGNORE_FILES = (".gitignore", ".rayignore")
 LEFT_OUT = (".git", ".hg", ".env", ".env.*", "*.pyc", "__pycache__/", ".*_cache/", ".tox/", "node_modules/")
 
 _PACKAGE = Path(__file__).parent.parent
-_SHIPPED = ("__init__.py", "checkpoint", "loop", "run", "runtime")
+_SHIPPED = ("__init__.py", "checkpoint", "dcp.py", "loop", "run", "runtime")
 
 _Rules = list[tuple[str, GitIgnoreSpec]]
 

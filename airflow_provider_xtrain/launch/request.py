@@ -11,7 +11,6 @@ from .bundle import Package, runtime_package
 _DEFAULT_VARIABLES = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
-    "RAY_JOB_STOP_WAIT_TIME_S": "40",  # time to commit what is in flight; Ray's own is 3 s
 }
 _ENTRYPOINT_FIELDS = {"CPU": "entrypoint_num_cpus", "GPU": "entrypoint_num_gpus", "memory": "entrypoint_memory"}
 _DOLLAR = "A0_XTRAIN_DOLLAR"  # sorts first, so that Ray sets it before the variables that use it
@@ -63,7 +62,8 @@ class JobRequest:
         # Ray expands `$NAME` in values, but only once: this keeps a `$` in a secret as it is.
         literal = {name: value.replace("$", f"${{{_DOLLAR}}}") for name, value in self.storage_variables.items()}
         env = {key: value for key, value in self.runtime_env.items() if key != "excludes"}
-        env["env_vars"] = {_DOLLAR: "$", **_DEFAULT_VARIABLES, **literal, **env.get("env_vars", {})}
+        stopping = {"RAY_JOB_STOP_WAIT_TIME_S": str(round(self.spec.longest_stop))}  # Ray would kill it after 3 s
+        env["env_vars"] = {_DOLLAR: "$", **_DEFAULT_VARIABLES, **stopping, **literal, **env.get("env_vars", {})}
         ours = [package.uri for package in (runtime_package(), self.module) if package]
         env["py_modules"] = [*ours, *env.get("py_modules", [])]
         if self.code:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..checkpoint.reader import check_warm_start
+from ..checkpoint.ref import check_warm_start
 from ..run.decide import Try
 from ..run.errors import ChangeRefusedError, XTrainError
 from ..run.folder import Run

@@ -4,9 +4,12 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.reader import CheckpointReader, FolderReader
+from ..checkpoint.transfer import OnBytes, ignore_progress
 from ..checkpoint.writer import LazyFiles, make_files, upload
 from ..run.errors import InputError
 from ..run.store import Access
@@ -19,7 +22,7 @@ Metrics = Mapping[str, Any]
 class CheckpointBackend:
     """Stores nothing. It is used in a plain process without a `folder`."""
 
-    start: Path | None = None
+    start: CheckpointReader | None = None
     is_warm = False
     compares_checkpoints = False
     """Whether retention or a sweep ranks checkpoints by their metrics."""
@@ -29,6 +32,10 @@ class CheckpointBackend:
 
     def is_busy(self) -> bool:
         return False
+
+    def keep_alive(self) -> AbstractContextManager[OnBytes]:
+        """For long work between steps. It is not a stall while it calls the function that this yields."""
+        return nullcontext(ignore_progress)
 
     def log(self, step: int, metrics: Metrics) -> None:
         """Add a line to the history."""
@@ -50,7 +57,7 @@ class RunBackend(CheckpointBackend):
         # A generator cannot tell a `break` from an exception, so the last save waits for the function's return.
         session.attach_loop(at_return)
         self._session = session
-        self.start, self.is_warm = session.start_folder(), session.is_warm
+        self.start, self.is_warm = session.start_reader(), session.is_warm
         self.compares_checkpoints = bool(session.rank_info.trial or session.context.spec.metric)
 
     def save_requests(self) -> int:
@@ -58,6 +65,9 @@ class RunBackend(CheckpointBackend):
 
     def is_busy(self) -> bool:
         return self._session.is_uploading
+
+    def keep_alive(self) -> AbstractContextManager[OnBytes]:
+        return self._session.busy("Skipping batches")
 
     def log(self, step: int, metrics: Metrics) -> None:
         self._session.log(step, metrics)
@@ -82,7 +92,7 @@ class FolderBackend(CheckpointBackend):
         self._folder = Path(folder).expanduser().absolute()
         self._folder.mkdir(parents=True, exist_ok=True)
         self._ranks = ranks
-        self.start = next(reversed(self._checkpoints()), None)
+        self.start = FolderReader(found[-1]) if (found := self._checkpoints()) else None
 
     def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles]) -> None:
         draft = self._folder / ".checkpoint-draft"

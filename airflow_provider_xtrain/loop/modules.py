@@ -14,7 +14,7 @@ def weights_of(module: nn.Module) -> dict[str, Any]:
     return _renamed(_unwrapped(module).state_dict(), {})
 
 
-def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
+def set_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
     unwrapped = _unwrapped(module)
     now = unwrapped.state_dict()
     unwrapped.load_state_dict(_renamed(weights, {_plain(key): key for key in (*now, *getattr(now, "_metadata", ()))}))

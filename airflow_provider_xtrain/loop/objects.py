@@ -2,21 +2,23 @@
 
 NAME.pt          each object's state, as rank 0 has it
 NAME.part-R.pt   rank R's shards of it, and the optimizer's tensors that rank R uploads for all
-rank.R.pt        what is rank R's alone: RNG state, buffers, unapplied gradients, and other objects' states
+rank.R.pt        what is rank R's alone: RNG state, buffers, unapplied gradients, other objects, and its stream's place
 """
 
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..checkpoint.reader import CheckpointReader
 from ..run.errors import InputError, suggest
 from . import modules, randomness
-from .shards import ShardReader, Shards, is_sharded, name_of, placeholder, shard_of
+from .files import Shards, load
+from .shards import ShardReader, is_sharded, name_of, placeholder, shard_of
+from .sources import has_state
 from .trees import TreePath, map_tensors, tensors_of
 
 _GRADIENTS = ".gradients"
@@ -26,14 +28,14 @@ _GRADIENTS = ".gradients"
 class Objects:
     def __init__(self, objects: Mapping[str, Any], rank: int, size: int) -> None:
         _check(objects)
-        self._all = dict(objects)
+        self.all = dict(objects)
         self._rank, self._size = rank, size
         self.modules = {name: one for name, one in objects.items() if isinstance(one, nn.Module)}
-        self._optimizers = {name: one for name, one in objects.items() if isinstance(one, Optimizer)}
+        self.optimizers = {name: one for name, one in objects.items() if isinstance(one, Optimizer)}
         self.stepped: set[str] = set()
         """The optimizers that have stepped since this was cleared."""
         stepped = self.stepped  # the hooks must not keep the other objects alive
-        for name, optimizer in self._optimizers.items():
+        for name, optimizer in self.optimizers.items():
             optimizer.register_step_post_hook(lambda *_, name=name: stepped.add(name))
 
     @property
@@ -45,90 +47,88 @@ class Objects:
     @property
     def accumulating(self) -> bool:
         """Whether gradients are being accumulated: no optimizer has stepped in this batch."""
-        return bool(self._optimizers) and not self.stepped
+        return bool(self.optimizers) and not self.stepped
 
-    def learning_rates(self) -> dict[str, list[float]]:
-        """The rate of each optimizer's parameter groups, before any scheduler changes it."""
-        return {
-            name: [float(group.get("initial_lr", group.get("lr")) or 0) for group in optimizer.param_groups]
-            for name, optimizer in self._optimizers.items()
-        }
-
-    def contents(self) -> dict[str, Any]:
+    def contents(self, stream: Any) -> dict[str, Any]:
         """What this rank saves, by file name. The tensors are the live ones."""
         files: dict[str, Any] = {}
         own: dict[str, Any] = {}
         owners = self._assign_optimizer_state()
-        for name, one in self._all.items():
+        for name, one in self.all.items():
             state = self._split(name, _state_of(one), owners.get(name), files)
             if self._rank == 0:
                 files[f"{name}.pt"] = state
             elif name in self.modules:
                 own[name] = {key: state[key] for key in modules.buffers_of(one) if key in state}
-            elif name not in self._optimizers:
+            elif name not in self.optimizers:
                 own[name] = state
-        for name, optimizer in self._optimizers.items():
+        for name, optimizer in self.optimizers.items():
             if name not in self.stepped:
                 gradients = [parameter.grad for parameter in _parameters(optimizer)]
                 own[name + _GRADIENTS] = self._split(name + _GRADIENTS, gradients, None, files)
-        files[f"rank.{self._rank}.pt"] = {"objects": own, "random": randomness.capture(self.device)}
+        files[f"rank.{self._rank}.pt"] = {"objects": own, "random": randomness.capture(self.device), "stream": stream}
         return files
 
-    def resume(self, folder: Path, saved_size: int) -> None:
-        if missing := [name for name in self._all if not (folder / f"{name}.pt").exists()]:
+    def resume(self, reader: CheckpointReader, saved_size: int) -> None:
+        if missing := [name for name in self.all if f"{name}.pt" not in reader.sizes]:
             raise InputError(
-                f"The checkpoint has no {missing[0]!r}. {suggest(missing[0], _names_in(folder))} "
+                f"The checkpoint has no {missing[0]!r}. {suggest(missing[0], object_names(reader))} "
                 "To add an object, start a new run, with this one as its resume_from_checkpoint."
             )
-        own = _read(folder / f"rank.{self._rank % saved_size}.pt", trusted=True)["objects"]
-        for name in self._all:
-            state = _read(folder / f"{name}.pt", trusted=True)
+        rank_file = f"rank.{self._rank % saved_size}.pt"
+        reader.fetch(dict.fromkeys([rank_file, *(f"{name}.pt" for name in self.all)]))
+        own = load(reader.folder / rank_file, trusted=True)["objects"]
+        for name in self.all:
+            state = load(reader.folder / f"{name}.pt", trusted=True)
             if name in self.modules:
                 state.update(own.get(name, {}))
-            elif name not in self._optimizers:
+            elif name not in self.optimizers:
                 state = own.get(name, state)
-            self._load(folder, name, state, "Undo the change to it, or start a new run.")
-        for name, optimizer in self._optimizers.items():
-            reader = _shard_reader(folder, name + _GRADIENTS)
-            pairs = zip(_parameters(optimizer), own.get(name + _GRADIENTS, ()), strict=False)
-            for index, (parameter, saved) in enumerate(pairs):
-                if saved is not None:
-                    parameter.grad = reader.restore((index,), saved, parameter).to(parameter.device, copy=True)
+            self._load(reader, name, state, "Undo the change to it, or start a new run.")
+        for name, optimizer in self.optimizers.items():
+            pairs = enumerate(zip(own.get(name + _GRADIENTS, ()), _parameters(optimizer), strict=False))
+            gradients = [((index,), saved, parameter) for index, (saved, parameter) in pairs if saved is not None]
+            shards = self._shard_reader(reader, name + _GRADIENTS)
+            shards.fetch(gradients)
+            for where, saved, parameter in gradients:
+                parameter.grad = shards.restore(where, saved, parameter).to(parameter.device, copy=True)
             if name + _GRADIENTS not in own:
                 self.stepped.add(name)
 
-    def restore_rng_state(self, folder: Path, seed_if_new: int) -> None:
-        if (path := folder / f"rank.{self._rank}.pt").exists():
-            randomness.restore(_read(path, trusted=True)["random"], self.device)
-        else:
-            randomness.reseed(seed_if_new, self.device)
+    def rank_state(self, reader: CheckpointReader, saved_size: int) -> dict[str, Any]:
+        """What this rank saved for itself. A new rank gets an old one's, without the RNG state."""
+        own = dict(load(reader.file(f"rank.{self._rank % saved_size}.pt"), trusted=True))
+        if self._rank >= saved_size:
+            del own["random"]
+        return own
 
     def choose(self, names: Iterable[str] | None) -> list[str]:
         """The objects that a warm start loads."""
         chosen = list(self.modules) if names is None else [names] if isinstance(names, str) else list(names)
-        if unknown := [name for name in chosen if name not in self._all]:
+        if unknown := [name for name in chosen if name not in self.all]:
             raise InputError(
-                f"warm_start names {unknown[0]!r}, which Loop was not given. {suggest(unknown[0], self._all)}"
+                f"warm_start names {unknown[0]!r}, which Loop was not given. {suggest(unknown[0], self.all)}"
             )
         return chosen
 
-    def start_warm(self, folder: Path, names: list[str]) -> None:
+    def start_warm(self, reader: CheckpointReader, names: list[str]) -> None:
         advice = (
             "Name the objects to load with Loop(..., warm_start=[...]). With warm_start=[], load what you need from "
             "ray.train.get_checkpoint() yourself, when os.environ['XTRAIN_START'] is 'warm'."
         )
         for name in names:
-            if not (path := folder / f"{name}.pt").exists():
-                held = ", ".join(sorted(one.name for one in folder.iterdir())[:20])
-                raise InputError(f"resume_from_checkpoint has no {path.name}. It holds: {held}. {advice}")
+            if f"{name}.pt" not in reader.sizes:
+                held = ", ".join(sorted({file.partition("/")[0] for file in reader.sizes})[:20])
+                raise InputError(f"resume_from_checkpoint has no {name}.pt. It holds: {held}. {advice}")
+            path = reader.file(f"{name}.pt")
             try:
-                state = _read(path, trusted=False)
+                state = load(path, trusted=False)
             except Exception as error:
                 raise InputError(
                     f"{path.name} of resume_from_checkpoint is not a state_dict that torch.load reads with "
                     f"weights_only=True. {advice}"
                 ) from error
-            self._load(folder, name, state, advice)
+            self._load(reader, name, state, advice)
 
     def _assign_optimizer_state(self) -> dict[str, list[int]]:
         """Which rank uploads the optimizer's state for each parameter. Rank 0 already uploads the weights."""
@@ -136,8 +136,8 @@ class Objects:
             return {}
         loads = [0] * self._size
         loads[0] = sum(one.numel() for module in self.modules.values() for one in module.parameters())
-        owners: dict[str, list[int]] = {name: [] for name in self._optimizers}
-        for name, optimizer in self._optimizers.items():
+        owners: dict[str, list[int]] = {name: [] for name in self.optimizers}
+        for name, optimizer in self.optimizers.items():
             for parameter in _parameters(optimizer):
                 owners[name].append(owner := loads.index(min(loads)))
                 loads[owner] += 2 * parameter.numel()  # Adam keeps two values for each weight
@@ -162,23 +162,29 @@ class Objects:
             files[f"{name}.part-{self._rank}.pt"] = shards
         return rest
 
-    def _load(self, folder: Path, name: str, state: Any, advice: str) -> None:
-        one, reader = self._all[name], _shard_reader(folder, name)
+    def _shard_reader(self, reader: CheckpointReader, name: str) -> ShardReader:
+        return ShardReader(reader, name, place=(self._rank + 0.5) / self._size)
+
+    def _load(self, reader: CheckpointReader, name: str, state: Any, advice: str) -> None:
+        one, shards = self.all[name], self._shard_reader(reader, name)
         now = tensors_of(_state_of(one))
-        parameters = _parameters(one) if name in self._optimizers else []
+        parameters = _parameters(one) if name in self.optimizers else []
+
+        def like(where: TreePath) -> Any:
+            return parameters[where[1]] if parameters and _is_of_a_parameter(where) else now.get(where)
 
         def restore(where: TreePath, saved: torch.Tensor) -> torch.Tensor:
-            like = parameters[where[1]] if parameters and _is_of_a_parameter(where) else now.get(where)
-            tensor = reader.restore(where, saved, like)
+            tensor = shards.restore(where, saved, like(where))
             if name in self.modules:
                 return tensor
             # Unlike modules, other objects keep the tensors they are given, so those may not stay mapped to the file.
             return tensor.to(now[where].device if where in now else tensor.device, copy=True)
 
         try:
+            shards.fetch((where, saved, like(where)) for where, saved in tensors_of(state).items())
             state = map_tensors(restore, state)
             if name in self.modules:
-                modules.load_weights(one, state)
+                modules.set_weights(one, state)
             else:
                 one.load_state_dict(state)
         except (RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -201,17 +207,8 @@ def _is_of_a_parameter(where: TreePath) -> bool:
     return len(where) > 2 and where[0] == "state" and isinstance(where[1], int)
 
 
-def _read(path: Path, trusted: bool) -> Any:
-    """A run's own checkpoints may hold any object. One from elsewhere may not run code."""
-    return torch.load(path, map_location="cpu", mmap=True, weights_only=not trusted)
-
-
-def _shard_reader(folder: Path, name: str) -> ShardReader:
-    return ShardReader(_read(path, trusted=False) for path in sorted(folder.glob(f"{name}.part-*.pt")))
-
-
-def _names_in(folder: Path) -> list[str]:
-    return [path.stem for path in folder.glob("*.pt") if "." not in path.stem]
+def object_names(reader: CheckpointReader) -> list[str]:
+    return [name.removesuffix(".pt") for name in reader.sizes if re.fullmatch(r"[\w-]+\.pt", name)]
 
 
 def _check(objects: Any) -> None:
@@ -220,7 +217,7 @@ def _check(objects: Any) -> None:
     for name, one in objects.items():
         if not isinstance(name, str) or not re.fullmatch(r"[\w-]{1,100}", name, re.ASCII):
             raise InputError(f"{name!r} will name a file. Use letters, digits, _ and -.")
-        if not all(callable(getattr(one, method, None)) for method in ("state_dict", "load_state_dict")):
+        if not has_state(one):
             raise InputError(
                 f"{name!r} is a {type(one).__name__}. Loop saves objects with state_dict() and load_state_dict()."
             )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from ..checkpoint.reader import CheckpointReader
 from ..run.errors import InputError
 from ..run.values import Json, build, encode, plain_metrics, revive
-from .data import Cursor
+from .sources import Cursor
 
 FILE = "loop.json"
 LOOP_FORMAT = 1
@@ -27,14 +27,17 @@ class TrainingPosition:
     metrics: Json = field(default_factory=dict)
     """The latest value of everything logged."""
 
+    rates: dict[str, list[float]] = field(default_factory=dict)
+    """The learning rates that the code had set when it made the `Loop`. Early checkpoints lack them."""
+
     def encode(self) -> bytes:
         return encode({"format": LOOP_FORMAT, **vars(self), "metrics": plain_metrics(self.metrics)})
 
     @classmethod
-    def read(cls, folder: Path) -> TrainingPosition:
+    def read(cls, reader: CheckpointReader) -> TrainingPosition:
         try:
-            fields = json.loads((folder / FILE).read_bytes())
-        except (FileNotFoundError, ValueError):
+            fields = json.loads(reader.file(FILE).read_bytes() if FILE in reader.sizes else b"")
+        except ValueError:
             raise InputError(
                 f"The checkpoint to resume from has no readable {FILE}, so Loop did not write it. Start a new run. "
                 "To keep the weights, give it this checkpoint as resume_from_checkpoint."

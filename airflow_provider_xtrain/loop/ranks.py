@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..run.errors import InputError
+from ..runtime.common.process import say
 from ..runtime.worker.session import WorkerSession
 
 
@@ -29,6 +30,18 @@ class Ranks:
         if self.size > 1:
             dist.broadcast(tensor, 0, self._group)
         return int(tensor)
+
+    def count(self, holds: bool) -> int:
+        """On how many ranks it holds."""
+        tensor = torch.tensor([int(holds)], device="cpu")
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self._group)
+        return int(tensor)
+
+    def say(self, message: str) -> None:
+        """Once, and not on each rank."""
+        if self.rank == 0:
+            say(message)
 
     def barrier(self) -> None:
         if self.size > 1:

@@ -32,3 +32,12 @@ def tensors_of(tree: Any) -> dict[TreePath, torch.Tensor]:
     found: dict[TreePath, torch.Tensor] = {}
     map_tensors(found.setdefault, tree)
     return found
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(_: object, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=True)
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return batch if device.type == "cpu" else map_leaves(move, batch)

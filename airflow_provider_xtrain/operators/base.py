@@ -62,6 +62,7 @@ class TrainingOperator(TypedTemplates):
         schedule_timeout: Seconds | None = 3600,
         stall_timeout: Seconds | None = None,
         orphan_timeout: Seconds | None = 6 * 3600,
+        stop_timeout: Seconds | None = None,
         trainer: Templated | None = None,
         trainer_options: Mapping[str, Any] | Templated | None = None,
         background_upload: bool = True,

@@ -145,12 +145,20 @@ def checkpoint_uri(value: Any, name: str) -> str:
 
 
 def datasets(value: Any, name: str) -> dict[str, Json]:
-    """Each is a URI, or a dict of `uri`, `format` and the reader's options."""
+    """Each is a URI or a `module:function`, or a dict with a `uri` or a `function` and further options."""
     cleaned = {}
     for key, given in mapping(value, name).items():
         where = f"{name}[{key!r}]"
-        options = dict(given) if isinstance(given, dict) else {"uri": given}
-        options["uri"] = clean_uri(options.get("uri"), where)
+        is_function = isinstance(given, str) and re.fullmatch(r"\s*[^/~\s][^:]*:\s*[^/:]+", given)
+        options = dict(given) if isinstance(given, dict) else {"function" if is_function else "uri": given}
+        if "split" in options and flag(options.pop("split"), f"{where}['split']") is False:
+            options["split"] = False
+        if "function" in options:
+            options["function"] = import_path(options["function"], where)
+            if others := sorted(options.keys() - {"function", "split"}):
+                raise InputError(f"{where} names a function, so it takes no {others[0]!r}. Pass values in `config`.")
+        else:
+            options["uri"] = clean_uri(options.get("uri"), where)
         if "format" in options:
             options["format"] = DATA_FORMATS[one_of(*DATA_FORMATS)(options["format"], f"{where}['format']")]
         cleaned[key] = options

@@ -24,7 +24,7 @@ SWEEP_STATE = "tune-state"
 TrialStatus = Literal["running", "finished", "errored"]
 
 Manifest = dict[str, Json]
-"""Each file's `size` and `sha256`, by its path inside the checkpoint."""
+"""Each file's `size`, `sha256` and, if it is large, `blocks`, by its path inside the checkpoint."""
 
 
 def size_of(files: Manifest) -> int:

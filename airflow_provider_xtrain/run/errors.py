@@ -27,6 +27,13 @@ class CredentialsError(StorageError):
 class FileChangedError(XTrainError):
     """A checkpoint's file was written to while it was being read."""
 
+    @classmethod
+    def of(cls, path: object) -> "FileChangedError":
+        return cls(
+            f"{path} changed while the checkpoint was being read, so it was not committed. Call report() only after "
+            "every write has ended: wait for an asynchronous save, and keep logs elsewhere."
+        )
+
 
 class ChangeRefusedError(InputError):
     """The try's settings differ from those of the stored run, which is left as it is."""

@@ -43,6 +43,11 @@ class Run:
         parents = {attempt_path(number, "checkpoints"): number for number in attempts}
         return {f"{parent}/{name}": number for parent, number in parents.items() for name in self.store.names(parent)}
 
+    def delete_checkpoint(self, path: str) -> None:
+        if hashes := block_hashes_path(path):  # first, as a clean-up finds only the checkpoint's own folder
+            self.store.delete(hashes)
+        self.store.delete(path)
+
     def uri_of(self, path: str) -> str:
         return f"{self.uri}/{path}"
 
@@ -50,3 +55,9 @@ class Run:
 def attempt_path(attempt: int, name: str) -> str:
     """Attempts never share a folder, so a stale job cannot overwrite a live one's files."""
     return f"attempts/{attempt}/{name}"
+
+
+def block_hashes_path(checkpoint: str) -> str | None:
+    """The folder with the block hashes of a checkpoint's large files. It takes a path in a run, or a URI."""
+    found = re.fullmatch(r"(.*attempts/\d+)/checkpoints/([^/]+)", checkpoint)
+    return f"{found[1]}/block-hashes/{found[2]}" if found else None

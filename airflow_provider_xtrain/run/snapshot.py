@@ -14,7 +14,16 @@ from .store import Store
 from .values import Json, build, encode
 
 SNAPSHOT = "snapshot.json"
-_ADDED_FIELDS = ("folders", "hidden_stdlib_modules", "label", "named_cluster", "progress", "releases", "stopped")
+_ADDED_FIELDS = (
+    "folders",
+    "hidden_stdlib_modules",
+    "label",
+    "named_cluster",
+    "progress",
+    "releases",
+    "stop_timeout",
+    "stopped",
+)
 """They are left out while empty, so that the snapshots of a release that lacked them stay valid."""
 
 
@@ -40,6 +49,7 @@ def _to_json(state: State) -> Json:
         return {"ending" if name == "outcome" else name: value for name, value in fields.items()}
 
     return vars(state) | {
+        "spec": state.spec and _stored(vars(state.spec)),
         "attempts": list(map(attempt, state.attempts)),
         "checkpoints": {name: [_stored(vars(one)) for one in kept] for name, kept in state.checkpoints.items()},
         "trials": {name: _stored(vars(one)) for name, one in state.trials.items()},

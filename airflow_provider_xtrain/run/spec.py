@@ -16,6 +16,9 @@ from .values import Json, build, flatten
 NO_TEMPLATES = "no templates"
 """Marks an argument that Airflow does not render."""
 
+LONGEST_DEFAULT_STOP = 3600.0
+"""Without a `stop_timeout`, a stop waits for the last save while that makes progress, but no longer than this."""
+
 
 @dataclass(frozen=True)
 class TaskOptions:
@@ -86,6 +89,7 @@ class Spec:
     schedule_timeout: Annotated[float | None, optional(checks.seconds)] = 3600.0
     stall_timeout: Annotated[float | None, optional(checks.seconds)] = None
     orphan_timeout: Annotated[float | None, optional(checks.seconds)] = 6 * 3600.0
+    stop_timeout: Annotated[float | None, optional(checks.seconds)] = None
     trainer: Annotated[str | None, optional(checks.import_path)] = None
     trainer_options: Annotated[Json, checks.mapping] = field(default_factory=dict)
     background_upload: Annotated[bool, checks.flag, NO_TEMPLATES] = True
@@ -96,9 +100,14 @@ class Spec:
         sweep = fields.get("sweep")
         return build(cls, {**fields, "sweep": sweep and build(Sweep, sweep)})
 
+    @property
+    def longest_stop(self) -> float:
+        """Seconds within which a job that is told to stop has ended: its last save, and then its last entry."""
+        return (self.stop_timeout or LONGEST_DEFAULT_STOP) + 45
+
     def uses_s3(self, storage: str) -> bool:
-        uris = [storage, self.resume_from_checkpoint or "", *(dataset["uri"] for dataset in self.datasets.values())]
-        return any(uri.startswith("s3://") for uri in uris)
+        dataset_uris = (dataset.get("uri", "") for dataset in self.datasets.values())
+        return any(uri.startswith("s3://") for uri in (storage, self.resume_from_checkpoint or "", *dataset_uris))
 
     def identity(self) -> Json:
         """The values that `on_change` guards, under the names that `may_change` takes."""

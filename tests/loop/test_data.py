@@ -5,7 +5,9 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler, get_worker_info
 
 from airflow_provider_xtrain.loop import Loop
-from airflow_provider_xtrain.loop.data import Cursor, MapDataSource, to_device
+from airflow_provider_xtrain.loop.map_data import MapDataSource
+from airflow_provider_xtrain.loop.sources import Cursor
+from airflow_provider_xtrain.loop.trees import to_device
 
 
 def shares(loader, size, epoch=0, cursor=None):

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from airflow_provider_xtrain import download_checkpoint, hooks
 from airflow_provider_xtrain.aws import storage_variables
-from airflow_provider_xtrain.checkpoint.reader import CheckpointRef
+from airflow_provider_xtrain.checkpoint.ref import CheckpointRef
 from airflow_provider_xtrain.checkpoint.writer import upload
 from airflow_provider_xtrain.run.errors import CredentialsError, DamagedCheckpointError, InputError, StorageError
 from airflow_provider_xtrain.run.folder import Run

@@ -1,6 +1,6 @@
 """Reads a run's journal and its training's own trace, and lists where the promise was broken."""
 
-from airflow_provider_xtrain.checkpoint.reader import CheckpointRef
+from airflow_provider_xtrain.checkpoint.ref import CheckpointRef
 from airflow_provider_xtrain.run.errors import DamagedCheckpointError
 from tests.support.runs import stored_entries
 

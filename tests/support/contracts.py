@@ -83,17 +83,19 @@ class StorageContract:
         assert store.read("a/one") is None
         assert store.names("a") == []
         assert store.files("a") == {}
-        assert store.download("a/one", io.BytesIO) is None
+        assert store.read_range("a/one", 0, 1) is None
         store.write("a/one", b"old")
         store.write("a/one", b"1")
-        sent = store.upload("a/deep/é +%20.bin", lambda: io.BytesIO(b"22"), 2)
+        store.upload("a/deep/é +%20.bin", lambda: io.BytesIO(b"22"), 2)
         store.write("a/empty", b"")
         assert store.read("a/one") == b"1"
         assert store.names("a") == ["deep", "empty", "one"]
         assert store.names("a", after="empty") == ["one"]
         assert store.files("a") == {"one": 1, "deep/é +%20.bin": 2, "empty": 0}
-        assert store.download("a/deep/é +%20.bin", io.BytesIO).sha256 == sent.sha256
-        assert store.download("a/empty", io.BytesIO).size == 0
+        assert store.read_range("a/deep/é +%20.bin", 0, 9) == (b"22", 2)
+        assert store.read_range("a/deep/é +%20.bin", 1, 2) == (b"2", 2)
+        assert store.read_range("a/deep/é +%20.bin", 5, 9) == (b"", 2)
+        assert store.read_range("a/empty", 0, 0) == store.read_range("a/empty", 0, 9) == (b"", 0)
 
     def test_deleting_a_folder_spares_one_whose_name_begins_alike(self, uri, access):
         store = access.open(uri)

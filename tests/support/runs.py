@@ -19,6 +19,7 @@ from airflow_provider_xtrain.runtime.coordinator.commits import Commits
 from airflow_provider_xtrain.runtime.coordinator.coordinator import Coordinator
 from airflow_provider_xtrain.runtime.coordinator.messages import RankInfo
 from airflow_provider_xtrain.runtime.coordinator.progress import Progress
+from airflow_provider_xtrain.runtime.coordinator.resume import Resume
 from airflow_provider_xtrain.runtime.worker.context import AttemptContext
 from airflow_provider_xtrain.runtime.worker.session import WorkerSession
 
@@ -70,6 +71,13 @@ class Job:
 
     def train(self, function, ranks=1, trial=""):
         """Call `function(session)` on each rank. Returns what each returned, or the `Outcome` of what it raised."""
+        outcomes = self._start_workers(function, ranks, trial)
+        while self.call(Resume.falls_back, trial):
+            outcomes = self._start_workers(function, ranks, trial)
+        self.call(Commits.close, False)
+        return outcomes
+
+    def _start_workers(self, function, ranks, trial):
         token = uuid.uuid4().hex
 
         def work(rank):
@@ -85,9 +93,7 @@ class Job:
                 session.close()
 
         with ThreadPoolExecutor(ranks) as pool:
-            outcomes = list(pool.map(work, range(ranks)))
-        self.call(Commits.close, False)
-        return outcomes
+            return list(pool.map(work, range(ranks)))
 
 
 def report(session, metrics, **files):

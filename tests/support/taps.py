@@ -26,7 +26,7 @@ class Tapped:
 
     def open(self, uri):
         store = self._access.open(uri)
-        for method in ("read", "names", "files", "download", "write", "create", "delete"):
+        for method in ("read", "names", "files", "read_range", "write", "create", "delete"):
             setattr(store, method, self._tap(method, getattr(store, method)))
         return store
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_xtrain.checkpoint.reader import CheckpointRef
+from airflow_provider_xtrain.checkpoint.ref import CheckpointRef
 from airflow_provider_xtrain.run.entries import Finished
 from airflow_provider_xtrain.run.state import State
 from tests.support.checker import total_of, violations

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from airflow_provider_xtrain.checkpoint.reader import CheckpointRef
+from airflow_provider_xtrain.checkpoint.ref import CheckpointRef
 from airflow_provider_xtrain.cli import main
 from airflow_provider_xtrain.run.chunks import Chunks
 from airflow_provider_xtrain.run.entries import Checkpoint, Finished

@@ -1,13 +1,11 @@
 """What a run needs of its storage."""
 
-import hashlib
-import io
 import json
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
 from ..errors import InputError
 from ..values import Json
@@ -15,7 +13,8 @@ from ..values import Json
 Source = Callable[[], IO[bytes]]
 """Opens the bytes to upload. It is called again when an upload starts over."""
 
-BLOCK = 1 << 20
+
+COPY_BUFFER = 1 << 20
 
 
 class Store(ABC):
@@ -49,12 +48,16 @@ class Store(ABC):
         """Remove a folder and all in it, if it exists."""
 
     @abstractmethod
-    def upload(self, key: str, source: Source, size: int) -> "HashingStream":
-        """Upload a file. Returns the size and hash of the bytes that were sent."""
+    def upload(self, key: str, source: Source, size: int) -> None:
+        """Write a file of about this size, in bounded memory."""
 
     @abstractmethod
-    def download(self, key: str, target: Source) -> "HashingStream | None":
-        """Download a file. Returns the size and hash of the bytes that came, or None if it does not exist."""
+    def read_range(self, key: str, start: int, stop: int) -> tuple[bytes, int] | None:
+        """The bytes that the file has in this range, and its whole size. None if it does not exist."""
+
+    def copy_from(self, uri: str, key: str, size: int, modified: float) -> bool:
+        """Have the server copy the file at `uri`. False if it cannot, or knows none with this size and time there."""
+        return False
 
     def read_json(self, key: str) -> Json:
         """The file's JSON object. Empty if the file is absent or half written."""
@@ -76,43 +79,3 @@ class Store(ABC):
                 "that it had to refuse. A stale job could then damage a run. Use AWS S3, a current SeaweedFS or "
                 "MinIO, or a shared folder."
             )
-
-
-class HashingStream(io.RawIOBase):
-    """Passes a stream through, counting and hashing it. It cannot seek, so every byte passes once, in order."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self._hash = hashlib.sha256()
-        self.size = 0
-
-    @property
-    def sha256(self) -> str:
-        return self._hash.hexdigest()
-
-    def readable(self) -> bool:
-        return True
-
-    def writable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._stream.read(size)
-        self._count(data)
-        return data
-
-    def write(self, data: Any) -> int:
-        self._stream.write(data)
-        self._count(data)
-        return len(data)
-
-    def _count(self, data: bytes) -> None:
-        self._hash.update(data)
-        self.size += len(data)
-
-
-def copy_stream(source: IO[bytes], target: IO[bytes]) -> HashingStream:
-    hashed = HashingStream(source)
-    while block := hashed.read(BLOCK):
-        target.write(block)
-    return hashed

@@ -1,10 +1,11 @@
 """Any fsspec filesystem that can create a file only if it is absent."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ..errors import InputError, StorageError, XTrainError
-from .base import HashingStream, Source, Store, copy_stream
+from .base import COPY_BUFFER, Source, Store
 
 
 class FsspecStore(Store):
@@ -63,13 +64,15 @@ class FsspecStore(Store):
         with self._explained(), suppress(FileNotFoundError):
             self._fs.rm(self._path(folder), recursive=True)
 
-    def upload(self, key: str, source: Source, size: int) -> HashingStream:
+    def upload(self, key: str, source: Source, size: int) -> None:
         with self._explained(), source() as stream, self._fs.open(self._prepared(key), "wb") as file:
-            return copy_stream(stream, file)
+            shutil.copyfileobj(stream, file, COPY_BUFFER)
 
-    def download(self, key: str, target: Source) -> HashingStream | None:
-        with self._explained(), suppress(FileNotFoundError), self._fs.open(self._path(key)) as file, target() as sink:
-            return copy_stream(file, sink)
+    def read_range(self, key: str, start: int, stop: int) -> tuple[bytes, int] | None:
+        with self._explained(), suppress(FileNotFoundError):
+            path = self._path(key)
+            stop = min(stop, size := self._fs.size(path))
+            return bytes(self._fs.cat_file(path, start=start, end=stop)) if start < stop else b"", size
         return None
 
     def _path(self, key: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from ..errors import InputError, StorageError
-from .base import HashingStream, Source, Store, copy_stream
+from .base import COPY_BUFFER, Source, Store
 
 _DRAFT = ".xtrain-draft-"
 _PERMANENT_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENOTSUP, errno.ENAMETOOLONG)
@@ -27,7 +27,7 @@ class FolderStore(Store):
         self.upload(key, lambda: io.BytesIO(data), len(data))
 
     def create(self, key: str, data: bytes) -> bool:
-        with self._explained(), self._draft(key, io.BytesIO(data)) as (draft, _), suppress(FileExistsError):
+        with self._explained(), self._draft(key, io.BytesIO(data)) as draft, suppress(FileExistsError):
             os.link(draft, Path(self.uri, key))  # unlike O_EXCL, a link never shows a half-written file
             _sync(draft.parent)  # a commit must survive a power cut, as older checkpoints are deleted next
             return True
@@ -53,31 +53,27 @@ class FolderStore(Store):
         with self._explained(), suppress(FileNotFoundError):
             shutil.rmtree(Path(self.uri, folder))
 
-    def upload(self, key: str, source: Source, size: int) -> HashingStream:
-        with self._explained(), source() as stream, self._draft(key, stream) as (draft, hashed):
+    def upload(self, key: str, source: Source, size: int) -> None:
+        with self._explained(), source() as stream, self._draft(key, stream) as draft:
             draft.replace(Path(self.uri, key))
-        return hashed
 
-    def download(self, key: str, target: Source) -> HashingStream | None:
-        with self._explained():
-            try:
-                stream = Path(self.uri, key).open("rb")  # noqa: SIM115
-            except FileNotFoundError:
-                return None
-            with stream, target() as sink:
-                return copy_stream(stream, sink)
+    def read_range(self, key: str, start: int, stop: int) -> tuple[bytes, int] | None:
+        with self._explained(), suppress(FileNotFoundError), Path(self.uri, key).open("rb") as file:
+            file.seek(start)
+            return file.read(stop - start), os.fstat(file.fileno()).st_size
+        return None
 
     @contextmanager
-    def _draft(self, key: str, stream: IO[bytes]) -> Iterator[tuple[Path, HashingStream]]:
+    def _draft(self, key: str, stream: IO[bytes]) -> Iterator[Path]:
         """Write the bytes to a temporary file in the key's folder, and sync it to disk."""
         draft = Path(self.uri, key).with_name(_DRAFT + uuid.uuid4().hex)
         draft.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
-                hashed = copy_stream(stream, file)
+                shutil.copyfileobj(stream, file, COPY_BUFFER)
                 file.flush()
                 os.fsync(file.fileno())
-            yield draft, hashed
+            yield draft
         finally:
             draft.unlink(missing_ok=True)
 

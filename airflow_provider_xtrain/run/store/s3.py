@@ -6,8 +6,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from botocore import exceptions as boto
@@ -16,21 +15,26 @@ from urllib3.exceptions import HTTPError
 from ..errors import CredentialsError, InputError, StorageError, XTrainError
 from ..failures import classify
 from ..retry import retry
-from .base import HashingStream, Source, Store
+from .base import Source, Store
+from .parts import PART, in_parallel
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 T = TypeVar("T")
 
-_PART = 8 << 20
+_MOST_PARTS = 9_000  # S3 takes 10,000
+_COPY_PART = 64 << 20
 _ABSENT = ("NoSuchKey",)
 """The codes for a missing key. A bare 404 comes from a proxy whose S3 server is down, so it counts as an outage."""
 
-
-_PARTS_AT_ONCE = 4
 _DENIED = re.compile(r"AccessDenied\w*|InvalidAccessKeyId|SignatureDoesNotMatch|403")
-_PERMISSIONS = {"GetObject": "GetObject", "ListObjectsV2": "ListBucket", "DeleteObjects": "DeleteObject"}
+_PERMISSIONS = {
+    "GetObject": "GetObject",
+    "HeadObject": "GetObject",
+    "ListObjectsV2": "ListBucket",
+    "DeleteObjects": "DeleteObject",
+}
 """The IAM action that an operation needs, where that is not PutObject."""
 
 
@@ -88,55 +92,75 @@ class S3Store(Store):
             if keys := [{"Key": item["Key"]} for item in page.get("Contents", [])]:
                 self._delete(keys)
 
-    def upload(self, key: str, source: Source, size: int) -> HashingStream:
-        def send() -> HashingStream:
+    def upload(self, key: str, source: Source, size: int) -> None:
+        part_size = max(PART, size // _MOST_PARTS)
+
+        def send_part(s3: S3Client, part: Any, data: bytes) -> str:
+            return s3.upload_part(**part, Body=data)["ETag"]
+
+        def send() -> None:
             with self._local_errors(), source() as stream:
-                hashed, part_size = HashingStream(stream), max(_PART, size // 9_000)  # S3 takes 10,000 parts
-                if size <= _PART:
-                    self.write(key, hashed.read())
+                if size <= PART:
+                    deque(in_parallel(lambda whole: self.write(key, whole.read()), [stream], size))
                 else:
-                    self._upload_parts(key, iter(lambda: hashed.read(part_size), b""))
-            return hashed
+                    self._multipart(key, send_part, iter(lambda: stream.read(part_size), b""), part_size)
 
-        return retry(send, _UploadLostError, self._outage_timeout, is_long=True)
+        retry(send, _UploadLostError, self._outage_timeout, is_long=True)
 
-    def download(self, key: str, target: Source) -> HashingStream | None:
-        def whole_or_size(s3: S3Client) -> bytes | int:
-            reply = s3.get_object(**self._at(key))
-            with closing(reply["Body"]) as body:
-                return body.read() if reply["ContentLength"] <= _PART else reply["ContentLength"]
+    def read_range(self, key: str, start: int, stop: int) -> tuple[bytes, int] | None:
+        def read(s3: S3Client) -> tuple[bytes, int]:
+            try:
+                reply = s3.get_object(**self._at(key), Range=f"bytes={start}-{max(stop - 1, start)}")
+            except boto.ClientError as error:
+                if _code(error) not in ("InvalidRange", "416"):
+                    raise
+                return b"", s3.head_object(**self._at(key))["ContentLength"]  # the file ends before `start`
+            data = reply["Body"].read()
+            return data[: stop - start], int(reply.get("ContentRange", "").rpartition("/")[2] or len(data))
 
-        def part(start: int) -> bytes | None:
-            wanted = f"bytes={start}-{start + _PART - 1}"
-            return self._request(lambda s3: s3.get_object(**self._at(key), Range=wanted)["Body"].read(), _ABSENT)
+        return self._request(read, unless=_ABSENT)
 
-        if (first := self._request(whole_or_size, unless=_ABSENT)) is None:
-            return None
-        with self._local_errors(), target() as stream:
-            hashed = HashingStream(stream)
-            for data in _in_parallel(part, range(0, first, _PART)) if isinstance(first, int) else [first]:
-                if data is None:
-                    return None
-                hashed.write(data)
-        return hashed
+    def copy_from(self, uri: str, key: str, size: int, modified: float) -> bool:
+        bucket, _, source_key = uri.removeprefix("s3://").partition("/")
+        source: Any = {"Bucket": bucket, "Key": source_key}
+        part_size = max(_COPY_PART, size // _MOST_PARTS)
+
+        def copy_part(s3: S3Client, part: Any, start: int) -> str:
+            wanted = f"bytes={start}-{min(start + part_size, size) - 1}"
+            return s3.upload_part_copy(**part, CopySource=source, CopySourceRange=wanted)["CopyPartResult"]["ETag"]
+
+        try:
+            # The URI does not say on which server the file is, and this one may have another of the same name.
+            found = self._request(lambda s3: s3.head_object(**source), unless=("404", *_ABSENT))
+            if not found or found["ContentLength"] != size or abs(found["LastModified"].timestamp() - modified) > 1:
+                return False
+            if size <= part_size:
+                self._request(lambda s3: s3.copy_object(**self._at(key), CopySource=source))
+            else:
+                self._multipart(key, copy_part, range(0, size, part_size), 0)
+        except _OutageError:
+            raise
+        except XTrainError:  # for example, this identity may not read the other bucket
+            return False
+        return True
 
     def keeps_old_versions(self) -> bool:
         """Whether the bucket is versioned, so that a deletion frees no space. It needs no extra permission."""
         reply = self._request(lambda s3: s3.put_object(**self._at(".versioning"), Body=b""))
         return bool(reply and reply.get("VersionId", "null") != "null")
 
-    def _upload_parts(self, key: str, parts: Iterator[bytes]) -> None:
-        """Each part is retried alone, with the full time allowed for an outage."""
+    def _multipart(self, key: str, send: Callable[[S3Client, Any, T], str], parts: Iterable[T], size: int) -> None:
+        """`send` returns a part's ETag. Each part is retried alone, with the full time allowed for an outage."""
         created: Any = self._request(lambda s3: s3.create_multipart_upload(**self._at(key)))
         upload = {**self._at(key), "UploadId": created["UploadId"]}
 
-        def send(numbered: tuple[int, bytes]) -> Any:
-            number, data = numbered
-            reply: Any = self._request(lambda s3: s3.upload_part(**upload, PartNumber=number, Body=data))
-            return {"PartNumber": number, "ETag": reply["ETag"]}
+        def send_part(numbered: tuple[int, T]) -> Any:
+            number, content = numbered
+            tag = self._request(lambda s3: send(s3, {**upload, "PartNumber": number}, content))
+            return {"PartNumber": number, "ETag": tag}
 
         try:
-            sent = list(_in_parallel(send, enumerate(parts, 1)))
+            sent = list(in_parallel(send_part, enumerate(parts, 1), size))
             self._request(lambda s3: s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": sent}))
         except BaseException:
             with suppress(Exception):
@@ -210,14 +234,3 @@ class S3Store(Store):
 
 def _code(error: Exception) -> str | None:
     return error.response.get("Error", {}).get("Code") if isinstance(error, boto.ClientError) else None
-
-
-def _in_parallel(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-    """As `pool.map`, but it takes an item only when a thread is free, which bounds the memory."""
-    running: deque[Future[T]] = deque()
-    with ThreadPoolExecutor(_PARTS_AT_ONCE, thread_name_prefix="xtrain-part") as pool:
-        for item in items:
-            running.append(pool.submit(work, item))
-            if len(running) == _PARTS_AT_ONCE:
-                yield running.popleft().result()
-        yield from (future.result() for future in running)

@@ -13,6 +13,7 @@ import boto3
 from botocore.config import Config
 
 from ..values import Json, build
+from .parts import CONNECTIONS
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -21,7 +22,10 @@ OPTIONS_VARIABLE = "XTRAIN_S3_OPTIONS"
 """Gives a job the `S3Options` of the task's AWS connection, as JSON."""
 
 CLIENT_CONFIG = Config(
-    connect_timeout=10, read_timeout=60, max_pool_connections=32, retries={"mode": "standard", "total_max_attempts": 2}
+    connect_timeout=10,
+    read_timeout=60,
+    max_pool_connections=CONNECTIONS + 16,
+    retries={"mode": "standard", "total_max_attempts": 2},
 )
 
 
@@ -37,7 +41,7 @@ class S3Options:
     """Arguments for every request that creates an object, such as `ServerSideEncryption`."""
 
     def apply_encryption(self, client: S3Client) -> S3Client:
-        for operation in ("PutObject", "CreateMultipartUpload") if self.encryption else ():
+        for operation in ("PutObject", "CopyObject", "CreateMultipartUpload") if self.encryption else ():
             event = f"provide-client-params.s3.{operation}"
             client.meta.events.register(event, lambda params, **_: params.update(self.encryption))
         return client

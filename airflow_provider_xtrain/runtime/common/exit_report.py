@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,8 +37,14 @@ def write_phase(path: Path, phase: str, detail: str = "") -> None:
         path.write_bytes(encode({"phase": phase, "phase_detail": detail}))
 
 
-def read_phase(path: Path | None) -> Json:
+def read_phase(path: Path) -> Json:
     with suppress(OSError, ValueError):
-        if path:
-            return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     return {"phase": "starting"}
+
+
+def phase_age(path: Path) -> float:
+    """Seconds since the phase was last written."""
+    with suppress(OSError):
+        return time.time() - path.stat().st_mtime
+    return math.inf

@@ -5,36 +5,71 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+_GRACE = 5.0
+"""Seconds for which a new folder is left alone, as its owner may not have locked it yet."""
 
-class Scratch:
-    """A local folder that exists while any process has it open. Creating one removes those of killed processes."""
 
-    def __init__(self, name: str) -> None:
-        root = Path(tempfile.gettempdir(), f"xtrain-{os.getuid()}")
-        root.mkdir(mode=0o700, exist_ok=True)
-        for other in root.iterdir():
-            with suppress(OSError):
-                if time.time() - other.stat().st_mtime > 5:  # a newer folder's owner may not have locked it yet
-                    _remove_if_free(other)
-        self.path = root / name
-        self.path.mkdir(exist_ok=True)
-        self._held = os.open(self.path, os.O_RDONLY)
-        fcntl.flock(self._held, fcntl.LOCK_SH)
+class HeldFolder:
+    """A folder that `remove_if_free` leaves alone while any process holds it."""
 
-    def close(self) -> None:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        while True:
+            with suppress(FileNotFoundError):
+                path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._held = os.open(path, os.O_RDONLY)
+                fcntl.flock(self._held, fcntl.LOCK_SH)
+                if path.exists() and os.path.samestat(os.fstat(self._held), path.stat()):
+                    return
+                os.close(self._held)  # another process removed it before it was locked
+
+    def release(self) -> None:
         fcntl.flock(self._held, fcntl.LOCK_UN)
         os.close(self._held)
-        with suppress(OSError):
-            _remove_if_free(self.path)
+
+    def close(self) -> None:
+        """Release it, and remove it unless another process holds it."""
+        self.release()
+        remove_if_free(self.path)
 
 
-def _remove_if_free(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(folder, ignore_errors=True)
-    finally:
-        os.close(descriptor)
+class Scratch(HeldFolder):
+    """Opening one also removes the folders beside it that nobody holds, such as those of killed processes."""
+
+    def __init__(self, name: str, parent: Path | None = None) -> None:
+        if parent is None:
+            (parent := scratch_root()).mkdir(mode=0o700, exist_ok=True)
+        super().__init__(parent / name)
+        for other in parent.iterdir():
+            with suppress(OSError):
+                if time.time() - other.stat().st_mtime > _GRACE:
+                    remove_if_free(other)
+
+
+def scratch_root() -> Path:
+    return Path(tempfile.gettempdir(), f"xtrain-{os.getuid()}")
+
+
+def job_scratch_name(run_id: str, attempt: int) -> str:
+    """Of the folder that a job has on each node. It outlives the workers, so that a restart finds their files."""
+    return f"job-{run_id}-{attempt}"
+
+
+def remove_job_scratch(name: str, roots: Collection[Path] = ()) -> None:
+    """At a job's end, whoever still holds it. `roots` are those of other nodes, whose paths may be in use here too."""
+    for root in (scratch_root(), *roots):
+        shutil.rmtree(root / name, ignore_errors=True)
+
+
+def remove_if_free(folder: Path) -> None:
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder, ignore_errors=True)
+        finally:
+            os.close(descriptor)

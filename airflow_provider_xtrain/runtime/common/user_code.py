@@ -1,10 +1,12 @@
 """Importing the user's code on the cluster."""
 
 import importlib
+import inspect
 import logging
 import os
 import re
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -40,6 +42,24 @@ def load(path: str, argument: str) -> Any:
             raise InputError(f"{argument} {path!r}: {module_name} has no {name!r}. {suggest(name, known)}")
         found = getattr(found, name)
     return found
+
+
+def load_function(path: str, argument: str) -> Callable[[dict[str, Any]], Any]:
+    """As in Ray, the function may take the config or no argument."""
+    function = load(path, argument)
+    if inspect.isclass(function) or not callable(function):
+        hint = " A Trainable class runs without num_workers." if argument == "entrypoint" else ""
+        raise InputError(f"{argument} {path!r} must be a function.{hint}")
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise InputError(f"{argument} {path!r} must be a plain function, with no `async` or `yield`.")
+    signature = inspect.signature(function)
+    if not signature.parameters:
+        return lambda _: function()
+    try:
+        signature.bind({})
+    except TypeError:
+        raise InputError(f"{argument} {path!r} takes {signature}. It must take one config, or nothing.") from None
+    return function  # type: ignore[no-any-return]
 
 
 def _module_advice(module_name: str) -> str:

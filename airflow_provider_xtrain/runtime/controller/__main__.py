@@ -19,15 +19,17 @@ from ...run.outcome import Outcome
 from ...run.values import Json
 from ..common import startup
 from ..common.exit_report import PHASE_FILE, ExitReport, write_phase
+from ..common.nodes import run_on_nodes
 from ..common.process import ACCESS
+from ..common.scratch import job_scratch_name, remove_job_scratch, scratch_root
 from ..common.user_code import prepare_for_user_code
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.commits import Commits
+from ..coordinator.rendezvous import Rendezvous
 from ..ray_compat import names
 from ..worker.context import AttemptContext
 from .watchdog import Watchdog
 
-SAVE_BEFORE_STOP = 25.0
 LOG_DELAY = 0.6
 """Ray forwards what workers print with about this lag."""
 
@@ -44,9 +46,10 @@ def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path)
     watchdog = Watchdog(spec, coordinator, partial(write_phase, phase_file))
     work = _in_thread(lambda: _train(run, context, watchdog.on_scheduling))
     try:
-        result = _watch(work, watchdog, coordinator, stop)
+        result = _watch(work, watchdog, coordinator, stop, spec.stop_timeout)
         coordinator.call(Commits.close, clean_up=work.done() and not isinstance(result, Outcome))
         watchdog.check()
+        _remove_scratch_on_other_nodes(context)
     except ray.exceptions.RayActorError as error:
         return ExitReport(
             Outcome("crashed", "the job's coordinator died", str(error), step=watchdog.step), crashed=True
@@ -74,16 +77,30 @@ def _train(run: Run, context: AttemptContext, on_scheduling: Callable[[], None])
 
 
 def _watch(
-    work: Future[Json | Outcome], watchdog: Watchdog, coordinator: CoordinatorClient, stop: threading.Event
+    work: Future[Json | Outcome],
+    watchdog: Watchdog,
+    coordinator: CoordinatorClient,
+    stop: threading.Event,
+    stop_timeout: float | None,
 ) -> Json | Outcome:
     while not work.done():
         if stop.is_set():
-            coordinator.call(Commits.save_before_stop, SAVE_BEFORE_STOP)
+            saved = coordinator.submit(Commits.save_before_stop, stop_timeout)
+            while not wait([saved], timeout=0.5).done:
+                watchdog.check_while_stopping()
             return Outcome("stopped", "the training's controller was told to stop")
         if outcome := watchdog.check():
             return outcome
         wait([work], timeout=0.5)
     return work.result()
+
+
+def _remove_scratch_on_other_nodes(context: AttemptContext) -> None:
+    """The driver does it on this one."""
+    used = context.coordinator.call(Rendezvous.nodes_used) - {ray.get_runtime_context().get_node_id()}
+    alive = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] in used] if used else []
+    arguments = job_scratch_name(context.run_id, context.attempt), [scratch_root()]
+    run_on_nodes(remove_job_scratch, [(node, arguments) for node in alive], timeout=15)
 
 
 def _in_thread(work: Callable[[], Json | Outcome]) -> Future[Json | Outcome]:

@@ -13,7 +13,7 @@ from ..common.nodes import run_on_nodes
 from ..common.process import say
 from ..common.resources import resource_demand
 from ..coordinator.client import CoordinatorClient
-from ..coordinator.messages import WorkerLocation
+from ..coordinator.messages import JobProgress, WorkerLocation
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..ray_compat.core import draining_nodes
@@ -43,10 +43,7 @@ class Watchdog:
 
     def check(self) -> Outcome | None:
         """Print the coordinator's log lines, and kill stalled workers. Returns an outcome if the job has to give up."""
-        status = self._coordinator.call(Progress.poll, draining_nodes())
-        self.step = status.step
-        for line in status.log_lines:
-            say(line)
+        status = self._poll()
         for trial, (silence, locations) in status.silences.items():
             if outcome := self._check_silence(trial, silence, locations):
                 return outcome
@@ -58,6 +55,18 @@ class Watchdog:
             self._on_phase(*phase)
             self._phase = phase
         return self._check_wait(waiting)
+
+    def check_while_stopping(self) -> None:
+        """The driver kills a stopping controller that no longer writes its phase."""
+        self._poll()
+        self._on_phase("stopping", "")
+
+    def _poll(self) -> JobProgress:
+        status = self._coordinator.call(Progress.poll, draining_nodes())
+        self.step = status.step
+        for line in status.log_lines:
+            say(line)
+        return status
 
     def _check_wait(self, waiting: float) -> Outcome | None:
         limit = self._spec.schedule_timeout

@@ -1,39 +1,51 @@
 """Pairs the ranks' `report()` calls and commits their checkpoints.
 
-Each rank calls `report`, uploads the files that it is assigned, and calls `finish_upload`.
+Each rank calls `report`, uploads the files that it is assigned, and calls `finish_upload`. If the user's code puts
+the checkpoint in storage itself, the files are assigned in between, by `assign_stored_files`.
 """
 
 import asyncio
 import time
 import uuid
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
 
 from ...run.entries import Checkpoint, Manifest
 from ...run.errors import InputError, XTrainError
 from ...run.folder import attempt_path
 from ...run.history import Row, step_of
+from ...run.spec import LONGEST_DEFAULT_STOP
 from .group import RankGroup
 from .messages import Assignment, RankInfo, RankReport, Report
 from .progress import Progress
 from .rendezvous import Rendezvous
+from .resume import Resume
 from .run_writer import RunWriter
+
+STOP_SILENCE = 25.0
+"""Without a `stop_timeout`, a stop gives up once no rank has been busy with a save for this long."""
+
+_CopyStep = Literal["written", "listed", "copied"]
 
 
 class Commits:
-    def __init__(self, writer: RunWriter, rendezvous: Rendezvous, progress: Progress) -> None:
+    def __init__(self, writer: RunWriter, rendezvous: Rendezvous, progress: Progress, resume: Resume) -> None:
         self._writer = writer
         self._rendezvous = rendezvous
         self._progress = progress
+        self._resume = resume
 
     async def report(self, caller: RankInfo, call: int, own: RankReport, relay: bool) -> Assignment:
         """Wait for every rank's report number `call`. Record the metrics, and say who uploads which file to where."""
         group, attempt = self._rendezvous.group_of(caller), self._writer.attempt
 
         async def combine(reports: list[RankReport]) -> list[Assignment]:
+            await self._resume.record_start(group)
             group.report_count += 1
+            is_stored = any(one.is_stored for one in reports)
             index, metrics, uploaders = group.report_count, reports[0].metrics, self._assign_files(reports)
             name = "-".join(filter(None, (group.trial, f"{index:06d}", uuid.uuid4().hex[:6])))
-            path = attempt_path(attempt, f"checkpoints/{name}") if uploaders else None
+            path = attempt_path(attempt, f"checkpoints/{name}") if uploaders or is_stored else None
             seconds = round(time.monotonic() - group.clock_start, 3)
             row = Row(step_of(metrics, index), metrics, time.time(), attempt, group.trial, index, seconds, path)
             if group.checkpoint and not group.has_reported and not any(one.asked_for_checkpoint for one in reports):
@@ -45,21 +57,55 @@ class Commits:
             group.has_reported = True
             self._progress.record_row(group, row)
             folders = sorted({name for one in reports for name in one.empty_folders})
-            report = Report(row, [one.metrics for one in reports], folders)
+            report = Report(row, [one.metrics for one in reports], folders, set(uploaders))
             if relay:
                 group.to_relay[call] = report
-            if uploaders:
+            if path:
                 group.uploading[call] = report
             return [
-                Assignment(row, [name for name in one.files if uploaders[name] == rank])
+                Assignment(
+                    call, row, [name for name in one.files if uploaders[name] == rank], bool(uploaders), is_stored
+                )
                 for rank, one in enumerate(reports)
             ]
 
         return (await group.gather(("report", call), caller.rank, own, combine))[caller.rank]
 
+    async def wait_for_ranks(self, caller: RankInfo, call: int, step: _CopyStep) -> None:
+        """Raises if a rank's part of this checkpoint has failed."""
+        await self._rendezvous.barrier(caller, (step, call))
+
+    async def assign_stored_files(
+        self, caller: RankInfo, call: int, files: Mapping[str, object], empty_folders: list[str]
+    ) -> list[str]:
+        """The files that this rank copies. Ranks that list the same file, with the same size and time, take turns."""
+        group = self._rendezvous.group_of(caller)
+
+        async def combine(listings: list[tuple[Mapping[str, object], list[str]]]) -> list[list[str]]:
+            report, shares = group.uploading[call], list[list[str]]([] for _ in listings)
+            report.empty_folders.extend({name for _, names in listings for name in names} - {*report.empty_folders})
+            listed_by: dict[str, list[int]] = {}
+            for rank, (listing, _) in enumerate(listings):
+                for name in listing.keys() - report.uploaded_names:
+                    ranks = listed_by.setdefault(name, [])
+                    if not ranks or listing[name] == listings[ranks[0]][0][name]:
+                        ranks.append(rank)
+                    else:
+                        self._warn_of_clash(name, ranks[0], rank)
+            if not listed_by and not report.uploaded_names:
+                raise XTrainError("The folder that was reported holds no file.")
+            for turn, (name, ranks) in enumerate(sorted(listed_by.items())):
+                shares[ranks[turn % len(ranks)]].append(name)
+            return shares
+
+        return (await group.gather(("listed", call), caller.rank, (files, empty_folders), combine))[caller.rank]
+
     async def finish_upload(self, caller: RankInfo, call: int, uploaded: Manifest | XTrainError) -> str:
         """Commit once every rank has sent its files' checksums. A rank whose upload failed sends the error."""
         group = self._rendezvous.group_of(caller)
+        if isinstance(uploaded, XTrainError):
+            for step in get_args(_CopyStep):
+                group.abort((step, call), uploaded)
 
         async def combine(parts: list[Any]) -> str:
             report = group.uploading[call]
@@ -94,9 +140,9 @@ class Commits:
     async def commit(self, checkpoint: Checkpoint) -> None:
         """Write the journal entry, and then delete the checkpoints that retention dropped with it."""
         dropped = await self._writer.in_order(lambda: self._writer.write_commit(checkpoint))
-        # One that a starting trial is still downloading stays until the clean-up at the end of the job.
-        starting = (group for group in self._rendezvous.groups.values() if not group.started)
-        in_use = {one.checkpoint.path for group in starting for one in group.candidates if one.checkpoint}
+        # One that a rank may still want to load stays until the clean-up at the end of the job.
+        starts = (one.start for one in self._rendezvous.groups.values() if len(one.loaded) < one.world_size)
+        in_use = {start.checkpoint.path for start in starts if start and start.checkpoint}
         self._writer.delete_later([path for path in dropped if path not in in_use])
 
     async def kept(self, trial: str) -> list[Checkpoint]:
@@ -106,7 +152,9 @@ class Commits:
         """Raises if the training cannot count as finished."""
         group = self._rendezvous.group_of(caller)
         group.returned(caller.rank)
-        if group.candidates and group.candidates[0].checkpoint is None and group.last_row is None:
+        if group.returned_count == group.world_size:
+            await self._resume.record_start(group)
+        if group.start and group.start.checkpoint is None and group.last_row is None:
             raise InputError(
                 "The function started from resume_from_checkpoint and returned without reporting anything. It "
                 "probably took the upstream's epoch count for its own. When os.environ['XTRAIN_START'] is 'warm', "
@@ -115,7 +163,7 @@ class Commits:
         if group.has_reported and not self._writer.spec.sweep:  # another trial may still report it
             self._progress.metric.require()
 
-    async def save_before_stop(self, timeout: float) -> None:
+    async def save_before_stop(self, timeout: float | None) -> None:
         """Wait until the checkpoints that are uploading are committed, and each `Loop` has committed a last one."""
         groups = self._rendezvous.groups
         awaited = [(group, _last_awaited_report(group)) for group in groups.values()]
@@ -125,8 +173,18 @@ class Commits:
 
         for group, _ in awaited:
             group.request_save("stop")
-        give_up = time.monotonic() + timeout
-        while time.monotonic() < give_up and any(is_pending(*one) for one in awaited):
+        began = time.monotonic()
+
+        def has_time() -> bool:
+            if timeout is not None:
+                return time.monotonic() - began < timeout
+            busy_at = max(began, *(group.saving_at for group, _ in awaited))
+            return time.monotonic() < min(busy_at + STOP_SILENCE, began + LONGEST_DEFAULT_STOP)
+
+        while any(is_pending(*one) for one in awaited):
+            if not has_time():
+                self._progress.log.add("WARNING: the last checkpoint was not committed in time. Raise stop_timeout.")
+                return
             await asyncio.sleep(0.05)
 
     async def close(self, clean_up: bool) -> None:
@@ -142,12 +200,15 @@ class Commits:
             for name, sample in report.files.items():
                 first = uploaders.setdefault(name, rank)
                 if sample != reports[first].files[name]:
-                    self._progress.log.warn_once(
-                        name,
-                        f"ranks {first} and {rank} both saved {name}, with different content. Only rank {first}'s "
-                        "is kept. Put the rank in the name of each shard.",
-                    )
+                    self._warn_of_clash(name, first, rank)
         return uploaders
+
+    def _warn_of_clash(self, name: str, kept: int, other: int) -> None:
+        self._progress.log.warn_once(
+            name,
+            f"ranks {kept} and {other} both saved {name}, with different content. Only rank {kept}'s is kept. Put the "
+            "rank in the name of each shard.",
+        )
 
 
 def _last_awaited_report(group: RankGroup) -> int:

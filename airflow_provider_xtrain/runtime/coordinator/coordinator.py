@@ -20,9 +20,9 @@ class Coordinator:
         writer.clean_up_later(include_own=False)
         rendezvous = Rendezvous()
         progress = Progress(writer, rendezvous)
-        commits = Commits(writer, rendezvous, progress)
         sweeps = Sweeps(writer, progress) if writer.spec.sweep else None
         resume = Resume(writer, rendezvous, progress, sweeps)
+        commits = Commits(writer, rendezvous, progress, resume)
         self._parts = {type(part).__name__: part for part in (rendezvous, progress, commits, sweeps, resume)}
 
     async def call(self, method: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from ...run.errors import XTrainError
 from ...run.history import Row
 from ...run.outcome import Outcome
 from .messages import RankInfo, Report, StartingPoint, WorkerLocation
+from .progress_log import TransferLog
 
 T = TypeVar("T")
 
@@ -30,15 +31,19 @@ class RankGroup:
     def __init__(self, first: RankInfo) -> None:
         self.trial, self.id, self.world_size = first.trial, first.group_id, first.world_size
         self.locations: list[WorkerLocation] = []
-        self.candidates: list[StartingPoint] = []
-        """The checkpoints that it may start from, the preferred one first."""
-        self.damaged: list[StartingPoint] = []
+        self.start: StartingPoint | None = None
         self.origin: str | None = None
         self.started = False
-        """Whether the ranks have agreed on where to start."""
+        """Whether all ranks have joined."""
+        self.loaded: set[int] = set()
+        """The ranks that have read what they need of `start`."""
+        self.start_is_recorded = False
         self.report_count = 0
         """Includes the reports that led to the checkpoint that it started from."""
         self.clock_start = self.progressed_at = time.monotonic()
+        self.saving_at = 0.0
+        """When a rank last said that it was busy with a save."""
+        self.transfers = TransferLog()
         self.has_reported = False
         self.last_row: Row | None = None
         self.checkpoint: Checkpoint | None = None
@@ -54,9 +59,12 @@ class RankGroup:
         self.failure: Outcome | None = None
         self._barriers: dict[object, _Barrier] = {}
         self._returned: set[int] = set()
+        self._aborted: dict[object, XTrainError] = {}
 
     async def gather(self, key: object, rank: int, value: Any, combine: Callable[[list[Any]], Awaitable[T]]) -> T:
         """Wait for every rank's value under this key. `combine` runs once, and all get what it returns or raises."""
+        if error := self._aborted.get(key):
+            raise error
         barrier = self._barriers.setdefault(key, _Barrier())
         barrier.values[rank] = value
         if len(barrier.values) == self.world_size:
@@ -80,10 +88,20 @@ class RankGroup:
         self._returned.add(rank)
         self._fail_barriers_of_returned_ranks()
 
+    @property
+    def returned_count(self) -> int:
+        return len(self._returned)
+
     def cancel(self) -> None:
         for barrier in self._barriers.values():
             barrier.answer.set_exception(XTrainError("These workers were replaced."))
         self._barriers.clear()
+
+    def abort(self, key: object, error: XTrainError) -> None:
+        """Fail the ranks that wait under this key, and those that come later."""
+        self._aborted[key] = error
+        if barrier := self._barriers.pop(key, None):
+            barrier.answer.set_exception(error)
 
     def request_save(self, reason: str) -> None:
         if reason not in self.save_requests:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ...checkpoint.reader import CheckpointRef
+from ...checkpoint.ref import CheckpointRef
 from ...run.entries import Checkpoint
 from ...run.history import Row
 from ...run.values import Json, digest
@@ -32,7 +32,7 @@ class WorkerLocation:
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """A checkpoint to start from, provided that every node verifies it."""
+    """A checkpoint to start from, unless a rank finds it damaged."""
 
     ref: CheckpointRef
     checkpoint: Checkpoint | None = None
@@ -51,6 +51,8 @@ class RankReport:
     """Whether the function has called `get_checkpoint()`."""
 
     empty_folders: Sequence[str] = ()
+    is_stored: bool = False
+    """Whether its checkpoint is one that the user's code puts in storage. Its files are then named later."""
 
 
 @dataclass(frozen=True)
@@ -60,15 +62,38 @@ class Report:
     row: Row
     metrics_by_rank: list[Json]
     empty_folders: list[str]
+    uploaded_names: set[str]
+    """The files that the ranks upload from their nodes."""
 
 
 @dataclass(frozen=True)
 class Assignment:
     """The answer to one rank's report. Its size does not depend on the number of ranks."""
 
+    call: int
     row: Row
     files: list[str]
     """Those that this rank uploads, to the folder `row.checkpoint`."""
+
+    has_files: bool
+    """Whether any rank uploads some."""
+
+    has_stored_files: bool
+    """Whether any rank's report `is_stored`."""
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """How far one rank is with its part of a long transfer."""
+
+    label: str
+    done: int
+    total: int
+    seconds: float
+    saves: bool
+    """Whether it leads to a commit, so that a stop waits for it."""
+
+    is_over: bool
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from ...run.outcome import Outcome
 from ...run.result import record_restart
 from ...run.values import Json
 from .group import RankGroup
-from .messages import JobProgress, RankInfo, WorkerLocation
+from .messages import JobProgress, RankInfo, Transfer, WorkerLocation
 from .progress_log import ProgressLog, RankingMetric
 from .rendezvous import Rendezvous
 from .run_writer import RunWriter
@@ -57,6 +57,14 @@ class Progress:
         group.progressed_at = time.monotonic()
         for step, at, metrics in lines:
             self.record_row(group, Row(step, metrics, at, self._writer.attempt, group.trial))
+
+    async def transferring(self, caller: RankInfo, transfer: Transfer) -> None:
+        group = self._rendezvous.group_of(caller)
+        group.progressed_at = time.monotonic()
+        if transfer.saves:
+            group.saving_at = group.progressed_at
+        if line := group.transfers.update(caller.rank, transfer):
+            self.log.add(line, group.trial)
 
     async def request_restart(self, trial: str, outcome: Outcome) -> bool:
         """Whether `max_failures` allows a restart after this failure. If so, it is recorded."""

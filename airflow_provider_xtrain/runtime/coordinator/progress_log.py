@@ -2,10 +2,12 @@
 
 import time
 
+from ...checkpoint.disk import describe_size
 from ...run.entries import NO_TRIAL
 from ...run.errors import InputError, suggest
 from ...run.history import Row
 from ...run.values import Json, describe, flatten
+from .messages import Transfer
 
 PROGRESS_EVERY = 10.0
 
@@ -39,6 +41,34 @@ class ProgressLog:
         if not row.trial:  # a sweep prints a table of its trials instead
             self._shown_at = time.monotonic()
             self.add(f"{words} {row.step}: {describe(row.metrics)}")
+
+
+class TransferLog:
+    """Adds up the ranks' parts of each transfer."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, dict[int, Transfer]] = {}
+        self._shown_at: dict[str, float] = {}
+
+    def update(self, rank: int, transfer: Transfer) -> str | None:
+        """A line for the log, if one is due."""
+        label = transfer.label
+        parts = self._parts.setdefault(label, {})
+        parts[rank] = transfer
+        if transfer.is_over and all(part.is_over for part in parts.values()):
+            del self._parts[label]
+            self._shown_at.pop(label, None)
+            return None
+        now = time.monotonic()
+        if now - self._shown_at.setdefault(label, now - transfer.seconds) < PROGRESS_EVERY:
+            return None
+        # A rank that has moved nothing may be waiting for a file that another rank on its node fetches.
+        if not (moving := [part for part in parts.values() if part.done]):
+            return None
+        self._shown_at[label] = now
+        done, total = sum(part.done for part in moving), sum(part.total for part in moving)
+        rate = done / max(part.seconds for part in moving)
+        return f"{label}: {describe_size(done)} of {describe_size(total)}, at {describe_size(rate)}/s."
 
 
 class RankingMetric:

@@ -18,6 +18,8 @@ class Rendezvous:
         self.groups: dict[str, RankGroup] = {}
         self.placements: dict[str, tuple[float, Any]] = {}
         """For each trial that holds resources: since when, and its placement group if it has one of its own."""
+        self.nodes: set[str] = set()
+        """All on which workers have run."""
         self._relayed: dict[str, asyncio.Queue[Report]] = defaultdict(asyncio.Queue)
 
     def join(self, caller: RankInfo) -> RankGroup:
@@ -73,6 +75,9 @@ class Rendezvous:
     async def record_placement(self, trial: str, placement_group: Any = None) -> None:
         """A trial has its resources, and its workers are starting."""
         self.placements[trial] = time.monotonic(), placement_group
+
+    async def nodes_used(self) -> set[str]:
+        return self.nodes
 
     async def placement_group(self, trial: str) -> Any:
         return self.placements.get(trial, (0, None))[1]

@@ -98,7 +98,7 @@ class RunWriter:
         """A failure here costs only space, which a later clean-up frees."""
         try:
             for path in paths:
-                self.run.store.delete(path)
+                self.run.delete_checkpoint(path)
         except XTrainError as error:
             log.warning("Could not delete an old checkpoint: %s", error)
 

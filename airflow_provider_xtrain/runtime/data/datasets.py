@@ -14,13 +14,14 @@ from ...run.spec import Spec
 from ...run.values import Json
 from ..common.process import say
 from ..common.resources import resource_demand
+from ..common.user_code import load_function
 from .files import list_files, paths_of
 
 _MAX_BYTES_TO_COUNT = 256 << 20
 _COMPRESSED = re.compile(r"\.(gz|bz2|zst|lz4)$")
 
 
-def read_datasets(spec: Spec, check_rows: bool = False) -> dict[str, Any]:
+def read_datasets(spec: Spec, config: Json, check_rows: bool = False) -> dict[str, Any]:
     """`check_rows` also reads enough of the data to find what would go wrong in mid-training. Once a job is enough."""
     if not spec.datasets:
         return {}
@@ -29,8 +30,29 @@ def read_datasets(spec: Spec, check_rows: bool = False) -> dict[str, Any]:
     spare = ray.cluster_resources().get("CPU", 0) - most * each.get("CPU", 0)
     # Where workers may hold every CPU, reading must not need one, or they would wait for their data for ever.
     without_cpus = {"num_cpus": 0, "concurrency": max(2, count)} if spec.sweep or spare < 1 else {}
-    workers = count if check_rows else None
-    return {name: _read(f"datasets[{name!r}]", without_cpus | given, workers) for name, given in spec.datasets.items()}
+    datasets = {}
+    for name, given in spec.datasets.items():
+        label, options = f"datasets[{name!r}]", dict(given)
+        workers = count if options.pop("split", True) else 1
+        if "function" not in options:
+            datasets[name] = _read(label, without_cpus | options, workers if check_rows else None)
+            continue
+        datasets[name] = _from_function(label, options["function"], config)
+        if check_rows and spare < 1:
+            say(
+                f"WARNING: the workers take every CPU of the cluster, and {label} waits for ever if its tasks need "
+                "one. Use fewer workers, add a node, or pass num_cpus=0 to its reads and transforms."
+            )
+    return datasets
+
+
+def _from_function(label: str, path: str, config: Json) -> Any:
+    import ray.data
+
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    if not isinstance(dataset := load_function(path, label)(config), ray.data.Dataset):
+        raise InputError(f"{label}: {path} must return a ray.data.Dataset, not a {type(dataset).__name__}.")
+    return dataset
 
 
 def _read(label: str, options: Json, workers: int | None = 1) -> Any:

@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from ...run.chunks import Chunks, flush_interval
 from ...run.entries import Finished
@@ -22,15 +21,16 @@ from ...run.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPP
 from ...run.result import record_outcome, record_restart
 from ...run.store import Access
 from ...run.values import Json
-from ..common.exit_report import PHASE_FILE, ExitReport, read_phase
+from ..common.exit_report import PHASE_FILE, ExitReport, phase_age, read_phase
 from ..common.process import ACCESS
-from ..common.scratch import Scratch
+from ..common.scratch import Scratch, job_scratch_name, remove_job_scratch
 from .monitor import StorageMonitor
 from .output import Output
 
 LOG_OUTAGE_TIMEOUT = 30.0
 """Short, because the result waits for the last chunk of the log. A chunk that fails is tried again later."""
 STOP_GRACE = 30.0
+"""For a controller that was told to stop, from the last sign that it is still waiting for a save."""
 FENCED_EXIT_CODE = 75
 
 
@@ -40,7 +40,8 @@ class Driver:
         self._attempt = attempt
         self._output = Output(Chunks(Access(outage_timeout=LOG_OUTAGE_TIMEOUT).open(run.uri), attempt, "log"))
         self._monitor = StorageMonitor(run, attempt)
-        self._phase_file: Path | None = None
+        self._scratch = Scratch(job_scratch_name(run.journal.state.run_id, attempt))
+        self._phase_file = self._scratch.path / PHASE_FILE
         self._stop: Outcome | None = None
         self._fatal: XTrainError | None = None
         """Why the job must end at once, and can record nothing."""
@@ -67,6 +68,8 @@ class Driver:
         except CredentialsError as error:
             self._output.say(str(error).replace("\n", " "))
             return NO_CREDENTIALS_EXIT_CODE
+        finally:
+            remove_job_scratch(self._scratch.path.name)
         return 0
 
     def _train(self) -> Json | Outcome:
@@ -84,10 +87,10 @@ class Driver:
             self._output.say(f"Restarting: {outcome.headline()}.")
 
     def _run_controller(self) -> ExitReport:
-        scratch = Scratch(self._run.journal.state.attempts[self._attempt - 1].job_id)
-        report_file, module = scratch.path / "exit-report.json", "airflow_provider_xtrain.runtime.controller"
+        report_file, module = self._scratch.path / "exit-report.json", "airflow_provider_xtrain.runtime.controller"
         command = [sys.executable, "-m", module, self._run.uri, str(self._attempt), str(report_file)]
-        self._phase_file = report_file.with_name(PHASE_FILE)
+        for file in (report_file, self._phase_file):  # of a controller that crashed
+            file.unlink(missing_ok=True)
         # The child reads its standard input to learn that we died.
         child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         reader = threading.Thread(target=self._output.follow, args=(child.stdout,), daemon=True)
@@ -98,7 +101,7 @@ class Driver:
                 self._output.say(f"Stopping: {self._stop.message}.")
                 child.terminate()
                 kill_at = time.monotonic() + STOP_GRACE
-            if self._fatal or (kill_at and time.monotonic() > kill_at):
+            if self._fatal or (kill_at and time.monotonic() > kill_at and phase_age(self._phase_file) > STOP_GRACE):
                 child.kill()
             time.sleep(0.05)
         reader.join(2)  # a grandchild may hold the pipe open
@@ -107,8 +110,6 @@ class Driver:
         except (OSError, ValueError):
             message = f"the training's controller died with exit code {child.returncode}"
             return ExitReport(Outcome("crashed", message), crashed=True)
-        finally:
-            scratch.close()
 
     def _poll_storage(self) -> None:
         phase = {"phase": "stopping"} if self._stop else read_phase(self._phase_file)

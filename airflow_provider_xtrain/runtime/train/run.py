@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from ...checkpoint.reader import check_warm_start
+from ...checkpoint.ref import check_warm_start
 from ...checkpoint.retention import checkpoint_paths
 from ...run.entries import NO_TRIAL
 from ...run.folder import Run, attempt_path
@@ -12,6 +12,7 @@ from ...run.values import Json
 from ..common.process import ACCESS
 from ..common.user_code import check_without_importing
 from ..coordinator.progress import Progress
+from ..coordinator.resume import Resume
 from ..data.datasets import read_datasets
 from ..worker.context import AttemptContext
 from .workers import Workers
@@ -22,13 +23,15 @@ def run_training(run: Run, context: AttemptContext, on_scheduling: Callable[[], 
     check_without_importing(spec.entrypoint, "entrypoint")  # bad input fails here, before any GPU is taken
     if not run.journal.state.kept():
         check_warm_start(spec, ACCESS)
-    datasets = read_datasets(spec, check_rows=True)
+    datasets = read_datasets(spec, context.config, check_rows=True)
     while True:
         workers = Workers(context, datasets)
         on_scheduling()
         deque(workers.run(), maxlen=0)
         if workers.outcome is None:
             break
+        if context.coordinator.call(Resume.falls_back, NO_TRIAL):
+            continue
         if not context.coordinator.call(Progress.request_restart, NO_TRIAL, workers.outcome):
             return workers.outcome
 

@@ -3,9 +3,10 @@
 import dataclasses
 import inspect
 import uuid
+from pathlib import Path
 from typing import Any
 
-from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig, UserCallback
+from ray.train import DataConfig, FailureConfig, LoggingConfig, RunConfig, ScalingConfig, UserCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from ...run.checks import import_path
@@ -34,7 +35,7 @@ class _ExceptionCallbacks(UserCallback):  # type: ignore[misc]
             callback.after_exception(run_context=run_context, worker_exceptions=errors)
 
 
-def build_trainer(context: AttemptContext, datasets: dict[str, Any], callbacks: list[Any], folder: str) -> Any:
+def build_trainer(context: AttemptContext, datasets: dict[str, Any], callbacks: list[Any], folder: Path) -> Any:
     """`folder` is scratch space for Ray. The coordinator handles checkpoints and restarts, so Ray is told not to."""
     spec = context.spec
     options = {name: value for name, value in spec.trainer_options.items() if name != "callbacks"}
@@ -48,13 +49,15 @@ def build_trainer(context: AttemptContext, datasets: dict[str, Any], callbacks: 
         )
     except ValueError as error:
         raise InputError(f"Ray refuses these workers: {error}") from None
+    split = [name for name, options in spec.datasets.items() if options.get("split", True)]
     trainer = _trainer_class(spec)(
-        lambda: run_on_worker(context),
+        lambda: run_on_worker(context, folder),
         scaling_config=scaling,
         datasets=datasets,
+        **({"dataset_config": DataConfig(datasets_to_split=split)} if len(split) < len(datasets) else {}),
         run_config=RunConfig(
             name=f"xtrain-{context.run_id[:8]}-{context.trial or context.attempt}-{uuid.uuid4().hex[:4]}",
-            storage_path=folder,
+            storage_path=str(folder),
             failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),
             logging_config=LoggingConfig(log_level="WARNING"),
             callbacks=[_ExceptionCallbacks(callbacks)] if callbacks else [],

@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import uuid
 from collections.abc import Generator
 from concurrent.futures import Future, wait
 from dataclasses import replace
@@ -35,8 +36,9 @@ class Workers:
         self._callbacks = load_callbacks(context.spec)
         self._context = replace(context, relay=context.relay or bool(self._callbacks))
         self._coordinator = context.coordinator
-        self._scratch = Scratch(f"ray-{context.run_id}-{context.attempt}-{context.trial}")
-        self._trainer = build_trainer(self._context, datasets, self._callbacks, str(self._scratch.path))
+        self._job_scratch = context.open_job_scratch()
+        self._scratch = Scratch(uuid.uuid4().hex[:8], self._job_scratch.path / "ray")
+        self._trainer = build_trainer(self._context, datasets, self._callbacks, self._scratch.path)
         self._hooks = train_controller.Hooks(self._placed, self._before_shutdown)
 
     def run(self) -> Generator[Report, None, None]:
@@ -52,6 +54,7 @@ class Workers:
             fitted.result()
             self._coordinator.call(Rendezvous.remove_trial, self._context.trial)
             self._scratch.close()
+            self._job_scratch.release()
         self.outcome = self._explain(error) if error else None
 
     def _fit(self, fitted: Future[BaseException | None]) -> None:

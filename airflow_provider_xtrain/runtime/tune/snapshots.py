@@ -11,7 +11,7 @@ from typing import Any
 from ray import cloudpickle
 from ray.tune.experiment import Trial
 
-from ...checkpoint.reader import CheckpointRef
+from ...checkpoint.ref import CheckpointRef
 from ...checkpoint.writer import upload
 from ...run.entries import SWEEP_STATE, Checkpoint
 from ...run.errors import DamagedCheckpointError

@@ -10,7 +10,7 @@ from typing import Any
 
 from ray import tune
 
-from ...checkpoint.reader import check_warm_start
+from ...checkpoint.ref import check_warm_start
 from ...run.errors import InputError
 from ...run.folder import Run
 from ...run.outcome import Outcome
@@ -117,8 +117,9 @@ def _check_entrypoint(context: AttemptContext) -> Any:
         return _own_resources(spec) or resource_demand(spec)[1]
     from ..train.trainer import build_trainer, load_callbacks
 
+    datasets = read_datasets(spec, context.config, check_rows=True)
     scratch = Scratch(f"check-{os.getpid()}")
-    build_trainer(context, read_datasets(spec, check_rows=True), load_callbacks(spec), str(scratch.path))
+    build_trainer(context, datasets, load_callbacks(spec), scratch.path)
     scratch.close()
     return _DISTRIBUTED_TRIAL
 

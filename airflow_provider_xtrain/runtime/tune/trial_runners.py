@@ -3,8 +3,9 @@
 import inspect
 import tempfile
 import uuid
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import ray
@@ -16,8 +17,10 @@ from ...run.spec import Spec
 from ..common import startup
 from ..common.user_code import load
 from ..coordinator.messages import RankInfo
+from ..coordinator.resume import Resume
 from ..ray_compat import trainables
 from ..worker.context import AttemptContext
+from ..worker.ray_checkpoints import CheckpointReporter, latest_checkpoint
 from ..worker.session import WorkerSession
 
 TrialRunner = Generator[Row, None, None]
@@ -45,11 +48,15 @@ def distributed(context: AttemptContext) -> TrialRunner:
     from ..data.datasets import read_datasets
     from ..train.workers import Workers
 
-    workers = Workers(context, read_datasets(context.spec))
-    with closing(workers.run()) as reports:
-        yield from (report.row for report in reports)
-    if workers.outcome:
-        raise TrialFailedError(workers.outcome)
+    datasets = read_datasets(context.spec, context.config)
+    while True:
+        workers = Workers(context, datasets)
+        with closing(workers.run()) as reports:
+            yield from (report.row for report in reports)
+        if not workers.outcome:
+            return
+        if not context.coordinator.call(Resume.falls_back, context.trial):
+            raise TrialFailedError(workers.outcome)
 
 
 def single_process(context: AttemptContext, outer: Any) -> TrialRunner:
@@ -67,7 +74,7 @@ def single_process(context: AttemptContext, outer: Any) -> TrialRunner:
 def _session(context: AttemptContext) -> Iterator[WorkerSession]:
     session = WorkerSession(context, RankInfo(context.trial, uuid.uuid4().hex), ray.get_runtime_context().get_node_id())
     try:
-        session.begin()
+        session.begin(load_now=True)
         yield session
         session.finish()
     except GeneratorExit:  # Tune has stopped or paused the trial
@@ -82,14 +89,8 @@ def _session(context: AttemptContext) -> Iterator[WorkerSession]:
 
 
 def _function(trainable: Any, session: WorkerSession) -> TrialRunner:
-    def report(metrics: Mapping[str, Any], checkpoint: Any) -> None:
-        with nullcontext() if checkpoint is None else checkpoint.as_directory() as folder:
-            session.report(metrics, folder)
-
-    def get_checkpoint() -> Any:
-        return tune.Checkpoint(latest) if (latest := session.latest()) else None
-
-    session.after_report = trainables.redirect_session(report, get_checkpoint)
+    get_checkpoint = partial(latest_checkpoint, session, tune.Checkpoint)
+    session.after_report = trainables.redirect_session(CheckpointReporter(session).report, get_checkpoint)
     while trainables.DONE_KEY not in trainable.train():
         assert session.last_row is not None
         yield session.last_row

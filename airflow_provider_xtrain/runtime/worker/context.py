@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ...run.entries import NO_TRIAL
 from ...run.spec import Spec
 from ...run.values import Json
+from ..common.scratch import Scratch, job_scratch_name
 
 if TYPE_CHECKING:  # the client imports Ray, which a `Loop` in a plain process does not need
     from ..coordinator.client import CoordinatorClient
@@ -24,3 +25,7 @@ class AttemptContext:
     config: Json = field(default_factory=dict)
     relay: bool = False
     """Whether each report is passed on to Tune or to the user's callbacks, while the workers wait."""
+
+    def open_job_scratch(self) -> Scratch:
+        """On this node. Release it without closing it: it is removed when the job ends."""
+        return Scratch(job_scratch_name(self.run_id, self.attempt))

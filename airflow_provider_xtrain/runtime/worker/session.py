@@ -7,18 +7,20 @@ import shutil
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint.node_cache import fetch_once
-from ...checkpoint.writer import LazyFiles, empty_folders, files_in, files_named, make_files, unchanged, upload
-from ...run.entries import Checkpoint, Manifest
-from ...run.errors import InputError, StorageError, XTrainError
+from ...checkpoint.reader import CheckpointReader
+from ...checkpoint.ref import CheckpointRef
+from ...checkpoint.transfer import OnBytes
+from ...checkpoint.writer import LazyFiles, empty_folders, files_in, total_size, upload
+from ...run.entries import Checkpoint
+from ...run.errors import DamagedCheckpointError, InputError
 from ...run.folder import attempt_path
 from ...run.history import Row
 from ...run.journal import entry_key
@@ -33,8 +35,12 @@ from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.resume import Resume
 from .context import AttemptContext
+from .meter import metered
+from .node_cache import NodeCache
 from .stacks import dump_stacks_on_signal
-from .staging import sample, stage
+from .staging import sample
+from .start import StartReader
+from .uploader import StoredCheckpoint, Uploader
 
 _current: WorkerSession | None = None
 
@@ -49,44 +55,43 @@ class WorkerSession:
         self.context = context
         self.rank_info = rank_info
         self._call = context.coordinator.call
-        self.is_warm = False
-        """Whether the starting checkpoint comes from `resume_from_checkpoint`."""
         self.save_requests = 0
         """How often a `Loop` was asked to save at once: for a node that is being drained, and for a stop."""
-        self._committed_path: str | None = None
-        self.started_from: Checkpoint | None = None
         self.last_row: Row | None = None
         self.after_report: Callable[[], None] = lambda: None
         self._finish_loop: Callable[[], None] | None = None
         self._node = node
         self._store = ACCESS.open(context.run_uri)
-        self._scratch = Scratch(rank_info.group_id)
-        self._start: Path | None = None
+        self._job_scratch = context.open_job_scratch()
+        self._scratch = Scratch(rank_info.group_id, self._job_scratch.path / "workers")
+        self._cache = NodeCache(self._job_scratch.path, rank_info)
+        self._uploader = Uploader(context, rank_info, self._cache)
+        self._start: StartReader | None = None
         self._asked_for_checkpoint = False
         self._calls = 0
-        self._background = ThreadPoolExecutor(1, thread_name_prefix="xtrain-upload")
-        self._pending: deque[Future[None]] = deque()
         self._lines: deque[tuple[int, float, Mapping[str, Any]]] = deque()
         self._lines_lock = threading.Lock()
-        self._closed = False
+        self._failed = self._closed = False
 
-    def begin(self) -> None:
-        """Agree with the other ranks on a valid checkpoint, downloading it once for each node."""
+    def begin(self, load_now: bool = False) -> None:
+        """Join the other ranks, and learn which checkpoint to start from.
+
+        With `load_now`, a single rank also fetches it, and so can fall back from a damaged one without a restart.
+        """
         global _current
-        location = WorkerLocation(
-            self._node, os.getpid(), dump_stacks_on_signal(self._scratch.path / f"stacks-{self.rank_info.rank}")
-        )
-        start = self._call(Resume.join, self.rank_info, location)
+        stacks_file = dump_stacks_on_signal(self._scratch.path / f"stacks-{self.rank_info.rank}")
+        start = self._call(Resume.join, self.rank_info, WorkerLocation(self._node, os.getpid(), stacks_file))
         if self._store.read(entry_key(1)) is None:
             raise InputError(f"A worker's node cannot see {self._store.uri}. Use S3, or mount it on every node.")
-        while start and self._start is None:
-            folder, problem = fetch_once(start.ref, ACCESS, self._scratch.path)
-            agreed = self._call(Resume.agree_on_checkpoint, self.rank_info, start.ref.uri, problem)
-            if agreed.ref.uri == start.ref.uri:
-                self._start, self.started_from, self.is_warm = folder, start.checkpoint, start.checkpoint is None
-            else:
-                shutil.rmtree(folder, ignore_errors=True)
-            start = agreed
+        self._start = StartReader(self.context, self.rank_info, start, self._cache) if start else None
+        self._cache.remove_leftovers()
+        if load_now and self._start:
+            try:
+                self._start.whole_folder()
+            except DamagedCheckpointError:
+                if not self._call(Resume.falls_back, self.rank_info.trial):
+                    raise
+                return self.begin(load_now)
         os.environ.update(
             XTRAIN_RUN_ID="-".join(filter(None, (self.context.run_id, self.context.trial))),
             XTRAIN_RUN_URI=self.context.run_uri,
@@ -94,18 +99,36 @@ class WorkerSession:
             XTRAIN_START="fresh" if self._start is None else "warm" if self.is_warm else "resume",
         )
         _current = self
+        return None
 
-    def start_folder(self) -> Path | None:
-        """A local, verified copy of the checkpoint to go on from. Ranks on one node share it."""
+    @property
+    def started_from(self) -> Checkpoint | None:
+        return self._start.checkpoint if self._start else None
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether the starting checkpoint comes from `resume_from_checkpoint`."""
+        return self._start is not None and self.started_from is None
+
+    def start_reader(self) -> CheckpointReader | None:
+        """Of the checkpoint to go on from. Ranks on one node share what they fetch."""
         self._asked_for_checkpoint = True
         return self._start
 
-    def latest(self) -> str | None:
-        """Where the newest checkpoint is: in storage if these workers have reported one, else `start_folder`."""
+    def start_folder(self) -> Path | None:
+        return reader.whole_folder() if (reader := self.start_reader()) else None
+
+    def committed_uri(self) -> str | None:
+        """Of the newest checkpoint that these workers have reported."""
         self.wait()
-        if self._committed_path:
-            return f"{self.context.run_uri}/{self._committed_path}"
-        return str(folder) if (folder := self.start_folder()) else None
+        return self._uploader.committed_path and f"{self.context.run_uri}/{self._uploader.committed_path}"
+
+    def latest_reader(self) -> CheckpointReader | None:
+        """Of the newest checkpoint: the last that these workers have reported, or else `start_reader`."""
+        if not (uri := self.committed_uri()):
+            return self.start_reader()
+        newest = self.kept()[-1]
+        return self._cache.copy_of(CheckpointRef(uri, newest.files, newest.folders))
 
     def report(self, metrics: Mapping[str, Any], folder: str | Path | None = None, then_delete: bool = False) -> None:
         """Every rank calls this, and waits for the others. The folder may be changed as soon as it returns."""
@@ -115,32 +138,41 @@ class WorkerSession:
         files, folders = ({}, []) if folder is None else (files_in(path), empty_folders(path))
         samples = {name: self.rank_info.world_size > 1 and sample(*file) for name, file in files.items()}
         assignment = self._pair_with_other_ranks(metrics, samples, folders)
-        if assignment.row.checkpoint and self._in_background:
-            staging = self._scratch.path / f"staged-{self.rank_info.rank}-{self._calls}"
-            with unchanged(path, assignment.files):
-                stage(path, assignment.files, staging, may_link=then_delete)
-            # Ranks may share a folder, so none may go on and delete it before all have copied their files.
-            self._call(Rendezvous.barrier, self.rank_info, ("staged", self._calls))
-            self._upload_and_commit(assignment, partial(self._upload_folder, staging, assignment.files, True))
+        if assignment.has_files and self._in_background:
+            self._uploader.submit(assignment, self._uploader.stage(assignment, path, may_link=then_delete))
         else:
-            self._upload_and_commit(assignment, partial(self._upload_folder, path, assignment.files, False))
+            self._uploader.submit(assignment, partial(self._uploader.upload_folder, assignment, path))
+        self._end_report()
         if folder and then_delete:
             shutil.rmtree(folder, ignore_errors=True)
 
+    def report_stored(self, metrics: Mapping[str, Any], stored: StoredCheckpoint, wait_for_copy: bool) -> None:
+        """As `report`. Without `wait_for_copy`, the user's folder must stay as it is until the commit."""
+        assignment = self._pair_with_other_ranks(metrics, {}, is_stored=True)
+        if assignment.has_files and self._in_background:  # another rank has reported a local folder
+            self._uploader.stage(assignment, Path(), may_link=False)
+        self._uploader.submit(assignment, stored=stored)
+        if wait_for_copy:
+            stored.copied.wait()
+        self._end_report()
+
     def save(self, metrics: Mapping[str, Any], files: LazyFiles) -> None:
         """As `report`, with no copy: the sources must stay as they are until `wait` returns."""
-        assignment = self._pair_with_other_ranks(metrics, dict.fromkeys(files), [])
-        assigned = {name: files[name] for name in assignment.files}
-        self._upload_and_commit(assignment, lambda path: upload(self._store, path, make_files(assigned)))
+        assignment = self._pair_with_other_ranks(metrics, dict.fromkeys(files))
+        self._uploader.submit(assignment, partial(self._uploader.upload_from_memory, assignment, files))
+        self._end_report()
 
     def wait(self) -> None:
         """Wait until all that was reported is committed. Raises if an upload or a commit failed."""
-        while self._pending:
-            self._pending.popleft().result()
+        self._uploader.wait()
 
     @property
     def is_uploading(self) -> bool:
-        return any(not future.done() for future in self._pending)
+        return any(not future.done() for future in self._uploader.pending)
+
+    def busy(self, label: str, total: int = 0) -> AbstractContextManager[OnBytes]:
+        """For long work that is not a stall while it calls the function that this yields."""
+        return metered(self.context, self.rank_info, label, total, saves=False)
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Add rank 0's line to the history without waiting for anything. Values are read later, on another thread."""
@@ -165,6 +197,7 @@ class WorkerSession:
         """Call this when the user's function has returned. It waits for the last commit."""
         if self._finish_loop:
             self._finish_loop()
+        self._raise_damage()
         self._send_lines()
         self.wait()
         self._call(Commits.function_returned, self.rank_info)
@@ -174,7 +207,8 @@ class WorkerSession:
 
     def fail(self, error: BaseException) -> Outcome:
         """Call this when the user's function has raised. It records the failure, then waits for pending commits."""
-        outcome = Outcome.of(error, self.rank_info.rank)
+        self._failed = True
+        outcome = Outcome.of((self._start and self._start.damage) or error, self.rank_info.rank)
         outcome = replace(outcome, message=outcome.message + hint_for_missing_file(error))
         with suppress(Exception):
             self._call(Rendezvous.record_failure, self.rank_info.trial, outcome, self.rank_info.group_id)
@@ -189,58 +223,47 @@ class WorkerSession:
             with suppress(FileExistsError):
                 (self._scratch.path / "artifacts-taken").mkdir()
                 path = "/".join(filter(None, (attempt_path(self.context.attempt, "artifacts"), self.rank_info.trial)))
-                upload(self._store, path, files_in(os.getcwd()))
+                files = files_in(os.getcwd())
+                with self.busy("Uploading the artifacts", total_size(files)) as on_bytes:
+                    upload(self._store, path, files, on_bytes)
 
     def close(self) -> None:
         global _current
         if not self._closed:
             _current, self._closed = None, True
-            self._background.shutdown(wait=False)
+            self._uploader.close()
+            self._cache.close(keep=self._failed or not self.rank_info.trial)  # another rank may still fail
             self._scratch.close()
+            self._job_scratch.release()
 
-    @property
-    def _in_background(self) -> bool:
-        return self.context.spec.background_upload and not self.rank_info.trial  # Tune may see only committed results
+    def _raise_damage(self) -> None:
+        if self._start and self._start.damage:
+            raise self._start.damage
 
     def _pair_with_other_ranks(
-        self, metrics: Mapping[str, Any], samples: Mapping[str, object], folders: list[str]
+        self,
+        metrics: Mapping[str, Any],
+        samples: Mapping[str, object],
+        folders: Sequence[str] = (),
+        is_stored: bool = False,
     ) -> Assignment:
-        while self._pending and (samples or self._pending[0].done()):  # at most one checkpoint uploads at a time
-            self._pending.popleft().result()
+        self._raise_damage()
+        self._uploader.wait(only_finished=not (samples or is_stored))  # at most one checkpoint uploads at a time
         self._send_lines()
         self._calls += 1
-        own = RankReport(plain_metrics(metrics), samples, self._asked_for_checkpoint, folders)
+        own = RankReport(plain_metrics(metrics), samples, self._asked_for_checkpoint, folders, is_stored)
         assignment = self._call(Commits.report, self.rank_info, self._calls, own, self.context.relay)
         self.last_row = assignment.row
         return assignment
 
-    def _upload_folder(self, folder: Path, names: list[str], then_delete: bool, path: str) -> Manifest:
-        try:
-            with unchanged(folder, names):
-                return upload(self._store, path, files_named(folder, names))
-        finally:
-            if then_delete:
-                shutil.rmtree(folder, ignore_errors=True)
-
-    def _upload_and_commit(self, assignment: Assignment, upload_to: Callable[[str], Manifest]) -> None:
-        call = self._calls
-
-        def send() -> None:
-            if path := assignment.row.checkpoint:
-                try:
-                    uploaded: Manifest | XTrainError = upload_to(path)
-                except Exception as error:  # sent on, because the other ranks wait for this one in the commit
-                    kind = type(error) if isinstance(error, XTrainError) else StorageError
-                    uploaded = kind(f"Rank {self.rank_info.rank}: {error}")
-                self._committed_path = self._call(Commits.finish_upload, self.rank_info, call, uploaded)
-            if self.context.relay:
-                self._call(Rendezvous.relay_report, self.rank_info, call)
-
-        if assignment.row.checkpoint or self.context.relay:
-            self._pending.append(self._background.submit(send))
-            if not self._in_background:
-                self.wait()
+    def _end_report(self) -> None:
+        if not self._in_background:
+            self.wait()
         self.after_report()
+
+    @property
+    def _in_background(self) -> bool:
+        return self.context.spec.background_upload and not self.rank_info.trial  # Tune may see only committed results
 
     def _send_lines(self) -> None:
         with self._lines_lock:  # lines must reach the coordinator before the report that follows them
@@ -257,4 +280,4 @@ class WorkerSession:
         except Exception as error:
             failed: Future[None] = Future()
             failed.set_exception(error)
-            self._pending.append(failed)
+            self._uploader.pending.append(failed)

@@ -6,6 +6,9 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from ...checkpoint.disk import MOVE_SCRATCH, require_space
+from ...checkpoint.transfer import OnBytes
+from ...checkpoint.writer import Files, total_size
 from ...run.errors import StorageError
 from ...run.store import Source
 
@@ -20,19 +23,20 @@ def sample(source: Source, size: int) -> tuple[int, int]:
     return size, checksum
 
 
-def stage(folder: Path, names: list[str], target: Path, may_link: bool) -> None:
+def stage(folder: Path, files: Files, target: Path, may_link: bool, on_bytes: OnBytes) -> None:
     """With `may_link`, the caller will not write to the files again, so a hard link can replace the copy."""
+    advice = f"{MOVE_SCRATCH} With background_upload=False, no copy is needed."
     try:
-        for name in names:
+        for name in files:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            if not (may_link and _link(folder / name, target / name)):
-                shutil.copyfile(folder / name, target / name)
+        to_copy = {name: file for name, file in files.items() if not (may_link and _link(folder / name, target / name))}
+        require_space(target, total_size(to_copy), advice)
+        for name, (_, size) in to_copy.items():
+            shutil.copyfile(folder / name, target / name)
+            on_bytes(size)
     except OSError as error:
         shutil.rmtree(target, ignore_errors=True)
-        raise StorageError(
-            f"Could not copy the checkpoint for its upload: {error}. Free some disk, point TMPDIR at a larger one, "
-            "or set background_upload=False, which needs no copy."
-        ) from None
+        raise StorageError(f"Could not copy the checkpoint for its upload: {error}. {advice}") from None
 
 
 def _link(source: Path, target: Path) -> bool:

@@ -1,10 +1,8 @@
 """Inside each Ray Train worker: the user's function, with `report` and `get_checkpoint` redirected to the session."""
 
-import inspect
-import os
-import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -14,10 +12,12 @@ from ray import cloudpickle
 from ...run.errors import InputError
 from ...run.values import revive
 from ..common import startup
-from ..common.user_code import load, prepare_for_user_code
+from ..common.scratch import Scratch
+from ..common.user_code import load_function, prepare_for_user_code
 from ..coordinator.messages import RankInfo
 from ..ray_compat.train_controller import replace_function_utils
 from .context import AttemptContext
+from .ray_checkpoints import CheckpointReporter, latest_checkpoint
 from .session import WorkerSession, current_session
 
 
@@ -40,33 +40,18 @@ class WorkerFailedError(Exception):
         return self
 
 
-def load_function(entrypoint: str) -> Callable[[dict[str, Any]], Any]:
-    """As in Ray, the function may take the config or no argument."""
-    function = load(entrypoint, "entrypoint")
-    if inspect.isclass(function) or not callable(function):
-        raise InputError(f"entrypoint {entrypoint!r} must be a function. A Trainable class runs without num_workers.")
-    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
-        raise InputError(f"entrypoint {entrypoint!r} must be a plain function, with no `async` or `yield`.")
-    signature = inspect.signature(function)
-    if not signature.parameters:
-        return lambda _: function()
-    try:
-        signature.bind({})
-    except TypeError:
-        raise InputError(f"entrypoint {entrypoint!r} takes {signature}. It must take one config, or nothing.") from None
-    return function  # type: ignore[no-any-return]
-
-
-def run_on_worker(context: AttemptContext) -> None:
+def run_on_worker(context: AttemptContext, storage: Path) -> None:
+    """`storage` is the scratch folder that Ray was given as its `storage_path`."""
     prepare_for_user_code()
     train = ray.train.get_context()
     group_id = ray.util.get_current_placement_group().id.hex()
     rank_info = RankInfo(context.trial, group_id, train.get_world_rank(), train.get_world_size())
     session = WorkerSession(context, rank_info, ray.get_runtime_context().get_node_id())
+    held_storage = Scratch(storage.name, storage.parent)
     try:
         session.begin()
-        replace_function_utils(lambda original: _TrainFnUtils(original, session))
-        function = load_function(context.spec.entrypoint)
+        replace_function_utils(lambda original: _TrainFnUtils(original, session, storage))
+        function = load_function(context.spec.entrypoint, "entrypoint")
         startup.resume_gc()
         try:
             function(context.config)
@@ -77,6 +62,7 @@ def run_on_worker(context: AttemptContext) -> None:
     except BaseException as error:
         raise WorkerFailedError.wrap(session.fail(error).headline(), error) from None
     finally:
+        held_storage.close()
         session.close()
 
 
@@ -88,8 +74,9 @@ def keep_artifacts() -> None:
 class _TrainFnUtils:
     """Replaces the object that `ray.train.report` and its siblings call. Other methods go on to Ray's own."""
 
-    def __init__(self, original: Any, session: WorkerSession) -> None:
+    def __init__(self, original: Any, session: WorkerSession, storage: Path) -> None:
         self._original = original
+        self._reporter = CheckpointReporter(session, storage)
         self._session = session
 
     def __getattr__(self, name: str) -> Any:
@@ -100,6 +87,7 @@ class _TrainFnUtils:
         metrics: Mapping[str, Any],
         checkpoint: Any = None,
         checkpoint_dir_name: str | None = None,
+        checkpoint_upload_mode: Any = None,
         delete_local_checkpoint_after_upload: bool | None = None,
         checkpoint_upload_fn: Callable[[Any, str], Any] | None = None,
         validation: Any = False,
@@ -109,19 +97,19 @@ class _TrainFnUtils:
             raise InputError(
                 "report(validation=...) is not supported. Validate in a task after XTrainCheckpointSensor."
             )
-        if checkpoint is None:
-            return self._session.report(metrics)
-        if not isinstance(checkpoint, ray.train.Checkpoint):
+        if checkpoint is not None and not isinstance(checkpoint, ray.train.Checkpoint):
             raise TypeError(f"checkpoint must be Checkpoint.from_directory(folder), not a {type(checkpoint).__name__}.")
-        if checkpoint_upload_fn:
-            checkpoint = checkpoint_upload_fn(checkpoint, checkpoint_dir_name or f"checkpoint_{uuid.uuid4().hex}")
-        with checkpoint.as_directory() as folder:
-            deletes = delete_local_checkpoint_after_upload and not os.getcwd().startswith(os.path.abspath(folder))
-            self._session.report(metrics, folder, then_delete=bool(deletes))
-        return None
+        self._reporter.report(
+            metrics,
+            checkpoint,
+            checkpoint_dir_name,
+            then_delete=bool(delete_local_checkpoint_after_upload),
+            upload=checkpoint_upload_fn,
+            is_async=checkpoint_upload_mode == ray.train.CheckpointUploadMode.ASYNC,
+        )
 
     def get_checkpoint(self) -> Any:
-        return ray.train.Checkpoint(latest) if (latest := self._session.latest()) else None
+        return latest_checkpoint(self._session, ray.train.Checkpoint)
 
     def get_all_reported_checkpoints(self, **_: Any) -> list[Any]:
         from ray.train import ReportedCheckpoint, ReportedCheckpointStatus

@@ -6,7 +6,6 @@ before it is read again, and it does not matter how far the loader's workers had
 
 import warnings
 from collections.abc import Iterator, Sized
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,21 +13,22 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 
 from ..run.errors import InputError
 from .randomness import derive_seed, seeded
-from .trees import map_leaves
+from .sources import Cursor, DataSource, has_state
 
 
-@dataclass
-class Cursor:
-    """How far all ranks together are in an epoch, in samples, or in batches if the loader has a batch sampler."""
+def is_map_style(loader: Any) -> bool:
+    """Whether `Loop` shards and orders it. A loader that keeps its own state does both itself."""
+    if not isinstance(loader, DataLoader) or type(loader).__name__ == "_WrappedDataLoader":
+        return False
+    return not isinstance(loader.dataset, IterableDataset) and not (
+        has_state(loader) and type(loader).__iter__ is not DataLoader.__iter__
+    )
 
-    taken: int = 0
-    length: int = 0
 
-
-class MapDataSource:
+class MapDataSource(DataSource):
     def __init__(self, loader: DataLoader[Any], rank: int, size: int) -> None:
         _check(loader)
-        self.loader = loader
+        super().__init__(loader)
         self._rank, self._size = rank, size
         batches = loader.batch_sampler
         self._batch_sampler = batches if type(batches) is BatchSampler else None
@@ -59,7 +59,6 @@ class MapDataSource:
         )
 
     def batches(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[tuple[Cursor, Any]]:
-        """This rank's batches after the cursor, each with the cursor after it. All ranks get equally many."""
         order = self._order(derive_seed(seed, epoch), epoch)
         if cursor.taken and cursor.length != len(order):
             warnings.warn(
@@ -82,7 +81,7 @@ class MapDataSource:
             yield Cursor(min(start + stride, len(order)), len(order)), batch
 
     def _order(self, seed: int, epoch: int) -> list[Any]:
-        for sampler in _nested(self._sampler):
+        for sampler in nested_samplers(self._sampler):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
             if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
@@ -94,15 +93,6 @@ class MapDataSource:
         items = order[start : start + stride]
         items += [order[index % len(order)] for index in range(-len(items) % self._size)]
         return items[self._rank :: self._size] if self._batch_sampler is not None else items[self._rank]
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    def move(_: object, leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=True)
-        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
-
-    return batch if device.type == "cpu" else map_leaves(move, batch)
 
 
 class _EpochSampler:
@@ -142,7 +132,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _nested(sampler: Any) -> Iterator[Any]:
+def nested_samplers(sampler: Any) -> Iterator[Any]:
     while sampler is not None:
         yield sampler
         sampler = getattr(sampler, "sampler", None)
@@ -150,15 +140,8 @@ def _nested(sampler: Any) -> Iterator[Any]:
 
 def _check(loader: Any) -> None:
     kind = type(loader).__name__
-    by_itself = "Iterate over it directly inside loop.epochs(): the training then resumes from an epoch's start."
-    if kind == "_WrappedDataLoader":
-        raise InputError("Leave out prepare_data_loader(): loop.batches() shards the loader and moves its batches.")
-    if not isinstance(loader, DataLoader):
-        raise InputError(f"loop.batches() takes a torch DataLoader, not a {kind}. {by_itself}")
-    if isinstance(loader.dataset, IterableDataset):
-        raise InputError(f"An IterableDataset cannot be sharded or entered in the middle. {by_itself}")
     if type(loader).__iter__ is not DataLoader.__iter__:
         raise InputError(f"{kind} has an __iter__ of its own, which Loop would bypass. Pass a plain DataLoader.")
-    samplers = (*_nested(loader.sampler), *_nested(loader.batch_sampler))
+    samplers = (*nested_samplers(loader.sampler), *nested_samplers(loader.batch_sampler))
     if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
         raise InputError("loop.batches() shards the loader itself. Replace its DistributedSampler with shuffle=True.")

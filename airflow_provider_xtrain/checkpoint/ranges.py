@@ -1,0 +1,39 @@
+"""Reading byte ranges of a committed file from storage, in parallel."""
+
+from collections.abc import Generator, Iterable
+
+from ..run.errors import DamagedCheckpointError
+from ..run.store import Store
+from ..run.store.parts import PART, in_parallel
+
+Range = tuple[int, int]
+"""The first byte, and the one after the last."""
+
+
+def read_range(store: Store, key: str, size: int, wanted: Range) -> bytes:
+    """Raises `DamagedCheckpointError` unless the file exists and has this size."""
+    if (found := store.read_range(key, *wanted)) is None:
+        raise DamagedCheckpointError(f"{store.uri}/{key} is missing.")
+    if found[1] != size:
+        raise DamagedCheckpointError(f"{store.uri}/{key} has {found[1]:,} bytes, not {size:,}.")
+    return found[0]
+
+
+def read_file(store: Store, key: str, size: int) -> Generator[bytes, None, None]:
+    """All its parts, in order. Close the generator if you leave it early."""
+    parts = ((start, min(start + PART, size)) for start in range(0, max(size, 1), PART))
+    return in_parallel(lambda part: read_range(store, key, size, part), parts, min(size, PART))
+
+
+def blocks_of(ranges: Iterable[Range], block: int) -> list[int]:
+    """The numbers of the blocks that these ranges touch."""
+    return sorted({one for start, stop in ranges if start < stop for one in range(start // block, -(-stop // block))})
+
+
+def parts_of(blocks: Iterable[int], block: int, size: int) -> list[Range]:
+    """Ascending blocks, with neighbours joined into ranges of at most one part."""
+    parts: list[Range] = []
+    for start in (number * block for number in blocks):
+        extends = parts and parts[-1][1] == start and start + block - parts[-1][0] <= PART
+        parts.append((parts.pop()[0] if extends else start, min(start + block, size)))
+    return parts

@@ -1,0 +1,81 @@
+"""When `Loop` saves, and the files of each save."""
+
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+from ..checkpoint.writer import LazyFiles
+from ..run.errors import InputError
+from .backends import CheckpointBackend
+from .objects import Objects
+from .position import FILE, TrainingPosition
+from .ranks import Ranks
+from .snapshot import Snapshot, file_of
+
+
+def is_number(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def check_intervals(every_steps: Any, every_seconds: Any) -> tuple[int | None, float | None]:
+    if isinstance(every_seconds, timedelta):
+        every_seconds = every_seconds.total_seconds()
+    if every_steps is not None and not (is_number(every_steps, Integral) and every_steps > 0):
+        raise InputError(f"every_steps must be a whole number above 0, or None, not {every_steps!r}.")
+    if every_seconds is not None and not (is_number(every_seconds, Real) and every_seconds > 0):
+        raise InputError(f"every_seconds must be a number above 0, or None, not {every_seconds!r}.")
+    return every_steps, every_seconds
+
+
+class Saver:
+    def __init__(
+        self,
+        backend: CheckpointBackend,
+        objects: Objects,
+        position: TrainingPosition,
+        ranks: Ranks,
+        intervals: tuple[int | None, float | None],
+    ) -> None:
+        self.every_steps, self.every_seconds = intervals
+        self._backend, self._objects, self._position, self._ranks = backend, objects, position, ranks
+        self._snapshots: dict[str, Snapshot] = {}
+        self._requests_served = 0
+        self._was_time = False
+        self._saved_step, self._saved_at = position.step, time.monotonic()
+
+    @property
+    def has_interval(self) -> bool:
+        return bool(self.every_steps or self.every_seconds)
+
+    def look_ahead(self) -> None:
+        """Call this before each step, so that `is_due` after it need not wait for rank 0."""
+        self._ranks.announce(self._is_time)
+
+    def is_due(self) -> bool:
+        """Every rank gets the same answer. Once true, it stays so until the save."""
+        self._was_time |= self._ranks.decision(self._is_time)
+        every = self.every_steps
+        return self._was_time or bool(every and self._position.step // every > self._saved_step // every)
+
+    def save(self, metrics: Mapping[str, Any], stream: Any) -> None:
+        self._requests_served = self._backend.save_requests()
+        self._backend.save(metrics, partial(self._snapshot, stream))
+        self._saved_step, self._saved_at, self._was_time = self._position.step, time.monotonic(), False
+
+    def _is_time(self) -> bool:
+        """Whether the clock or the coordinator asks for a save. Only rank 0's answer counts."""
+        if self._backend.save_requests() > self._requests_served:
+            return True
+        every = self.every_seconds
+        return bool(every and time.monotonic() - self._saved_at >= every and not self._backend.is_busy())
+
+    def _snapshot(self, stream: Any) -> LazyFiles:
+        contents = self._objects.contents(stream)
+        self._snapshots = {name: self._snapshots.get(name) or Snapshot() for name in contents}
+        files: dict[str, Any] = {name: self._snapshots[name].take(content).file for name, content in contents.items()}
+        if self._ranks.rank == 0:
+            files[FILE] = partial(file_of, [memoryview(self._position.encode())])
+        return files

@@ -1,0 +1,47 @@
+"""The checkpoint that a rank starts from. Its bytes are fetched and verified when the user's code asks for them."""
+
+from pathlib import Path
+
+from ...checkpoint.reader import CheckpointReader, Wanted
+from ...run.errors import DamagedCheckpointError
+from ..coordinator.messages import RankInfo, StartingPoint
+from ..coordinator.resume import Resume
+from .context import AttemptContext
+from .meter import metered
+from .node_cache import NodeCache
+
+
+class StartReader(CheckpointReader):
+    def __init__(self, context: AttemptContext, rank_info: RankInfo, start: StartingPoint, cache: NodeCache) -> None:
+        self._copy = cache.copy_of(start.ref)
+        super().__init__(self._copy.folder, self._copy.sizes)
+        self.checkpoint = start.checkpoint
+        """None for a warm start."""
+        self.damage: DamagedCheckpointError | None = None
+        """Kept, so that the workers are restarted even if the user's code catches it."""
+        self._context, self._rank_info, self._cache = context, rank_info, cache
+        self._label = f"Loading the checkpoint of step {start.checkpoint.step}" if start.checkpoint else "Loading"
+        self._is_loaded = False
+
+    def fetch(self, wanted: Wanted) -> None:
+        if self.damage:
+            raise self.damage
+        self._cache.folder_for(self._copy.ref.uri)  # holds it again, if a newer checkpoint has replaced it
+        try:
+            with metered(self._context, self._rank_info, self._label, self._copy.size_of(wanted), False) as on_bytes:
+                self._copy.fetch(wanted, on_bytes)
+        except DamagedCheckpointError as error:
+            self.damage = self._context.coordinator.call(Resume.record_damage, self._rank_info, str(error))
+            raise self.damage from None
+
+    def whole_folder(self) -> Path:
+        if self._copy.ref.uri not in self._cache.in_use:
+            super().whole_folder()
+            self._cache.in_use.add(self._copy.ref.uri)
+            self.loaded()
+        return self.folder
+
+    def loaded(self) -> None:
+        if not self._is_loaded:
+            self._is_loaded = True
+            self._context.coordinator.call(Resume.record_load, self._rank_info)

@@ -1,0 +1,139 @@
+"""Gets a rank's share of each reported checkpoint into the run and committed, in order, on a background thread."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...checkpoint.transfer import OnBytes
+from ...checkpoint.writer import (
+    Files,
+    LazyFiles,
+    files_named,
+    hash_in_storage,
+    make_files,
+    total_size,
+    unchanged,
+    upload,
+)
+from ...run.entries import Manifest
+from ...run.errors import StorageError, XTrainError
+from ..common.process import ACCESS
+from ..coordinator.commits import Commits
+from ..coordinator.messages import Assignment, RankInfo
+from ..coordinator.rendezvous import Rendezvous
+from .context import AttemptContext
+from .meter import metered
+from .node_cache import NodeCache
+from .staging import stage
+from .stored import StoredFolder
+
+
+@dataclass
+class StoredCheckpoint:
+    """One that the user's code puts in storage itself."""
+
+    locate: Callable[[], StoredFolder]
+    """It may run the user's upload first."""
+
+    after_copy: Callable[[], None] = lambda: None
+    copied: threading.Event = field(default_factory=threading.Event)
+    """Set once no rank reads the user's folder any more."""
+
+
+class Uploader:
+    def __init__(self, context: AttemptContext, rank_info: RankInfo, cache: NodeCache) -> None:
+        self.committed_path: str | None = None
+        self.pending: deque[Future[None]] = deque()
+        self._context, self._rank_info, self._cache = context, rank_info, cache
+        self._call = context.coordinator.call
+        self._store = ACCESS.open(context.run_uri)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="xtrain-upload")
+
+    def stage(self, assignment: Assignment, folder: Path, may_link: bool) -> Callable[[], Manifest]:
+        """Copy this rank's files to the node's cache now. Returns their upload from there."""
+        target, files = self._cache.folder_for(self._uri(assignment)), files_named(folder, assignment.files)
+        with unchanged(folder, assignment.files), self._metered("Staging", assignment, total_size(files)) as on_bytes:
+            stage(folder, files, target, may_link, on_bytes)
+        # Ranks may share a folder, so none may go on and delete it before all have copied their files.
+        self._call(Rendezvous.barrier, self._rank_info, ("staged", assignment.call))
+        return lambda: self._upload(assignment, files_named(target, assignment.files))
+
+    def upload_folder(self, assignment: Assignment, folder: Path) -> Manifest:
+        with unchanged(folder, assignment.files):
+            files = files_named(folder, assignment.files)
+            return self._upload(assignment, self._cache.keeping(self._uri(assignment), files))
+
+    def upload_from_memory(self, assignment: Assignment, files: LazyFiles) -> Manifest:
+        made = make_files({name: files[name] for name in assignment.files})
+        return self._upload(assignment, self._cache.keeping(self._uri(assignment), made))
+
+    def submit(
+        self, assignment: Assignment, upload_own: Callable[[], Manifest] = dict, stored: StoredCheckpoint | None = None
+    ) -> None:
+        """Every rank calls this for every report, as the commit and the relay wait for all."""
+
+        def send() -> None:
+            try:
+                if assignment.row.checkpoint:
+                    self._commit(assignment, upload_own, stored)
+            finally:
+                if stored:
+                    stored.copied.set()
+            if self._context.relay:
+                self._call(Rendezvous.relay_report, self._rank_info, assignment.call)
+
+        if assignment.row.checkpoint or self._context.relay:
+            self.pending.append(self._thread.submit(send))
+
+    def wait(self, only_finished: bool = False) -> None:
+        """Raises if an upload or a commit failed."""
+        while self.pending and (not only_finished or self.pending[0].done()):
+            self.pending.popleft().result()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _commit(
+        self, assignment: Assignment, upload_own: Callable[[], Manifest], stored: StoredCheckpoint | None
+    ) -> None:
+        uploaded: Manifest | XTrainError
+        try:
+            uploaded = upload_own() | (self._copy_stored(assignment, stored) if assignment.has_stored_files else {})
+        except Exception as error:  # sent on, because the other ranks wait for this one in the commit
+            kind = type(error) if isinstance(error, XTrainError) else StorageError
+            uploaded = kind(f"Rank {self._rank_info.rank}: {error}")
+        self.committed_path = self._call(Commits.finish_upload, self._rank_info, assignment.call, uploaded)
+        self._cache.committed(self._uri(assignment))
+
+    def _copy_stored(self, assignment: Assignment, stored: StoredCheckpoint | None) -> Manifest:
+        """Ranks often write to one folder, so it is listed only after all have written."""
+        path = assignment.row.checkpoint or ""
+        with self._metered("Storing", assignment, 0):
+            source = stored.locate() if stored else None
+            self._call(Commits.wait_for_ranks, self._rank_info, assignment.call, "written")
+        listing, folders = source.scan() if source else ({}, [])
+        names = self._call(Commits.assign_stored_files, self._rank_info, assignment.call, listing, folders)
+        own = {name: listing[name] for name in names}
+        with self._metered("Copying", assignment, sum(size for size, _ in own.values())) as on_bytes:
+            hashed = source.copy_to(self._store, path, own, on_bytes) if source else {}
+            self._call(Commits.wait_for_ranks, self._rank_info, assignment.call, "copied")
+            if stored:
+                stored.after_copy()
+                stored.copied.set()
+            sizes = {name: size for name, (size, _) in own.items() if name not in hashed}
+            return hashed | hash_in_storage(self._store, path, sizes, on_bytes)
+
+    def _upload(self, assignment: Assignment, files: Files) -> Manifest:
+        with self._metered("Uploading", assignment, total_size(files)) as on_bytes:
+            return upload(self._store, assignment.row.checkpoint or "", files, on_bytes)
+
+    def _metered(self, verb: str, assignment: Assignment, total: int) -> AbstractContextManager[OnBytes]:
+        label = f"{verb} the checkpoint of step {assignment.row.step}"
+        return metered(self._context, self._rank_info, label, total, saves=True)
+
+    def _uri(self, assignment: Assignment) -> str:
+        return f"{self._context.run_uri}/{assignment.row.checkpoint}"
