@@ -97,9 +97,9 @@ def classify(failure: BaseException | str) -> Verdict:
         for names, pattern, verdict in _RULES:
             if classes.intersection(names.split("|")) and re.search(pattern, message):
                 return verdict
-        if isinstance(failure, str) or failure.__cause__ is None:
+        if isinstance(failure, str) or (cause := _cause_of(failure)) is None:
             break
-        failure = failure.__cause__
+        failure = cause
     return Verdict("user_error")
 
 
@@ -113,6 +113,12 @@ def message_for_users(error: BaseException) -> str:
             "the value, or give the dataset an option such as 'column_types': {'amount': 'float64'}."
         )
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    if "torch.CheckpointException" in _class_names(error):  # it holds what ranks raised inside dcp.load or dcp.save
+        return next((raised for raised, _ in getattr(error, "failures", {}).values()), None)
+    return error.__cause__
 
 
 def _class_names(failure: object) -> set[str]:

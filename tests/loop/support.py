@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from airflow_provider_xtrain.results import read_metrics
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.runtime.coordinator.commits import Commits
 from airflow_provider_xtrain.runtime.coordinator.messages import RankInfo
+from airflow_provider_xtrain.runtime.coordinator.resume import Resume
 from airflow_provider_xtrain.runtime.worker.session import WorkerSession, current_session
 from tests.support.runs import Job
 
@@ -149,9 +151,24 @@ def kill_after_commit():
     os.kill(os.getpid(), 9)
 
 
-def attempt_on(ranks, run, function, spec=None, backend="gloo", timeout=120, meanwhile=None):
-    """One attempt with a process for each rank. Returns each rank's value or `Outcome`; None if it was killed."""
-    job, token = Job(run, spec), uuid.uuid4().hex
+def attempt_on(ranks, run, function, spec=None, backend="gloo", timeout=120, meanwhile=None, own_nodes=False):
+    """One attempt with a process for each rank. Returns each rank's value or `Outcome`; None if it was killed.
+
+    With `own_nodes`, the ranks share no scratch folder.
+    """
+    job = Job(run, spec)
+    start = partial(start_processes, job, ranks, function, backend, timeout, meanwhile, own_nodes)
+    try:
+        outcomes = start()
+        while job.call(Resume.falls_back, ""):
+            outcomes = start()
+        return outcomes
+    finally:
+        job.call(Commits.close, False)
+
+
+def start_processes(job, ranks, function, backend="gloo", timeout=120, meanwhile=None, own_nodes=False):
+    token = uuid.uuid4().hex
     forkserver = multiprocessing.get_context("forkserver")
     forkserver.set_forkserver_preload([__name__, "torch._dynamo"])  # which an optimizer imports, in seconds
     with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/coordinator", backlog=16) as listener:
@@ -160,7 +177,7 @@ def attempt_on(ranks, run, function, spec=None, backend="gloo", timeout=120, mea
 
         def launch(rank):
             receiver, sender = forkserver.Pipe(duplex=False)
-            arguments = context, RankInfo("", token, rank, ranks), folder, backend, timeout, function, sender
+            arguments = context, RankInfo("", token, rank, ranks), folder, backend, timeout, own_nodes, function, sender
             process = forkserver.Process(target=_work, args=arguments)
             process.start()
             sender.close()
@@ -182,7 +199,6 @@ def attempt_on(ranks, run, function, spec=None, backend="gloo", timeout=120, mea
             for process in processes:
                 process.kill()
                 process.join()
-            job.call(Commits.close, False)
 
 
 def succeeded(outcomes):
@@ -219,7 +235,9 @@ def _serve(listener, job):
             threading.Thread(target=answer, args=(listener.accept(),), daemon=True).start()
 
 
-def _work(context, rank_info, folder, backend, timeout, function, sender):
+def _work(context, rank_info, folder, backend, timeout, own_nodes, function, sender):
+    if own_nodes:
+        tempfile.tempdir = tempfile.mkdtemp(dir=folder)
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank_info.rank)
@@ -233,7 +251,7 @@ def _work(context, rank_info, folder, backend, timeout, function, sender):
         session.begin()
         value = function()
         session.finish()
-    except Exception as error:
+    except BaseException as error:
         traceback.print_exc()
         value = session.fail(error)
     session.close()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler, get_worker_info
 
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.loop.map_data import MapDataSource
@@ -82,11 +82,6 @@ def test_nested_batches_move_to_the_device():
     assert moved["pair"][1] == ["text"]
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        yield 1
-
-
 def _prepared():
     from ray.train.torch.train_loop_utils import _WrappedDataLoader
 
@@ -96,8 +91,9 @@ def _prepared():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: [1, 2], "takes a torch DataLoader"),
-        (lambda: DataLoader(Stream()), "IterableDataset"),
+        (lambda: torch.utils.data.TensorDataset(torch.ones(2)), "takes a DataLoader or another iterable"),
+        (lambda: torch.ones(2), "takes a DataLoader or another iterable"),
+        (list, "gives no batch"),
         (lambda: DataLoader(range(4), sampler=DistributedSampler(range(4), 2, 0)), "shuffle=True"),
         (lambda: DataLoader(range(4), sampler=iter(range(4))), "no length"),
         (lambda: DataLoader(range(3), batch_size=4, drop_last=True), "gives no batch"),

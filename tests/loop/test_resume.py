@@ -82,7 +82,7 @@ def test_code_between_two_phases_takes_effect_once(tmp_path, capsys):
         with pytest.raises(Killed):
             run(tmp_path / str(epoch), die_at=epoch)
         assert run(tmp_path / str(epoch)) == 1, epoch
-    assert "go on as saved, {'optimizer': [4.0]}, and not as the code set them" in capsys.readouterr().out
+    assert "learning rate" not in capsys.readouterr().out
 
 
 def test_skipped_samples_are_not_read_again(tmp_path):

@@ -51,7 +51,7 @@ def test_a_snapshot_holds_the_state_of_its_moment_however_late_it_is_read():
     assert saved["parameter"].tolist() == [0, 0]
 
 
-def test_every_report_carries_the_latest_metrics(tmp_path):
+def test_a_report_in_mid_epoch_does_not_carry_the_last_validation(tmp_path):
     run = new_run(tmp_path)
     attempt(run, partial(train, every_steps=4, die_at=10))
     attempt(run, partial(train, every_steps=2))
@@ -65,7 +65,7 @@ def test_every_report_carries_the_latest_metrics(tmp_path):
     assert [row["step"] for row in reports] == [4, 6, 8, 10, 12, 14, 16, 18]
     for row in reports:
         assert row["epoch"] == (row["step"] - 1) // 6
-        assert row.get("validation") == logged.get(row["step"] // 6 * 6)
+        assert row.get("validation") == logged.get(row["step"])
         assert "loss" in row
 
 

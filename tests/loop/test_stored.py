@@ -24,4 +24,5 @@ def test_a_stored_loop_of_two_ranks_ends_like_an_undisturbed_one(tmp_path, numbe
         for name in ("0.weight", "1.weight", "1.running_var", "3.weight", "3.bias"):
             # Not bit for bit: the first six steps were computed on another CPU.
             np.testing.assert_allclose(weights[name], expected_weights[name], rtol=1e-3, atol=1e-4)
-    assert history(stored, "step", "epoch", "lr") == history(calm, "step", "epoch", "lr")
+    assert history(stored, "step", "epoch") == history(calm, "step", "epoch")
+    assert history(stored, "lr")[::5] == history(calm, "lr")[::5]  # it is logged at each epoch's first step

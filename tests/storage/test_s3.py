@@ -165,18 +165,16 @@ def test_an_endpoint_set_only_in_the_connection_serves_both_sides(s3, s3_uri, mo
 
 @pytest.mark.parametrize("method", ["PUT", "GET"])
 def test_a_part_that_fails_is_retried_alone(s3_uri, proxy, shaky, method):
-    data, store, proxy.seen = random.Random(0).randbytes(2 * LARGE), shaky.open(s3_uri), []
-    store.upload("model", lambda: io.BytesIO(data), len(data))
-    before, proxy.seen = proxy.seen, []
+    data, store = random.Random(0).randbytes(2 * LARGE), shaky.open(s3_uri)
+    ref, proxy.seen = CheckpointRef(f"{s3_uri}/c", upload(store, "c", files_of(model=data))), []
     if method == "PUT":
         fault = proxy.fail("throttle", 3, "PUT", "partNumber=2")
-        store.upload("model", lambda: io.BytesIO(data), len(data))
-        assert len(proxy.seen) == len(before) + 3
+        assert upload(store, "c", files_of(model=data)) == ref.files
+        assert len(proxy.seen) == 1 + 3 + 1 + 3  # its start, parts and end
     else:
-        faults = []
-        fetched = store.download("model", lambda: faults.append(proxy.fail("throttle", 3, "GET")) or io.BytesIO())
-        assert (fetched.sha256, len(proxy.seen)) == (hashlib.sha256(data).hexdigest(), 1 + 3 + 3)
-        (fault,) = faults
+        fault = proxy.fail("throttle", 3, "GET")
+        ref.download(shaky, None)
+        assert len(proxy.seen) == 3 + 3
     assert fault.hits == 3
 
 
@@ -271,3 +269,20 @@ def test_ray_is_given_a_path_that_it_reads_for_any_key(s3, monkeypatch, parts):
     filesystem, paths = paths_of(list_files(root))
     (path,), filesystem = _resolve_paths_and_filesystem(paths, filesystem)
     assert filesystem.open_input_stream(path).read() == b"a\n1\n"
+
+
+@pytest.mark.parametrize("size", [0, 1000, 11 << 20])
+def test_the_server_copies_a_file_only_if_it_is_the_one_that_was_listed(s3, s3_uri, monkeypatch, size):
+    monkeypatch.setattr("airflow_provider_xtrain.run.store.s3._COPY_PART", 5 << 20)
+    store, data = s3.access().open(s3_uri), random.Random(0).randbytes(size)
+    store.write("own/é +%20", data)
+    source, key = f"{s3_uri}/own/é +%20", f"{s3_uri.partition(f'{s3.bucket}/')[2]}/own/é +%20"
+    modified = s3.client.head_object(Bucket=s3.bucket, Key=key)["LastModified"].timestamp()
+
+    assert not store.copy_from(source, "copy", size + 1, modified)
+    assert not store.copy_from(source, "copy", size, modified - 60)
+    assert not store.copy_from(f"{source}-absent", "copy", size, modified)
+    assert not store.copy_from("s3://absent/file", "copy", size, modified)
+    assert store.read("copy") is None
+    assert store.copy_from(source, "copy", size, modified)
+    assert store.read("copy") == data

@@ -12,6 +12,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler
@@ -162,7 +163,7 @@ class Proxy(LoopbackServer):
         """Strip `If-None-Match`, as a store without conditional writes does."""
         self.seen = None
         """Set it to a list, to collect each request's method, path and headers."""
-        self._faults, self._lock = [], threading.Lock()
+        self._faults, self._delays, self._lock = [], [], threading.Lock()
 
     def fail(self, kind, times=float("inf"), method=None, path=""):
         """Break the next `times` requests with this method and with `path` in theirs. Returns the `Fault`.
@@ -173,12 +174,19 @@ class Proxy(LoopbackServer):
         self._faults.append(fault := Fault(kind, times, method, path))
         return fault
 
+    def delay(self, seconds, method, path):
+        """Hold each request with this method and with `path` in its own."""
+        self._delays.append((seconds, method, path))
+
     def heal(self):
         self._faults = []
 
     def answer(self, exchange):
         if self.seen is not None:
             self.seen.append((exchange.command, exchange.path, exchange.headers))
+        time.sleep(
+            sum(delay for delay, method, path in self._delays if method == exchange.command and path in exchange.path)
+        )
         kind = self._fault_for(exchange)
         if kind == "reset":
             return exchange.reset()

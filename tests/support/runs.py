@@ -87,7 +87,7 @@ class Job:
                 value = function(session)
                 session.finish()
                 return value
-            except Exception as error:
+            except BaseException as error:
                 return session.fail(error)
             finally:
                 session.close()

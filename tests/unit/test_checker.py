@@ -57,11 +57,10 @@ def test_it_fails_when_fencing_is_off(check, monkeypatch):
 
 
 def test_it_fails_when_verification_is_off(check, monkeypatch):
-    def trusting(self, access, target):
-        for name in self.files if target else ():
-            target.mkdir(exist_ok=True)
-            (target / name).write_bytes(access.open(self.uri).read(name))
+    def trusting(self, store, target, on_bytes, name):
+        if target:
+            (target / name).write_bytes(store.read(name))
 
-    monkeypatch.setattr(CheckpointRef, "download", trusting)
+    monkeypatch.setattr(CheckpointRef, "download_file", trusting)
 
     assert "loaded a state that no training saved" in check()

@@ -273,7 +273,7 @@ def test_a_checkpoint_that_retention_drops_meanwhile_gives_way_to_the_newer(xtra
     steps, download = [2, 1], CheckpointRef.download
 
     def save_next():
-        job.train(lambda one: [report_checkpoint(one, {"step": steps.pop()}, model="weights")])
+        job.train(lambda one: [one.start_folder(), report_checkpoint(one, {"step": steps.pop()}, model="weights")])
 
     def overtaken(ref, access, target, on_bytes=None):
         if on_bytes and steps:

@@ -1,0 +1,59 @@
+"""A learning rate that the code has changed takes effect on a resume."""
+
+import json
+from contextlib import suppress
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from airflow_provider_xtrain.loop import Loop
+from tests.loop.support import Killed
+
+SCHEDULES = {
+    "none": lambda one, lr: None,
+    "step": lambda one, lr: lr_scheduler.StepLR(one, 2, 0.5),
+    "warm-up": lambda one, lr: lr_scheduler.LambdaLR(one, lambda step: min(step / 5, 1)),
+    "one cycle": lambda one, lr: lr_scheduler.OneCycleLR(one, lr, total_steps=9),
+    "cyclic": lambda one, lr: lr_scheduler.CyclicLR(one, lr, 5 * lr, 3),
+    "plateau": lambda one, lr: lr_scheduler.ReduceLROnPlateau(one, patience=1),
+    "sequence": lambda one, lr: lr_scheduler.SequentialLR(
+        one, [lr_scheduler.LinearLR(one, total_iters=5), lr_scheduler.CosineAnnealingLR(one, 4)], [5]
+    ),
+}
+
+
+def rates(kind, lr, folder=None, die_at=None):
+    model, seen = torch.nn.Linear(1, 1), {}
+    optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9)
+    schedule = SCHEDULES[kind](optimizer, lr)
+    loop = Loop({"optimizer": optimizer, **({"schedule": schedule} if schedule else {})}, every_steps=1, folder=folder)
+    with suppress(Killed):
+        for _ in loop.epochs(2):
+            for _ in loop.batches(torch.utils.data.DataLoader(range(4))):
+                if loop.step == die_at:
+                    raise Killed
+                seen[loop.step] = optimizer.param_groups[0]["lr"]
+                optimizer.step()
+                if schedule:
+                    schedule.step(*[1.0] * (kind == "plateau"))
+    return seen
+
+
+@pytest.mark.parametrize("kind", SCHEDULES)
+def test_the_schedule_goes_on_as_if_it_had_begun_with_the_new_rate(tmp_path, capsys, kind):
+    rates(kind, 0.1, tmp_path, die_at=4)
+    resumed = rates(kind, 0.03, tmp_path, die_at=7) | rates(kind, 0.03, tmp_path)
+    assert resumed == pytest.approx({step: rate for step, rate in rates(kind, 0.03).items() if step >= 4})
+    assert capsys.readouterr().out.count("The learning rate of 'optimizer' was") == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate", "words"), [("step", 0.015, "is now [0.03]"), ("none", 0.1, "goes on as saved")]
+)
+def test_a_checkpoint_that_does_not_record_the_codes_rate(tmp_path, capsys, kind, rate, words):
+    rates(kind, 0.1, tmp_path, die_at=4)
+    file = max(tmp_path.glob("*/loop.json"))
+    file.write_text(json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "rates"}))
+    assert rates(kind, 0.03, tmp_path)[4] == pytest.approx(rate)
+    assert words in capsys.readouterr().out

@@ -1,0 +1,188 @@
+"""Streams, and training for a number of steps."""
+
+import random
+from contextlib import redirect_stdout
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
+
+from airflow_provider_xtrain.loop import Loop
+from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.spec import Spec
+from tests.loop.support import Killed, attempt, attempt_on, checkpoints, history, seed_all, succeeded
+from tests.support.runs import new_run
+
+
+class Plain(IterableDataset):
+    """It draws from the global RNG as it is read, as an augmentation does."""
+
+    def __init__(self, length=5, first=0):
+        self.length, self.first, self.reads = length, first, 0
+
+    def __iter__(self):
+        for index in range(self.length):
+            self.reads += 1
+            yield self.first + index + random.random()
+
+
+class Stateful(Plain):
+    """It counts its own passes."""
+
+    at = passes = 0
+
+    def __iter__(self):
+        while self.at < self.length:
+            self.at, self.reads = self.at + 1, self.reads + 1
+            yield 100 * self.passes + self.first + self.at + random.random()
+        self.at, self.passes = 0, self.passes + 1
+
+    def state_dict(self):
+        return {"at": self.at, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def train(loader, seen, die_at=None, steps=None, **options):
+    """Adds each step's batch, and a number that the training draws, to `seen`."""
+    seed_all(0)
+    loop = Loop({}, **{"every_steps": 1, **options})
+    for batch in loop.steps(loader, steps) if steps else (one for _ in loop.epochs(3) for one in loop.batches(loader)):
+        if loop.step == die_at:
+            raise Killed
+        seen.append((loop.step, torch.as_tensor(batch).tolist(), random.random()))
+    return seen
+
+
+LOADERS = {
+    "stateful": Stateful,
+    "plain": Plain,
+    "stateful in a loader": lambda: DataLoader(Stateful(10), batch_size=2),
+    "list": lambda: [1, 2, 3, 4, 5],
+    "map-style": lambda: DataLoader(range(10), batch_size=2, shuffle=True),
+}
+
+
+@pytest.mark.parametrize("steps", [None, 13])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_kill_at_every_step_changes_no_batch_and_no_random_number(tmp_path, kind, steps):
+    expected, seen = train(LOADERS[kind](), [], steps=steps), []
+    assert len(expected) == (steps or 15)
+    for step in range(2, len(expected) + 1):
+        with pytest.raises(Killed):
+            train(LOADERS[kind](), seen, step, steps, folder=tmp_path)
+    assert train(LOADERS[kind](), seen, steps=steps, folder=tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "reads", "words"),
+    [(Stateful, 2, "goes on from its own state, after 3 batches"), (Plain, 5, "reads and drops 3 batches")],
+)
+def test_only_a_stream_without_state_is_read_again_and_the_log_says_so(tmp_path, capsys, kind, reads, words):
+    with pytest.raises(Killed):
+        train(kind(), [], 4, 5, folder=tmp_path)
+    train(stream := kind(), [], steps=5, folder=tmp_path)
+    log = capsys.readouterr().out
+    assert (stream.reads, words in log, "The resume is exact:" in log) == (reads, True, True)
+
+
+def test_a_stream_that_gives_other_batches_now_gets_a_warning(tmp_path, capsys):
+    with pytest.raises(Killed):
+        train(Plain(), [], 4, folder=tmp_path)
+    train(Plain(first=50), [], folder=tmp_path)
+    assert "NOT exact" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize("first", [5, 7])
+def test_a_higher_count_goes_on_in_the_same_pass(tmp_path, kind, first):
+    expected = train(LOADERS[kind](), [], steps=12)
+    seen = train(LOADERS[kind](), [], steps=first, folder=tmp_path)
+    assert train(LOADERS[kind](), [], steps=first, folder=tmp_path) == []
+    assert train(LOADERS[kind](), seen, steps=12, folder=tmp_path) == expected
+
+
+@pytest.mark.parametrize("same_loader", [True, False])
+@pytest.mark.parametrize("die_at", [3, 4, 5, 7])
+def test_a_second_phase_goes_on_with_its_loader_or_begins_another(tmp_path, same_loader, die_at):
+    def phases(seen, die_at=None, **options):
+        seed_all(0)
+        loop, first = Loop({}, every_steps=1, **options), Stateful()
+        for loader, count in ((first, 3), (first if same_loader else Stateful(first=50), 9)):
+            for batch in loop.steps(loader, count):
+                if loop.step == die_at:
+                    raise Killed
+                seen.append(batch)
+        return seen
+
+    expected = phases([])
+    assert int(expected[3]) == (4 if same_loader else 51)
+    with pytest.raises(Killed):
+        phases(seen := [], die_at, folder=tmp_path)
+    assert phases(seen, folder=tmp_path) == expected
+
+
+def test_a_checkpoint_has_only_the_values_that_were_logged_at_its_step(tmp_path):
+    def validating():
+        loop = Loop({}, every_steps=2)
+        for _ in loop.steps(Plain(), 9):
+            loop.log(loss=1 / loop.step, **({"validation": loop.step} if loop.step % 4 == 0 else {}))
+
+    run = new_run(tmp_path)
+    assert attempt(run, validating, Spec("a:b", keep_checkpoints=9)) is None
+    saved = [(one.step, one.metrics.get("validation"), one.metrics["loss"]) for one in checkpoints(run)]
+    assert saved == [(2, None, 1 / 2), (4, 4, 1 / 4), (6, None, 1 / 6), (8, 8, 1 / 8), (9, None, 1 / 9)]
+    assert [row["epoch"] for row in history(run)] == [0] * 5 + [1] * 4
+
+
+def _uneven(die_at=None):
+    rank = dist.get_rank()
+    return [int(batch) for _, batch, _ in train(Plain(3 + 2 * rank, first=10 * rank), [], die_at)]
+
+
+def test_ranks_whose_streams_differ_in_length_end_each_epoch_together(tmp_path):
+    attempt_on(2, run := new_run(tmp_path), partial(_uneven, die_at=3))
+    assert succeeded(attempt_on(2, run, _uneven)) == [[2, *[0, 1, 2] * 2], [12, *[10, 11, 12] * 2]]
+
+
+def _one_is_empty():
+    return train(Plain(3 * dist.get_rank()), [])
+
+
+def test_a_rank_without_data_fails_all_at_once(tmp_path):
+    assert ["no batch on 1 of 2 ranks" in one.message for one in attempt_on(2, new_run(tmp_path), _one_is_empty)] == [
+        True
+    ] * 2
+
+
+def _unsharded(log, die_at=None):
+    with log.open("a") as file, redirect_stdout(file):
+        return train(Stateful(8), [], die_at, steps=6)
+
+
+def test_an_unsharded_stream_and_another_worker_count_get_warnings(tmp_path):
+    attempt_on(2, run := new_run(tmp_path / "run"), partial(_unsharded, log := tmp_path / "log", die_at=3))
+    assert "every rank's stream begins with the same batch" in log.read_text()
+    assert int(attempt(run, partial(_unsharded, log))[0][1]) == 5  # two ranks had taken two each
+    assert "that of 2 workers, and there are 1 now" in log.read_text()
+    assert "NOT exact" in log.read_text()
+
+
+def test_a_used_up_iterator_is_named_and_not_waited_for():
+    with pytest.raises(InputError, match="used-up iterator"):
+        list(Loop({}).steps(iter([1, 2]), 5))
+
+
+@pytest.mark.parametrize("count", [-1, 2.5, "10", None])
+def test_a_count_of_steps_is_a_whole_number(count):
+    with pytest.raises(InputError, match="number of steps"):
+        Loop({}).steps([1], count)
+
+
+def test_epochs_and_steps_do_not_mix():
+    list((loop := Loop({})).epochs(1))
+    with pytest.raises(InputError, match="either epochs"):
+        loop.steps([1], 5)

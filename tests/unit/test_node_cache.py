@@ -1,0 +1,191 @@
+"""What a node keeps between restarts, and the checkpoint that `get_checkpoint()` gives."""
+
+import json
+import pickle
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow.fs
+import pytest
+
+from airflow_provider_xtrain import read_metrics
+from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.store.folder import FolderStore
+from airflow_provider_xtrain.runtime.worker.ray_checkpoints import CheckpointReporter, latest_checkpoint
+from tests.support.runs import Job, new_run, report
+
+
+class Checkpoint:
+    """The two attributes of Ray's, without its import time."""
+
+    def __init__(self, path, filesystem=None):
+        self.path, self.filesystem = str(path), filesystem or pyarrow.fs.LocalFileSystem()
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    (folder := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
+@pytest.fixture
+def downloads(monkeypatch):
+    keys, real = [], FolderStore.read_range
+    monkeypatch.setattr(
+        FolderStore, "read_range", lambda store, key, *span: keys.append(key) or real(store, key, *span)
+    )
+    return keys
+
+
+@pytest.fixture
+def run(tmp_path):
+    return new_run(tmp_path / "run")
+
+
+def on_node(scratch):
+    return sorted(path.read_text() for path in scratch.glob("*/*/checkpoints/*/*/files/*"))
+
+
+def saving(*steps):
+    def train(session):
+        session.start_folder()
+        for step in steps:
+            report(session, {"step": step}, **{f"shard{session.rank_info.rank}": step})
+
+    return train
+
+
+def start_of(session):
+    return [path.read_text() for path in sorted(session.start_folder().iterdir())]
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_restart_downloads_nothing_and_only_the_newest_checkpoint_is_kept(run, scratch, downloads, background):
+    job = Job(run, Spec("a:b", background_upload=background))
+    job.train(saving(1, 2, 3), ranks=2)
+    assert on_node(scratch) == ["3", "3"]
+    assert (job.train(start_of, ranks=2), downloads) == ([["3", "3"]] * 2, [])
+
+    next(scratch.rglob("shard1")).write_text("4")
+    assert (job.train(start_of, ranks=2), downloads) == ([["3", "3"]] * 2, ["shard1"])
+
+
+def test_restarts_leave_no_pile(run, scratch):
+    job = Job(run)
+    for step in range(1, 6):
+        job.train(saving(step))
+    assert on_node(scratch) == ["4", "5"]  # the folder that the function was given, and the newest
+
+
+def test_a_finished_trial_leaves_nothing(run, scratch):
+    job = Job(run)
+    assert job.train(saving(1, 2), trial="one") == [None]
+    assert on_node(scratch) == []
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_nearly_full_disk_keeps_nothing_and_fails_nothing(run, scratch, downloads, monkeypatch, background):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1000, 960, 40))
+    job = Job(run, Spec("a:b", background_upload=background))
+    assert (job.train(saving(1, 2)), on_node(scratch)) == ([None], [])
+    assert (job.train(start_of), downloads) == ([["2"]], ["shard0"])
+
+
+def test_no_room_to_stage_names_both_ways_out(run, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1000, 1000, 0))
+    (outcome,) = Job(run).train(saving(1))
+    assert ("TMPDIR" in outcome.message, "background_upload=False" in outcome.message) == (True, True)
+
+
+def test_get_checkpoint_fetches_only_when_it_is_opened_and_stays_readable(run, downloads):
+    def train(session):
+        checkpoint = latest_checkpoint(session, Checkpoint)
+        assert (bool(checkpoint), "Checkpoint(" in repr(checkpoint), downloads) == (True, True, [])
+        for step in (2, 3, 4):  # retention drops it meanwhile
+            report(session, {"step": step}, shard0=step)
+        session.wait()
+        copy = pickle.loads(pickle.dumps(checkpoint))
+        report(session, {"step": 5}, shard0=5)
+        session.wait()
+        return type(copy), Path(copy.path, "shard0").read_text()
+
+    Job(run).train(saving(1))
+    assert Job(run).train(train) == [(Checkpoint, "1")]
+
+
+def alter(run, place):
+    Path(run.uri, run.journal.read().kept()[place].path, "shard0").write_text("9")
+
+
+def test_code_that_catches_the_damage_does_not_start_from_zero(run):
+    def train(session):
+        step = 0
+        with suppress(Exception):
+            step = int(start_of(session)[0])
+        report(session, {"step": step + 1}, shard0=step + 1)
+
+    Job(run).train(saving(1, 2))
+    alter(run, -1)
+    assert Job(run, Spec("a:b", max_failures=0)).train(train) == [None]
+    assert [row["step"] for row in read_metrics(run.uri)] == [one.step for one in run.journal.read().kept()] == [1, 2]
+
+
+def test_a_failed_fall_back_loses_no_history(run):
+    Job(run).train(saving(1, 2))
+    alter(run, 0), alter(run, 1)
+    (outcome,) = Job(run).train(start_of)
+    assert (outcome.permanent, "No valid checkpoint is left (2 tried)" in outcome.message) == (True, True)
+    assert ([row["step"] for row in read_metrics(run.uri)], run.journal.read().damaged) == ([1, 2], [])
+
+
+def committed(run):
+    folder = Path(run.uri, (newest := run.journal.read().kept()[-1]).path)
+    return {name: (folder / name).read_text() for name in newest.files}, newest.folders
+
+
+def test_folders_that_ranks_store_and_report_in_any_mix_become_one_checkpoint(run, tmp_path):
+    (shared := tmp_path / "shared/empty").mkdir(parents=True)
+
+    def train(session):
+        def upload(*_):
+            (shared.parent / f"shard{rank}").write_text(str(rank))
+            return Checkpoint(tmp_path / "shared")
+
+        if (rank := session.rank_info.rank) < 2:
+            return CheckpointReporter(session).report({}, Checkpoint(tmp_path), upload=upload, is_async=True)
+        return report(session, {}, local="2") if rank == 2 else session.report({})
+
+    assert Job(run).train(train, ranks=4) == [None] * 4
+    assert committed(run) == ({"shard0": "0", "shard1": "1", "local": "2"}, ["empty"])
+
+
+@pytest.mark.parametrize(
+    ("upload", "words"),
+    [
+        (lambda *_: json.loads("{"), "checkpoint_upload_fn raised JSONDecodeError"),
+        (lambda *_: None, "must return a ray.train.Checkpoint"),
+        (lambda *_: Checkpoint(tempfile.mkdtemp()), "holds no file"),
+    ],
+)
+def test_a_failed_upload_function_fails_every_rank_as_the_users_error(run, tmp_path, upload, words):
+    def train(session):
+        checkpoint = Checkpoint(tmp_path) if session.rank_info.rank else None
+        CheckpointReporter(session).report({}, checkpoint, upload=upload, is_async=True)
+
+    assert [(one.cause, words in one.message) for one in Job(run).train(train, ranks=2)] == [("user_error", True)] * 2
+    assert run.journal.read().kept() == []
+
+
+def test_a_stored_file_that_changes_while_it_is_copied_is_not_committed(run, tmp_path, monkeypatch):
+    (folder := tmp_path / "own").mkdir()
+    (folder / "model").write_text("first")
+    real = FolderStore.upload
+    monkeypatch.setattr(
+        FolderStore, "upload", lambda *all: ("/model" in all[1] and (folder / "model").write_text("x"), real(*all))
+    )
+    checkpoint = Checkpoint("own", pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem()))
+    (outcome,) = Job(run).train(lambda session: CheckpointReporter(session).report({}, checkpoint))
+    assert ("own/model changed" in outcome.message, run.journal.read().kept()) == (True, [])
