@@ -81,7 +81,7 @@ def _read_connection(conn_id: str, team: str | None) -> S3Settings:
     )
     session, endpoint = hook.get_session(), hook.conn_config.get_service_endpoint_url("s3")
     client = session.client("s3", endpoint_url=endpoint, verify=hook.verify, config=CLIENT_CONFIG.merge(hook.config))
-    return S3Settings(session, options.apply_encryption(client), options)
+    return S3Settings(session, options.apply_to(client), options)
 
 
 def _look_up(conn_id: str, team: str | None) -> Any:

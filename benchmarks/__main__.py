@@ -2,13 +2,16 @@
 
 import argparse
 
-from benchmarks import at_scale, in_airflow, on_ray, rig
+from benchmarks import at_scale, in_airflow, on_ray, rig, transfers
 
 PARTS = {
     "import": at_scale.import_cost,
     "start": on_ray.start_and_restart,
     "stalls": on_ray.stalls,
     "loop": lambda _: loop_stall(),
+    "rates": transfers.rates,
+    "memory": transfers.memory,
+    "resumes": transfers.resumes,
     "sweeps": on_ray.sweeps,
     "end": in_airflow.end_to_success,
     "long": at_scale.long_runs,

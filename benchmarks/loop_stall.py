@@ -8,12 +8,10 @@ import json
 import multiprocessing
 import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
-import psutil
 import torch
 from torch.utils.data import DataLoader
 
@@ -21,6 +19,7 @@ from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.loop.trees import tensors_of
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.spec import Spec
+from benchmarks.memory import Peak
 from tests.support.runs import Job, new_run
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -71,7 +70,7 @@ def _checkpoint_cost(session, size_mib, repeats):
     size = sum(tensor.nbytes for tensor in tensors)
 
     stalls, left = [], None
-    with _Peak() as peak:
+    with Peak() as peak:
         loop = Loop({"model": model, "optimizer": optimizer}, every_steps=1)
         for _ in loop.epochs(1):
             for _ in loop.batches(DataLoader(range(repeats + 2))):
@@ -102,25 +101,6 @@ def _one_copy(size, repeats):
         target.copy_(source)
         costs.append(time.perf_counter() - began)
     return median(costs)
-
-
-class _Peak:
-    """How far resident memory rises."""
-
-    def __enter__(self):
-        self.extra, self._over = 0, threading.Event()
-        self._watcher = threading.Thread(target=self._watch, args=(psutil.Process().memory_info().rss,))
-        self._watcher.start()
-        return self
-
-    def __exit__(self, *_):
-        self._over.set()
-        self._watcher.join()
-
-    def _watch(self, before):
-        process = psutil.Process()
-        while not self._over.wait(0.02):
-            self.extra = max(self.extra, process.memory_info().rss - before)
 
 
 if __name__ == "__main__":

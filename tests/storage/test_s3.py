@@ -242,6 +242,7 @@ def test_both_sides_obey_the_connections_options(s3_uri, proxy, monkeypatch, tmp
                 access.open(s3_uri).upload("model", lambda size=size: io.BytesIO(bytes(size)), size)
     sent = [(headers["x-amz-server-side-encryption"], headers["x-amz-checksum-crc32"]) for _, _, headers in proxy.seen]
     assert sent == [("AES256", None)] * 4
+    assert [headers["Expect"] for _, _, headers in proxy.seen] == [None] * 4  # a small file takes one round trip
     assert default_client().meta.config.s3["addressing_style"] == "path"
     assert Path(default_client()._endpoint.http_session._verify).read_text().startswith("-----BEGIN")
 

@@ -15,10 +15,12 @@ from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.run.store.s3_client import CLIENT_CONFIG
 
 
+def find_tool(name):
+    return shutil.which(name, path=os.pathsep.join([str(Path(__file__).parents[2] / ".tools/bin"), os.environ["PATH"]]))
+
+
 def find_weed():
-    return shutil.which(
-        "weed", path=os.pathsep.join([str(Path(__file__).parents[2] / ".tools/bin"), os.environ["PATH"]])
-    )
+    return find_tool("weed")
 
 
 def client_for(endpoint, config=CLIENT_CONFIG):

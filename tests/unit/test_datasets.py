@@ -7,6 +7,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
+from airflow_provider_xtrain.run import checks
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.runtime.data import csv_files, datasets
 from airflow_provider_xtrain.runtime.data.files import list_files
@@ -160,3 +161,35 @@ def test_only_the_chosen_parquet_columns_must_agree(tmp_path, asked_of_ray):
     pyarrow.parquet.write_table(pyarrow.table({"id": [1], "x": [1]}), tmp_path / "1.parquet")
     pyarrow.parquet.write_table(pyarrow.table({"id": ["b"], "x": [2], "late": [3]}), tmp_path / "2.parquet")
     assert datasets._read("rows", {"uri": str(tmp_path), "columns": ["x", "late"]})["schema"].names == ["x", "late"]
+
+
+@pytest.mark.parametrize(
+    ("given", "cleaned"),
+    [
+        (" data.text : load ", {"function": "data.text:load"}),
+        ("data/text.py:load", {"function": "data.text:load"}),
+        ({"function": "data:load", "split": "false"}, {"function": "data:load", "split": False}),
+        ({"uri": "s3://ml/val", "split": True}, {"uri": "s3://ml/val"}),
+        ("/data/12:30", {"uri": "/data/12:30"}),
+        ("s3://ml/hour=12:30", {"uri": "s3://ml/hour=12:30"}),
+    ],
+)
+def test_a_function_is_told_from_a_uri(given, cleaned):
+    assert checks.datasets({"train": given}, "datasets") == {"train": cleaned}
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"function": "data:load", "uri": "/data"}, "takes no 'uri'"),
+        ({"uri": "/data", "split": "val"}, "True or False"),
+    ],
+)
+def test_options_that_a_dataset_cannot_use_are_refused(given, words):
+    with pytest.raises(InputError, match=words):
+        checks.datasets({"train": given}, "datasets")
+
+
+def test_a_function_must_return_a_ray_dataset():
+    with pytest.raises(InputError, match=r"must return a ray\.data\.Dataset, not a str"):
+        datasets._from_function("datasets['train']", "json:dumps", {})

@@ -6,6 +6,7 @@ import ray.exceptions as rays
 import torch
 import torch.distributed as dist
 from botocore import exceptions as boto
+from torch.distributed.checkpoint import CheckpointException
 
 from airflow_provider_xtrain.run.errors import (
     CredentialsError,
@@ -57,6 +58,7 @@ WATCHDOG = "[PG ID 0 Rank 1] Process group watchdog thread terminated with excep
         ),
         (RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer"), "collective", "restart"),
         (caused_by(dist.DistNetworkError("Broken pipe")), "collective", "restart"),
+        (CheckpointException("read", {1: (StorageError("S3 did not answer"), None)}), "storage", "restart"),
         (torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered"), "gpu_fault", "restart"),
         (torch.AcceleratorError("CUDA error: unspecified launch failure"), "gpu_fault", "restart"),
         (dist.DistBackendError(WATCHDOG + "uncorrectable NVLink error detected"), "gpu_fault", "restart"),

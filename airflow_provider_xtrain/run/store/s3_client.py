@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import tempfile
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import boto3
 from botocore.config import Config
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 OPTIONS_VARIABLE = "XTRAIN_S3_OPTIONS"
 """Gives a job the `S3Options` of the task's AWS connection, as JSON."""
+
+_SMALL_BODY = 1 << 20
 
 CLIENT_CONFIG = Config(
     connect_timeout=10,
@@ -40,11 +43,19 @@ class S3Options:
     encryption: Json = field(default_factory=dict)
     """Arguments for every request that creates an object, such as `ServerSideEncryption`."""
 
-    def apply_encryption(self, client: S3Client) -> S3Client:
+    def apply_to(self, client: S3Client) -> S3Client:
+        client.meta.events.register("before-sign.s3.PutObject", _send_small_body_at_once)
         for operation in ("PutObject", "CopyObject", "CreateMultipartUpload") if self.encryption else ():
             event = f"provide-client-params.s3.{operation}"
             client.meta.events.register(event, lambda params, **_: params.update(self.encryption))
         return client
+
+
+def _send_small_body_at_once(request: Any, **_: Any) -> None:
+    """boto3 asks the server before it sends a body, which would double the time of a small upload."""
+    body = request.data
+    if isinstance(body, io.BytesIO) and len(body.getvalue()) <= _SMALL_BODY:
+        del request.headers["Expect"]
 
 
 @cache
@@ -55,7 +66,7 @@ def default_client() -> S3Client:
     if isinstance(verify, str) and "-----BEGIN" in verify:
         verify = _as_file(verify)
     config = CLIENT_CONFIG.merge(Config(**options.config))
-    return options.apply_encryption(boto3.Session().client("s3", verify=verify, config=config))
+    return options.apply_to(boto3.Session().client("s3", verify=verify, config=config))
 
 
 @cache
