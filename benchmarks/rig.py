@@ -8,6 +8,7 @@ import time
 import uuid
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from airflow_provider_xtrain.launch.bundle import code_package
@@ -32,15 +33,19 @@ class Rig(ExitStack):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="xtrain-bench-")))
         (self.folder / "s3").mkdir()
         self.s3 = self.enter_context(S3Server(self.folder / "s3"))
-        self.ray = self.enter_context(LocalRay(self.folder / "ray", ["--num-cpus=2"]))
         self.variables = {"AWS_ENDPOINT_URL_S3": self.s3.endpoint}
         return self
+
+    @cached_property
+    def ray(self):
+        return self.enter_context(LocalRay(self.folder / "ray", ["--num-cpus=2"]))
 
     @contextmanager
     def job(self, side, function, trials=0):
         """Runs until it ends or is stopped. The provider's side is watched as a task would watch it."""
         name = uuid.uuid4().hex[:8]
         trace, storage = Trace(self.folder / name), f"s3://{self.s3.bucket}/{name}"
+        wait_for(lambda: is_idle(self.ray))  # the first job's time must not include the start of Ray
         began = time.time()
         if side == "ours":
             job_id = self._through_the_provider(function, storage, trace, trials)
