@@ -75,15 +75,16 @@ def resumes(rig):
         stack.enter_context(mock.patch.dict(os.environ, AWS_ENDPOINT_URL=rig.s3.endpoint))
         default_client.cache_clear()
         links = [stack.enter_context(SlowLink(rig.s3.port)) for _ in range(4)]
+        through_links = partial(_use, [link.endpoint for link in links])
 
         def fetched(job, **options):
             before = [link.received for link in links]
-            succeeded(start_processes(job, 4, partial(_train, [link.endpoint for link in links]), **options))
+            succeeded(start_processes(job, 4, _train, prepare=through_links, **options))
             return [link.received - earlier for link, earlier in zip(links, before, strict=True)]
 
         for saved_by in (4, 3):
             job = Job(run := Run.newest(f"s3://{rig.s3.bucket}/resumes-{saved_by}", Access()))
-            succeeded(start_processes(job, saved_by, partial(_train, [rig.s3.endpoint] * 4)))
+            succeeded(start_processes(job, saved_by, _train, prepare=partial(_use, [rig.s3.endpoint] * 4)))
             size = run.journal.read().kept()[-1].size / MIB
             if saved_by == 4:
                 yield "Fetched on a restart on the node, MiB", {"ours": sum(fetched(job)) / MIB, "checkpoint": size}
@@ -92,14 +93,16 @@ def resumes(rig):
             run.store.delete("")
 
 
-def _train(endpoints):
+def _use(endpoints, rank):
+    os.environ["AWS_ENDPOINT_URL"] = endpoints[rank]
+
+
+def _train():
     import torch
 
     from airflow_provider_xtrain.loop import Loop
     from tests.loop.support import sharded
 
-    os.environ["AWS_ENDPOINT_URL"] = endpoints[torch.distributed.get_rank()]
-    default_client.cache_clear()
     model = sharded(torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(4))))
     optimizer = torch.optim.AdamW(model.parameters())
     for batch in Loop({"model": model, "optimizer": optimizer}).steps([torch.rand(1, 4096)], 1):

@@ -1,7 +1,6 @@
 """Run by the frameworks' Python: kills a Loop at every step of real stateful streams, and prints what it resumed."""
 
 import contextlib
-import itertools
 import json
 import sys
 import tempfile
@@ -31,10 +30,12 @@ def train(make, folder, seen, die_at=None, per_epoch=None):
     torch.manual_seed(0)
     loader, loop = make(), Loop({}, every_steps=1, folder=folder)
     for _ in loop.epochs(3):
-        for batch in itertools.islice(loop.batches(loader), per_epoch):
+        for batch in loop.batches(loader):
             if loop.step == die_at:
                 return
             seen.append(torch.as_tensor(batch["x"]).tolist())
+            if per_epoch and loop.step % per_epoch == 0:
+                break
 
 
 def main(name):

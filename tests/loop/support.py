@@ -167,7 +167,8 @@ def attempt_on(ranks, run, function, spec=None, backend="gloo", timeout=120, mea
         job.call(Commits.close, False)
 
 
-def start_processes(job, ranks, function, backend="gloo", timeout=120, meanwhile=None, own_nodes=False):
+def start_processes(job, ranks, function, backend="gloo", timeout=120, meanwhile=None, own_nodes=False, prepare=None):
+    """One start of a job's workers. Each first calls `prepare(rank)`."""
     token = uuid.uuid4().hex
     forkserver = multiprocessing.get_context("forkserver")
     forkserver.set_forkserver_preload([__name__, "torch._dynamo"])  # which an optimizer imports, in seconds
@@ -177,7 +178,17 @@ def start_processes(job, ranks, function, backend="gloo", timeout=120, meanwhile
 
         def launch(rank):
             receiver, sender = forkserver.Pipe(duplex=False)
-            arguments = context, RankInfo("", token, rank, ranks), folder, backend, timeout, own_nodes, function, sender
+            arguments = (
+                context,
+                RankInfo("", token, rank, ranks),
+                folder,
+                backend,
+                timeout,
+                own_nodes,
+                prepare,
+                function,
+                sender,
+            )
             process = forkserver.Process(target=_work, args=arguments)
             process.start()
             sender.close()
@@ -235,7 +246,9 @@ def _serve(listener, job):
             threading.Thread(target=answer, args=(listener.accept(),), daemon=True).start()
 
 
-def _work(context, rank_info, folder, backend, timeout, own_nodes, function, sender):
+def _work(context, rank_info, folder, backend, timeout, own_nodes, prepare, function, sender):
+    if prepare:
+        prepare(rank_info.rank)
     if own_nodes:
         tempfile.tempdir = tempfile.mkdtemp(dir=folder)
     torch.set_num_threads(1)
