@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,9 @@ class CheckpointBackend:
     def save_requests(self) -> int:
         return 0
 
+    def note_step(self, seconds: float) -> None:
+        """This long has passed since the last moment at which a save was possible."""
+
     def is_busy(self) -> bool:
         return False
 
@@ -43,8 +46,11 @@ class CheckpointBackend:
     def report(self, metrics: Metrics) -> None:
         """Report metrics without a checkpoint."""
 
-    def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles]) -> None:
-        """Store the files that `snapshot` gives. It reuses its buffers, so call it only after the last upload."""
+    def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles], older: Sequence[str]) -> None:
+        """Store the files that `snapshot` gives. It reuses its buffers, so call it only after the last upload.
+
+        `older` names the metrics that are from earlier steps.
+        """
 
     def wait(self) -> None:
         """Wait until all that was saved is stored."""
@@ -63,6 +69,9 @@ class RunBackend(CheckpointBackend):
     def save_requests(self) -> int:
         return self._session.save_requests
 
+    def note_step(self, seconds: float) -> None:
+        self._session.longest_step = max(self._session.longest_step, seconds)
+
     def is_busy(self) -> bool:
         return self._session.is_uploading
 
@@ -75,9 +84,11 @@ class RunBackend(CheckpointBackend):
     def report(self, metrics: Metrics) -> None:
         self._session.report(metrics)
 
-    def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles]) -> None:
+    def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles], older: Sequence[str]) -> None:
         self._session.wait()
-        self._session.save(metrics, snapshot())
+        with self._session.busy("Copying the state", saves=True):
+            files = snapshot()
+        self._session.save(metrics, files, older)
 
     def wait(self) -> None:
         self._session.wait()
@@ -94,7 +105,7 @@ class FolderBackend(CheckpointBackend):
         self._ranks = ranks
         self.start = FolderReader(found[-1]) if (found := self._checkpoints()) else None
 
-    def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles]) -> None:
+    def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles], older: Sequence[str]) -> None:
         draft = self._folder / ".checkpoint-draft"
         if self._ranks.rank == 0:
             shutil.rmtree(draft, ignore_errors=True)

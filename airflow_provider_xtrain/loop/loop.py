@@ -19,7 +19,6 @@ from .objects import Objects
 from .position import TrainingPosition
 from .randomness import derive_seed
 from .ranks import Ranks
-from .rates import base_rates
 from .resuming import Resuming
 from .saver import Saver, check_intervals, is_number
 from .shards import is_sharded
@@ -77,7 +76,7 @@ class Loop:
         """Either "epochs" or "steps", once one of them has been iterated."""
         self._logged_at: dict[str, int] = {}
         seed = ranks.from_rank_zero(derive_seed(torch.initial_seed()))
-        self._position = TrainingPosition(seed, ranks.size, rates=base_rates(self._objects.optimizers))
+        self._position = TrainingPosition(seed, ranks.size, rates=self._objects.learning_rates())
         self._resuming: Resuming | None = None
 
         if session:
@@ -183,7 +182,7 @@ class Loop:
             yield from self._batches(rest, until_step=count)
             if position.step == count and self._in_epoch:
                 self._phase, self._paused = _Phase.BETWEEN_EPOCHS, rest
-                self._save(self._row(position.epoch, this_step_only=True))
+                self._save(position.epoch)
                 self._backend.wait()
             elif self._in_epoch:
                 self._end_epoch(last=False)
@@ -213,7 +212,7 @@ class Loop:
             if (read := next(rest, None)) is None:
                 return
             if saves:
-                self._save(self._row(position.epoch, this_step_only=True))
+                self._save(position.epoch)
             if self._phase is _Phase.IN_BATCHES:
                 self._saver.look_ahead()
             position.step, position.cursor, self._phase = position.step + 1, read[0], _Phase.IN_BATCHES
@@ -223,18 +222,21 @@ class Loop:
     def _end_epoch(self, last: bool) -> None:
         position, counts_epochs = self._position, self._counts == "epochs"
         self._end_resume(reload=False)
-        if counts_epochs and self._phase is not _Phase.IN_BATCHES:  # an epoch without batches from us is one step
+        had_batches = self._phase is _Phase.IN_BATCHES
+        if counts_epochs and not had_batches:  # an epoch without batches from us counts as one step
             position.step += 1
         if self._phase is _Phase.EPOCH_BEGUN:  # its last gradients may be unapplied, so they are saved
             self._objects.stepped.clear()
         position.epoch, position.cursor, self._phase = position.epoch + 1, Cursor(), _Phase.BETWEEN_EPOCHS
-        row = self._row(position.epoch - 1, this_step_only=not counts_epochs)
-        each_epoch = counts_epochs and (self._backend.compares_checkpoints or not self._saver.has_interval)
-        is_due = self._saver.is_due() and (counts_epochs or not self._objects.accumulating)
-        if is_due or last or each_epoch:
-            self._save(row)
-        elif counts_epochs:
-            self._backend.report(row)
+        is_due = self._saver.is_due()
+        if not counts_epochs:
+            # Without a batch, this is the step of the save before, and only code between two phases has run since.
+            if last or (is_due and had_batches and not self._objects.accumulating):
+                self._save(position.epoch - 1)
+        elif is_due or last or self._backend.compares_checkpoints or not self._saver.has_interval:
+            self._save(position.epoch - 1, ends_epoch=True)
+        else:
+            self._backend.report(self._row(position.epoch - 1))
         if last:
             self._backend.wait()
 
@@ -247,16 +249,14 @@ class Loop:
         if self._resuming:
             self._stream_state, self._resuming = self._resuming.end(reload), None
 
-    def _row(self, epoch: int, this_step_only: bool = False) -> dict[str, Any]:
-        """With `this_step_only`, it leaves out values such as the last validation's, which were of other weights."""
-        step, metrics = self._position.step, self._position.metrics
-        kept = {
-            name: value for name, value in metrics.items() if not this_step_only or self._logged_at.get(name) == step
-        }
-        return {**kept, "step": step, "epoch": epoch}
+    def _row(self, epoch: int) -> dict[str, Any]:
+        return {**self._position.metrics, "step": self._position.step, "epoch": epoch}
 
-    def _save(self, row: Mapping[str, Any]) -> None:
-        self._saver.save(row, self._stream_state or (self._source and self._source.state_dict()))
+    def _save(self, epoch: int, ends_epoch: bool = False) -> None:
+        """In mid-epoch, values such as the last validation's were of other weights, and are not the checkpoint's."""
+        logged = set() if ends_epoch else self._position.metrics.keys() - {"step", "epoch"}
+        older = [name for name in logged if self._logged_at.get(name) != self._position.step]
+        self._saver.save(self._row(epoch), self._stream_state or (self._source and self._source.state_dict()), older)
 
 
 def _copied(where: TreePath, value: Any) -> Any:

@@ -17,6 +17,7 @@ from ..checkpoint.reader import CheckpointReader
 from ..run.errors import InputError, suggest
 from . import modules, randomness
 from .files import Shards, load
+from .rates import Rates, rates_of
 from .shards import ShardReader, is_sharded, name_of, placeholder, shard_of
 from .sources import has_state
 from .trees import TreePath, map_tensors, tensors_of
@@ -48,6 +49,9 @@ class Objects:
     def accumulating(self) -> bool:
         """Whether gradients are being accumulated: no optimizer has stepped in this batch."""
         return bool(self.optimizers) and not self.stepped
+
+    def learning_rates(self) -> Rates:
+        return rates_of(self.optimizers, self.all.values())
 
     def contents(self, stream: Any) -> dict[str, Any]:
         """What this rank saves, by file name. The tensors are the live ones."""

@@ -1,22 +1,24 @@
 """Lets a learning rate that the code now sets replace the one in the checkpoint, keeping the schedule's place."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
 
 Rates = dict[str, list[float]]
-"""For each optimizer, the rate of each parameter group before any scheduler has changed it."""
+"""For each optimizer: each group's rate before any scheduler has changed it, and under NAME.peaks its `peak_rates`."""
 
-_IN_GROUPS = ("lr", "initial_lr", "max_lr", "min_lr")
-_IN_SCHEDULERS = ("base_lrs", "max_lrs", "_last_lr")
+PEAKS = ".peaks"
+_IN_GROUPS = ("lr", "initial_lr")
+_IN_SCHEDULERS = ("base_lrs", "_last_lr")
 
 
-def base_rates(optimizers: Mapping[str, Optimizer]) -> Rates:
-    return {
-        name: [float(group.get("initial_lr", group.get("lr")) or 0) for group in optimizer.param_groups]
-        for name, optimizer in optimizers.items()
-    }
+def rates_of(optimizers: Mapping[str, Optimizer], objects: Collection[Any]) -> Rates:
+    rates = {}
+    for name, optimizer in optimizers.items():
+        rates[name] = [float(group.get("initial_lr", group.get("lr")) or 0) for group in optimizer.param_groups]
+        rates[name + PEAKS] = peak_rates(optimizer, objects)
+    return rates
 
 
 def rescale(optimizer: Optimizer, objects: Iterable[Any], old: list[float], new: list[float]) -> None:
@@ -34,6 +36,23 @@ def rescale(optimizer: Optimizer, objects: Iterable[Any], old: list[float], new:
         for name in _IN_SCHEDULERS:
             if rates := getattr(scheduler, name, None):
                 setattr(scheduler, name, [scaled(rate, index) for index, rate in enumerate(rates)])
+
+
+def peak_rates(optimizer: Optimizer, objects: Iterable[Any]) -> list[float]:
+    """The rates between which `OneCycleLR` and `CyclicLR` move. The code sets these apart from the base rate."""
+    return [float(holder[key]) for holder, key in _peaks(optimizer, objects)]
+
+
+def set_peak_rates(optimizer: Optimizer, objects: Iterable[Any], rates: list[float]) -> None:
+    for (holder, key), rate in zip(_peaks(optimizer, objects), rates, strict=False):
+        holder[key] = rate
+
+
+def _peaks(optimizer: Optimizer, objects: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    for group in optimizer.param_groups:
+        yield from ((group, key) for key in ("max_lr", "min_lr") if isinstance(group.get(key), (int, float)))
+    for scheduler in _schedulers(optimizer, objects):
+        yield from ((scheduler.max_lrs, index) for index in range(len(getattr(scheduler, "max_lrs", ()))))
 
 
 def _schedulers(optimizer: Optimizer, objects: Iterable[Any]) -> Iterable[Any]:

@@ -7,7 +7,7 @@ from . import randomness
 from .objects import Objects
 from .position import TrainingPosition
 from .ranks import Ranks
-from .rates import Rates, base_rates, rescale
+from .rates import PEAKS, Rates, rescale, set_peak_rates
 
 
 class Resuming:
@@ -15,7 +15,7 @@ class Resuming:
         """Loads the objects."""
         self._reader, self._objects, self._ranks = reader, objects, ranks
         self.position = TrainingPosition.read(reader)
-        self._saved_workers, self._new_rates = self.position.workers, base_rates(objects.optimizers)
+        self._saved_workers, self._new_rates = self.position.workers, objects.learning_rates()
         objects.resume(reader, self._saved_workers)
         self._own = objects.rank_state(reader, self._saved_workers)
         self._old_rates = self._rates_as_saved()
@@ -35,17 +35,17 @@ class Resuming:
         return self._own.get("stream")
 
     def _rates_as_saved(self) -> Rates:
-        """Of the optimizers whose rates the code has changed since."""
+        """Those that the code has changed since."""
         changed = {}
-        for name, loaded in base_rates(self._objects.optimizers).items():
-            new, groups = self._new_rates[name], self._objects.optimizers[name].param_groups
-            if (old := self.position.rates.get(name, loaded)) == new:
+        for key, loaded in self._objects.learning_rates().items():
+            name, new, old = key.removesuffix(PEAKS), self._new_rates[key], self.position.rates.get(key, loaded)
+            if old == new or len(old) != len(new):
                 continue
-            if name in self.position.rates or all("initial_lr" in group for group in groups):
-                changed[name] = old
-                self._ranks.say(
-                    f"The learning rate of {name!r} was {old}, and is now {new}. A schedule keeps its place."
-                )
+            if key in self.position.rates or all(
+                "initial_lr" in one for one in self._objects.optimizers[name].param_groups
+            ):
+                changed[key], what = old, "learning rate" if key == name else "range of the learning rate"
+                self._ranks.say(f"The {what} of {name!r} was {old}, and is now {new}. A schedule keeps its place.")
             else:
                 self._ranks.say(
                     f"WARNING: the learning rate of {name!r} goes on as saved, {old}, and not as the code set it, "
@@ -54,5 +54,9 @@ class Resuming:
         return changed
 
     def _apply_rates(self) -> None:
-        for name, old in self._old_rates.items():
-            rescale(self._objects.optimizers[name], self._objects.all.values(), old, self._new_rates[name])
+        for key, old in self._old_rates.items():
+            optimizer, objects = self._objects.optimizers[key.removesuffix(PEAKS)], self._objects.all.values()
+            if key.endswith(PEAKS):
+                set_peak_rates(optimizer, objects, self._new_rates[key])
+            else:
+                rescale(optimizer, objects, old, self._new_rates[key])

@@ -1,7 +1,7 @@
 """When `Loop` saves, and the files of each save."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from numbers import Integral, Real
@@ -44,6 +44,7 @@ class Saver:
         self._snapshots: dict[str, Snapshot] = {}
         self._requests_served = 0
         self._was_time = False
+        self._could_save_at = time.monotonic()
         self._saved_step, self._saved_at = position.step, time.monotonic()
 
     @property
@@ -56,13 +57,16 @@ class Saver:
 
     def is_due(self) -> bool:
         """Every rank gets the same answer. Once true, it stays so until the save."""
+        if not self._objects.accumulating:
+            self._backend.note_step(time.monotonic() - self._could_save_at)
+            self._could_save_at = time.monotonic()
         self._was_time |= self._ranks.decision(self._is_time)
         every = self.every_steps
         return self._was_time or bool(every and self._position.step // every > self._saved_step // every)
 
-    def save(self, metrics: Mapping[str, Any], stream: Any) -> None:
+    def save(self, metrics: Mapping[str, Any], stream: Any, older: Sequence[str]) -> None:
         self._requests_served = self._backend.save_requests()
-        self._backend.save(metrics, partial(self._snapshot, stream))
+        self._backend.save(metrics, partial(self._snapshot, stream), older)
         self._saved_step, self._saved_at, self._was_time = self._position.step, time.monotonic(), False
 
     def _is_time(self) -> bool:

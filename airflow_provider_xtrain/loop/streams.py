@@ -50,8 +50,9 @@ class StreamSource(DataSource):
         else:
             if cursor.taken:
                 self._ranks.say("WARNING: the checkpoint's loader was not a stream, so this pass starts again.")
-            taken, iterator = 0, self._begin_pass(saved)
-            batch = self._read(iterator)
+            elif saved:
+                self._say_what_is_assumed(saved)
+            taken, (iterator, batch) = 0, self._begin_pass(saved)
             self._check_first(batch, after_resume=saved is not None)
         while (ended := self._ranks.count(batch is _END)) == 0:
             taken += 1
@@ -88,15 +89,29 @@ class StreamSource(DataSource):
     def load_state_dict(self, state: Any) -> None:
         self._saved = state
 
-    def _begin_pass(self, saved: dict[str, Any] | None) -> Iterator[Any]:
-        """`saved` is from the end of the pass before. It may hold a count of epochs, or a sampler's RNG."""
+    def _begin_pass(self, saved: dict[str, Any] | None) -> tuple[Iterator[Any], Any]:
+        """Returns the iterator and its first batch. `saved` is from the end of the pass before."""
         self._seeds = draw_seeds()
-        if saved and saved["is_reused"] and self._fits(saved):
+        if saved and saved["is_reused"] and self._fits(saved):  # it may hold a count of epochs, or a sampler's RNG
             with ForkedRng(self._seeds):
                 self._stateful.load_state_dict(saved["own"][0])
                 if not saved["is_exhausted"]:
                     iter(self.loader)  # a loader such as torchdata's would go on with the old pass in its next iterator
-        return self._iterate()
+            if (batch := self._read(iterator := self._iterate())) is not _END:
+                return iterator, batch
+            # That iterator only finished the old pass.
+        return (iterator := self._iterate()), self._read(iterator)
+
+    def _say_what_is_assumed(self, saved: dict[str, Any]) -> None:
+        """No batch was read ahead at the end of a pass, so there is none to compare."""
+        was_cut = self._ranks.count(not saved["is_exhausted"])
+        if not (saved["is_reused"] and self._fits(saved)):
+            condition = "it gives the same batches for the same epoch"
+        elif was_cut:
+            condition = "it was made before the first pass, and iter() does not go on with the pass that was cut short"
+        else:
+            condition = "it was made before the first pass, as it was given its state from the end of the last one"
+        self._ranks.say(f"The stream begins a new pass. The resume is exact only if {condition}.")
 
     def _resume_pass(self, taken: int, saved: dict[str, Any] | None) -> tuple[int, Iterator[Any], Any]:
         """Returns how many batches lie behind, the iterator, and its next batch."""
@@ -185,8 +200,13 @@ def fingerprint(batch: Any) -> int | None:
     parts: list[Any] = []
 
     def add(_: object, leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
-            parts.append(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+        if (
+            isinstance(leaf, torch.Tensor)
+            and leaf.layout == torch.strided
+            and not (leaf.is_nested or leaf.is_quantized)
+        ):
+            dense = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu").copy_(leaf.detach().flatten())
+            parts.append(dense.view(torch.uint8).numpy())
         elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             parts.append(leaf.tobytes())
         elif isinstance(leaf, np.ndarray):

@@ -57,3 +57,12 @@ def test_a_checkpoint_that_does_not_record_the_codes_rate(tmp_path, capsys, kind
     file.write_text(json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "rates"}))
     assert rates(kind, 0.03, tmp_path)[4] == pytest.approx(rate)
     assert words in capsys.readouterr().out
+
+
+def test_a_peak_that_is_set_apart_from_the_base_rate_takes_effect_with_the_schedulers_next_step(tmp_path, monkeypatch):
+    def cyclic(optimizer, lr):
+        return lr_scheduler.CyclicLR(optimizer, 0.001, lr, 3)
+
+    monkeypatch.setitem(SCHEDULES, "peak", cyclic)
+    rates("peak", 0.1, tmp_path, die_at=4)
+    assert list(rates("peak", 0.5, tmp_path).values())[1:] == list(rates("peak", 0.5).values())[4:]

@@ -1,9 +1,11 @@
 """Streams, and training for a number of steps."""
 
 import random
+import threading
 from contextlib import redirect_stdout
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,8 +14,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.runtime.coordinator import commits
+from airflow_provider_xtrain.runtime.coordinator.commits import Commits
+from airflow_provider_xtrain.runtime.coordinator.rendezvous import Rendezvous
 from tests.loop.support import Killed, attempt, attempt_on, checkpoints, history, seed_all, succeeded
-from tests.support.runs import new_run
+from tests.support.runs import Job, new_run
+from tests.support.waiting import wait_for
 
 
 class Plain(IterableDataset):
@@ -186,3 +192,88 @@ def test_epochs_and_steps_do_not_mix():
     list((loop := Loop({})).epochs(1))
     with pytest.raises(InputError, match="either epochs"):
         loop.steps([1], 5)
+
+
+class Restarting:
+    """Each iter() starts at 0, unless a state has just been loaded."""
+
+    start = at = 0
+
+    def __iter__(self):
+        self.at, self.start = self.start, 0
+        while self.at < 5:
+            self.at += 1
+            yield self.at
+
+    def state_dict(self):
+        return self.at
+
+    def load_state_dict(self, state):
+        self.start = state
+
+
+def test_a_stream_that_would_only_finish_the_old_pass_begins_the_next(tmp_path, capsys):
+    with pytest.raises(Killed):
+        train(Restarting(), seen := [], 6, folder=tmp_path)
+    assert train(Restarting(), seen, folder=tmp_path) == train(Restarting(), [])
+    assert "exact only if it was made before the first pass" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "batch", [torch.ones(1, 4)[:, -1], torch.from_numpy(np.zeros(0)), torch.ones((), dtype=torch.bfloat16), object()]
+)
+def test_any_batch_can_be_the_next_one_at_a_save(tmp_path, batch):
+    assert len(list(Loop({}, every_steps=1, folder=tmp_path).steps([batch] * 3, 3))) == 3
+
+
+def test_code_between_phases_takes_effect_once_if_the_first_ends_with_its_pass(tmp_path):
+    def phases(die):
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=8)
+        loop, loader = Loop({"optimizer": optimizer}, every_seconds=1e-9, folder=tmp_path), [1, 2, 3]
+        for _ in loop.steps(loader, 3):
+            optimizer.step()
+        optimizer.param_groups[0]["lr"] /= 2
+        for _ in loop.steps(loader, 6):
+            if die:
+                raise Killed
+        return optimizer.param_groups[0]["lr"]
+
+    with pytest.raises(Killed):
+        phases(die=True)
+    assert phases(die=False) == 4
+
+
+@pytest.mark.parametrize("trial", ["", "one"])
+def test_a_validation_between_saves_reaches_tune_and_the_result_but_no_checkpoint(tmp_path, trial):
+    def validating(session):
+        loop = Loop({}, every_steps=4)
+        for _ in loop.steps(Plain(), 8):
+            if loop.step % 3 == 0:
+                loop.log(validation=loop.step)
+        return session.last_row.metrics.get("validation")
+
+    job = Job(run := new_run(tmp_path), Spec("a:b", metric="validation"))
+    assert job.train(validating, trial=trial) == [6 if trial else None]
+    assert job.call(Rendezvous.remove_workers, trial)[1].metrics["validation"] == 6
+    assert [one.metrics.get("validation") for one in checkpoints(run, trial)] == [None, None]
+    assert "best_checkpoint is the latest" in job.log()
+
+
+def test_a_stop_allows_for_long_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(commits, "STOP_SILENCE", 0)
+    job = Job(run := new_run(tmp_path))
+
+    def slow(session):
+        loop, stop = Loop({}), threading.Thread(target=job.call, args=(Commits.save_before_stop, None))
+        for _ in loop.steps(Plain(), 2):
+            if loop.step == 1:
+                session.longest_step = 30
+                wait_for(lambda: job._coordinator._parts["Rendezvous"].groups[""].longest_step)
+                stop.start()
+                wait_for(lambda: session.save_requests)
+                stop.join(0.2)
+                assert stop.is_alive()
+        stop.join()
+
+    assert job.train(slow) == [None]
+    assert [one.step for one in checkpoints(run)] == [1, 2]

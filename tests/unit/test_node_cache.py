@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import tempfile
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -87,8 +88,14 @@ def test_a_finished_trial_leaves_nothing(run, scratch):
 
 
 @pytest.mark.parametrize("background", [True, False])
-def test_a_nearly_full_disk_keeps_nothing_and_fails_nothing(run, scratch, downloads, monkeypatch, background):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1000, 960, 40))
+@pytest.mark.parametrize("switched_off", [True, False])
+def test_a_nearly_full_disk_or_the_switch_keeps_nothing_and_fails_nothing(
+    run, scratch, downloads, monkeypatch, background, switched_off
+):
+    if switched_off:
+        monkeypatch.setenv("XTRAIN_NODE_CACHE", "0")
+    else:
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1000, 960, 40))
     job = Job(run, Spec("a:b", background_upload=background))
     assert (job.train(saving(1, 2)), on_node(scratch)) == ([None], [])
     assert (job.train(start_of), downloads) == ([["2"]], ["shard0"])
@@ -155,7 +162,7 @@ def test_folders_that_ranks_store_and_report_in_any_mix_become_one_checkpoint(ru
             return Checkpoint(tmp_path / "shared")
 
         if (rank := session.rank_info.rank) < 2:
-            return CheckpointReporter(session).report({}, Checkpoint(tmp_path), upload=upload, is_async=True)
+            return CheckpointReporter(session).report({}, Checkpoint(tempfile.mkdtemp()), upload=upload, is_async=True)
         return report(session, {}, local="2") if rank == 2 else session.report({})
 
     assert Job(run).train(train, ranks=4) == [None] * 4
@@ -170,9 +177,9 @@ def test_folders_that_ranks_store_and_report_in_any_mix_become_one_checkpoint(ru
         (lambda *_: Checkpoint(tempfile.mkdtemp()), "holds no file"),
     ],
 )
-def test_a_failed_upload_function_fails_every_rank_as_the_users_error(run, tmp_path, upload, words):
+def test_a_failed_upload_function_fails_every_rank_as_the_users_error(run, upload, words):
     def train(session):
-        checkpoint = Checkpoint(tmp_path) if session.rank_info.rank else None
+        checkpoint = Checkpoint(tempfile.mkdtemp()) if session.rank_info.rank else None
         CheckpointReporter(session).report({}, checkpoint, upload=upload, is_async=True)
 
     assert [(one.cause, words in one.message) for one in Job(run).train(train, ranks=2)] == [("user_error", True)] * 2
@@ -189,3 +196,62 @@ def test_a_stored_file_that_changes_while_it_is_copied_is_not_committed(run, tmp
     checkpoint = Checkpoint("own", pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem()))
     (outcome,) = Job(run).train(lambda session: CheckpointReporter(session).report({}, checkpoint))
     assert ("own/model changed" in outcome.message, run.journal.read().kept()) == (True, [])
+
+
+def upload_after(event, folder):
+    def upload(checkpoint, name):
+        assert event.wait(10)
+        return Checkpoint(shutil.copytree(checkpoint.path, folder / name))
+
+    return upload
+
+
+@pytest.mark.parametrize("then", [shutil.rmtree, lambda folder: (folder / "model").write_text("later")])
+def test_a_folder_may_change_while_its_upload_function_runs_in_the_background(run, tmp_path, then):
+    def train(session):
+        (folder := tmp_path / "save").mkdir()
+        (folder / "model").write_text("reported")
+        upload = upload_after(changed := threading.Event(), tmp_path)
+        CheckpointReporter(session).report({}, Checkpoint(folder), then_delete=True, upload=upload, is_async=True)
+        then(folder)
+        changed.set()
+
+    assert Job(run).train(train) == [None]
+    assert committed(run) == ({"model": "reported"}, [])
+
+
+@pytest.mark.parametrize("only_waits", [True, False])
+def test_an_asynchronous_save_is_committed_whole_or_not_at_all(run, tmp_path, only_waits):
+    def train(session):
+        (folder := tmp_path / "save").mkdir()
+        (folder / "model").write_text("wei")
+        saved = threading.Event()
+        upload = (lambda checkpoint, _: saved.wait(10) and checkpoint) if only_waits else upload_after(saved, tmp_path)
+        CheckpointReporter(session).report({}, Checkpoint(folder), upload=upload, is_async=True)
+        (folder / "model").write_text("weights")
+        (folder / ".metadata").write_text("done")
+        saved.set()
+
+    (outcome,) = Job(run).train(train)
+    if only_waits:
+        assert (outcome, committed(run)) == (None, ({"model": "weights", ".metadata": "done"}, []))
+    else:
+        assert (".metadata changed" in outcome.message, run.journal.read().kept()) == (True, [])
+
+
+def test_damage_found_after_a_first_read_does_not_lead_to_a_start_from_zero(run):
+    Job(run).train(saving(1))
+    alter(run, 0)
+    found = threading.Event()
+
+    def train(session):
+        if session.rank_info.rank:
+            found.wait(10)
+        session.start_reader().loaded()
+        try:
+            session.start_folder()
+        finally:
+            found.set()
+
+    assert all(outcome.permanent for outcome in Job(run).train(train, ranks=2))
+    assert len(run.journal.read().kept()) == 1

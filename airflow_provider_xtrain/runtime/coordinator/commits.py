@@ -8,8 +8,10 @@ import asyncio
 import time
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
+from ...checkpoint.retention import ranked
 from ...run.entries import Checkpoint, Manifest
 from ...run.errors import InputError, XTrainError
 from ...run.folder import attempt_path
@@ -47,7 +49,9 @@ class Commits:
             name = "-".join(filter(None, (group.trial, f"{index:06d}", uuid.uuid4().hex[:6])))
             path = attempt_path(attempt, f"checkpoints/{name}") if uploaders or is_stored else None
             seconds = round(time.monotonic() - group.clock_start, 3)
-            row = Row(step_of(metrics, index), metrics, time.time(), attempt, group.trial, index, seconds, path)
+            current = {name: value for name, value in metrics.items() if name not in reports[0].older_metrics}
+            shown = metrics if group.trial else current
+            row = Row(step_of(metrics, index), shown, time.time(), attempt, group.trial, index, seconds, path)
             if group.checkpoint and not group.has_reported and not any(one.asked_for_checkpoint for one in reports):
                 self._progress.log.add(
                     f"WARNING: there is a checkpoint of step {group.checkpoint.step}, but the function reported "
@@ -56,8 +60,9 @@ class Commits:
                 )
             group.has_reported = True
             self._progress.record_row(group, row)
+            group.last_row = replace(row, metrics=metrics)  # for the result
             folders = sorted({name for one in reports for name in one.empty_folders})
-            report = Report(row, [one.metrics for one in reports], folders, set(uploaders))
+            report = Report(row, [one.metrics for one in reports], current, folders, set(uploaders))
             if relay:
                 group.to_relay[call] = report
             if path:
@@ -119,7 +124,7 @@ class Commits:
                 checkpoint = Checkpoint(
                     row.checkpoint,
                     manifest,
-                    row.metrics,
+                    report.checkpoint_metrics,
                     row.step,
                     row.index,
                     row.seconds,
@@ -162,6 +167,7 @@ class Commits:
             )
         if group.has_reported and not self._writer.spec.sweep:  # another trial may still report it
             self._progress.metric.require()
+            self._warn_if_none_is_ranked()
 
     async def save_before_stop(self, timeout: float | None) -> None:
         """Wait until the checkpoints that are uploading are committed, and each `Loop` has committed a last one."""
@@ -178,7 +184,8 @@ class Commits:
         def has_time() -> bool:
             if timeout is not None:
                 return time.monotonic() - began < timeout
-            busy_at = max(began, *(group.saving_at for group, _ in awaited))
+            # With several ranks, a Loop learns of the request within two steps.
+            busy_at = max(max(began + 2 * group.longest_step, group.saving_at) for group, _ in awaited)
             return time.monotonic() < min(busy_at + STOP_SILENCE, began + LONGEST_DEFAULT_STOP)
 
         while any(is_pending(*one) for one in awaited):
@@ -192,6 +199,15 @@ class Commits:
         writer = self._writer
         await writer.in_order(writer.flush)
         await asyncio.wrap_future(writer.clean_up_later(include_own=True) if clean_up else writer.delete_later([]))
+
+    def _warn_if_none_is_ranked(self) -> None:
+        spec, kept = self._writer.spec, self._writer.state.kept()
+        if spec.metric and kept and not ranked(kept, spec):
+            self._progress.log.warn_once(
+                "unranked",
+                f"no checkpoint has a finite {spec.metric!r} of its own step, so best_checkpoint is the latest. Report "
+                "it with the checkpoint. With Loop, log it at a multiple of every_steps.",
+            )
 
     def _assign_files(self, reports: list[RankReport]) -> dict[str, int]:
         """Ranks often save the same file. Only the lowest rank's is uploaded, so that each has one checksum."""

@@ -53,6 +53,7 @@ class RankGroup:
         self.waits_for_relay = False
         """It waits for Tune or a callback to take a report, which is not a stall."""
         self.takes_save_requests = False
+        self.longest_step = 0.0
         self.save_requests: set[str] = set()
         """The reasons so far for which it was asked to save at once."""
         self.save_requested = asyncio.Event()

@@ -54,6 +54,9 @@ class RankReport:
     is_stored: bool = False
     """Whether its checkpoint is one that the user's code puts in storage. Its files are then named later."""
 
+    older_metrics: Sequence[str] = ()
+    """Those that a `Loop` logged at earlier steps. They count for Tune and the result, and not for the checkpoint."""
+
 
 @dataclass(frozen=True)
 class Report:
@@ -61,6 +64,7 @@ class Report:
 
     row: Row
     metrics_by_rank: list[Json]
+    checkpoint_metrics: Json
     empty_folders: list[str]
     uploaded_names: set[str]
     """The files that the ranks upload from their nodes."""

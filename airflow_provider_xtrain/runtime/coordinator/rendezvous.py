@@ -55,10 +55,10 @@ class Rendezvous:
             self._relayed[trial].task_done()
         return await self._relayed[trial].get()
 
-    async def wait_for_save_request(self, caller: RankInfo, timeout: float) -> int:
+    async def wait_for_save_request(self, caller: RankInfo, timeout: float, longest_step: float) -> int:
         """How often the group was asked to save at once, because a node is being drained or the job is stopping."""
         group = self.group_of(caller)
-        group.takes_save_requests = True
+        group.takes_save_requests, group.longest_step = True, longest_step
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(group.save_requested.wait(), timeout)
         group.save_requested.clear()

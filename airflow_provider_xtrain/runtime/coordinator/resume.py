@@ -72,7 +72,7 @@ class Resume:
 
     async def record_start(self, group: RankGroup) -> None:
         """Once all ranks have loaded the checkpoint, or have gone on without doing so."""
-        if group.start_is_recorded:
+        if group.start_is_recorded or (group.start and group.start.ref.uri in self._damage[group.trial]):
             return
         group.start_is_recorded = True
         if group.checkpoint and group.loaded:

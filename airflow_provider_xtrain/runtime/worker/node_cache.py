@@ -6,6 +6,7 @@ that its function may still be reading. A folder is removed when the last rank o
 
 import hashlib
 import io
+import os
 import shutil
 from contextlib import suppress
 from functools import partial
@@ -74,8 +75,9 @@ class NodeCache:
 
 
 def _has_room(folder: Path, size: int) -> bool:
+    """A container's limit on its disk cannot be seen from inside, so there is a switch."""
     disk = shutil.disk_usage(folder)
-    return disk.free - size >= RESERVE * disk.total
+    return os.environ.get("XTRAIN_NODE_CACHE") != "0" and disk.free - size >= RESERVE * disk.total
 
 
 class _Tee(io.RawIOBase):

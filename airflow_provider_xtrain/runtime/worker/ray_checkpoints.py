@@ -1,10 +1,11 @@
 """Between Ray's `Checkpoint` objects and the worker's session."""
 
+import copy
 import os
 import shutil
 import traceback
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ from typing import Any
 import pyarrow.fs
 
 from ...checkpoint.reader import CheckpointReader
-from ...run.errors import StorageError, XTrainError
+from ...checkpoint.transfer import OnBytes
+from ...checkpoint.writer import empty_folders, files_in
+from ...run.errors import FileChangedError, StorageError, XTrainError
 from ...run.failures import classify
 from .session import WorkerSession
+from .staging import stage
 from .stored import StoredFolder
 from .uploader import StoredCheckpoint
 
@@ -56,12 +60,13 @@ def _lazy(kind: type) -> type:
 
 
 class CheckpointReporter:
-    """`storage` is the local folder that Ray's `get_storage()` names. It keeps only the last checkpoint reported."""
+    """`storage` is the local folder that Ray's `get_storage()` names."""
 
     def __init__(self, session: WorkerSession, storage: Path | None = None) -> None:
         self._session = session
         self._storage = storage
-        self._last_in_storage: Path | None = None
+        self._to_delete: list[Path] = []
+        """Folders of the last report. The user's code may use them again, so they stay until it reports others."""
 
     def report(
         self,
@@ -75,30 +80,63 @@ class CheckpointReporter:
         if checkpoint is None:
             return self._session.report(metrics)
         name, uploaded = name or f"checkpoint_{uuid.uuid4().hex}", checkpoint
+        if upload and is_async:
+            background = _BackgroundUpload(upload, checkpoint, name)
+            needs_copy = _is_local(checkpoint) and not self._is_in_storage(checkpoint)
+            stored = StoredCheckpoint(background.run, background.copy_folder if needs_copy else None)
+            self._session.report_stored(metrics, stored, wait_for_copy=False)
+        else:
+            uploaded = _upload(upload, checkpoint, name) if upload else checkpoint
+            if _is_local(uploaded):
+                self._session.report(metrics, uploaded.path, then_delete and _may_delete(uploaded))
+            else:
+                stored = StoredCheckpoint(lambda: StoredFolder(uploaded.filesystem, uploaded.path))
+                self._session.report_stored(metrics, stored, wait_for_copy=not is_async)
+        temporary = [
+            one for one in (checkpoint, uploaded) if self._is_in_storage(one) or (then_delete and _may_delete(one))
+        ]
+        return self.delete_earlier([Path(one.path) for one in temporary])
 
-        def locate() -> StoredFolder:
-            nonlocal uploaded
-            if upload and is_async:
-                uploaded = _upload_in_background(upload, checkpoint, name)
-            return StoredFolder(uploaded.filesystem, uploaded.path)
-
-        def clean_up() -> None:
-            if then_delete and _may_delete(checkpoint):
-                shutil.rmtree(checkpoint.path, ignore_errors=True)
-            self._replace_last_in_storage(uploaded)
-
-        if upload and not is_async:
-            uploaded = _upload(upload, checkpoint, name)
-        if (upload and is_async) or not _is_local(uploaded):
-            return self._session.report_stored(metrics, StoredCheckpoint(locate, clean_up), wait_for_copy=not is_async)
-        self._session.report(metrics, uploaded.path, then_delete and _may_delete(uploaded))
-        return clean_up()
-
-    def _replace_last_in_storage(self, checkpoint: Any) -> None:
-        if self._storage and _is_local(checkpoint) and self._storage in (new := Path(checkpoint.path)).parents:
-            old, self._last_in_storage = self._last_in_storage, new
-            if old and not (new.is_relative_to(old) or old.is_relative_to(new)):
+    def delete_earlier(self, now: Sequence[Path] = ()) -> None:
+        """Call this once the earlier report is committed."""
+        for old in self._to_delete:
+            if not any(new.is_relative_to(old) or old.is_relative_to(new) for new in now):
                 shutil.rmtree(old, ignore_errors=True)
+        self._to_delete = [path for path in now if path.exists()]
+
+    def _is_in_storage(self, checkpoint: Any) -> bool:
+        return _is_local(checkpoint) and self._storage in Path(checkpoint.path).parents
+
+
+class _BackgroundUpload:
+    """A `checkpoint_upload_fn` in `ASYNC` mode."""
+
+    def __init__(self, upload: UploadFunction, checkpoint: Any, name: str) -> None:
+        self._upload, self._reported, self._name = upload, checkpoint, name
+        self._copy: Any = None
+        self._names: set[str] = set()
+
+    def copy_folder(self, target: Path, on_bytes: OnBytes) -> None:
+        """So that the user's code may overwrite or delete its folder as soon as `report()` returns."""
+        folder = Path(self._reported.path)
+        if files := files_in(folder):
+            stage(folder, files, target, may_link=False, on_bytes=on_bytes)
+            for name in empty_folders(folder):
+                (target / name).mkdir(parents=True, exist_ok=True)
+            self._copy, self._names = copy.copy(self._reported), set(files)
+            self._copy.path = str(target)
+
+    def run(self) -> StoredFolder:
+        try:
+            uploaded = _upload(self._upload, self._copy or self._reported, self._name)
+        except Exception as error:  # it goes to all ranks, so it becomes text
+            kind = StorageError if classify(error).cause == "storage" else XTrainError
+            raise kind(f"checkpoint_upload_fn raised {error!r}.\n{traceback.format_exc()}") from None
+        if self._copy and (added := sorted(files_in(self._reported.path).keys() - self._names)):
+            if uploaded.path != self._copy.path:
+                raise FileChangedError.of(Path(self._reported.path, added[0]))
+            uploaded = self._reported  # the function only waited for an asynchronous save to end
+        return StoredFolder(uploaded.filesystem, uploaded.path)
 
 
 def _is_local(checkpoint: Any) -> bool:
@@ -113,12 +151,3 @@ def _upload(upload: UploadFunction, checkpoint: Any, name: str) -> Any:
     if not hasattr(uploaded := upload(checkpoint, name), "filesystem"):
         raise TypeError(f"checkpoint_upload_fn must return a ray.train.Checkpoint, not a {type(uploaded).__name__}.")
     return uploaded
-
-
-def _upload_in_background(upload: UploadFunction, checkpoint: Any, name: str) -> Any:
-    """Its error goes to all ranks, so it becomes text."""
-    try:
-        return _upload(upload, checkpoint, name)
-    except Exception as error:
-        kind = StorageError if classify(error).cause == "storage" else XTrainError
-        raise kind(f"checkpoint_upload_fn raised {error!r}.\n{traceback.format_exc()}") from None

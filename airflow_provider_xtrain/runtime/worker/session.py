@@ -57,6 +57,8 @@ class WorkerSession:
         self._call = context.coordinator.call
         self.save_requests = 0
         """How often a `Loop` was asked to save at once: for a node that is being drained, and for a stop."""
+        self.longest_step = 0.0
+        """Seconds between two moments at which a `Loop` could have saved. A stop allows for them."""
         self.last_row: Row | None = None
         self.after_report: Callable[[], None] = lambda: None
         self._finish_loop: Callable[[], None] | None = None
@@ -149,6 +151,7 @@ class WorkerSession:
     def report_stored(self, metrics: Mapping[str, Any], stored: StoredCheckpoint, wait_for_copy: bool) -> None:
         """As `report`. Without `wait_for_copy`, the user's folder must stay as it is until the commit."""
         assignment = self._pair_with_other_ranks(metrics, {}, is_stored=True)
+        self._uploader.stage_stored(assignment, stored)
         if assignment.has_files and self._in_background:  # another rank has reported a local folder
             self._uploader.stage(assignment, Path(), may_link=False)
         self._uploader.submit(assignment, stored=stored)
@@ -156,9 +159,12 @@ class WorkerSession:
             stored.copied.wait()
         self._end_report()
 
-    def save(self, metrics: Mapping[str, Any], files: LazyFiles) -> None:
-        """As `report`, with no copy: the sources must stay as they are until `wait` returns."""
-        assignment = self._pair_with_other_ranks(metrics, dict.fromkeys(files))
+    def save(self, metrics: Mapping[str, Any], files: LazyFiles, older: Sequence[str] = ()) -> None:
+        """As `report`, with no copy: the sources must stay as they are until `wait` returns.
+
+        `older` names the metrics that are from earlier steps.
+        """
+        assignment = self._pair_with_other_ranks(metrics, dict.fromkeys(files), older=older)
         self._uploader.submit(assignment, partial(self._uploader.upload_from_memory, assignment, files))
         self._end_report()
 
@@ -170,9 +176,9 @@ class WorkerSession:
     def is_uploading(self) -> bool:
         return any(not future.done() for future in self._uploader.pending)
 
-    def busy(self, label: str, total: int = 0) -> AbstractContextManager[OnBytes]:
+    def busy(self, label: str, total: int = 0, saves: bool = False) -> AbstractContextManager[OnBytes]:
         """For long work that is not a stall while it calls the function that this yields."""
-        return metered(self.context, self.rank_info, label, total, saves=False)
+        return metered(self.context, self.rank_info, label, total, saves)
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Add rank 0's line to the history without waiting for anything. Values are read later, on another thread."""
@@ -246,12 +252,13 @@ class WorkerSession:
         samples: Mapping[str, object],
         folders: Sequence[str] = (),
         is_stored: bool = False,
+        older: Sequence[str] = (),
     ) -> Assignment:
         self._raise_damage()
         self._uploader.wait(only_finished=not (samples or is_stored))  # at most one checkpoint uploads at a time
         self._send_lines()
         self._calls += 1
-        own = RankReport(plain_metrics(metrics), samples, self._asked_for_checkpoint, folders, is_stored)
+        own = RankReport(plain_metrics(metrics), samples, self._asked_for_checkpoint, folders, is_stored, older)
         assignment = self._call(Commits.report, self.rank_info, self._calls, own, self.context.relay)
         self.last_row = assignment.row
         return assignment
@@ -275,7 +282,9 @@ class WorkerSession:
     def _poll_save_requests(self) -> None:
         try:
             while not self._closed:
-                self.save_requests = self._call(Rendezvous.wait_for_save_request, self.rank_info, 1.0)
+                self.save_requests = self._call(
+                    Rendezvous.wait_for_save_request, self.rank_info, 1.0, self.longest_step
+                )
                 self._send_lines()
         except Exception as error:
             failed: Future[None] = Future()

@@ -47,10 +47,10 @@ def run_on_worker(context: AttemptContext, storage: Path) -> None:
     group_id = ray.util.get_current_placement_group().id.hex()
     rank_info = RankInfo(context.trial, group_id, train.get_world_rank(), train.get_world_size())
     session = WorkerSession(context, rank_info, ray.get_runtime_context().get_node_id())
-    held_storage = Scratch(storage.name, storage.parent)
+    held_storage, reporter = Scratch(storage.name, storage.parent), CheckpointReporter(session, storage)
     try:
         session.begin()
-        replace_function_utils(lambda original: _TrainFnUtils(original, session, storage))
+        replace_function_utils(lambda original: _TrainFnUtils(original, session, reporter))
         function = load_function(context.spec.entrypoint, "entrypoint")
         startup.resume_gc()
         try:
@@ -59,6 +59,7 @@ def run_on_worker(context: AttemptContext, storage: Path) -> None:
             if error.code:
                 raise
         session.finish()
+        reporter.delete_earlier()
     except BaseException as error:
         raise WorkerFailedError.wrap(session.fail(error).headline(), error) from None
     finally:
@@ -74,9 +75,9 @@ def keep_artifacts() -> None:
 class _TrainFnUtils:
     """Replaces the object that `ray.train.report` and its siblings call. Other methods go on to Ray's own."""
 
-    def __init__(self, original: Any, session: WorkerSession, storage: Path) -> None:
+    def __init__(self, original: Any, session: WorkerSession, reporter: CheckpointReporter) -> None:
         self._original = original
-        self._reporter = CheckpointReporter(session, storage)
+        self._reporter = reporter
         self._session = session
 
     def __getattr__(self, name: str) -> Any:

@@ -1,5 +1,6 @@
 """Gets a rank's share of each reported checkpoint into the run and committed, in order, on a background thread."""
 
+import shutil
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -39,7 +40,9 @@ class StoredCheckpoint:
     locate: Callable[[], StoredFolder]
     """It may run the user's upload first."""
 
-    after_copy: Callable[[], None] = lambda: None
+    stage: Callable[[Path, OnBytes], None] | None = None
+    """Called before `report()` returns, with a scratch folder that lasts until the files are in the run."""
+
     copied: threading.Event = field(default_factory=threading.Event)
     """Set once no rank reads the user's folder any more."""
 
@@ -61,6 +64,11 @@ class Uploader:
         # Ranks may share a folder, so none may go on and delete it before all have copied their files.
         self._call(Rendezvous.barrier, self._rank_info, ("staged", assignment.call))
         return lambda: self._upload(assignment, files_named(target, assignment.files))
+
+    def stage_stored(self, assignment: Assignment, stored: StoredCheckpoint) -> None:
+        if stored.stage:
+            with self._metered("Staging", assignment, 0) as on_bytes:
+                stored.stage(self._staging_for_stored(assignment), on_bytes)
 
     def upload_folder(self, assignment: Assignment, folder: Path) -> Manifest:
         with unchanged(folder, assignment.files):
@@ -122,7 +130,7 @@ class Uploader:
             hashed = source.copy_to(self._store, path, own, on_bytes) if source else {}
             self._call(Commits.wait_for_ranks, self._rank_info, assignment.call, "copied")
             if stored:
-                stored.after_copy()
+                shutil.rmtree(self._staging_for_stored(assignment), ignore_errors=True)
                 stored.copied.set()
             sizes = {name: size for name, (size, _) in own.items() if name not in hashed}
             return hashed | hash_in_storage(self._store, path, sizes, on_bytes)
@@ -134,6 +142,9 @@ class Uploader:
     def _metered(self, verb: str, assignment: Assignment, total: int) -> AbstractContextManager[OnBytes]:
         label = f"{verb} the checkpoint of step {assignment.row.step}"
         return metered(self._context, self._rank_info, label, total, saves=True)
+
+    def _staging_for_stored(self, assignment: Assignment) -> Path:
+        return self._cache.folder_for(self._uri(assignment)).with_name(f"staged-{self._rank_info.rank}")
 
     def _uri(self, assignment: Assignment) -> str:
         return f"{self._context.run_uri}/{assignment.row.checkpoint}"
