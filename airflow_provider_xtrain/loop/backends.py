@@ -113,9 +113,9 @@ class FolderBackend(CheckpointBackend):
         upload(Access().open(str(self._folder)), draft.name, make_files(snapshot()))
         self._ranks.barrier()
         if self._ranks.rank == 0:
-            older = self._checkpoints()
-            draft.rename(self._folder / f"checkpoint-{_number(older[-1]) + 1 if older else 1:06d}")
-            for path in older[:-1]:
+            earlier = self._checkpoints()
+            draft.rename(self._folder / f"checkpoint-{_number(earlier[-1]) + 1 if earlier else 1:06d}")
+            for path in earlier[:-1]:
                 shutil.rmtree(path)
         self._ranks.barrier()
 
