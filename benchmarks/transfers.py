@@ -105,7 +105,9 @@ def _train():
 
     model = sharded(torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(4))))
     optimizer = torch.optim.AdamW(model.parameters())
-    for batch in Loop({"model": model, "optimizer": optimizer}).steps([torch.rand(1, 4096)], 1):
+    for batch in Loop({"model": model, "optimizer": optimizer}).steps(
+        [torch.full((1, 4096), float(torch.distributed.get_rank()))], 1
+    ):
         model(batch).sum().backward()
         optimizer.step()
 

@@ -67,7 +67,6 @@ def test_checkpoints_that_the_code_stores_itself_are_copied_and_committed(traini
     assert [(one["step"], one["files"]) for one in task.trace.events("loaded")] == [
         (2, ["shard-0", "shard-1", "step"])
     ] * 2
-    assert not any(Path(one["local"]).exists() for one in task.trace.events("went on"))
     storage = task.trace.events("storage")[-1]
     assert [name for name in storage["holds"] if name.isdigit()] == ["5"]
     wait_for(lambda: not Path(storage["folder"]).exists())

@@ -44,11 +44,11 @@ def stored_by_itself(config):
         reported = write(s3, f"{prefix}/1", 1)
         ray.train.report({"step": 1}, reported, checkpoint_upload_mode=CheckpointUploadMode.NO_UPLOAD)
         s3.delete_file(f"{prefix}/1/shard-{rank}")
-        local = Checkpoint.from_directory(tempfile.mkdtemp())
+        local = Checkpoint.from_directory(tempfile.mkdtemp(dir=config["trace"]))
         ray.train.report(
             {"step": 2}, local, checkpoint_upload_mode=CheckpointUploadMode.ASYNC, checkpoint_upload_fn=upload
         )
-        note(config, "went on", rank=rank, local=local.path)
+        note(config, "went on", rank=rank)
         ray.train.get_all_reported_checkpoints()
         if rank and once(config, "exit"):
             os._exit(3)

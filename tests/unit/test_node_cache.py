@@ -255,3 +255,16 @@ def test_damage_found_after_a_first_read_does_not_lead_to_a_start_from_zero(run)
 
     assert all(outcome.permanent for outcome in Job(run).train(train, ranks=2))
     assert len(run.journal.read().kept()) == 1
+
+
+def test_a_folder_that_is_given_away_to_an_upload_function_is_deleted_after_the_next_report(run, tmp_path):
+    def train(session):
+        reporter, left = CheckpointReporter(session), []
+        for name in ("a", "a", "b"):
+            (folder := tmp_path / "saves" / name).mkdir(parents=True, exist_ok=True)
+            (folder / "model").write_text(name)
+            reporter.report({}, Checkpoint(folder), then_delete=True, upload=lambda one, _: one, is_async=True)
+            left.append([one.name for one in folder.parent.iterdir()])
+        return left
+
+    assert Job(run).train(train) == [[["a"], ["a"], ["b"]]]
