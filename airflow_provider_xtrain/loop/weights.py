@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,6 @@ from ..run.checks import checkpoint_uri
 from ..run.errors import InputError, suggest
 from ..run.folder import block_hashes_path
 from ..run.store import Access
-from ..runtime.common.process import say
 from .files import load
 from .objects import object_names
 from .shards import ShardReader
@@ -59,7 +59,7 @@ def export_weights(
         if not tensors:
             raise InputError(f"{name!r} is not a model: its state dict has no tensors. Name the model's object.")
         if others := sorted(state.keys() - tensors.keys()):
-            say(f"WARNING: safetensors holds only tensors, so the export leaves out {others}.")
+            warnings.warn(f"safetensors holds only tensors, so the export leaves out {others}.", stacklevel=2)
         total = sum(tensor.nbytes for tensor in tensors.values())
         require_space(target, total, "Export to a larger disk.")
         files = _files_for(tensors)

@@ -14,8 +14,8 @@ from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.loop.ranks import _gloo_group
 from airflow_provider_xtrain.results import read_metrics
 from airflow_provider_xtrain.run.spec import Spec
-from airflow_provider_xtrain.runtime.coordinator.commits import Commits
 from airflow_provider_xtrain.runtime.coordinator.progress import Progress
+from airflow_provider_xtrain.runtime.coordinator.stopping import Stopping
 from tests.loop.support import (
     attempt,
     attempt_on,
@@ -78,7 +78,7 @@ def test_a_drain_and_then_a_stop_each_make_all_ranks_save_once(tmp_path):
     def stop(job):
         wait_for((tmp_path / "started").exists)
         wait_for(lambda: job.call(Progress.poll, ["node"]) and checkpoints(run))
-        job.call(Commits.save_before_stop, 25)
+        job.call(Stopping.save_before_stop, 25)
         saved = len(checkpoints(run))
         (tmp_path / "enough").touch()
         assert saved == 2

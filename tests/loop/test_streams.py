@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.spec import Spec
-from airflow_provider_xtrain.runtime.coordinator import commits
-from airflow_provider_xtrain.runtime.coordinator.commits import Commits
+from airflow_provider_xtrain.runtime.coordinator import stopping
 from airflow_provider_xtrain.runtime.coordinator.rendezvous import Rendezvous
+from airflow_provider_xtrain.runtime.coordinator.stopping import Stopping
 from tests.loop.support import Killed, attempt, attempt_on, checkpoints, history, seed_all, succeeded
 from tests.support.runs import Job, new_run
 from tests.support.waiting import wait_for
@@ -260,11 +260,11 @@ def test_a_validation_between_saves_reaches_tune_and_the_result_but_no_checkpoin
 
 
 def test_a_stop_allows_for_long_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr(commits, "STOP_SILENCE", 0)
+    monkeypatch.setattr(stopping, "STOP_SILENCE", 0)
     job = Job(run := new_run(tmp_path))
 
     def slow(session):
-        loop, stop = Loop({}), threading.Thread(target=job.call, args=(Commits.save_before_stop, None))
+        loop, stop = Loop({}), threading.Thread(target=job.call, args=(Stopping.save_before_stop, None))
         for _ in loop.steps(Plain(), 2):
             if loop.step == 1:
                 session.longest_step = 30

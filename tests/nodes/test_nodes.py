@@ -1,6 +1,7 @@
 """A cluster of several nodes, which come and go."""
 
 from tests.support.checker import total_of
+from tests.support.proxy import Proxy
 from tests.support.sweeps import steps_by_trial
 from tests.support.trainings import NO_TORCH, is_idle
 from tests.support.waiting import wait_for
@@ -21,6 +22,22 @@ def test_a_job_waits_for_its_first_nodes_and_outlives_the_loss_of_one(training, 
     assert task.trace.steps() == [1, 2, 3, 4, 5, 6]
     assert task.stored_checkpoints() == [one.path for one in task.state.kept()]
     assert [one.step for one in task.state.kept()] == [5, 6]
+
+
+def test_a_node_keeps_its_checkpoint_for_a_restart_and_nothing_once_the_job_has_ended(training, ray, s3, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    ray.grow(tmpdir=disk)
+    task = training(trainer=NO_TORCH, config={"steps": 4, "exit_after": [2], "wait_after": [3]})
+    with Proxy(s3.endpoint) as proxy:
+        task.variables = {"AWS_ENDPOINT_URL_S3": proxy.endpoint}
+        task.start().until(lambda: task.trace.events("waiting"))
+        assert list(disk.glob("xtrain-*/job-*/**/rank-0"))
+        task.trace.open(3)
+        assert task.finish()["metrics"]["total"] == total_of(4)
+
+    assert len(task.state.attempt.restarts) == 1
+    assert [path for method, path in proxy.requests if method == "GET" and "/checkpoints/" in path] == []
+    assert list(disk.glob("xtrain-*/*")) == []
 
 
 def test_loop_saves_at_once_when_its_node_is_drained(training, ray):

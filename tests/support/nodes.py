@@ -3,6 +3,7 @@
 import subprocess
 import tempfile
 from contextlib import suppress
+from unittest import mock
 
 import psutil
 
@@ -37,9 +38,10 @@ class Nodes(GrowingRay):
     def alive(self):
         return {node["node_id"] for node in self.jobs.nodes() if not node["is_head_node"]}
 
-    def grow(self, cpus=1, gpus=0):
+    def grow(self, cpus=1, gpus=0, tmpdir=None):
         before = self.alive()
-        service = self.add_node(f"--num-cpus={cpus}", f"--num-gpus={gpus}", SMALL)
+        with mock.patch.object(self, "_env", {**self._env, **({"TMPDIR": str(tmpdir)} if tmpdir else {})}):
+            service = self.add_node(f"--num-cpus={cpus}", f"--num-gpus={gpus}", SMALL)
         (node,) = wait_for(lambda: self.alive() - before, every=0.5)
         self.workers[node] = service
         return node

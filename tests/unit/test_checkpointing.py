@@ -16,6 +16,7 @@ from airflow_provider_xtrain.run.errors import DamagedCheckpointError, InputErro
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from airflow_provider_xtrain.runtime.coordinator.commits import Commits
+from airflow_provider_xtrain.runtime.coordinator.stopping import Stopping
 from tests.support.runs import Job, claim, new_run, report
 from tests.support.waiting import wait_for
 
@@ -178,7 +179,7 @@ def test_a_stop_waits_for_the_checkpoint_in_flight(run, monkeypatch):
         report(session, {"step": 1}, model="weights")
         before = kept(run)
         threading.Timer(0.1, stopping.set).start()
-        job.call(Commits.save_before_stop, 25)
+        job.call(Stopping.save_before_stop, 25)
         return before, kept(run)
 
     assert job.train(train) == [([], [1])]

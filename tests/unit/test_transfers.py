@@ -20,9 +20,9 @@ from airflow_provider_xtrain.run.errors import DamagedCheckpointError, StorageEr
 from airflow_provider_xtrain.run.store import parts
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from airflow_provider_xtrain.run.store.parts import CONNECTIONS, MEMORY, PART, in_parallel
-from airflow_provider_xtrain.runtime.coordinator import commits, progress_log
-from airflow_provider_xtrain.runtime.coordinator.commits import Commits
+from airflow_provider_xtrain.runtime.coordinator import progress_log, stopping
 from airflow_provider_xtrain.runtime.coordinator.progress import Progress
+from airflow_provider_xtrain.runtime.coordinator.stopping import Stopping
 from airflow_provider_xtrain.runtime.worker import meter
 from tests.support.runs import Job, new_run, report
 from tests.support.waiting import wait_for
@@ -191,7 +191,7 @@ def test_a_long_upload_is_logged_with_its_rate_and_is_progress(tmp_path, held_up
 def test_a_stop_waits_while_the_save_moves_unless_it_has_a_timeout(
     tmp_path, held_upload, monkeypatch, stop_timeout, is_moving, commits_it
 ):
-    monkeypatch.setattr(commits, "STOP_SILENCE", 0.4)
+    monkeypatch.setattr(stopping, "STOP_SILENCE", 0.4)
     monkeypatch.setattr(meter, "SILENCE_LIMIT", 60 * is_moving)
     job = Job(run := new_run(tmp_path))
 
@@ -199,7 +199,7 @@ def test_a_stop_waits_while_the_save_moves_unless_it_has_a_timeout(
         report(session, {}, model=1)
         if commits_it:
             threading.Timer(1, held_upload.set).start()
-        job.call(Commits.save_before_stop, stop_timeout)
+        job.call(Stopping.save_before_stop, stop_timeout)
         committed = len(run.journal.read().kept())
         held_upload.set()
         return committed

@@ -26,6 +26,7 @@ from ..common.user_code import prepare_for_user_code
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.commits import Commits
 from ..coordinator.rendezvous import Rendezvous
+from ..coordinator.stopping import Stopping
 from ..ray_compat import names
 from ..worker.context import AttemptContext
 from .watchdog import Watchdog
@@ -85,7 +86,7 @@ def _watch(
 ) -> Json | Outcome:
     while not work.done():
         if stop.is_set():
-            saved = coordinator.submit(Commits.save_before_stop, stop_timeout)
+            saved = coordinator.submit(Stopping.save_before_stop, stop_timeout)
             while not wait([saved], timeout=0.5).done:
                 watchdog.check_while_stopping()
             return Outcome("stopped", "the training's controller was told to stop")

@@ -10,6 +10,7 @@ from .progress import Progress
 from .rendezvous import Rendezvous
 from .resume import Resume
 from .run_writer import RunWriter
+from .stopping import Stopping
 from .sweeps import Sweeps
 
 
@@ -23,7 +24,8 @@ class Coordinator:
         sweeps = Sweeps(writer, progress) if writer.spec.sweep else None
         resume = Resume(writer, rendezvous, progress, sweeps)
         commits = Commits(writer, rendezvous, progress, resume)
-        self._parts = {type(part).__name__: part for part in (rendezvous, progress, commits, sweeps, resume)}
+        parts = rendezvous, progress, commits, sweeps, resume, Stopping(rendezvous, progress)
+        self._parts = {type(part).__name__: part for part in parts}
 
     async def call(self, method: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
         """Run a method such as `Commits.report` on the part that is of its class."""

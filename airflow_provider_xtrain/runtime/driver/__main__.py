@@ -40,7 +40,9 @@ class Driver:
         self._attempt = attempt
         self._output = Output(Chunks(Access(outage_timeout=LOG_OUTAGE_TIMEOUT).open(run.uri), attempt, "log"))
         self._monitor = StorageMonitor(run, attempt)
-        self._scratch = Scratch(job_scratch_name(run.journal.state.run_id, attempt))
+        self._job_scratch = Scratch(job_scratch_name(run.journal.state.run_id, attempt))
+        # Not inside the job's folder, which another node removes too if both share their TMPDIR.
+        self._scratch = Scratch(run.journal.state.attempts[attempt - 1].job_id)
         self._phase_file = self._scratch.path / PHASE_FILE
         self._stop: Outcome | None = None
         self._fatal: XTrainError | None = None
@@ -69,7 +71,8 @@ class Driver:
             self._output.say(str(error).replace("\n", " "))
             return NO_CREDENTIALS_EXIT_CODE
         finally:
-            remove_job_scratch(self._scratch.path.name)
+            remove_job_scratch(self._job_scratch.path.name)
+            self._scratch.close()
         return 0
 
     def _train(self) -> Json | Outcome:

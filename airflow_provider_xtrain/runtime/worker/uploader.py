@@ -58,12 +58,15 @@ class Uploader:
 
     def stage(self, assignment: Assignment, folder: Path, may_link: bool) -> Callable[[], Manifest]:
         """Copy this rank's files to the node's cache now. Returns their upload from there."""
-        target, files = self._cache.folder_for(self._uri(assignment)), files_named(folder, assignment.files)
-        with unchanged(folder, assignment.files), self._metered("Staging", assignment, total_size(files)) as on_bytes:
-            stage(folder, files, target, may_link, on_bytes)
+        staged: Files = {}
+        if files := files_named(folder, assignment.files):
+            target = self._cache.folder_for(self._uri(assignment))
+            with unchanged(folder, files), self._metered("Staging", assignment, total_size(files)) as on_bytes:
+                stage(folder, files, target, may_link, on_bytes)
+            staged = files_named(target, files)
         # Ranks may share a folder, so none may go on and delete it before all have copied their files.
         self._call(Rendezvous.barrier, self._rank_info, ("staged", assignment.call))
-        return lambda: self._upload(assignment, files_named(target, assignment.files))
+        return lambda: self._upload(assignment, staged)
 
     def stage_stored(self, assignment: Assignment, stored: StoredCheckpoint) -> None:
         if stored.stage:
