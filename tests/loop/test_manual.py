@@ -18,5 +18,5 @@ def test_the_manuals_loop_trains_and_its_weights_load_elsewhere(tmp_path):
     assert attempt(run, lambda: train({"lr": 0.1, "epochs": 2})) is None
 
     model = torch.nn.Linear(1, 1)
-    run_block("docs/loop.md", 1, torch=torch, model=model, folder=newest(run))
+    run_block("docs/loop.md", 2, torch=torch, model=model, folder=newest(run))
     assert model.weight.item() == read_metrics(run.uri)[-1]["accuracy"]
