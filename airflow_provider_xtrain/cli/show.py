@@ -9,7 +9,8 @@ import time
 
 from rich.filesize import decimal
 
-from ..run.values import Json, describe
+from ..run.time_spent import TimeSpent
+from ..run.values import Json, build, describe
 from . import locations, output
 from .summary import in_full
 
@@ -35,8 +36,11 @@ def _print_run(about: Json) -> None:
     output.say(f"{about['run_uri']}\n{about['kind'].capitalize()} of {about['function']}: {about['status']}")
     output.say(f"Config: {json.dumps(about['spec']['config'], ensure_ascii=False)}\n")
     output.table(
-        ("Attempt", "Try", "Started", "Took", "Restarts", "Cause", "Message"), map(_attempt_row, about["attempts"])
+        ("Attempt", "Try", "Started", "Took", "Useful", "Restarts", "Cause", "Message"),
+        map(_attempt_row, about["attempts"]),
     )
+    if spent := about["time_spent"]:
+        output.say(f"The time was {build(TimeSpent, spent).describe()}.")
     if trials := about["trials"]:
         output.say()
         output.table(("Trial", "Status", "Iterations", "Params", "Metrics"), map(_trial_row, trials))
@@ -56,7 +60,8 @@ def _attempt_row(one: Json) -> tuple[object, ...]:
     took = output.duration((one["ended"] or time.time()) - one["started"])
     message = (one["message"] or "").strip().partition("\n")[0][:300]
     started = output.moment(one["started"])
-    return one["number"], one["try_number"], started, took, len(one["restarts"]), one["cause"], message
+    useful = one["time_spent"] and f"{one['time_spent']['useful_share']:.0%}"
+    return one["number"], one["try_number"], started, took, useful, len(one["restarts"]), one["cause"], message
 
 
 def _trial_row(one: Json) -> tuple[object, ...]:

@@ -4,9 +4,11 @@ from dataclasses import asdict
 
 from ..checkpoint.retention import best_checkpoint
 from ..run.folder import Run
+from ..run.heartbeat import read_heartbeat
 from ..run.result import result_of
 from ..run.state import Attempt
 from ..run.status import read_status
+from ..run.time_spent import TimeSpent, time_spent_of, total_of
 from ..run.values import Json
 
 
@@ -31,11 +33,13 @@ def in_brief(run: Run) -> Json:
 def in_full(run: Run) -> Json:
     context, state = in_brief(run), run.journal.state
     best = best_checkpoint(state)
+    spent = [time_spent_of(one, read_heartbeat(run.store, one.number)) for one in state.attempts]
     return {
         **context,
+        "time_spent": total_of(filter(None, spent)).to_json() if any(spent) else None,
         "closed": state.closed,
         "spec": asdict(state.claimed_spec),
-        "attempts": list(map(_attempt, state.attempts)),
+        "attempts": list(map(_attempt, state.attempts, spent)),
         "checkpoints": [
             {
                 "uri": run.uri_of(one.path),
@@ -53,11 +57,12 @@ def in_full(run: Run) -> Json:
     }
 
 
-def _attempt(attempt: Attempt) -> Json:
+def _attempt(attempt: Attempt, spent: TimeSpent | None) -> Json:
     outcome = asdict(attempt.outcome) if attempt.outcome else {}
     own = ("number", "try_number", "job_id", "cluster", "started", "ended")
     return {
         **{name: getattr(attempt, name) for name in own},
+        "time_spent": spent and spent.to_json(),
         "restarts": attempt.restarts_as_json(),
         **{name: outcome.get(name) for name in ("cause", "message", "detail", "rank", "step")},
     }

@@ -27,6 +27,9 @@ class CheckpointBackend:
     compares_checkpoints = False
     """Whether retention or a sweep ranks checkpoints by their metrics."""
 
+    def loaded(self) -> None:
+        """All ranks have loaded `start`."""
+
     def save_requests(self) -> int:
         return 0
 
@@ -63,8 +66,12 @@ class RunBackend(CheckpointBackend):
         # A generator cannot tell a `break` from an exception, so the last save waits for the function's return.
         session.attach_loop(at_return)
         self._session = session
+        session.stopwatch.count_the_rest_as("starting")
         self.start, self.is_warm = session.start_reader(), session.is_warm
         self.compares_checkpoints = bool(session.rank_info.trial or session.context.spec.metric)
+
+    def loaded(self) -> None:
+        self._session.stopwatch.count_the_rest_as("loading")
 
     def save_requests(self) -> int:
         return self._session.save_requests
@@ -85,13 +92,11 @@ class RunBackend(CheckpointBackend):
         self._session.report(metrics)
 
     def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles], older: Sequence[str]) -> None:
-        self._session.wait()
-        with self._session.busy("Copying the state", saves=True):
-            files = snapshot()
-        self._session.save(metrics, files, older)
+        self._session.save(metrics, snapshot, older)
 
     def wait(self) -> None:
-        self._session.wait()
+        with self._session.stopwatch.measure("saving"):
+            self._session.wait()
 
 
 class FolderBackend(CheckpointBackend):

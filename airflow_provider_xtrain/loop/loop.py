@@ -93,6 +93,7 @@ class Loop:
                 self._position = self._resuming.position
             start.loaded()
             ranks.barrier()  # nothing may be logged until every rank has verified its share
+            self._backend.loaded()
         self._saver = Saver(self._backend, self._objects, self._position, ranks, intervals)
 
     @property

@@ -35,6 +35,7 @@ class XTuneOperator(TrainingOperator):
         errored_trials: Templated = "resume",
         resume_unfinished: bool | Templated = True,
         max_errored_trials: int | Templated = 0,
+        callbacks: Sequence[Mapping[str, Any] | Templated] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -1,7 +1,7 @@
 """Checks for a sweep's arguments: search spaces as plain data, searchers and schedulers by name."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from . import checks
@@ -154,3 +154,15 @@ def stop(value: Any, name: str) -> dict[str, float] | str | None:
 
 def num_samples(value: Any, name: str) -> int:
     return -1 if checks.number(value, name) == -1 else int(checks.whole(1)(value, name))
+
+
+def callbacks(value: Any, name: str) -> list[Json]:
+    """Each is a 'module:name', or `{"name": 'module:name', **options}`."""
+    given = value if isinstance(value, (list, tuple)) else [] if value is None else [value]
+    if objects := [one for one in given if not isinstance(one, (str, Mapping))]:
+        raise InputError(
+            f"{name} takes import paths such as 'ray.tune.logger:TBXLoggerCallback', not a {type(objects[0]).__name__}."
+            " For options, write {'name': 'module:Class', 'option': value}."
+        )
+    options = [{"name": one} if isinstance(one, str) else checks.mapping(one, name) for one in given]
+    return [{**one, "name": checks.import_path(one.get("name"), f"A name in {name}")} for one in options]

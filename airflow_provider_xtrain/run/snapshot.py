@@ -15,6 +15,7 @@ from .values import Json, build, encode
 
 SNAPSHOT = "snapshot.json"
 _ADDED_FIELDS = (
+    "callbacks",
     "folders",
     "hidden_stdlib_modules",
     "label",
@@ -48,8 +49,9 @@ def _to_json(state: State) -> Json:
         fields = _stored({**vars(one), "restarts": list(map(_stored, one.restarts_as_json()))})
         return {"ending" if name == "outcome" else name: value for name, value in fields.items()}
 
+    spec = state.spec
     return vars(state) | {
-        "spec": state.spec and _stored(vars(state.spec)),
+        "spec": spec and _stored({**vars(spec), "sweep": spec.sweep and _stored(vars(spec.sweep))}),
         "attempts": list(map(attempt, state.attempts)),
         "checkpoints": {name: [_stored(vars(one)) for one in kept] for name, kept in state.checkpoints.items()},
         "trials": {name: _stored(vars(one)) for name, one in state.trials.items()},

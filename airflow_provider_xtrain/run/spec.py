@@ -56,6 +56,7 @@ class Sweep:
     errored_trials: Annotated[str, one_of("resume", "restart", "ignore")] = "resume"
     resume_unfinished: Annotated[bool, checks.flag] = True
     max_errored_trials: Annotated[int, whole(0)] = 0
+    callbacks: Annotated[list[Json], search_checks.callbacks] = field(default_factory=list)
 
     def trial_count(self) -> int | None:
         """How many trials it will have, if that is known before it runs."""

@@ -13,6 +13,7 @@ from ..run.result import advice
 from ..run.spec import Spec
 from ..run.state import Attempt, State
 from ..run.status import status_of
+from ..run.time_spent import total_of
 from ..run.values import Json, flatten, plain
 from .curves import MAX_METRICS, MAX_TRIALS, Curves, TrialHistory, WorkerStart
 from .progress import progress
@@ -38,6 +39,7 @@ def overview(reader: RunReader, task_state: str | None, wanted_trials: Sequence[
         drawn = [name for name in dict.fromkeys(wanted) if name in state.trials][:MAX_DRAWN_TRIALS]
     tracks = {name: curves.tracks[name] for name in drawn if name in curves.tracks}
     training = curves.tracks.get(NO_TRIAL)
+    spent = list(filter(None, reader.time_spent.values()))
     resumes = list(training.resumes) if training else []
     return {
         "uri": reader.run.uri,
@@ -58,6 +60,7 @@ def overview(reader: RunReader, task_state: str | None, wanted_trials: Sequence[
         "step": last.step if training and (last := training.last) else None,
         "progress": progress(state, curves, now) if reader.caught_up else None,
         "attempts": [_attempt(one, resumes) for one in state.attempts[-MAX_ATTEMPTS:]],
+        "time_spent": total_of(spent).to_json() if spent else None,
         "checkpoints": _checkpoints(reader, spec),
         "checkpoint_count": len(state.kept()),
         "trials": trials,

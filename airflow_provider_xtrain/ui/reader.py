@@ -9,6 +9,7 @@ from ..run.chunks import Chunks
 from ..run.folder import Run
 from ..run.heartbeat import read_heartbeat
 from ..run.journal import entry_key
+from ..run.time_spent import TimeSpent, time_spent_of
 from ..run.values import Json
 from .curves import Curves
 
@@ -24,6 +25,9 @@ class RunReader:
         self.lock = threading.Lock()
         self.curves = Curves(run.journal.state.claimed_spec.metric)
         self.heartbeat: Json = {}
+        self.time_spent: dict[int, TimeSpent | None] = {}
+        """By attempt."""
+        self._settled_attempts = 0
         self.caught_up = False
         self.damaged_chunks = 0
         self._first_entry = run.store.read(entry_key(1))
@@ -38,6 +42,11 @@ class RunReader:
         attempts = len(state.attempts)
         self.heartbeat = read_heartbeat(self.run.store, attempts) if state.is_live(attempts) else {}
         give_up = time.monotonic() + seconds
+        for attempt in state.attempts[self._settled_attempts :]:
+            is_live = state.is_live(attempt.number)
+            heartbeat = self.heartbeat if is_live else read_heartbeat(self.run.store, attempt.number)
+            self.time_spent[attempt.number] = time_spent_of(attempt, heartbeat)
+            self._settled_attempts += not is_live
         self.caught_up = self._read_attempt(give_up)
         while self.caught_up and self._attempt < attempts:
             self._attempt, self._chunk = self._attempt + 1, 0

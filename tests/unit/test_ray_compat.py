@@ -11,8 +11,8 @@ from airflow_provider_xtrain.runtime.ray_compat import names
 
 TABLES = names.CORE | names.TRAIN | names.TUNE
 OURS = """
-    _arguments _actor _has_new_results _hiding_error_from_optuna _hold_what_pbt_may_copy _add_restored _old_actors
-    _is_ending _options _preemption _register _saved_at _saved_tags _saving_took _snapshot _trial_has_stopped
+    _has_new_results _hiding_error_from_optuna _hold_what_pbt_may_copy _add_restored _old_actors
+    _is_ending _register _saved_at _saved_tags _saving_took _snapshot _trial_has_stopped
     _wait_for_old_actor
 """
 """The attributes that our subclasses add."""
@@ -33,7 +33,7 @@ def private_names(files):
 def test_every_private_name_in_use_is_checked_at_start_up():
     private = private_names(Path(names.__file__).parent.glob("*.py"))
 
-    assert len(private) > 40
+    assert len(private) > 30
     assert private - set(" ".join(TABLES.values()).split()) == set(OURS.split())
 
 

@@ -13,6 +13,7 @@ from airflow_provider_xtrain.run.entries import Finished
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.leases import RELEASE_GRACE, WatcherLease, release
 from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.time_spent import TimeSpent
 from airflow_provider_xtrain.runtime.driver.monitor import StorageMonitor
 from tests.support.runs import claim, new_run
 from tests.support.taps import WRITES, Clock, Tapped
@@ -48,7 +49,7 @@ class Scene:
                 for stream in self.streams:
                     stream.append(b"line\n")
                 self.due["streams"] += flush_interval(self.monitor.age)
-            elif self.monitor.poll(0, {"phase": "training"}):
+            elif self.monitor.poll(0, {"phase": "training"}, TimeSpent()):
                 return now - began
             else:
                 self.due["monitor"] += self.monitor.pause

@@ -24,6 +24,7 @@ def look(monkeypatch):
             Spec("train:main", **limits),
             SimpleNamespace(call=lambda *_: JobProgress([], 0, {"": (silence, places)}, 1)),
             lambda *_: None,
+            lambda _: None,
         )
         dog.on_scheduling()
         return dog.check() or dog.check()

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...run.outcome import Outcome
+from ...run.time_spent import TimeSpent
 from ...run.values import Json, build, encode
 
 PHASE_FILE = "phase.json"
+TIME_FILE = "time-spent.json"
 
 
 @dataclass(frozen=True)
@@ -48,3 +50,15 @@ def phase_age(path: Path) -> float:
     with suppress(OSError):
         return time.time() - path.stat().st_mtime
     return math.inf
+
+
+def write_time_spent(path: Path, spent: TimeSpent) -> None:
+    with suppress(OSError):
+        (draft := path.with_suffix(".new")).write_bytes(encode(vars(spent)))
+        draft.replace(path)
+
+
+def read_time_spent(path: Path) -> TimeSpent:
+    with suppress(OSError):
+        return build(TimeSpent, json.loads(path.read_bytes()))
+    return TimeSpent()

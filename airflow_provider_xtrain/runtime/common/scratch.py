@@ -31,6 +31,15 @@ class HeldFolder:
         fcntl.flock(self._held, fcntl.LOCK_UN)
         os.close(self._held)
 
+    def release_in_child(self) -> None:
+        """After a fork. The lock is shared with the parent, which keeps it."""
+        os.close(self._held)
+
+    def remove(self) -> None:
+        """Whoever else holds it."""
+        shutil.rmtree(self.path, ignore_errors=True)
+        self.release()
+
     def close(self) -> None:
         """Release it, and remove it unless another process holds it."""
         self.release()

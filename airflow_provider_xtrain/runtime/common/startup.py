@@ -1,13 +1,14 @@
-"""Puts off garbage collection while a process imports Ray Train and torch, where it takes a quarter of the time."""
+"""What a process does around its imports of Ray Train and torch."""
 
 import gc
-import json
 import os
+import sys
 
 _USUAL = gc.get_threshold()
 
 
 def defer_gc() -> None:
+    """Garbage collection would take a quarter of the imports' time."""
     gc.set_threshold(200_000)
 
 
@@ -17,7 +18,8 @@ def resume_gc() -> None:
     gc.set_threshold(*_USUAL)
 
 
-def runtime_env() -> dict[str, str]:
-    """Makes every process of the job call `defer_gc`, unless the user has set a hook of their own."""
-    given = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
-    return {} if "worker_process_setup_hook" in given else {"worker_process_setup_hook": f"{__name__}.defer_gc"}
+def use_rays_thread_count() -> None:
+    """Ray sets OMP_NUM_THREADS as an actor starts. In a forked worker, the libraries have read it before that."""
+    count = os.environ.get("OMP_NUM_THREADS", "")
+    if count.isdigit() and int(count) > 1 and (torch := sys.modules.get("torch")):
+        torch.set_num_threads(int(count))

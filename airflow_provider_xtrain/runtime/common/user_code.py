@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from ...run.errors import InputError, suggest
+from .startup import use_rays_thread_count
 
 
 def prepare_for_user_code() -> None:
+    use_rays_thread_count()
     logging.getLogger("botocore").setLevel("WARNING")  # Ray Train shows every library's INFO lines
     if home := os.environ.get("XTRAIN_REAL_HOME"):  # a local Ray runs with a HOME of its own
         os.environ["HOME"] = home

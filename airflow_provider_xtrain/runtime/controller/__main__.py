@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from ...run.folder import Run
 from ...run.outcome import Outcome
 from ...run.values import Json
 from ..common import startup
-from ..common.exit_report import PHASE_FILE, ExitReport, write_phase
+from ..common.exit_report import PHASE_FILE, TIME_FILE, ExitReport, write_phase, write_time_spent
 from ..common.nodes import run_on_nodes
 from ..common.process import ACCESS
 from ..common.scratch import job_scratch_name, remove_job_scratch, scratch_root
@@ -29,6 +28,7 @@ from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.stopping import Stopping
 from ..ray_compat import names
 from ..worker.context import AttemptContext
+from .runtime_env import connect_to_ray
 from .watchdog import Watchdog
 
 LOG_DELAY = 0.6
@@ -37,19 +37,22 @@ LOG_DELAY = 0.6
 
 def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path) -> ExitReport:
     startup.defer_gc()
-    ray.init(logging_level="WARNING", runtime_env=startup.runtime_env())
+    run = Run(run_uri, ACCESS)
+    spec, run_id = run.journal.state.claimed_spec, run.journal.state.run_id
+    connect_to_ray(spec)
     signal.signal(signal.SIGTERM, lambda *_: stop.set())  # ray.init has set its own
     coordinator = CoordinatorClient.start(run_uri, attempt)  # first, so that its process starts during our imports
     names.require(names.CORE)
-    run = Run(run_uri, ACCESS)
-    spec, run_id = run.journal.state.claimed_spec, run.journal.state.run_id
     context = AttemptContext(run_uri, run_id, attempt, spec, coordinator, config=spec.config)
-    watchdog = Watchdog(spec, coordinator, partial(write_phase, phase_file))
+    watchdog = Watchdog(
+        spec, coordinator, partial(write_phase, phase_file), partial(write_time_spent, phase_file.with_name(TIME_FILE))
+    )
     work = _in_thread(lambda: _train(run, context, watchdog.on_scheduling))
     try:
         result = _watch(work, watchdog, coordinator, stop, spec.stop_timeout)
         coordinator.call(Commits.close, clean_up=work.done() and not isinstance(result, Outcome))
         watchdog.check()
+        _cancel_resource_requests(coordinator)
         _remove_scratch_on_other_nodes(context)
     except ray.exceptions.RayActorError as error:
         return ExitReport(
@@ -96,6 +99,14 @@ def _watch(
     return work.result()
 
 
+def _cancel_resource_requests(coordinator: CoordinatorClient) -> None:
+    """Of trainings that are still running. Otherwise the autoscaler keeps their nodes for three more minutes."""
+    for controller in coordinator.call(Rendezvous.all_controllers):
+        from ..ray_compat.train import cancel_resource_request
+
+        cancel_resource_request(controller.run_id)
+
+
 def _remove_scratch_on_other_nodes(context: AttemptContext) -> None:
     """The driver does it on this one."""
     used = context.coordinator.call(Rendezvous.nodes_used) - {ray.get_runtime_context().get_node_id()}
@@ -128,9 +139,6 @@ def main(run_uri: str, attempt: int, report_file: Path) -> None:
             replace(outcome, cause="crashed") if outcome.cause == "user_error" else outcome, crashed=True
         )
     report.write(report_file)
-    if train_controller := sys.modules.get("airflow_provider_xtrain.runtime.ray_compat.train_controller"):
-        with suppress(Exception):
-            train_controller.cancel_resource_requests()
     time.sleep(LOG_DELAY)
     sys.stdout.flush()
     os._exit(0)  # the work thread may be blocked. Ray frees all that the job held when this process ends.

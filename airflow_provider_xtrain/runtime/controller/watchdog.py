@@ -8,6 +8,7 @@ import ray
 from ...run.entries import NO_TRIAL
 from ...run.outcome import Outcome, shorten
 from ...run.spec import Spec
+from ...run.time_spent import TimeSpent
 from ..common import startup
 from ..common.nodes import run_on_nodes
 from ..common.process import say
@@ -16,7 +17,7 @@ from ..coordinator.client import CoordinatorClient
 from ..coordinator.messages import JobProgress, WorkerLocation
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
-from ..ray_compat.core import draining_nodes
+from ..ray_compat.core import draining_nodes, placement_groups_of_actors
 from ..worker.stacks import read_stacks
 
 WARN_OF_SILENCE = 3600.0
@@ -25,7 +26,14 @@ START_ALLOWANCE = 300.0
 
 
 class Watchdog:
-    def __init__(self, spec: Spec, coordinator: CoordinatorClient, on_phase: Callable[[str, str], None]) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        coordinator: CoordinatorClient,
+        on_phase: Callable[[str, str], None],
+        on_time_spent: Callable[[TimeSpent], None],
+    ) -> None:
+        self._on_time_spent = on_time_spent
         self._on_phase = on_phase
         self._phase = ("starting", "")
         self.step: int | None = None
@@ -50,6 +58,8 @@ class Watchdog:
         if self._scheduling_since is None:
             return self._check_silence(NO_TRIAL, time.monotonic() - self._began, [])
         waiting = min(status.waiting, time.monotonic() - self._scheduling_since)
+        if waiting > 5 and any(group.is_placed for group in placement_groups_of_actors()):
+            waiting, self._scheduling_since = 0, time.monotonic()  # Ray Train has the resources, and starts workers
         phase = ("waiting", self._shortage()) if waiting > 5 else ("training" if status.is_training else "starting", "")
         if phase != self._phase:
             self._on_phase(*phase)
@@ -62,7 +72,8 @@ class Watchdog:
         self._on_phase("stopping", "")
 
     def _poll(self) -> JobProgress:
-        status = self._coordinator.call(Progress.poll, draining_nodes())
+        status = self._coordinator.call(Progress.poll, draining_nodes(), self._phase[0] == "waiting")
+        self._on_time_spent(status.time_spent)
         self.step = status.step
         for line in status.log_lines:
             say(line)

@@ -57,7 +57,14 @@ class Commits:
             self._progress.record_row(group, row)
             group.last_row = replace(row, metrics=metrics)  # for the result
             folders = sorted({name for one in reports for name in one.empty_folders})
-            report = Report(row, [one.metrics for one in reports], current, folders, set(uploaders))
+            report = Report(
+                row,
+                [one.metrics for one in reports],
+                current,
+                folders,
+                set(uploaders),
+                self._rendezvous.time_account.trained(group.trial),
+            )
             if relay:
                 group.to_relay[call] = report
             if path:
@@ -131,6 +138,7 @@ class Commits:
             finally:
                 del group.uploading[call]
             group.checkpoint = checkpoint
+            self._rendezvous.time_account.committed(group.trial, report.trained)
             self._progress.log.committed(row)
             self._progress.metric.warn_if_missing()
             return checkpoint.path

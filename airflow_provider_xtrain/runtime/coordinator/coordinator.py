@@ -21,7 +21,7 @@ class Coordinator:
         writer.clean_up_later(include_own=False)
         rendezvous = Rendezvous()
         progress = Progress(writer, rendezvous)
-        sweeps = Sweeps(writer, progress) if writer.spec.sweep else None
+        sweeps = Sweeps(writer, progress, rendezvous.time_account) if writer.spec.sweep else None
         resume = Resume(writer, rendezvous, progress, sweeps)
         commits = Commits(writer, rendezvous, progress, resume)
         parts = rendezvous, progress, commits, sweeps, resume, Stopping(rendezvous, progress)

@@ -1,11 +1,12 @@
 """The values that other processes exchange with the coordinator."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...checkpoint.ref import CheckpointRef
 from ...run.entries import Checkpoint
 from ...run.history import Row
+from ...run.time_spent import TimeSpent
 from ...run.values import Json, digest
 
 
@@ -28,6 +29,8 @@ class WorkerLocation:
     node: str
     pid: int
     stacks_file: str
+    cold_start: str | None = None
+    """Why its process could not be forked."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,21 @@ class Report:
     empty_folders: list[str]
     uploaded_names: set[str]
     """The files that the ranks upload from their nodes."""
+
+    trained: float
+    """Seconds of training that led to it, since the workers started."""
+
+
+Relayed = Report | bytes | None
+"""For the process that calls `trainer.fit()`: a report, the workers' pickled exceptions, or None once it returns."""
+
+
+@dataclass(frozen=True)
+class TrainController:
+    """Ray Train's controller actor, whose resources must be released if it is killed."""
+
+    actor_id: str
+    run_id: str
 
 
 @dataclass(frozen=True)
@@ -114,6 +132,8 @@ class JobProgress:
     step: int | None
     is_training: bool = True
     """Whether any workers have started."""
+
+    time_spent: TimeSpent = field(default_factory=TimeSpent)
 
 
 @dataclass(frozen=True)

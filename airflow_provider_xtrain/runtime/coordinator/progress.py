@@ -6,6 +6,7 @@ from ...run.chunks import flush_interval
 from ...run.history import Row
 from ...run.outcome import Outcome
 from ...run.result import record_restart
+from ...run.time_spent import Activity
 from ...run.values import Json
 from .group import RankGroup
 from .messages import JobProgress, RankInfo, Transfer, WorkerLocation
@@ -66,6 +67,9 @@ class Progress:
         if line := group.transfers.update(caller.rank, transfer):
             self.log.add(line, group.trial)
 
+    async def was_not_training(self, caller: RankInfo, activity: Activity, seconds: float) -> None:
+        self._rendezvous.time_account.was_not_training(caller.trial, activity, seconds)
+
     async def request_restart(self, trial: str, outcome: Outcome) -> bool:
         """Whether `max_failures` allows a restart after this failure. If so, it is recorded."""
         writer = self._writer
@@ -77,7 +81,7 @@ class Progress:
             self.log.add(f"Restarting {f'trial {trial}' if trial else 'the workers'}: {outcome.headline()} ({why}).")
         return allowed
 
-    async def poll(self, draining_nodes: list[str]) -> JobProgress:
+    async def poll(self, draining_nodes: list[str], waits_for_resources: bool = False) -> JobProgress:
         """For the watchdog. It also flushes the metric history, and asks workers on draining nodes to save."""
         now, groups, placements = time.monotonic(), self._rendezvous.groups, self._rendezvous.placements
         if now - self._flushed_at > flush_interval(now - self._began):
@@ -86,7 +90,7 @@ class Progress:
         if placements:
             self._busy_at = now
         silences: dict[str, tuple[float, list[WorkerLocation]]] = {
-            trial: (now - since, []) for trial, (since, _) in placements.items() if trial not in groups
+            trial: (now - since, []) for trial, since in placements.items() if trial not in groups
         }
         for trial, group in groups.items():
             if any(location.node in draining_nodes for location in group.locations):
@@ -100,5 +104,10 @@ class Progress:
             if not group.waits_for_relay and not (group.failure and group.failure.cause == "stall"):
                 silences[trial] = now - group.progressed_at, group.locations
         return JobProgress(
-            self.log.take(), now - self._busy_at, silences, self._step, any(one.started for one in groups.values())
+            self.log.take(),
+            now - self._busy_at,
+            silences,
+            self._step,
+            any(one.started for one in groups.values()),
+            self._rendezvous.time_account.read(waits_for_resources),
         )

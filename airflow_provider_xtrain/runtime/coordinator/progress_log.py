@@ -30,6 +30,11 @@ class ProgressLog:
             self._warned.add(subject)
             self.add(f"WARNING: {line}")
 
+    def add_once(self, line: str) -> None:
+        if line not in self._warned:
+            self._warned.add(line)
+            self.add(line)
+
     def reported(self, row: Row) -> None:
         if not row.checkpoint and time.monotonic() - self._shown_at > PROGRESS_EVERY:
             self._show("Step", row)

@@ -4,23 +4,25 @@ import asyncio
 import time
 from collections import defaultdict
 from contextlib import suppress
-from typing import Any
 
 from ...run.errors import XTrainError
 from ...run.history import Row
 from ...run.outcome import Outcome
 from .group import RankGroup
-from .messages import RankInfo, Report
+from .messages import RankInfo, Relayed, TrainController
+from .time_account import TimeAccount
 
 
 class Rendezvous:
     def __init__(self) -> None:
         self.groups: dict[str, RankGroup] = {}
-        self.placements: dict[str, tuple[float, Any]] = {}
-        """For each trial that holds resources: since when, and its placement group if it has one of its own."""
+        self.placements: dict[str, float] = {}
+        """For each trial that holds resources: since when."""
+        self.time_account = TimeAccount()
         self.nodes: set[str] = set()
         """All on which workers have run."""
-        self._relayed: dict[str, asyncio.Queue[Report]] = defaultdict(asyncio.Queue)
+        self._controllers: dict[str, TrainController] = {}
+        self._relayed: dict[str, asyncio.Queue[Relayed]] = defaultdict(asyncio.Queue)
 
     def join(self, caller: RankInfo) -> RankGroup:
         """The first rank of a new group replaces the trial's old one."""
@@ -39,7 +41,7 @@ class Rendezvous:
         await self.group_of(caller).gather(key, caller.rank, None, lambda _: asyncio.sleep(0))
 
     async def relay_report(self, caller: RankInfo, call: int) -> None:
-        """Pass a report to `next_report`, and wait until Tune or the user's callbacks have handled it."""
+        """Pass a report to `next_relayed`, and wait until Tune or the user's callbacks have handled it."""
         group = self.group_of(caller)
 
         async def relay(_: list[None]) -> None:
@@ -50,7 +52,11 @@ class Rendezvous:
 
         await group.gather(("relay", call), caller.rank, None, relay)
 
-    async def next_report(self, trial: str, last_is_handled: bool) -> Report:
+    async def relay(self, trial: str, event: Relayed) -> None:
+        """Pass something to `next_relayed`, without waiting."""
+        self._relayed[trial].put_nowait(event)
+
+    async def next_relayed(self, trial: str, last_is_handled: bool) -> Relayed:
         if last_is_handled:
             self._relayed[trial].task_done()
         return await self._relayed[trial].get()
@@ -72,15 +78,21 @@ class Rendezvous:
             if earlier is None or (earlier.cause == "collective" and outcome.cause != "collective"):
                 group.failure = outcome
 
-    async def record_placement(self, trial: str, placement_group: Any = None) -> None:
+    async def record_placement(self, trial: str) -> None:
         """A trial has its resources, and its workers are starting."""
-        self.placements[trial] = time.monotonic(), placement_group
+        self.placements[trial] = time.monotonic()
 
     async def nodes_used(self) -> set[str]:
         return self.nodes
 
-    async def placement_group(self, trial: str) -> Any:
-        return self.placements.get(trial, (0, None))[1]
+    async def record_controller(self, trial: str, controller: TrainController) -> None:
+        self._controllers[trial] = controller
+
+    async def remove_controller(self, trial: str) -> TrainController | None:
+        return self._controllers.pop(trial, None)
+
+    async def all_controllers(self) -> list[TrainController]:
+        return list(self._controllers.values())
 
     async def remove_workers(self, trial: str) -> tuple[Outcome | None, Row | None]:
         """A trial's workers are gone, or about to be. Returns their first failure and their last row."""
@@ -88,12 +100,13 @@ class Rendezvous:
         group = self._remove(trial)
         return (group.failure, group.last_row) if group else (None, None)
 
-    async def remove_trial(self, trial: str) -> None:
+    async def remove_trial(self, trial: str) -> tuple[Outcome | None, Row | None]:
         """As `remove_workers`, and nobody will take the reports that are still to be relayed."""
         self._relayed.pop(trial, None)
-        await self.remove_workers(trial)
+        return await self.remove_workers(trial)
 
     def _remove(self, trial: str) -> RankGroup | None:
         if group := self.groups.pop(trial, None):
             group.cancel()
+            self.time_account.workers_ended(trial)
         return group

@@ -32,12 +32,15 @@ class Resume:
         """Wait for all ranks. Returns the checkpoint to start from, or None to train from nothing."""
         group = self._rendezvous.join(caller)
         self._rendezvous.nodes.add(location.node)
+        if reason := location.cold_start:
+            self._progress.log.add_once(f"A worker started without the fork server: {reason}.")
 
         async def combine(locations: list[WorkerLocation]) -> StartingPoint | None:
             group.locations = locations
             self._falling_back.discard(group.trial)
             await self._writer.in_order(lambda: self._choose(group))
             group.started = True
+            self._rendezvous.time_account.workers_started(group.trial)
             group.checkpoint = checkpoint = group.start.checkpoint if group.start else None
             group.clock_start = time.monotonic() - (checkpoint.seconds if checkpoint else 0)
             group.report_count = checkpoint.index if checkpoint else 0

@@ -9,10 +9,12 @@ from ...run.values import Json, merge
 from .messages import Backlog, TrialStart
 from .progress import Progress
 from .run_writer import RunWriter
+from .time_account import TimeAccount
 
 
 class Sweeps:
-    def __init__(self, writer: RunWriter, progress: Progress) -> None:
+    def __init__(self, writer: RunWriter, progress: Progress, time_account: TimeAccount) -> None:
+        self._time_account = time_account
         self._writer = writer
         self._progress = progress
         self._starts: dict[str, TrialStart] = {}
@@ -47,6 +49,8 @@ class Sweeps:
 
     async def end_trial(self, trial: str, error: str | None = None, stopped: bool = False) -> None:
         """Record that a trial finished or failed. A finished trial stays finished."""
+        if not error:
+            self._time_account.trial_ended(trial)
         known = self._writer.state.trials.get(trial)
         if known and known.status != "finished":
             await self._record(trial, "errored" if error else "finished", known.params, error, stopped=stopped)

@@ -20,8 +20,9 @@ from ...run.folder import Run
 from ...run.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome
 from ...run.result import record_outcome, record_restart
 from ...run.store import Access
+from ...run.time_spent import TimeSpent, total_of
 from ...run.values import Json
-from ..common.exit_report import PHASE_FILE, ExitReport, phase_age, read_phase
+from ..common.exit_report import PHASE_FILE, TIME_FILE, ExitReport, phase_age, read_phase, read_time_spent
 from ..common.process import ACCESS
 from ..common.scratch import Scratch, job_scratch_name, remove_job_scratch
 from .monitor import StorageMonitor
@@ -44,6 +45,10 @@ class Driver:
         # Not inside the job's folder, which another node removes too if both share their TMPDIR.
         self._scratch = Scratch(run.journal.state.attempts[attempt - 1].job_id)
         self._phase_file = self._scratch.path / PHASE_FILE
+        self._time_file = self._scratch.path / TIME_FILE
+        self._time_before = TimeSpent()
+        """Of the controllers that crashed."""
+        self._age_at_start = max(time.time() - run.journal.state.attempts[attempt - 1].started, 0)
         self._stop: Outcome | None = None
         self._fatal: XTrainError | None = None
         """Why the job must end at once, and can record nothing."""
@@ -56,9 +61,11 @@ class Driver:
         threading.Thread(target=self._repeat, args=(self._output.flush, self._flush_pause), daemon=True).start()
         try:
             result = self._train()
+            spent = self._time_spent().interrupted() if isinstance(result, Outcome) else self._time_spent()
+            self._output.say(f"This attempt's time was {spent.describe()}.")
             lost = self._output.finish()
             with suppress(XTrainError):
-                self._monitor.write_heartbeat(self._output.chunks_written, log_bytes_lost=lost)
+                self._monitor.write_heartbeat(self._output.chunks_written, spent, log_bytes_lost=lost)
             if isinstance(result, Outcome):
                 record_outcome(self._run, self._attempt, result)
                 return 1
@@ -92,8 +99,10 @@ class Driver:
     def _run_controller(self) -> ExitReport:
         report_file, module = self._scratch.path / "exit-report.json", "airflow_provider_xtrain.runtime.controller"
         command = [sys.executable, "-m", module, self._run.uri, str(self._attempt), str(report_file)]
-        for file in (report_file, self._phase_file):  # of a controller that crashed
+        earlier = read_time_spent(self._time_file).interrupted()
+        for file in (report_file, self._phase_file, self._time_file):  # of a controller that crashed
             file.unlink(missing_ok=True)
+        self._time_before = total_of([self._time_before, earlier])
         # The child reads its standard input to learn that we died.
         child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         reader = threading.Thread(target=self._output.follow, args=(child.stdout,), daemon=True)
@@ -117,10 +126,15 @@ class Driver:
     def _poll_storage(self) -> None:
         phase = {"phase": "stopping"} if self._stop else read_phase(self._phase_file)
         try:
-            if reason := self._monitor.poll(self._output.chunks_written, phase):
+            if reason := self._monitor.poll(self._output.chunks_written, phase, self._time_spent()):
                 self._ask_to_stop(reason)
         except (FencedError, CredentialsError) as error:
             self._fatal = error
+
+    def _time_spent(self) -> TimeSpent:
+        counted = total_of([self._time_before, read_time_spent(self._time_file)])
+        rest = max(self._age_at_start + self._monitor.age - counted.total, 0)
+        return replace(counted, starting=counted.starting + rest)
 
     def _ask_to_stop(self, reason: Outcome) -> None:
         self._stop = self._stop or reason

@@ -9,6 +9,7 @@ from ...run.heartbeat import write_heartbeat
 from ...run.leases import LeaseMonitor
 from ...run.outcome import Outcome
 from ...run.pacing import pace
+from ...run.time_spent import TimeSpent
 from ...run.values import Json
 
 _ALERT_FOR = 60.0
@@ -33,7 +34,7 @@ class StorageMonitor:
         """Seconds between calls of `poll`. It stays short, as it decides how soon a stop is noticed."""
         return 2.0 if self._clock() < self._alert_until else pace(2.0, 4.5, self.age)
 
-    def poll(self, log_chunks: int, phase: Json) -> Outcome | None:
+    def poll(self, log_chunks: int, phase: Json, spent: TimeSpent) -> Outcome | None:
         """Why the job should stop, if it should. Raises `FencedError` once the attempt is no longer live."""
         if not self._run.journal.read().is_live(self._attempt):
             raise FencedError(f"Attempt {self._attempt} has ended or was replaced.")
@@ -42,11 +43,12 @@ class StorageMonitor:
             self._releases, self._alert_until = releases, now + _ALERT_FOR
         if now >= self._next_heartbeat or phase != self._phase:
             every = pace(0, 45, self.age)
-            self.write_heartbeat(log_chunks, every=round(every), **phase)
+            self.write_heartbeat(log_chunks, spent, every=round(every), **phase)
             self._next_heartbeat, self._phase = now + every, phase
         if read := now >= self._next_lease_read or now < self._alert_until:
             self._next_lease_read = now + pace(0, 180, self.age)
         return self._leases.reason_to_stop(read)
 
-    def write_heartbeat(self, log_chunks: int, **more: object) -> None:
-        write_heartbeat(self._run.store, self._attempt, self.age, log_chunks, **more)
+    def write_heartbeat(self, log_chunks: int, spent: TimeSpent, **more: object) -> None:
+        rounded = {name: round(seconds, 2) for name, seconds in vars(spent).items()}
+        write_heartbeat(self._run.store, self._attempt, self.age, log_chunks, time_spent=rounded, **more)

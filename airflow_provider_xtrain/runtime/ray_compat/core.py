@@ -1,7 +1,33 @@
-"""What we use of Ray Core's private parts."""
+"""What we read of Ray Core's private parts."""
+
+from typing import Any, NamedTuple
 
 import ray
+from ray.core.generated.gcs_pb2 import PlacementGroupTableData
+from ray.util.placement_group import PlacementGroup
+
+
+class ActorsPlacementGroup(NamedTuple):
+    actor_id: str
+    handle: Any
+    is_placed: bool
 
 
 def draining_nodes() -> list[str]:
     return list(ray._private.state.state.get_draining_nodes())
+
+
+def placement_groups_of_actors() -> list[ActorsPlacementGroup]:
+    """Those that this job's actors have made and not removed. Ray's public table does not say who made one."""
+    table = ray._private.state.state._connect_and_get_accessor().get_placement_group_table()
+    job = ray.get_runtime_context().get_job_id()
+    return [
+        ActorsPlacementGroup(
+            row.creator_actor_id.hex(),
+            PlacementGroup(ray.PlacementGroupID(row.placement_group_id)),
+            row.state == row.CREATED,
+        )
+        for row in map(PlacementGroupTableData.FromString, table)
+        if row.creator_job_id.hex() == job and row.state != row.REMOVED
+        if not ray.ActorID(row.creator_actor_id).is_nil()
+    ]

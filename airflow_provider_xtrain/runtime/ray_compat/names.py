@@ -14,28 +14,18 @@ from ...run.ray_versions import TESTED_RANGE
 
 _INTERNAL = "ray.train.v2._internal"
 
-CORE = {"ray._private.state:state": "get_draining_nodes"}
+CORE = {"ray._private.state:state": "_connect_and_get_accessor get_draining_nodes"}
 
 TRAIN = {
-    "ray.runtime_context:RuntimeContext": "current_actor",
-    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer": "_initialize_and_run_controller train_run_context",
-    f"{_INTERNAL}.callbacks.datasets": "DatasetsCallback",
-    f"{_INTERNAL}.callbacks.placement_group_callback": "PlacementGroupCleanerCallback",
-    f"{_INTERNAL}.exceptions": "WorkerGroupStartupFailedError",
-    f"{_INTERNAL}.execution.checkpoint.sync_actor:SynchronizationActor": "broadcast_from_rank_zero",
-    f"{_INTERNAL}.execution.controller.controller:TrainController": """
-        _build_result _run_control_loop_iteration _scaling_policy _shutdown_worker_group get_result get_state
-        get_worker_group run worker_group_cls""",
-    f"{_INTERNAL}.execution.preemption:PreemptionWatcher": "_stop_event",
-    f"{_INTERNAL}.execution.scaling_policy:FixedScalingPolicy": """
-        _cancel_resource_request _maybe_send_resource_request _send_resource_request""",
+    "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator": "get_or_create_autoscaling_coordinator",
+    f"{_INTERNAL}.exceptions": "WorkerGroupStartupFailedError WorkerGroupStartupTimeoutError",
+    f"{_INTERNAL}.execution.callback:ControllerCallback": "after_controller_start after_controller_state_update",
+    f"{_INTERNAL}.execution.callback:WorkerGroupCallback": "before_init_train_context",
+    f"{_INTERNAL}.execution.controller.state": "ReschedulingState ResizingState RestartingState",
     f"{_INTERNAL}.execution.train_fn_utils": "get_train_fn_utils set_train_fn_utils",
     f"{_INTERNAL}.execution.train_fn_utils:TrainFnUtils": """
         get_all_reported_checkpoints get_checkpoint get_dataset_shard report""",
-    f"{_INTERNAL}.execution.worker_group:WorkerGroup": "_create_workers _start get_workers shutdown",
-    f"{_INTERNAL}.execution.worker_group.state": "_shutdown_sync_actor",
     f"{_INTERNAL}.execution.worker_group.worker:RayTrainWorker": "execute",
-    f"{_INTERNAL}.execution.worker_group.worker_group": "SynchronizationActor",
 }
 
 TUNE = {

@@ -12,7 +12,6 @@ from ...run.values import Json
 from ..common.process import ACCESS
 from ..common.user_code import check_without_importing
 from ..coordinator.progress import Progress
-from ..coordinator.resume import Resume
 from ..data.datasets import read_datasets
 from ..worker.context import AttemptContext
 from .workers import Workers
@@ -30,8 +29,7 @@ def run_training(run: Run, context: AttemptContext, on_scheduling: Callable[[], 
         deque(workers.run(), maxlen=0)
         if workers.outcome is None:
             break
-        if context.coordinator.call(Resume.falls_back, NO_TRIAL):
-            continue
+        # Failed workers are restarted inside `fit()`. This is for a failure of Ray's controller.
         if not context.coordinator.call(Progress.request_restart, NO_TRIAL, workers.outcome):
             return workers.outcome
 

@@ -15,28 +15,14 @@ from ...run.spec import Spec
 from ..common.resources import resource_demand
 from ..common.user_code import load
 from ..worker.context import AttemptContext
-from ..worker.train_function import WorkerFailedError, run_on_worker
+from ..worker.train_function import run_on_worker
 
 DEFAULT_TRAINER = "ray.train.torch:TorchTrainer"
 _SCALING_OPTIONS = ("placement_strategy", "accelerator_type", "label_selector", "elastic_resize_monitor_interval_s")
 
 
-class _ExceptionCallbacks(UserCallback):  # type: ignore[misc]
-    """Gives the user's callbacks the exceptions that their own code raised."""
-
-    def __init__(self, callbacks: list[Any]) -> None:
-        self._callbacks = callbacks
-
-    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
-        errors = {
-            rank: one.unwrap() if isinstance(one, WorkerFailedError) else one for rank, one in worker_exceptions.items()
-        }
-        for callback in self._callbacks:
-            callback.after_exception(run_context=run_context, worker_exceptions=errors)
-
-
 def build_trainer(context: AttemptContext, datasets: dict[str, Any], callbacks: list[Any], folder: Path) -> Any:
-    """`folder` is scratch space for Ray. The coordinator handles checkpoints and restarts, so Ray is told not to."""
+    """`folder` is scratch space for Ray. Ray may restart workers without a limit, as a callback sets that."""
     spec = context.spec
     options = {name: value for name, value in spec.trainer_options.items() if name != "callbacks"}
     workers = spec.num_workers or 1
@@ -58,9 +44,9 @@ def build_trainer(context: AttemptContext, datasets: dict[str, Any], callbacks: 
         run_config=RunConfig(
             name=f"xtrain-{context.run_id[:8]}-{context.trial or context.attempt}-{uuid.uuid4().hex[:4]}",
             storage_path=str(folder),
-            failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),
+            failure_config=FailureConfig(max_failures=-1, max_preemption_failures=-1),
             logging_config=LoggingConfig(log_level="WARNING"),
-            callbacks=[_ExceptionCallbacks(callbacks)] if callbacks else [],
+            callbacks=callbacks,
         ),
     )
     backend = trainer.backend_config

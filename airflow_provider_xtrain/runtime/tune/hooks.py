@@ -110,11 +110,11 @@ class JournalHooks:
 
     def _outcome_of(self, trial: str, exception: Exception) -> Outcome:
         coordinator = self.context.coordinator
-        placement_group = coordinator.call(Rendezvous.placement_group, trial)
-        recorded, last_row = coordinator.call(Rendezvous.remove_workers, trial)
-        coordinator.call(Rendezvous.remove_trial, trial)
-        if placement_group:  # a trial that was killed has not freed its workers' resources
-            ray.util.remove_placement_group(placement_group)
+        recorded, last_row = coordinator.call(Rendezvous.remove_trial, trial)
+        if self.context.spec.num_workers:
+            from ..train.workers import release_resources
+
+            release_resources(coordinator, trial, was_killed=True)
         cause = getattr(exception, "cause", None) or exception
         outcome: Outcome = (
             cause.args[0] if isinstance(cause, TrialFailedError) else recorded or outcome_of_death(exception)

@@ -25,6 +25,7 @@ from ..data.datasets import read_datasets
 from ..ray_compat import tune_controller
 from ..worker.context import AttemptContext
 from . import results, search, snapshots
+from .callbacks import make_callbacks
 from .hooks import JournalHooks
 from .table import TrialTable
 from .trial import name_in_tune, names_in_tune, trial_class
@@ -76,6 +77,7 @@ def run_sweep(run: Run, context: AttemptContext, sweep: Sweep, on_scheduling: Ca
             storage_path=str(scratch.path),
             stop=stop,
             verbose=0,
+            callbacks=make_callbacks(sweep, run.uri, context.attempt),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     )
@@ -119,7 +121,8 @@ def _check_entrypoint(context: AttemptContext) -> Any:
 
     datasets = read_datasets(spec, context.config, check_rows=True)
     scratch = Scratch(f"check-{os.getpid()}")
-    build_trainer(context, datasets, load_callbacks(spec), scratch.path)
+    load_callbacks(spec)
+    build_trainer(context, datasets, [], scratch.path)
     scratch.close()
     return _DISTRIBUTED_TRIAL
 

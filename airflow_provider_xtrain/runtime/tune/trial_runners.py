@@ -17,7 +17,6 @@ from ...run.spec import Spec
 from ..common import startup
 from ..common.user_code import load
 from ..coordinator.messages import RankInfo
-from ..coordinator.resume import Resume
 from ..ray_compat import trainables
 from ..worker.context import AttemptContext
 from ..worker.ray_checkpoints import CheckpointReporter, latest_checkpoint
@@ -48,21 +47,18 @@ def distributed(context: AttemptContext) -> TrialRunner:
     from ..data.datasets import read_datasets
     from ..train.workers import Workers
 
-    datasets = read_datasets(context.spec, context.config)
-    while True:
-        workers = Workers(context, datasets)
-        with closing(workers.run()) as reports:
-            yield from (report.row for report in reports)
-        if not workers.outcome:
-            return
-        if not context.coordinator.call(Resume.falls_back, context.trial):
-            raise TrialFailedError(workers.outcome)
+    workers = Workers(context, read_datasets(context.spec, context.config))
+    with closing(workers.run()) as reports:
+        yield from (report.row for report in reports)
+    if workers.outcome:
+        raise TrialFailedError(workers.outcome)
 
 
 def single_process(context: AttemptContext, outer: Any) -> TrialRunner:
     with _session(context) as session:
         kind = load_trainable(context.spec)
         startup.resume_gc()
+        session.stopwatch.count_the_rest_as("starting")
         trainable = trainables.make_inside(outer, kind, context.config)
         try:
             yield from (_function if trainables.is_function(trainable) else _class)(trainable, session)

@@ -34,12 +34,14 @@ from ..coordinator.messages import Assignment, RankInfo, RankReport, WorkerLocat
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.resume import Resume
+from ..forkserver.messages import COLD_START_VARIABLE
 from .context import AttemptContext
 from .meter import metered
 from .node_cache import NodeCache
 from .stacks import dump_stacks_on_signal
 from .staging import sample
 from .start import StartReader
+from .stopwatch import Stopwatch
 from .uploader import StoredCheckpoint, Uploader
 
 _current: WorkerSession | None = None
@@ -62,6 +64,7 @@ class WorkerSession:
         self.last_row: Row | None = None
         self.after_report: Callable[[], None] = lambda: None
         self._finish_loop: Callable[[], None] | None = None
+        self.stopwatch = Stopwatch(context, rank_info)
         self._node = node
         self._store = ACCESS.open(context.run_uri)
         self._job_scratch = context.open_job_scratch()
@@ -82,10 +85,12 @@ class WorkerSession:
         """
         global _current
         stacks_file = dump_stacks_on_signal(self._scratch.path / f"stacks-{self.rank_info.rank}")
-        start = self._call(Resume.join, self.rank_info, WorkerLocation(self._node, os.getpid(), stacks_file))
+        location = WorkerLocation(self._node, os.getpid(), stacks_file, os.environ.get(COLD_START_VARIABLE))
+        start = self._call(Resume.join, self.rank_info, location)
+        self.stopwatch.start()
         if self._store.read(entry_key(1)) is None:
             raise InputError(f"A worker's node cannot see {self._store.uri}. Use S3, or mount it on every node.")
-        self._start = StartReader(self.context, self.rank_info, start, self._cache) if start else None
+        self._start = StartReader(self.context, self.rank_info, start, self._cache, self.stopwatch) if start else None
         self._cache.remove_leftovers()
         if load_now and self._start:
             try:
@@ -137,6 +142,7 @@ class WorkerSession:
         if folder is not None and not os.path.isdir(folder):
             raise FileNotFoundError(f"The checkpoint's folder {folder} does not exist. Report it before it is deleted.")
         path = Path(os.path.abspath(folder or ""))
+        began = time.monotonic()
         files, folders = ({}, []) if folder is None else (files_in(path), empty_folders(path))
         samples = {name: self.rank_info.world_size > 1 and sample(*file) for name, file in files.items()}
         assignment = self._pair_with_other_ranks(metrics, samples, folders)
@@ -144,12 +150,13 @@ class WorkerSession:
             self._uploader.submit(assignment, self._uploader.stage(assignment, path, may_link=then_delete))
         else:
             self._uploader.submit(assignment, partial(self._uploader.upload_folder, assignment, path))
-        self._end_report()
+        self._end_report(assignment, began)
         if folder and then_delete:
             shutil.rmtree(folder, ignore_errors=True)
 
     def report_stored(self, metrics: Mapping[str, Any], stored: StoredCheckpoint, wait_for_copy: bool) -> None:
         """As `report`. Without `wait_for_copy`, the user's folder must stay as it is until the commit."""
+        began = time.monotonic()
         assignment = self._pair_with_other_ranks(metrics, {}, is_stored=True)
         self._uploader.stage_stored(assignment, stored)
         if assignment.has_files and self._in_background:  # another rank has reported a local folder
@@ -157,16 +164,20 @@ class WorkerSession:
         self._uploader.submit(assignment, stored=stored)
         if wait_for_copy:
             stored.copied.wait()
-        self._end_report()
+        self._end_report(assignment, began)
 
-    def save(self, metrics: Mapping[str, Any], files: LazyFiles, older: Sequence[str] = ()) -> None:
-        """As `report`, with no copy: the sources must stay as they are until `wait` returns.
+    def save(self, metrics: Mapping[str, Any], snapshot: Callable[[], LazyFiles], older: Sequence[str] = ()) -> None:
+        """As `report`, from memory. `snapshot` is called once the last upload has ended, so it may reuse buffers.
 
         `older` names the metrics that are from earlier steps.
         """
+        began = time.monotonic()
+        self.wait()
+        with self.busy("Copying the state", saves=True):
+            files = snapshot()
         assignment = self._pair_with_other_ranks(metrics, dict.fromkeys(files), older=older)
         self._uploader.submit(assignment, partial(self._uploader.upload_from_memory, assignment, files))
-        self._end_report()
+        self._end_report(assignment, began)
 
     def wait(self) -> None:
         """Wait until all that was reported is committed. Raises if an upload or a commit failed."""
@@ -205,7 +216,8 @@ class WorkerSession:
             self._finish_loop()
         self._raise_damage()
         self._send_lines()
-        self.wait()
+        with self.stopwatch.measure("saving"):
+            self.wait()
         self._call(Commits.function_returned, self.rank_info)
         if self.context.spec.keep_artifacts:
             self._call(Rendezvous.barrier, self.rank_info, "end")
@@ -263,9 +275,11 @@ class WorkerSession:
         self.last_row = assignment.row
         return assignment
 
-    def _end_report(self) -> None:
+    def _end_report(self, assignment: Assignment, began: float) -> None:
         if not self._in_background:
             self.wait()
+        if assignment.row.checkpoint:
+            self.stopwatch.count("saving", time.monotonic() - began)
         self.after_report()
 
     @property

@@ -9,10 +9,13 @@ from ..coordinator.resume import Resume
 from .context import AttemptContext
 from .meter import metered
 from .node_cache import NodeCache
+from .stopwatch import Stopwatch
 
 
 class StartReader(CheckpointReader):
-    def __init__(self, context: AttemptContext, rank_info: RankInfo, start: StartingPoint, cache: NodeCache) -> None:
+    def __init__(
+        self, context: AttemptContext, rank_info: RankInfo, start: StartingPoint, cache: NodeCache, stopwatch: Stopwatch
+    ) -> None:
         self._copy = cache.copy_of(start.ref)
         super().__init__(self._copy.folder, self._copy.sizes)
         self.checkpoint = start.checkpoint
@@ -21,6 +24,7 @@ class StartReader(CheckpointReader):
         """Kept, so that the workers are restarted even if the user's code catches it."""
         self._context, self._rank_info, self._cache = context, rank_info, cache
         self._label = f"Loading the checkpoint of step {start.checkpoint.step}" if start.checkpoint else "Loading"
+        self._stopwatch = stopwatch
         self._is_loaded = False
 
     def fetch(self, wanted: Wanted) -> None:
@@ -28,7 +32,10 @@ class StartReader(CheckpointReader):
             raise self.damage
         self._cache.folder_for(self._copy.ref.uri)  # holds it again, if a newer checkpoint has replaced it
         try:
-            with metered(self._context, self._rank_info, self._label, self._copy.size_of(wanted), False) as on_bytes:
+            with (
+                self._stopwatch.measure("loading"),
+                metered(self._context, self._rank_info, self._label, self._copy.size_of(wanted), False) as on_bytes,
+            ):
                 self._copy.fetch(wanted, on_bytes)
         except DamagedCheckpointError as error:
             self.damage = self._context.coordinator.call(Resume.record_damage, self._rank_info, str(error))

@@ -15,7 +15,7 @@ from ..common import startup
 from ..common.scratch import Scratch
 from ..common.user_code import load_function, prepare_for_user_code
 from ..coordinator.messages import RankInfo
-from ..ray_compat.train_controller import replace_function_utils
+from ..ray_compat.train import replace_function_utils
 from .context import AttemptContext
 from .ray_checkpoints import CheckpointReporter, latest_checkpoint
 from .session import WorkerSession, current_session
@@ -53,6 +53,7 @@ def run_on_worker(context: AttemptContext, storage: Path) -> None:
         replace_function_utils(lambda original: _TrainFnUtils(original, session, reporter))
         function = load_function(context.spec.entrypoint, "entrypoint")
         startup.resume_gc()
+        session.stopwatch.count_the_rest_as("starting")
         try:
             function(context.config)
         except SystemExit as error:

@@ -21,6 +21,14 @@ function tile(label, value, note) {
 const bestTrial = ({ trials, best_trial }) =>
   trials.find(({ id }) => id === best_trial) ?? trials.find(({ status }) => status !== "errored");
 
+const OTHER_TIME = { waiting: "waiting", starting: "starting", loading: "loading", saving: "saves", redone: "redone" };
+
+const otherTime = (spent) =>
+  Object.entries(OTHER_TIME)
+    .filter(([name]) => spent[name] >= 1)
+    .map(([name, label]) => `${duration(spent[name])} ${label}`)
+    .join(", ");
+
 export function drawConfig({ config }) {
   fill("config", [config], () => h("details", { id: "config-details" }, h("summary", "Config"), h("pre", config)));
 }
@@ -60,6 +68,7 @@ export function drawSummary(run, taskState) {
       duration(sum(attempts.map((attempt) => lasted(run, attempt)))),
       [plural(last.number, "attempt"), restarts.length && plural(restarts.length, "restart")].filter(Boolean).join(", "),
     ],
+    run.time_spent && ["Useful time", `${Math.round(100 * run.time_spent.useful_share)}%`, otherTime(run.time_spent)],
     cost > 0 && ["Lost to interruptions", duration(cost), "Idle, or trained again"],
   ].filter(Boolean);
   const share = progress && progress.done / progress.total;

@@ -1,0 +1,74 @@
+"""The controller's side of fast starts: whether to use them, what to preload, and the job's `py_executable`."""
+
+import os
+import shlex
+import socket
+import sys
+import threading
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...run.spec import Spec
+from ..common.process import say
+
+SWITCH = "XTRAIN_FAST_START"
+_RUNTIME = __name__.rsplit(".", 2)[0]
+_REPLACE_PYTHON = ("container", "image_uri", "nsight", "_nsight", "rocprof_sys", "_rocprof_sys")
+
+
+def fast_start_settings(spec: Spec, runtime_env: Mapping[str, Any], host: str) -> dict[str, str]:
+    """What to add to the job's runtime environment. `host` is this node's address."""
+    if os.environ.get(SWITCH) == "0":
+        return {}
+    if reason := _why_not(runtime_env):
+        say(f"Workers start without the fork server: {reason}.")
+        return {}
+    # Ray passes this to bash, after it has activated the job's pip, uv or conda environment.
+    python = runtime_env.get("py_executable") or f'"$(type -P python || echo {shlex.quote(sys.executable)})"'
+    arguments = [f"fork-{uuid.uuid4().hex[:12]}", host, str(_listen(host)), ",".join(modules_to_preload(spec))]
+    return {"py_executable": f"{python} -m {__package__}.launcher {shlex.join(arguments)}"}
+
+
+def modules_to_preload(spec: Spec) -> list[str]:
+    modules = ["boto3", "ray", f"{_RUNTIME}.coordinator.client"]
+    if spec.num_workers:
+        modules += [f"{_RUNTIME}.train.workers"]
+    if spec.sweep:
+        modules += [f"{_RUNTIME}.tune.trial"]
+    has_torch_trainer = spec.num_workers and "torch" in (spec.trainer or "torch").lower()
+    if has_torch_trainer or _mentions_torch(spec.entrypoint):
+        modules += ["torch", "torch._dynamo"]  # the first optimizer imports the second
+    return modules + (["ray.train.torch"] if has_torch_trainer else [])
+
+
+def _mentions_torch(entrypoint: str) -> bool:
+    relative = entrypoint.partition(":")[0].replace(".", "/") + ".py"
+    for folder in sys.path:
+        with suppress(OSError):
+            return b"torch" in Path(folder, relative).read_bytes()
+    return False
+
+
+def _why_not(runtime_env: Mapping[str, Any]) -> str | None:
+    if sys.platform != "linux":
+        return "it needs Linux"
+    if not (runtime_env.get("py_executable") or "uv run").startswith("uv run"):
+        return "runtime_env has a py_executable of its own"
+    return next((f"runtime_env has {name}" for name in _REPLACE_PYTHON if runtime_env.get(name)), None)
+
+
+def _listen(host: str) -> int:
+    """Each fork server connects to this port, and ends when its connection does. No data is sent or read."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024)
+    connections: list[socket.socket] = []
+
+    def accept() -> None:
+        with suppress(OSError):
+            while True:
+                connections.append(listener.accept()[0])
+
+    threading.Thread(target=accept, daemon=True, name="xtrain-fork-servers").start()
+    return int(listener.getsockname()[1])

@@ -1,0 +1,105 @@
+"""Has the node's fork server run a Ray worker, and stands in for that worker. If it cannot, it becomes the worker.
+
+Usage: launcher SERVER_NAME HOST PORT MODULES SCRIPT [ARGUMENT ...]
+"""
+
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NoReturn
+
+from ..common.scratch import Scratch
+from .messages import COLD_START_VARIABLE, CannotForkError, Channel
+
+IMPORT_WAIT = 40.0
+"""Ray gives up on a worker that has not registered within 60 s."""
+_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def main(name: str, host: str, port: str, modules: str, *command: str) -> NoReturn:
+    if find_spec("ray") is None:  # Ray was started from an environment that is not on this node's PATH
+        prefix = Path(command[0].rpartition("/lib/python")[0])
+        _start_cold(str(prefix / "bin/python"), command, "the node's `python` is not the one that runs Ray")
+    try:
+        if Path(command[0]).name != "default_worker.py":
+            raise CannotForkError("Ray starts its workers with an unknown script")
+        node = next((one.partition("=")[2] for one in command if one.startswith("--node-id=")), socket.gethostname())
+        channel = _connect(Scratch(f"{name}-{node[:16]}").path, (host, int(port)), [modules, command[0]])
+        pid = _ask_for_worker(channel, command)
+    except TimeoutError:
+        _start_cold(sys.executable, command, f"the fork server's imports take more than {IMPORT_WAIT:g} s")
+    except ConnectionError:
+        _start_cold(sys.executable, command, "the fork server has ended")
+    except (CannotForkError, OSError) as error:
+        _start_cold(sys.executable, command, str(error))
+    _stand_in_for(pid, channel)
+
+
+def _start_cold(python: str, command: tuple[str, ...], reason: str) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and `exec` would pass that on
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(python, [python, *command], {**os.environ, COLD_START_VARIABLE: reason})
+
+
+def _connect(folder: Path, controller: tuple[str, int], server_arguments: list[str]) -> Channel:
+    """To the node's server. The first launcher starts it, and so does the next one if it has died."""
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        address = f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}/socket"  # a socket's path has at most 107 bytes
+        connection = socket.socket(socket.AF_UNIX)
+        if connection.connect_ex(address):
+            _start_server(address, controller, [str(folder), *server_arguments])
+            connection.connect(address)
+    return Channel(connection)
+
+
+def _start_server(address: str, controller: tuple[str, int], arguments: list[str]) -> None:
+    try:
+        job = socket.create_connection(controller, timeout=2)
+    except OSError as error:
+        raise CannotForkError(f"the node cannot reach the job at {controller[0]}:{controller[1]} ({error})") from None
+    Path(address).unlink(missing_ok=True)
+    with job, socket.create_server(address, family=socket.AF_UNIX, backlog=1024) as listener:
+        shared = listener.fileno(), job.fileno()
+        command = [sys.executable, "-m", f"{__package__}.server", *map(str, shared), *arguments]
+        subprocess.Popen(command, pass_fds=shared, start_new_session=True)
+
+
+def _ask_for_worker(channel: Channel, command: tuple[str, ...]) -> int:
+    channel.socket.settimeout(IMPORT_WAIT)
+    channel.receive()  # asked only once the server is ready, so it never forks for a launcher that has given up
+    channel.socket.settimeout(None)
+    socket.send_fds(channel.socket, [b"-"], [0, 1, 2])
+    channel.send({"python": sys.executable, "command": command, "cwd": os.getcwd(), "variables": dict(os.environ)})
+    if "refused" in (answer := channel.receive()):
+        raise CannotForkError(answer["refused"])
+    return int(answer["pid"])
+
+
+def _stand_in_for(pid: int, channel: Channel) -> NoReturn:
+    def pass_on(number: int, _: object = None) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+    for number in _FORWARDED:
+        signal.signal(number, pass_on)
+    try:
+        code = channel.receive()
+    except ConnectionError:
+        pass_on(signal.SIGKILL)
+        code = -signal.SIGKILL
+    if code < 0:
+        with suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

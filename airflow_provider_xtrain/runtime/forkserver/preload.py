@@ -1,0 +1,89 @@
+"""The fork server's imports: whether it is safe to fork after them, and what each worker must set again."""
+
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+_DURING_IMPORTS = {
+    # No library may start threads. `use_rays_thread_count` gives a worker its own count.
+    "OMP_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # else `torch.cuda.is_available()` initialises CUDA
+}
+_MAY_DIFFER = ("AWS_", "PL_DISABLE_FORK")
+"""Tune sets these for its trials, and no import reads them. Any other variable may have been read."""
+
+
+class Preloaded:
+    def __init__(self, modules: Sequence[str]) -> None:
+        self._variables = dict(os.environ)
+        temporary = {name: value for name, value in _DURING_IMPORTS.items() if name not in os.environ}
+        os.environ.update(temporary)
+        gc.disable()
+        self.problem = _import_all(modules) or _why_unsafe()
+        """Why no worker may be forked from this process."""
+        gc.freeze()  # a collection would write to every object, and so copy each page in each worker
+        gc.enable()
+        for name in temporary:
+            del os.environ[name]
+
+    def mismatch(self, python: str, variables: Mapping[str, str]) -> str | None:
+        """Why this worker's own imports might give another result."""
+        if python != sys.executable:
+            return f"it runs {python}, and the fork server {sys.executable}"
+        names = sorted(name for name in self._differing(variables) if not name.startswith(_MAY_DIFFER))
+        return f"it has other values of {', '.join(names)} than the job" if names else None
+
+    def adopt(self, variables: Mapping[str, str]) -> None:
+        """In a new worker. Python's `random` seeds itself again after a fork, and the others do not."""
+        for name in self._differing(variables):
+            if name in variables:
+                os.environ[name] = variables[name]
+            else:
+                os.environ.pop(name, None)
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.seed()
+
+    def _differing(self, variables: Mapping[str, str]) -> set[str]:
+        return {name for name, _ in variables.items() ^ self._variables.items()}
+
+
+def _import_all(modules: Sequence[str]) -> str | None:
+    for module in modules:
+        try:
+            if find_spec(module.partition(".")[0]):
+                importlib.import_module(module)
+        except Exception as error:
+            return f"importing {module} raised {error!r}"
+    return None
+
+
+def _why_unsafe() -> str | None:
+    torch = sys.modules.get("torch")
+    if (torch and torch.cuda.is_initialized()) or any(path.startswith("/dev/nvidia") for path in _open_files()):
+        return "an import has initialised CUDA"
+    if (child := os.fork()) == 0:  # OpenBLAS ends its threads before any fork, and starts them again when it is used
+        os._exit(0)
+    os.waitpid(child, 0)
+    if len(threads := list(Path("/proc/self/task").iterdir())) > 1:
+        names = sorted({(thread / "comm").read_text().strip() for thread in threads})
+        return f"an import has started threads ({', '.join(names)})"
+    for name, module in list(sys.modules.items()):
+        if "working_dir_files" in (getattr(module, "__dict__", {}).get("__file__") or ""):
+            return f"a library imports {name}, which is in code_dir"
+    return None
+
+
+def _open_files() -> list[str]:
+    paths = []
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):  # one was the listing's own
+            paths.append(os.readlink(descriptor))
+    return paths

@@ -1,0 +1,93 @@
+"""A node's fork server for one job. It imports the libraries once, and forks a monitor and a worker for each launcher.
+
+Usage: server LISTENER_FD JOB_FD FOLDER MODULES SCRIPT
+"""
+
+import os
+import runpy
+import select
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..common.scratch import HeldFolder
+from .messages import Channel
+from .preload import Preloaded
+
+
+def main(listener_fd: str, job_fd: str, folder: str, modules: str, script: str) -> None:
+    sys.path[0] = os.path.dirname(script)  # as in `python SCRIPT`
+    held = HeldFolder(Path(folder))
+    preloaded = Preloaded(modules.split(","))
+    with socket.socket(fileno=int(listener_fd)) as listener, socket.socket(fileno=int(job_fd)) as job:
+        channel = _serve(listener, job)
+    if channel is None:
+        held.remove()
+        os._exit(0)
+    held.release_in_child()
+    request = _fork_worker(channel, preloaded)
+    os.chdir(request["cwd"])
+    preloaded.adopt(request["variables"])
+    sys.argv = request["command"]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def _serve(listener: socket.socket, job: socket.socket) -> Channel | None:
+    """Returns in a new process for each launcher. In the server it returns None, once the job has ended."""
+    for level, option, value in (
+        (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),  # in case the job's node is lost
+        (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
+        (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
+    ):
+        job.setsockopt(level, option, value)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the monitors
+    while job not in select.select([listener, job], [], [])[0]:
+        connection, _ = listener.accept()
+        if os.fork() == 0:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            return Channel(connection)
+        connection.close()
+    return None
+
+
+def _fork_worker(channel: Channel, preloaded: Preloaded) -> Any:
+    """Returns the launcher's request, in the worker. This process stays as its monitor."""
+    with suppress(OSError):
+        channel.send("ready")
+        _, streams, _, _ = socket.recv_fds(channel.socket, 1, 3)
+        request = channel.receive()
+        if problem := preloaded.problem or preloaded.mismatch(request["python"], request["variables"]):
+            channel.send({"refused": problem})
+        elif pid := os.fork():
+            _monitor(pid, channel)
+        else:
+            channel.close()
+            os.setpgid(0, 0)
+            for number, stream in enumerate(streams):
+                os.dup2(stream, number)
+                os.close(stream)
+            return request
+    os._exit(0)
+
+
+def _monitor(pid: int, channel: Channel) -> None:
+    def kill_when_the_launcher_ends() -> None:
+        with suppress(OSError):
+            channel.send({"pid": pid})
+            announced.set()
+            channel.receive()
+        os.kill(pid, signal.SIGKILL)
+        announced.set()
+
+    announced = threading.Event()
+    threading.Thread(target=kill_when_the_launcher_ends, daemon=True).start()
+    announced.wait()
+    channel.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

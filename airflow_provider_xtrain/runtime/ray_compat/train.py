@@ -1,0 +1,69 @@
+"""What we use of Ray Train's private parts: its seam for `report()`, and its controller's callbacks."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
+from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError
+from ray.train.v2._internal.execution import train_fn_utils
+from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
+from ray.train.v2._internal.execution.controller.state import ReschedulingState, ResizingState, RestartingState
+
+# These print tracebacks of Ray's and our own code, among which the user's would be hard to find.
+for _name in ("util", "callbacks.backend_setup", "execution.callback_manager", "execution.controller.controller"):
+    logging.getLogger(f"ray.train.v2._internal.{_name}").disabled = True
+
+
+def replace_function_utils(make: Callable[[Any], Any]) -> None:
+    """In a worker: replace Ray's `TrainFnUtils` with what `make` builds around it."""
+    train_fn_utils.set_train_fn_utils(make(train_fn_utils.get_train_fn_utils()))
+
+
+class ControllerEvents(ControllerCallback, WorkerGroupCallback):  # type: ignore[misc]
+    """A callback that runs in Ray Train's controller actor. If one of these methods raises, the training ends."""
+
+    def on_start(self, run_id: str) -> None:
+        pass
+
+    def on_workers_created(self, ranks: list[tuple[Any, str]]) -> None:
+        """With each rank's actor and node, before they connect to each other."""
+
+    def on_poll(self) -> None:
+        pass
+
+    def on_resize(self) -> None:
+        pass
+
+    def on_failure(self, error: Exception, at_start: bool) -> None:
+        """Ray starts new workers once this returns."""
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        self.on_start(train_run_context.run_id)
+
+    def before_init_train_context(self, workers: list[Any]) -> dict[str, Any]:
+        self.on_workers_created([(worker.actor, worker.metadata.node_id) for worker in workers])
+        return {}
+
+    def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
+        if current_state.is_terminal():
+            return
+        self.on_poll()
+        if isinstance(current_state, ResizingState):
+            self.on_resize()
+        elif isinstance(current_state, (RestartingState, ReschedulingState)) and current_state is not previous_state:
+            error = current_state.training_failed_error
+            cause = getattr(error, "controller_failure", None)
+            if isinstance(cause, WorkerGroupStartupFailedError):
+                self.on_failure(cause.__cause__ or cause, at_start=True)
+            elif not isinstance(cause, WorkerGroupStartupTimeoutError):  # it has only waited for resources
+                self.on_failure(error, at_start=False)
+
+
+def call(worker_actor: Any, function: Callable[[], Any]) -> Any:
+    return worker_actor.execute.remote(function)
+
+
+def cancel_resource_request(run_id: str) -> None:
+    """For a controller that cannot do so itself. It does not wait for the answer."""
+    get_or_create_autoscaling_coordinator().cancel_request.remote(requester_id=f"train-{run_id}")

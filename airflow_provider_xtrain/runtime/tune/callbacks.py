@@ -1,0 +1,69 @@
+"""The user's `ray.tune.Callback`s, and the upload of the files that loggers among them write."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from ray import tune
+
+from ...run.errors import InputError, XTrainError
+from ...run.folder import attempt_path
+from ...run.spec import Sweep
+from ...run.store import Access
+from ..common.process import say
+from ..common.user_code import load
+
+UPLOAD_EVERY = 60.0
+_ACCESS = Access(outage_timeout=10)
+"""The sweep waits during an upload."""
+
+
+def make_callbacks(sweep: Sweep, run_uri: str, attempt: int) -> list[Any]:
+    made = []
+    for options in map(dict, sweep.callbacks):
+        path = options.pop("name")
+        found = load(path, "The callback")
+        try:
+            made.append(found(**options) if callable(found) else found)
+        except TypeError as error:
+            raise InputError(f"The callback {path!r} cannot be made with the options {options}: {error}") from error
+        if not isinstance(made[-1], tune.Callback):
+            raise InputError(
+                f"The callback {path!r} must be a ray.tune.Callback. A ray.train.UserCallback goes in trainer_options."
+            )
+    return [*made, _LoggerFiles(run_uri, attempt)] if made else []
+
+
+class _LoggerFiles(tune.Callback):  # type: ignore[misc]
+    """Loggers write to a folder for each trial on the controller's node. This copies it to the run."""
+
+    def __init__(self, run_uri: str, attempt: int) -> None:
+        self._run_uri = run_uri
+        self._attempt = attempt
+        self._uploaded_at: dict[str, float] = {}
+        self._versions: dict[Path, tuple[int, int]] = {}
+
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any) -> None:
+        if time.monotonic() - self._uploaded_at.setdefault(trial.trial_id, time.monotonic()) > UPLOAD_EVERY:
+            self._upload(trial)
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        self._upload(trial)
+
+    on_trial_error = on_trial_complete
+
+    def on_experiment_end(self, trials: Any, **_: Any) -> None:
+        for trial in trials:
+            self._upload(trial)
+
+    def _upload(self, trial: Any) -> None:
+        self._uploaded_at[trial.trial_id] = time.monotonic()
+        store, folder = _ACCESS.open(self._run_uri), Path(trial.local_path)
+        try:
+            for file in filter(Path.is_file, folder.rglob("*")):
+                if self._versions.get(file) != (version := (file.stat().st_size, file.stat().st_mtime_ns)):
+                    name = f"loggers/{trial.trial_id}/{file.relative_to(folder)}"
+                    store.write(attempt_path(self._attempt, name), file.read_bytes())
+                    self._versions[file] = version
+        except (OSError, XTrainError) as error:
+            say(f"WARNING: could not store the loggers' files of trial {trial.trial_id}: {error}")
