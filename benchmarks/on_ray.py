@@ -5,7 +5,7 @@ import signal
 import time
 from collections import defaultdict
 from itertools import pairwise
-from statistics import median, quantiles
+from statistics import median
 
 from benchmarks.rig import SIDES
 from tests.support.waiting import wait_for
@@ -46,43 +46,41 @@ def stalls(rig):
 
 def goodput(rig, minutes=10):
     """From the submit. A step counts once, and only if it was not lost to a kill."""
-    steps = {}
-    for side in ("Loop", *SIDES):
-        with rig.job(*(("ours", "goodput_with_loop") if side == "Loop" else (side, "goodput"))) as job:
-            for minute in range(2, minutes, 2):
+    shares = {}
+    for side, function in (("ours", "goodput_with_loop"), ("Ray tuned", "goodput")):
+        with rig.job(side, function) as job:
+            for minute in range(1, minutes):
                 time.sleep(job.at + 60 * minute - time.time())
                 os.kill(job.trace.events("step", rank=1)[-1]["pid"], signal.SIGKILL)
             time.sleep(job.at + 60 * minutes - time.time())
             events = job.trace.events("step", rank=0)
-        steps[side] = events[-1]["step"]
-        print(f"  {side}: {_account(events, job.at)}", flush=True)
-    by_hand = {side: steps[side] for side in SIDES[1:]}
-    yield f"Useful steps in {minutes} minutes, with Loop", {"ours": steps["Loop"], **by_hand}
-    yield "The same, unchanged code", {"ours": steps["ours"], **by_hand}
+        useful = {event["step"]: event["seconds"] for event in events if event["step"] <= events[-1]["step"]}
+        shares[side] = sum(useful.values()) / (60 * minutes)
+        print(f"  {side}: {_account(events, job.at, len(useful))}", flush=True)
+    yield f"Useful share of {minutes} minutes", shares
 
 
-def _account(events, submitted):
-    """Where the time went."""
+def _account(events, submitted, useful):
+    """Where the rest of the time went."""
     gaps = defaultdict(list)
     for before, after in pairwise(events):
-        gaps[before["pid"] == after["pid"]].append(after["time"] - before["time"])
-    step, useful = quantiles(gaps[True], n=4)[0], events[-1]["step"]
+        gaps[before["pid"] == after["pid"]].append(after["time"] - after["seconds"] - before["time"])
+    step = median(event["seconds"] for event in events)
     return (
         f"{useful} useful steps of {step:.3f} s; start {events[0]['time'] - submitted:.0f} s, "
-        f"{len(gaps[False])} restarts {sum(gaps[False]):.0f} s, {len(events) - useful} steps lost, "
-        f"slowed by {sum(gaps[True]) - step * len(gaps[True]):.0f} s"
+        f"{len(gaps[False])} restarts {sum(gaps[False]):.0f} s, lost steps {(len(events) - useful) * step:.0f} s, "
+        f"between steps {sum(gaps[True]):.0f} s"
     )
 
 
-def sweeps(rig):
-    for trials in (20, 200):
-        whole, each = {}, {}
-        for side in SIDES[:2]:
-            with rig.job(side, "short_trial", trials) as job:
-                rig.finish(job)
-                whole[side] = time.time() - job.at
-            ends = [event["time"] for event in job.trace.events("trial")]
-            assert len(ends) == trials
-            each[side] = (ends[-1] - ends[1]) / (trials - 2)  # two run at once, so the first two end together
-        yield f"{trials} short trials, s", whole
-        yield f"Each further trial of {trials}, s", each
+def sweeps(rig, trials=200):
+    whole, each = {}, {}
+    for side in SIDES[:2]:  # the tuned script's settings are Ray Train's, and do nothing for Tune
+        with rig.job(side, "short_trial", trials) as job:
+            rig.finish(job)
+            whole[side] = time.time() - job.at
+        ends = [event["time"] for event in job.trace.events("trial")]
+        assert len(ends) == trials
+        each[side] = (ends[-1] - ends[1]) / (trials - 2)  # two run at once, so the first two end together
+    yield f"{trials} short trials, s", whole
+    yield "Each further trial, s", each

@@ -10,6 +10,7 @@ from pathlib import Path
 import ray.train
 
 MIB = 1 << 20
+STEP_SECONDS = 0.25
 
 
 def note(config, kind, **fields):
@@ -36,12 +37,19 @@ def make_model():
     model = ray.train.torch.prepare_model(torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Linear(512, 1)))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
-    def step(size=8):
+    def step():
         optimizer.zero_grad()
-        model(torch.ones(size, 512)).square().mean().backward()
+        model(torch.ones(8, 512)).square().mean().backward()
         optimizer.step()
 
     return model, step
+
+
+def sleeping_step(config, step, number):
+    """The CPU waits, as it does for a GPU. Only the wait counts as useful."""
+    step()
+    time.sleep(STEP_SECONDS)
+    note(config, "step", rank=ray.train.get_context().get_world_rank(), step=number, seconds=STEP_SECONDS)
 
 
 def restart(config):
@@ -80,21 +88,20 @@ def stalls(config):
 
 
 def goodput(config):
-    """Steps without end, with a 256 MiB checkpoint every 10 s."""
+    """Steps without end, with a 64 MiB checkpoint every 5 s."""
     import torch
 
     model, step = make_model()
     rank = ray.train.get_context().get_world_rank()
-    state = {"model": model.state_dict(), "ballast": torch.rand(256 * MIB // 4), "step": 0}
+    state = {"model": model.state_dict(), "ballast": torch.rand(64 * MIB // 4), "step": 0}
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as folder:
             state = torch.load(Path(folder, "state.pt"))
     saved_at = time.monotonic()
     while True:
-        step(size=2048)
         state["step"] += 1
-        note(config, "step", rank=rank, step=state["step"])
-        due = torch.tensor(float(time.monotonic() - saved_at >= 10))
+        sleeping_step(config, step, state["step"])
+        due = torch.tensor(float(time.monotonic() - saved_at >= 5))
         torch.distributed.broadcast(due, 0)
         if due:
             saved_at, folder = time.monotonic(), tempfile.mkdtemp() if rank == 0 else None
@@ -109,21 +116,20 @@ def goodput_with_loop(config):
     from airflow_provider_xtrain.loop import Loop
 
     model, step = make_model()
-    rank = ray.train.get_context().get_world_rank()
     ballast = torch.nn.Module()
-    ballast.values = torch.nn.Parameter(torch.rand(256 * MIB // 4))  # a buffer would be saved once for each rank
-    loop = Loop({"model": model, "ballast": ballast}, every_seconds=10)
+    ballast.values = torch.nn.Parameter(torch.rand(64 * MIB // 4))  # a buffer would be saved once for each rank
+    loop = Loop({"model": model, "ballast": ballast}, every_seconds=5)
     for _ in loop.epochs(1):
         for _ in loop.batches(torch.utils.data.DataLoader(range(10**6))):
-            step(size=2048)
-            note(config, "step", rank=rank, step=loop.step)
+            sleeping_step(config, step, loop.step)
 
 
 def short_trial(config):
+    import torch
     from ray import tune
 
     for step in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "state").write_text(str(step))
+            torch.save(torch.tensor(step), Path(folder, "state.pt"))
             tune.report({"loss": config["x"] / step}, checkpoint=tune.Checkpoint.from_directory(folder))
     note(config, "trial")

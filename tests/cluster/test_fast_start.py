@@ -13,6 +13,7 @@ def test_a_forked_worker_cannot_be_told_from_a_cold_one_and_nothing_outlives_its
             use_gpu=True,
             resources_per_worker={"CPU": 2, "GPU": 1},
             runtime_env={"env_vars": {"XTRAIN_FAST_START": switch, "GREETING": "a $ b"}},
+            trainer_options={"backend": "gloo"},
             config={"how": ["fork", "spawn"]},
         )
         task.succeed()

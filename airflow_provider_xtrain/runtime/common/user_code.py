@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...run.errors import InputError, suggest
-from .startup import use_rays_thread_count
+from .thread_count import use_rays_thread_count
 
 
 def prepare_for_user_code() -> None:

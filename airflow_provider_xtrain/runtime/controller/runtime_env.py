@@ -12,7 +12,7 @@ from ..forkserver.job import fast_start_settings
 
 _DEFAULT_VARIABLES = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
-    "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # `ControllerEvents` runs it in a thread
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it shows each printed line twice
     # Ray Train sets this for its own actors. A process can be forked only if it has the variables of the others.
     "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",

@@ -161,6 +161,7 @@ class Commits:
         group = self._rendezvous.group_of(caller)
         group.returned(caller.rank)
         if group.returned_count == group.world_size:
+            self._rendezvous.time_account.trial_ended(group.trial)
             await self._resume.record_start(group)
         if group.start and group.start.checkpoint is None and group.last_row is None:
             raise InputError(

@@ -79,14 +79,16 @@ class Rendezvous:
                 group.failure = outcome
 
     async def record_placement(self, trial: str) -> None:
-        """A trial has its resources, and its workers are starting."""
+        """A trial does not wait for resources: its workers are starting, or Ray Train's controller is."""
         self.placements[trial] = time.monotonic()
 
     async def nodes_used(self) -> set[str]:
         return self.nodes
 
     async def record_controller(self, trial: str, controller: TrainController) -> None:
+        """It has started, and now waits for the workers' resources."""
         self._controllers[trial] = controller
+        self.placements.pop(trial, None)
 
     async def remove_controller(self, trial: str) -> TrainController | None:
         return self._controllers.pop(trial, None)

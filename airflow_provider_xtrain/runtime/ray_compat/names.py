@@ -20,11 +20,14 @@ TRAIN = {
     "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator": "get_or_create_autoscaling_coordinator",
     f"{_INTERNAL}.exceptions": "WorkerGroupStartupFailedError WorkerGroupStartupTimeoutError",
     f"{_INTERNAL}.execution.callback:ControllerCallback": "after_controller_start after_controller_state_update",
-    f"{_INTERNAL}.execution.callback:WorkerGroupCallback": "before_init_train_context",
+    f"{_INTERNAL}.execution.callback:WorkerGroupCallback": """
+        after_worker_group_start before_init_train_context before_worker_group_shutdown""",
     f"{_INTERNAL}.execution.controller.state": "ReschedulingState ResizingState RestartingState",
+    f"{_INTERNAL}.execution.preemption:PreemptionWatcher": "_stop_event",
     f"{_INTERNAL}.execution.train_fn_utils": "get_train_fn_utils set_train_fn_utils",
     f"{_INTERNAL}.execution.train_fn_utils:TrainFnUtils": """
         get_all_reported_checkpoints get_checkpoint get_dataset_shard report""",
+    f"{_INTERNAL}.execution.worker_group:WorkerGroup": "get_workers",
     f"{_INTERNAL}.execution.worker_group.worker:RayTrainWorker": "execute",
 }
 

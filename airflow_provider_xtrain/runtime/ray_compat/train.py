@@ -1,6 +1,7 @@
 """What we use of Ray Train's private parts: its seam for `report()`, and its controller's callbacks."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, Wor
 from ray.train.v2._internal.execution import train_fn_utils
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.train.v2._internal.execution.controller.state import ReschedulingState, ResizingState, RestartingState
+from ray.train.v2._internal.execution.preemption import PreemptionWatcher
 
 # These print tracebacks of Ray's and our own code, among which the user's would be hard to find.
 for _name in ("util", "callbacks.backend_setup", "execution.callback_manager", "execution.controller.controller"):
@@ -22,6 +24,8 @@ def replace_function_utils(make: Callable[[Any], Any]) -> None:
 
 class ControllerEvents(ControllerCallback, WorkerGroupCallback):  # type: ignore[misc]
     """A callback that runs in Ray Train's controller actor. If one of these methods raises, the training ends."""
+
+    _watcher: Any = None
 
     def on_start(self, run_id: str) -> None:
         pass
@@ -44,6 +48,18 @@ class ControllerEvents(ControllerCallback, WorkerGroupCallback):  # type: ignore
     def before_init_train_context(self, workers: list[Any]) -> dict[str, Any]:
         self.on_workers_created([(worker.actor, worker.metadata.node_id) for worker in workers])
         return {}
+
+    def after_worker_group_start(self, worker_group: Any) -> None:
+        """Ray would start an actor to watch for drained nodes, which slows each restart and logs a false error."""
+        workers, ranks = worker_group.get_workers(), defaultdict(list)
+        for rank, worker in enumerate(workers):
+            ranks[worker.metadata.node_id].append(rank)
+        actors = {rank: worker.actor for rank, worker in enumerate(workers)}
+        self._watcher = PreemptionWatcher(ranks, poll_interval_s=1.0, worker_actors_by_rank=actors)
+
+    def before_worker_group_shutdown(self, worker_group: Any) -> None:
+        if self._watcher:
+            self._watcher._stop_event.set()
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
         if current_state.is_terminal():

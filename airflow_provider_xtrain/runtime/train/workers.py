@@ -43,6 +43,7 @@ class Workers:
     def run(self) -> Generator[Report, None, None]:
         """Train, yielding each report if they are relayed. Closing the generator ends the workers."""
         fitted: Future[BaseException | None] = Future()
+        self._coordinator.call(Rendezvous.record_placement, self._context.trial)
         threading.Thread(target=self._fit, args=(fitted,), daemon=True, name="xtrain-fit").start()
         try:
             yield from self._relay()

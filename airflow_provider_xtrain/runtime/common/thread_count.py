@@ -1,0 +1,23 @@
+"""Ray sets OMP_NUM_THREADS as an actor starts. In a forked worker, torch and NumPy have read it before that."""
+
+import ctypes
+import os
+import re
+import sys
+from pathlib import Path
+
+_OPENBLAS_SETTERS = [f"{build}openblas_set_num_threads{bits}" for build in ("scipy_", "") for bits in ("64_", "")]
+
+
+def use_rays_thread_count() -> None:
+    count = os.environ.get("OMP_NUM_THREADS", "")
+    if sys.platform != "linux" or not count.isdigit() or int(count) < 2:
+        return
+    threads = min(int(count), len(os.sched_getaffinity(0)))
+    if (torch := sys.modules.get("torch")) and "MKL_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(threads)
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        for path in set(re.findall(r"/\S*openblas[^/\s]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)):
+            library = ctypes.CDLL(path)
+            for setter in filter(None, (getattr(library, name, None) for name in _OPENBLAS_SETTERS)):
+                setter(threads)
