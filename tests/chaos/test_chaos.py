@@ -65,8 +65,8 @@ class Chaos:
             found = [run.process() for run in self.runs[-4:]]
         else:
             marks = {
-                "worker": ("ray::RayTrainWorker", "ray::trial"),
-                "controller": (".runtime.controller ",),
+                "worker": ("ray::RayTrainWorker", "ray::trial", ".forkserver.server "),
+                "controller": (".runtime.controller ", "ray::TrainController"),
                 "driver": (".runtime.driver ",),
             }
             found = [one for one in self.on_cluster() if any(mark in command_of(one) for mark in marks[victim])]
@@ -171,6 +171,15 @@ def command_of(process):
     return ""
 
 
+def leftovers():
+    """All processes but Ray's detached autoscaling coordinator, which jobs share, with its launcher and monitor."""
+    shared = [one for one in psutil.process_iter() if "_AutoscalingCoordinatorActor" in command_of(one)]
+    monitors = {one.ppid() for one in shared}
+    launchers = [one for one in psutil.process_iter() if "forkserver.launcher" in command_of(one)]
+    spared = launchers if len(launchers) <= len(shared) else []
+    return [one for one in psutil.process_iter() if one.pid not in monitors and one not in spared]
+
+
 def signal_all(processes, send):
     for process in processes:
         with suppress(psutil.Error):
@@ -224,4 +233,4 @@ def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_
 
             wait_for(lambda: is_idle(ray), 120)
             ours = ("airflow_provider_xtrain.runtime", "ray::RayTrainWorker", "ray::trial", "ray::Coordinator")
-            wait_for(lambda: not any(mark in command_of(one) for one in psutil.process_iter() for mark in ours), 120)
+            wait_for(lambda: not [one for one in leftovers() if any(mark in command_of(one) for mark in ours)], 120)

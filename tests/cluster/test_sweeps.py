@@ -15,6 +15,7 @@ from tests.support.trainings import NO_TORCH, Training
 
 def test_trials_that_raise_twice_are_finished_by_retries_with_no_step_run_twice(sweep):
     task = sweep(search_space={"x": {"grid": [1, 2]}}, config={"steps": 6, "raise_after": [2, 4]}, keep_checkpoints=2)
+    task.arguments["callbacks"] = ["ray.tune.logger:TBXLoggerCallback", {"name": "sweeping:Counter", "word": "seen"}]
     assert "2 x ValueError: no step 3" in str(task.fail())
     assert "2 x ValueError: no step 5" in str(task.fail(resources_per_trial={"GPU": 0.5}))
     result = task.succeed()
@@ -27,6 +28,10 @@ def test_trials_that_raise_twice_are_finished_by_retries_with_no_step_run_twice(
     assert result["metrics"]["greeting"] == "hello"
     assert [(row["config/x"], row["status"]) for row in table_of(task, result)] == [(1, "finished"), (2, "finished")]
     assert "Trials: 2 finished" in task.log
+    assert "seen 12 results" in task.log  # the callback's state is restored too
+    for attempt in (1, 3):
+        logged = task.run.store.files(f"attempts/{attempt}/loggers")
+        assert {name.split("/")[-2] for name in logged if "tfevents" in name} == set(task.state.trials)
 
 
 def test_a_killed_grid_ends_with_exactly_its_trials_though_a_state_file_is_empty(sweep):

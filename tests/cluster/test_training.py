@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+from airflow_provider_xtrain.cli.summary import in_full
 from airflow_provider_xtrain.run.errors import InputError
 from tests.support.docs import blocks
 from tests.support.runs import stored_entries
@@ -35,6 +36,9 @@ def test_workers_get_what_was_asked_for_and_faults_are_healed_inside_the_job(tra
     assert task.stored_checkpoints() == [one.path for one in task.state.kept()]
     assert result["best_checkpoint"] == task.run.uri_of(task.state.kept()[0].path)
     assert "callback: 2 ranks, total 21" in task.log
+    spent = in_full(task.run)["time_spent"]
+    assert spent["starting"] > 0 < spent["useful_share"] < 1
+    assert "% useful: starting" in task.log
     assert task.run.store.read("attempts/1/artifacts/left-by-1.txt") == b"hello\n"
 
 

@@ -43,3 +43,10 @@ def test_a_real_cuda_error_gets_its_cause_and_no_restart(on_gpu, function, cause
     assert message in str(task.fail())
     assert task.state.attempt.outcome.cause == cause
     assert not task.state.attempt.restarts
+
+
+def test_a_worker_is_forked_before_cuda_is_initialised_and_can_then_use_it(on_gpu):
+    task = on_gpu("describe_start")
+
+    assert task.succeed()["metrics"] == {"is_forked": True, "sum": 3}
+    assert "without the fork server" not in task.log

@@ -1,5 +1,8 @@
 """A cluster of several nodes, which come and go."""
 
+import psutil
+
+from airflow_provider_xtrain.cli.summary import in_full
 from tests.support.checker import total_of
 from tests.support.proxy import Proxy
 from tests.support.sweeps import steps_by_trial
@@ -107,3 +110,14 @@ def test_a_sweep_outlives_a_lost_node_and_a_restarted_head(sweep, ray):
     task.succeed()
     assert list(steps_by_trial(task).values()) == [[1, 2, 3]] * 2
     wait_for(lambda: is_idle(ray))
+
+
+def test_rays_memory_monitor_kills_a_forked_worker_on_a_node_that_joined_later(training, ray):
+    task = training(entrypoint="starting:fills_memory", trainer=NO_TORCH, config={"gib": 4}).start()
+    task.until(lambda: "Waiting for resources" in task.log)
+    memory = psutil.virtual_memory()
+    ray.grow(RAY_memory_usage_threshold=str((memory.total - memory.available + 3 * 2**30) / memory.total))
+
+    assert "Ray killed the worker" in str(task.finish())
+    assert "without the fork server" not in task.log
+    assert in_full(task.run)["time_spent"]["waiting"] > 5

@@ -38,9 +38,9 @@ class Nodes(GrowingRay):
     def alive(self):
         return {node["node_id"] for node in self.jobs.nodes() if not node["is_head_node"]}
 
-    def grow(self, cpus=1, gpus=0, tmpdir=None):
+    def grow(self, cpus=1, gpus=0, tmpdir=None, **variables):
         before = self.alive()
-        with mock.patch.object(self, "_env", {**self._env, **({"TMPDIR": str(tmpdir)} if tmpdir else {})}):
+        with mock.patch.object(self, "_env", {**self._env, **variables, **({"TMPDIR": str(tmpdir)} if tmpdir else {})}):
             service = self.add_node(f"--num-cpus={cpus}", f"--num-gpus={gpus}", SMALL)
         (node,) = wait_for(lambda: self.alive() - before, every=0.5)
         self.workers[node] = service

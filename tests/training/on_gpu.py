@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import ray.train.torch
 import torch
@@ -33,3 +34,8 @@ def runs_out_of_memory():
 
 def indexes_out_of_range():
     torch.nn.Embedding(4, 4).cuda()(torch.tensor([9], device="cuda")).sum().item()
+
+
+def describe_start(config):
+    is_forked = "forkserver" in Path(f"/proc/{os.getppid()}/cmdline").read_text()
+    ray.train.report({"is_forked": is_forked, "sum": int(torch.ones(3, device="cuda").sum())})

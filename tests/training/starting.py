@@ -5,11 +5,11 @@ import random
 import resource
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow
-import ray
 import threadpoolctl
 import torch
 from tracing import note
@@ -24,6 +24,7 @@ class Squares(torch.utils.data.Dataset):
 
 
 def describe(config):
+    torch.optim.SGD([torch.zeros(1)])  # which imports more of torch, and sets a variable
     print("to stdout")
     print("to stderr", file=sys.stderr)
     os.write(1, b"from C\n")
@@ -62,7 +63,5 @@ def in_environment(config):
 
 
 def fills_memory(config):
-    kept = []
-    while len(kept) < config["most_gib"] * 10:
-        kept.append(np.ones(2**30 // 80))
-        ray.train.report({"size": len(kept)})
+    kept = [np.ones(2**27) for _ in range(config["gib"])]
+    time.sleep(60 * bool(kept))

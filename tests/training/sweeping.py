@@ -126,3 +126,20 @@ def stored(config):
         taken_in = [*taken_in, attempt]
         with folder_with(state=taken_in) as folder:
             tune.report({"loss": -config["x"], "taken_in": taken_in}, checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+class Counter(tune.Callback):
+    def __init__(self, word):
+        self.word, self.seen = word, set()
+
+    def on_trial_result(self, iteration, trials, trial, result, **_):
+        self.seen.add((trial.trial_id, result["training_iteration"]))
+
+    def on_experiment_end(self, trials, **_):
+        print(self.word, len(self.seen), "results")
+
+    def get_state(self):
+        return {"seen": self.seen}
+
+    def set_state(self, state):
+        self.seen = state["seen"]

@@ -16,6 +16,8 @@ from ..common.process import say
 
 SWITCH = "XTRAIN_FAST_START"
 _RUNTIME = __name__.rsplit(".", 2)[0]
+_IMPORTED_LATER_BY_RAY = ("pydantic.v1", "starlette.datastructures", "pyarrow.json", "rich.console")
+"""Each of its workers imports those that are installed."""
 _REPLACE_PYTHON = ("container", "image_uri", "nsight", "_nsight", "rocprof_sys", "_rocprof_sys")
 
 
@@ -33,7 +35,7 @@ def fast_start_settings(spec: Spec, runtime_env: Mapping[str, Any], host: str) -
 
 
 def modules_to_preload(spec: Spec) -> list[str]:
-    modules = ["boto3", "ray", f"{_RUNTIME}.coordinator.client"]
+    modules = ["boto3", "ray", "ray.tune", *_IMPORTED_LATER_BY_RAY, f"{_RUNTIME}.coordinator.client"]
     if spec.num_workers:
         modules += [f"{_RUNTIME}.train.workers"]
     if spec.sweep:

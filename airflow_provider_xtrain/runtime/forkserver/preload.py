@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 _DURING_IMPORTS = {
@@ -58,7 +57,7 @@ class Preloaded:
 def _import_all(modules: Sequence[str]) -> str | None:
     for module in modules:
         try:
-            if find_spec(module.partition(".")[0]):
+            with suppress(ModuleNotFoundError):  # a worker that needs it fails in its own words
                 importlib.import_module(module)
         except Exception as error:
             return f"importing {module} raised {error!r}"

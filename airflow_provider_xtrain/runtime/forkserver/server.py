@@ -20,7 +20,7 @@ from .preload import Preloaded
 
 
 def main(listener_fd: str, job_fd: str, folder: str, modules: str, script: str) -> None:
-    sys.path[0] = os.path.dirname(script)  # as in `python SCRIPT`
+    sys.path[0] = os.path.dirname(os.path.realpath(script))  # as in `python SCRIPT`
     held = HeldFolder(Path(folder))
     preloaded = Preloaded(modules.split(","))
     with socket.socket(fileno=int(listener_fd)) as listener, socket.socket(fileno=int(job_fd)) as job:
