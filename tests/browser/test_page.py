@@ -202,3 +202,11 @@ def test_a_job_that_waits_for_resources_says_so_and_gives_no_time_left(page, sho
     show(story)
     expect(page.locator("#summary")).to_contain_text("WaitingAsked for 8 x (1 GPU)")
     expect(page.locator("#summary")).not_to_contain_text("left")
+
+
+def test_the_summary_has_the_useful_share_of_all_attempts(page, show, folder):
+    story = stories.training(folder)
+    write_heartbeat(story.run.store, 1, 0, 0, time_spent={"starting": 10, "training": 40, "unsaved": 10})
+    write_heartbeat(story.run.store, 2, 0, 0, time_spent={"saving": 5, "training": 45})
+    show(story)
+    expect(page.locator("#summary")).to_contain_text("Useful time75%10 s starting, 5 s saves, 10 s redone")

@@ -1,5 +1,7 @@
 """Other people's training code, unchanged."""
 
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -43,3 +45,13 @@ def test_mlflow_shows_one_run_over_two_attempts(training, tmp_path):
     task.succeed()
 
     assert "MLflow has [4]" in task.log
+
+
+def test_rays_mlflow_logger_gets_each_trial_of_a_sweep(sweep, tmp_path):
+    logger = {"name": "ray.air.integrations.mlflow:MLflowLoggerCallback", "experiment_name": "sweep"}
+    task = sweep(search_space={"x": {"grid": [1, 2]}}, config={"steps": 3})
+    task.succeed(callbacks=[{**logger, "tracking_uri": f"sqlite:///{tmp_path}/mlflow.db"}])
+
+    with closing(sqlite3.connect(tmp_path / "mlflow.db")) as database:
+        counts = database.execute("select count(*) from metrics where key = 'loss' group by run_uuid").fetchall()
+    assert counts == [(3,), (3,)]

@@ -64,6 +64,16 @@ def test_show_lists_each_attempt_with_its_cause(xtrain, run):
     assert [one["step"] for one in about["checkpoints"] if one["best"]] == [2]
 
 
+def test_show_adds_up_the_attempts_time_and_counts_a_failed_ones_unsaved_training_as_redone(xtrain, run):
+    assert xtrain("show", run.uri, "--json")["time_spent"] is None
+    for attempt in (1, 2):
+        write_heartbeat(run.store, attempt, 100, 0, time_spent={"starting": 20, "training": 80, "unsaved": 30})
+
+    attempts = xtrain("show", run.uri, "--json")["attempts"]
+    assert [one["time_spent"]["useful_share"] for one in attempts] == [0.5, 0.8]
+    assert "65% useful: starting 40.0 s, training 130.0 s, redone 30.0 s" in xtrain("show", run.uri)
+
+
 def test_users_text_is_neither_markup_nor_a_terminal_command(xtrain, run):
     shown = xtrain("show", run.uri)
     assert r"[/bold] [red]x :smile: \x1b[2J" in shown

@@ -9,6 +9,8 @@ from airflow_provider_xtrain.run.entries import Trial, TrialUpdate
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import record_outcome
+from airflow_provider_xtrain.run.spec import Sweep
+from airflow_provider_xtrain.runtime.tune.callbacks import make_callbacks
 from tests.support.runs import claim, new_run
 
 SPACE = {"lr": {"loguniform": [1e-4, 1e-1]}}
@@ -85,3 +87,25 @@ def test_correcting_a_misspelt_metric_starts_the_sweep_anew(tmp_path):
 
     record_outcome(run, 1, Outcome.of(InputError("'los' was never reported.")))
     assert decide(run.journal.state, "gone", corrected).action == "new_generation"
+
+
+def test_callbacks_are_import_paths_with_options():
+    given = ["loggers:Csv", {"name": "loggers.Board", "every": 2}]
+    assert check_arguments({"callbacks": given})["callbacks"] == [
+        {"name": "loggers:Csv"},
+        {"name": "loggers:Board", "every": 2},
+    ]
+    with pytest.raises(InputError, match="takes import paths"):
+        check_arguments({"callbacks": [object()]})
+
+
+@pytest.mark.parametrize(
+    ("callback", "message"),
+    [
+        ({"name": "ray.train:UserCallback"}, "goes in trainer_options"),
+        ({"name": "ray.tune.logger:CSVLoggerCallback", "colour": 1}, "cannot be made with the options"),
+    ],
+)
+def test_a_wrong_callback_is_bad_input(callback, message):
+    with pytest.raises(InputError, match=message):
+        make_callbacks(Sweep(callbacks=[callback]), "unused", 1)

@@ -4,7 +4,6 @@ import os
 import shlex
 import socket
 import sys
-import threading
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -63,14 +62,11 @@ def _why_not(runtime_env: Mapping[str, Any]) -> str | None:
 
 
 def _listen(host: str) -> int:
-    """Each fork server connects to this port, and ends when its connection does. No data is sent or read."""
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024)
-    connections: list[socket.socket] = []
+    """Each fork server connects to this port, and ends when its connection does, which is when this process ends.
 
-    def accept() -> None:
-        with suppress(OSError):
-            while True:
-                connections.append(listener.accept()[0])
-
-    threading.Thread(target=accept, daemon=True, name="xtrain-fork-servers").start()
-    return int(listener.getsockname()[1])
+    Connections stay in the kernel's queue: none is accepted, so nothing is read from them.
+    """
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=65535)
+    port: int = listener.getsockname()[1]
+    listener.detach()
+    return port
