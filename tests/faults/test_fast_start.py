@@ -63,8 +63,8 @@ def test_the_dashboard_lists_the_training_and_its_workers(training, ray):
     wait_for(lambda: listed()["status"] == "FINISHED")
 
 
-@pytest.mark.parametrize("tool", ["pip", "uv"])
-def test_workers_are_forked_inside_the_jobs_own_environment(training, tmp_path, tool):
+@pytest.mark.parametrize("tool", ["pip", "uv", "uv run"])
+def test_workers_are_forked_inside_the_jobs_own_environment(training, cluster_python, tmp_path, tool):
     with zipfile.ZipFile(wheel := tmp_path / "only_in_environment-1-py3-none-any.whl", "w") as archive:
         archive.writestr("only_in_environment.py", "")
         info = "only_in_environment-1.dist-info"
@@ -72,13 +72,15 @@ def test_workers_are_forked_inside_the_jobs_own_environment(training, tmp_path, 
         archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         archive.writestr(f"{info}/RECORD", "")
     offline = {"PIP_NO_INDEX": "1", "UV_OFFLINE": "1"}
+    command = f"uv run --no-project --python {cluster_python} --with {wheel}"
+    environment = {"py_executable": command} if tool == "uv run" else {tool: [str(wheel)]}
     task = training(
-        entrypoint="starting:in_environment", trainer=NO_TORCH, runtime_env={tool: [str(wheel)], "env_vars": offline}
+        entrypoint="starting:in_environment", trainer=NO_TORCH, runtime_env={**environment, "env_vars": offline}
     )
     task.succeed()
 
     (event,) = task.trace.events("process")
-    assert f"runtime_resources/{tool}" in event["found"]
+    assert ("/uv/" if tool == "uv run" else f"runtime_resources/{tool}") in event["found"]
     assert "forkserver" in event["parent"]
 
 
@@ -88,3 +90,10 @@ def test_a_worker_that_cannot_be_forked_starts_cold_and_the_log_says_why_once(tr
     task.succeed()
 
     assert task.log.count("without the fork server: a library imports sitecustomize, which is in code_dir") == 1
+
+
+def test_restarted_workers_get_empty_folders(training):
+    task = training(entrypoint="starting:needs_empty_folders", trainer=NO_TORCH)
+    task.succeed()
+
+    assert [restart.cause for restart in task.state.attempt.restarts] == ["crashed"]

@@ -173,3 +173,12 @@ def test_a_trial_with_no_valid_checkpoint_spends_no_retries(sweep):
 
     assert isinstance(error, InputError)
     assert "No valid checkpoint" in str(error)
+
+
+def test_a_callbacks_exception_fails_the_attempt_and_no_trial(sweep):
+    task = sweep(search_space={"x": {"grid": [1]}}, config={"steps": 2})
+    assert "the tracker is down" in str(task.fail(callbacks="sweeping:FailsAtTheEnd"))
+    assert not task.state.attempt.restarts
+
+    task.succeed(callbacks=None)
+    assert list(steps_by_trial(task).values()) == [[1, 2]]

@@ -1,9 +1,12 @@
 """A cluster of several nodes, which come and go."""
 
+from unittest import mock
+
 import psutil
 
 from airflow_provider_xtrain.cli.summary import in_full
 from tests.support.checker import total_of
+from tests.support.environments import python_without
 from tests.support.proxy import Proxy
 from tests.support.sweeps import steps_by_trial
 from tests.support.trainings import NO_TORCH, is_idle
@@ -121,3 +124,13 @@ def test_rays_memory_monitor_kills_a_forked_worker_on_a_node_that_joined_later(t
     assert "Ray killed the worker" in str(task.finish())
     assert "without the fork server" not in task.log
     assert in_full(task.run)["time_spent"]["waiting"] > 5
+
+
+def test_a_node_with_another_python_on_its_path_forks_workers_from_rays_own(training, ray, tmp_path):
+    other = python_without(tmp_path / "other", ["ray"])
+    with mock.patch.object(ray, "environment", lambda usual=ray.environment: usual() | {"PATH": f"{other[:-7]}:/bin"}):
+        ray.grow()
+    task = training(trainer=NO_TORCH, config={"steps": 1})
+    task.succeed()
+
+    assert "without the fork server" not in task.log

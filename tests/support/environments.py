@@ -22,6 +22,7 @@ def python_without(folder, absent):
         parts = entry.name.lower().replace(".", "-").split("-")[0]
         if not any(parts == name or parts.startswith(f"{name}_") or parts.endswith(f"_{name}") for name in absent):
             (theirs / entry.name).symlink_to(entry)
+    Path(folder, "bin", "uv").symlink_to(Path(sysconfig.get_path("scripts"), "uv"))
     return str(Path(folder, "bin", "python"))
 
 

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow
+import ray.train
 import threadpoolctl
 import torch
-from tracing import note
+from tracing import note, once
 
 
 class Squares(torch.utils.data.Dataset):
@@ -65,3 +66,10 @@ def in_environment(config):
 def fills_memory(config):
     kept = [np.ones(2**27) for _ in range(config["gib"])]
     time.sleep(60 * bool(kept))
+
+
+def needs_empty_folders(config):
+    os.mkdir("out")
+    os.mkdir(Path(ray.train.get_context().get_storage().experiment_fs_path, "out"))
+    if once(config, "kill"):
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -143,3 +143,8 @@ class Counter(tune.Callback):
 
     def set_state(self, state):
         self.seen = state["seen"]
+
+
+class FailsAtTheEnd(tune.Callback):
+    def on_trial_complete(self, **_):
+        raise ConnectionError("the tracker is down")

@@ -1,5 +1,6 @@
 """The limits inside a job, and the causes of deaths, judged without a cluster."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,8 @@ import ray
 from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.runtime.common.actor_deaths import outcome_of_death
 from airflow_provider_xtrain.runtime.controller import watchdog
-from airflow_provider_xtrain.runtime.coordinator.messages import JobProgress, WorkerLocation
+from airflow_provider_xtrain.runtime.coordinator.messages import JobProgress, TrainController, WorkerLocation
+from airflow_provider_xtrain.runtime.ray_compat.core import ActorsPlacementGroup
 
 WEEK = 7 * 86400
 
@@ -44,3 +46,18 @@ def test_workers_that_are_still_starting_get_more_time_than_stall_timeout(look):
 
 def test_a_kill_by_rays_memory_monitor_is_out_of_memory():
     assert outcome_of_death(ray.exceptions.OutOfMemoryError("killed")).cause == "out_of_memory"
+
+
+@pytest.mark.parametrize(("maker", "cause"), [("controller", None), ("another actor", "unschedulable")])
+def test_workers_that_have_their_placement_group_are_starting_and_not_waiting(monkeypatch, maker, cause):
+    status = JobProgress([], 9, {}, None, controllers={"": TrainController("controller", "run")})
+    calls = []
+    coordinator = SimpleNamespace(call=lambda method, *_: calls.append(method.__name__) or status)
+    monkeypatch.setattr(watchdog, "draining_nodes", list)
+    monkeypatch.setattr(watchdog, "placement_groups_of_actors", lambda: [ActorsPlacementGroup(maker, None, True)])
+    monkeypatch.setattr(watchdog.Watchdog, "_shortage", lambda _: "")
+    dog = watchdog.Watchdog(Spec("train:main", schedule_timeout=2), coordinator, lambda *_: None, lambda _: None)
+    dog._scheduling_since = time.monotonic() - 9
+
+    assert getattr(dog.check(), "cause", None) == cause
+    assert ("record_placement" in calls) == (cause is None)

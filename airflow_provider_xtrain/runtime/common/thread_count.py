@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import re
 import sys
 from pathlib import Path
 
@@ -17,7 +16,8 @@ def use_rays_thread_count() -> None:
     if (torch := sys.modules.get("torch")) and "MKL_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads)
     if "OPENBLAS_NUM_THREADS" not in os.environ:
-        for path in set(re.findall(r"/\S*openblas[^/\s]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)):
+        files = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+        for path in (path for path in files if "openblas" in os.path.basename(path) and os.path.isfile(path)):
             library = ctypes.CDLL(path)
             for setter in filter(None, (getattr(library, name, None) for name in _OPENBLAS_SETTERS)):
                 setter(threads)

@@ -52,12 +52,13 @@ def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path)
         result = _watch(work, watchdog, coordinator, stop, spec.stop_timeout)
         coordinator.call(Commits.close, clean_up=work.done() and not isinstance(result, Outcome))
         watchdog.check()
-        _cancel_resource_requests(coordinator)
         _remove_scratch_on_other_nodes(context)
     except ray.exceptions.RayActorError as error:
         return ExitReport(
             Outcome("crashed", "the job's coordinator died", str(error), step=watchdog.step), crashed=True
         )
+    finally:
+        _cancel_resource_requests(watchdog)
     if isinstance(result, Outcome) and result.step is None:
         result = replace(result, step=watchdog.step)
     return ExitReport(result)
@@ -99,9 +100,9 @@ def _watch(
     return work.result()
 
 
-def _cancel_resource_requests(coordinator: CoordinatorClient) -> None:
+def _cancel_resource_requests(watchdog: Watchdog) -> None:
     """Of trainings that are still running. Otherwise the autoscaler keeps their nodes for three more minutes."""
-    for controller in coordinator.call(Rendezvous.all_controllers):
+    for controller in watchdog.controllers.values():
         from ..ray_compat.train import cancel_resource_request
 
         cancel_resource_request(controller.run_id)

@@ -14,7 +14,7 @@ from ..common.nodes import run_on_nodes
 from ..common.process import say
 from ..common.resources import resource_demand
 from ..coordinator.client import CoordinatorClient
-from ..coordinator.messages import JobProgress, WorkerLocation
+from ..coordinator.messages import JobProgress, TrainController, WorkerLocation
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..ray_compat.core import draining_nodes, placement_groups_of_actors
@@ -37,6 +37,7 @@ class Watchdog:
         self._on_phase = on_phase
         self._phase = ("starting", "")
         self.step: int | None = None
+        self.controllers: dict[str, TrainController] = {}
         self._spec = spec
         self._coordinator = coordinator
         self._began = time.monotonic()
@@ -58,8 +59,8 @@ class Watchdog:
         if self._scheduling_since is None:
             return self._check_silence(NO_TRIAL, time.monotonic() - self._began, [])
         waiting = min(status.waiting, time.monotonic() - self._scheduling_since)
-        if waiting > 5 and any(group.is_placed for group in placement_groups_of_actors()):
-            waiting, self._scheduling_since = 0, time.monotonic()  # Ray Train has the resources, and starts workers
+        if waiting > min(5, self._spec.schedule_timeout or 5) and self._record_placements():
+            waiting = 0
         phase = ("waiting", self._shortage()) if waiting > 5 else ("training" if status.is_training else "starting", "")
         if phase != self._phase:
             self._on_phase(*phase)
@@ -74,10 +75,18 @@ class Watchdog:
     def _poll(self) -> JobProgress:
         status = self._coordinator.call(Progress.poll, draining_nodes(), self._phase[0] == "waiting")
         self._on_time_spent(status.time_spent)
-        self.step = status.step
+        self.step, self.controllers = status.step, status.controllers
         for line in status.log_lines:
             say(line)
         return status
+
+    def _record_placements(self) -> bool:
+        """Ray Train tells of its placement group only once the workers' processes are up, which may take long."""
+        placed = {group.actor_id for group in placement_groups_of_actors() if group.is_placed}
+        trials = [trial for trial, controller in self.controllers.items() if controller.actor_id in placed]
+        for trial in trials:
+            self._coordinator.call(Rendezvous.record_placement, trial)
+        return bool(trials)
 
     def _check_wait(self, waiting: float) -> Outcome | None:
         limit = self._spec.schedule_timeout

@@ -134,6 +134,8 @@ class JobProgress:
     """Whether any workers have started."""
 
     time_spent: TimeSpent = field(default_factory=TimeSpent)
+    controllers: dict[str, TrainController] = field(default_factory=dict)
+    """By trial."""
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,8 @@ class Progress:
                     f"{f'in trial {trial}, ' if trial else ''}other ranks have waited {waited:.0f} s in report() for "
                     f"ranks {absent[:20]}, which have not reported. Every rank must call it the same number of times.",
                 )
-            if not group.waits_for_relay and not (group.failure and group.failure.cause == "stall"):
+            is_busy = not group.waits_for_relay and group.returned_count < group.world_size
+            if is_busy and not (group.failure and group.failure.cause == "stall"):
                 silences[trial] = now - group.progressed_at, group.locations
         return JobProgress(
             self.log.take(),
@@ -110,4 +111,5 @@ class Progress:
             self._step,
             any(one.started for one in groups.values()),
             self._rendezvous.time_account.read(waits_for_resources),
+            dict(self._rendezvous.controllers),
         )

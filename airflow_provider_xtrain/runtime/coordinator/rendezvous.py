@@ -21,7 +21,7 @@ class Rendezvous:
         self.time_account = TimeAccount()
         self.nodes: set[str] = set()
         """All on which workers have run."""
-        self._controllers: dict[str, TrainController] = {}
+        self.controllers: dict[str, TrainController] = {}
         self._relayed: dict[str, asyncio.Queue[Relayed]] = defaultdict(asyncio.Queue)
 
     def join(self, caller: RankInfo) -> RankGroup:
@@ -87,14 +87,11 @@ class Rendezvous:
 
     async def record_controller(self, trial: str, controller: TrainController) -> None:
         """It has started, and now waits for the workers' resources."""
-        self._controllers[trial] = controller
+        self.controllers[trial] = controller
         self.placements.pop(trial, None)
 
     async def remove_controller(self, trial: str) -> TrainController | None:
-        return self._controllers.pop(trial, None)
-
-    async def all_controllers(self) -> list[TrainController]:
-        return list(self._controllers.values())
+        return self.controllers.pop(trial, None)
 
     async def remove_workers(self, trial: str) -> tuple[Outcome | None, Row | None]:
         """A trial's workers are gone, or about to be. Returns their first failure and their last row."""

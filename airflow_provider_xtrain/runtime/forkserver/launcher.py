@@ -5,12 +5,12 @@ Usage: launcher SERVER_NAME HOST PORT MODULES SCRIPT [ARGUMENT ...]
 
 import fcntl
 import os
+import shlex
 import signal
 import socket
 import subprocess
 import sys
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,13 +19,13 @@ from .messages import COLD_START_VARIABLE, CannotForkError, Channel
 
 IMPORT_WAIT = 40.0
 """Ray gives up on a worker that has not registered within 60 s."""
+_NAME_AN_ENVIRONMENT = {"VIRTUAL_ENV", "CONDA_PREFIX"}
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def main(name: str, host: str, port: str, modules: str, *command: str) -> NoReturn:
-    if find_spec("ray") is None:  # Ray was started from an environment that is not on this node's PATH
-        prefix = Path(command[0].rpartition("/lib/python")[0])
-        _start_cold(str(prefix / "bin/python"), command, "the node's `python` is not the one that runs Ray")
+    if (python := _rays_python()) and os.path.dirname(python) != os.path.dirname(sys.executable):
+        os.execv(python, [python, *sys.orig_argv[1:]])
     try:
         if Path(command[0]).name != "default_worker.py":
             raise CannotForkError("Ray starts its workers with an unknown script")
@@ -33,39 +33,54 @@ def main(name: str, host: str, port: str, modules: str, *command: str) -> NoRetu
         channel = _connect(Scratch(f"{name}-{node[:16]}").path, (host, int(port)), [modules, command[0]])
         pid = _ask_for_worker(channel, command)
     except TimeoutError:
-        _start_cold(sys.executable, command, f"the fork server's imports take more than {IMPORT_WAIT:g} s")
+        _start_cold(command, f"the fork server's imports take more than {IMPORT_WAIT:g} s")
     except ConnectionError:
-        _start_cold(sys.executable, command, "the fork server has ended")
+        _start_cold(command, "the fork server has ended")
     except (CannotForkError, OSError) as error:
-        _start_cold(sys.executable, command, str(error))
+        _start_cold(command, str(error))
     _stand_in_for(pid, channel)
 
 
-def _start_cold(python: str, command: tuple[str, ...], reason: str) -> NoReturn:
+def _rays_python() -> str | None:
+    """The one that Ray would have run, which need not be on PATH. None if a `runtime_env` has activated another."""
+    with suppress(KeyError, OSError, StopIteration):
+        raylet = Path("/proc", os.environ["RAY_RAYLET_PID"])
+        arguments, variables = (os.fsdecode((raylet / one).read_bytes()).split("\0") for one in ("cmdline", "environ"))
+        if all(f"{name}={os.environ[name]}" in variables for name in os.environ.keys() & _NAME_AN_ENVIRONMENT):
+            command = next(one for one in arguments if one.startswith("--python_worker_command="))
+            return shlex.split(command.partition("=")[2])[0]
+    return None
+
+
+def _start_cold(command: tuple[str, ...], reason: str) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and `exec` would pass that on
         signal.signal(number, signal.SIG_DFL)
-    os.execve(python, [python, *command], {**os.environ, COLD_START_VARIABLE: reason})
+    os.execve(sys.executable, [sys.executable, *command], {**os.environ, COLD_START_VARIABLE: reason})
 
 
 def _connect(folder: Path, controller: tuple[str, int], server_arguments: list[str]) -> Channel:
     """To the node's server. The first launcher starts it, and so does the next one if it has died."""
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        address = f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}/socket"  # a socket's path has at most 107 bytes
-        connection = socket.socket(socket.AF_UNIX)
-        if connection.connect_ex(address):
-            _start_server(address, controller, [str(folder), *server_arguments])
-            connection.connect(address)
+    address = f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}/socket"  # a socket's path has at most 107 bytes
+    connection = socket.socket(socket.AF_UNIX)
+    if connection.connect_ex(address):
+        with _connect_to_job(controller) as job, (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if connection.connect_ex(address):
+                _start_server(address, job, [str(folder), *server_arguments])
+                connection.connect(address)
     return Channel(connection)
 
 
-def _start_server(address: str, controller: tuple[str, int], arguments: list[str]) -> None:
+def _connect_to_job(controller: tuple[str, int]) -> socket.socket:
     try:
-        job = socket.create_connection(controller, timeout=2)
+        return socket.create_connection(controller, timeout=2)
     except OSError as error:
         raise CannotForkError(f"the node cannot reach the job at {controller[0]}:{controller[1]} ({error})") from None
+
+
+def _start_server(address: str, job: socket.socket, arguments: list[str]) -> None:
     Path(address).unlink(missing_ok=True)
-    with job, socket.create_server(address, family=socket.AF_UNIX, backlog=1024) as listener:
+    with socket.create_server(address, family=socket.AF_UNIX, backlog=1024) as listener:
         shared = listener.fileno(), job.fileno()
         command = [sys.executable, "-m", f"{__package__}.server", *map(str, shared), *arguments]
         subprocess.Popen(command, pass_fds=shared, start_new_session=True)

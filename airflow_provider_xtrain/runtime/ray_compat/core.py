@@ -31,3 +31,9 @@ def placement_groups_of_actors() -> list[ActorsPlacementGroup]:
         if row.creator_job_id.hex() == job and row.state != row.REMOVED
         if not ray.ActorID(row.creator_actor_id).is_nil()
     ]
+
+
+def remove_placement_groups_of(actor_id: str) -> None:
+    for group in placement_groups_of_actors():
+        if group.actor_id == actor_id:
+            ray.util.remove_placement_group(group.handle)

@@ -18,6 +18,9 @@ CORE = {"ray._private.state:state": "_connect_and_get_accessor get_draining_node
 
 TRAIN = {
     "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator": "get_or_create_autoscaling_coordinator",
+    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer": "_create_default_callbacks",
+    f"{_INTERNAL}.callbacks.datasets": "DatasetsCallback",
+    f"{_INTERNAL}.callbacks.placement_group_callback": "PlacementGroupCleanerCallback",
     f"{_INTERNAL}.exceptions": "WorkerGroupStartupFailedError WorkerGroupStartupTimeoutError",
     f"{_INTERNAL}.execution.callback:ControllerCallback": "after_controller_start after_controller_state_update",
     f"{_INTERNAL}.execution.callback:WorkerGroupCallback": """

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError
 from ray.train.v2._internal.execution import train_fn_utils
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
@@ -74,6 +76,16 @@ class ControllerEvents(ControllerCallback, WorkerGroupCallback):  # type: ignore
                 self.on_failure(cause.__cause__ or cause, at_start=True)
             elif not isinstance(cause, WorkerGroupStartupTimeoutError):  # it has only waited for resources
                 self.on_failure(error, at_start=False)
+
+
+def drop_helper_actors(trainer: Any) -> None:
+    """Ray's placement group cleaner is a detached actor, which stays for good if the job ends while it starts.
+
+    The actor that hands out dataset shards is left out too, if there is no dataset.
+    """
+    unneeded = (PlacementGroupCleanerCallback, *([] if trainer.datasets else [DatasetsCallback]))
+    defaults = trainer._create_default_callbacks
+    trainer._create_default_callbacks = lambda: [one for one in defaults() if not isinstance(one, unneeded)]
 
 
 def call(worker_actor: Any, function: Callable[[], Any]) -> Any:

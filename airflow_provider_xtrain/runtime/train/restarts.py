@@ -16,6 +16,7 @@ from ..coordinator.messages import TrainController
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.resume import Resume
+from ..ray_compat.core import remove_placement_groups_of
 from ..ray_compat.train import ControllerEvents, call
 from ..worker.context import AttemptContext
 from ..worker.train_function import keep_artifacts
@@ -60,6 +61,8 @@ class Restarts(ControllerEvents):
         for actor, _ in self._ranks:  # else Ray waits up to 30 s for ranks that are stuck in a collective
             ray.kill(actor)
         self._ranks = []
+        # Elastic training would hold it while it waits for new nodes.
+        remove_placement_groups_of(ray.get_runtime_context().get_actor_id())
         if coordinator.call(Resume.falls_back, trial):
             return
         if trial or not coordinator.call(Progress.request_restart, trial, outcome):  # Tune restarts a trial
@@ -86,8 +89,8 @@ def outcome_of_ray_error(error: BaseException) -> Outcome:
         return cause.args[0]  # type: ignore[no-any-return]
     if "InsufficientClusterResources" in type(cause).__name__:
         return Outcome("unschedulable", str(error), permanent=True)
-    if isinstance(error, ray.exceptions.RayActorError):
-        return Outcome("crashed", "Ray Train's controller died", shorten(str(error), 4000))
+    if isinstance(error, (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)):
+        return replace(outcome_of_death(error), message="Ray Train's controller died")
     return replace(Outcome.of(cause), cause="crashed", message=shorten(str(error), 2000))
 
 

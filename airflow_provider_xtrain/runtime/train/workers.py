@@ -18,8 +18,8 @@ from ..common.scratch import Scratch
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.messages import Report
 from ..coordinator.rendezvous import Rendezvous
-from ..ray_compat.core import placement_groups_of_actors
-from ..ray_compat.train import cancel_resource_request
+from ..ray_compat.core import remove_placement_groups_of
+from ..ray_compat.train import cancel_resource_request, drop_helper_actors
 from ..worker.context import AttemptContext
 from ..worker.train_function import WorkerFailedError
 from .restarts import Restarts, outcome_of_ray_error
@@ -39,6 +39,7 @@ class Workers:
         self._cancel_file = self._scratch.path / "cancel"
         in_controller = [Restarts(context, self._cancel_file), *([_ExceptionRelay(context)] if self._callbacks else [])]
         self._trainer = build_trainer(self._context, datasets, in_controller, self._scratch.path)
+        drop_helper_actors(self._trainer)
 
     def run(self) -> Generator[Report, None, None]:
         """Train, yielding each report if they are relayed. Closing the generator ends the workers."""
@@ -53,7 +54,8 @@ class Workers:
         finally:
             error = fitted.result()
             _, self.last_row = self._coordinator.call(Rendezvous.remove_trial, self._context.trial)
-            release_resources(self._coordinator, self._context.trial, isinstance(error, ray.exceptions.RayActorError))
+            was_killed = error is not None and not isinstance(error, ray.train.TrainingFailedError)
+            release_resources(self._coordinator, self._context.trial, was_killed)
             self._scratch.close()
             self._job_scratch.release()
         self.outcome = outcome_of_ray_error(error) if error else None
@@ -101,6 +103,4 @@ def release_resources(coordinator: CoordinatorClient, trial: str, was_killed: bo
     """Ray's controller has ended. If it was killed, its placement group would stay until the job's end."""
     if (controller := coordinator.call(Rendezvous.remove_controller, trial)) and was_killed:
         cancel_resource_request(controller.run_id)
-        for group in placement_groups_of_actors():
-            if group.actor_id == controller.actor_id:
-                ray.util.remove_placement_group(group.handle)
+        remove_placement_groups_of(controller.actor_id)

@@ -1,24 +1,27 @@
 """The user's `ray.tune.Callback`s, and the upload of the files that loggers among them write."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ray import tune
 
 from ...run.errors import InputError, XTrainError
-from ...run.folder import attempt_path
 from ...run.spec import Sweep
 from ...run.store import Access
 from ..common.process import say
 from ..common.user_code import load
+from ..ray_compat.tune_controller import interrupting
 
 UPLOAD_EVERY = 60.0
 _ACCESS = Access(outage_timeout=10)
 """The sweep waits during an upload."""
 
 
-def make_callbacks(sweep: Sweep, run_uri: str, attempt: int) -> list[Any]:
+def make_callbacks(sweep: Sweep, run_uri: str, folder: str) -> list[Any]:
+    """`folder` is where in the run the loggers' files go."""
     made = []
     for options in map(dict, sweep.callbacks):
         path = options.pop("name")
@@ -31,15 +34,23 @@ def make_callbacks(sweep: Sweep, run_uri: str, attempt: int) -> list[Any]:
             raise InputError(
                 f"The callback {path!r} must be a ray.tune.Callback. A ray.train.UserCallback goes in trainer_options."
             )
-    return [*made, _LoggerFiles(run_uri, attempt)] if made else []
+        for hook in (name for name in vars(tune.Callback) if name.startswith("on_")):
+            setattr(made[-1], hook, partial(_call_or_interrupt, getattr(made[-1], hook)))
+    return [*made, _LoggerFiles(run_uri, folder)] if made else []
+
+
+def _call_or_interrupt(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Tune would take a callback's exception for the trial's."""
+    with interrupting():
+        hook(*args, **kwargs)
 
 
 class _LoggerFiles(tune.Callback):  # type: ignore[misc]
     """Loggers write to a folder for each trial on the controller's node. This copies it to the run."""
 
-    def __init__(self, run_uri: str, attempt: int) -> None:
+    def __init__(self, run_uri: str, folder: str) -> None:
         self._run_uri = run_uri
-        self._attempt = attempt
+        self._folder = folder
         self._uploaded_at: dict[str, float] = {}
         self._versions: dict[Path, tuple[int, int]] = {}
 
@@ -62,8 +73,7 @@ class _LoggerFiles(tune.Callback):  # type: ignore[misc]
         try:
             for file in filter(Path.is_file, folder.rglob("*")):
                 if self._versions.get(file) != (version := (file.stat().st_size, file.stat().st_mtime_ns)):
-                    name = f"loggers/{trial.trial_id}/{file.relative_to(folder)}"
-                    store.write(attempt_path(self._attempt, name), file.read_bytes())
+                    store.write(f"{self._folder}/{trial.trial_id}/{file.relative_to(folder)}", file.read_bytes())
                     self._versions[file] = version
         except (OSError, XTrainError) as error:
             say(f"WARNING: could not store the loggers' files of trial {trial.trial_id}: {error}")

@@ -12,7 +12,7 @@ from ray import tune
 
 from ...checkpoint.ref import check_warm_start
 from ...run.errors import InputError
-from ...run.folder import Run
+from ...run.folder import Run, attempt_path
 from ...run.outcome import Outcome
 from ...run.spec import Spec, Sweep
 from ...run.values import Json
@@ -58,6 +58,9 @@ def run_sweep(run: Run, context: AttemptContext, sweep: Sweep, on_scheduling: Ca
     metric = spec.metric and name_in_tune(spec.metric, spec)
     searcher, searchers_limit = search.make_searcher(sweep)
 
+    restarts = len(run.journal.state.attempts[context.attempt - 1].restarts)
+    loggers = f"loggers-{restarts}" if restarts else "loggers"  # a restarted controller's loggers begin new files
+
     # Tune's folder is local and new. Making a Tuner writes tuner.pkl there, with this attempt's own settings.
     scratch = Scratch(f"tune-{os.getpid()}")
     folder = scratch.path / f"xtrain-{context.run_id[:8]}-{os.getpid()}"
@@ -77,7 +80,7 @@ def run_sweep(run: Run, context: AttemptContext, sweep: Sweep, on_scheduling: Ca
             storage_path=str(scratch.path),
             stop=stop,
             verbose=0,
-            callbacks=make_callbacks(sweep, run.uri, context.attempt),
+            callbacks=make_callbacks(sweep, run.uri, attempt_path(context.attempt, loggers)),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     )

@@ -74,6 +74,7 @@ class WorkerSession:
         self._start: StartReader | None = None
         self._asked_for_checkpoint = False
         self._calls = 0
+        self._paired_at = 0.0
         self._lines: deque[tuple[int, float, Mapping[str, Any]]] = deque()
         self._lines_lock = threading.Lock()
         self._failed = self._closed = False
@@ -142,7 +143,6 @@ class WorkerSession:
         if folder is not None and not os.path.isdir(folder):
             raise FileNotFoundError(f"The checkpoint's folder {folder} does not exist. Report it before it is deleted.")
         path = Path(os.path.abspath(folder or ""))
-        began = time.monotonic()
         files, folders = ({}, []) if folder is None else (files_in(path), empty_folders(path))
         samples = {name: self.rank_info.world_size > 1 and sample(*file) for name, file in files.items()}
         assignment = self._pair_with_other_ranks(metrics, samples, folders)
@@ -150,13 +150,12 @@ class WorkerSession:
             self._uploader.submit(assignment, self._uploader.stage(assignment, path, may_link=then_delete))
         else:
             self._uploader.submit(assignment, partial(self._uploader.upload_folder, assignment, path))
-        self._end_report(assignment, began)
+        self._end_report(assignment)
         if folder and then_delete:
             shutil.rmtree(folder, ignore_errors=True)
 
     def report_stored(self, metrics: Mapping[str, Any], stored: StoredCheckpoint, wait_for_copy: bool) -> None:
         """As `report`. Without `wait_for_copy`, the user's folder must stay as it is until the commit."""
-        began = time.monotonic()
         assignment = self._pair_with_other_ranks(metrics, {}, is_stored=True)
         self._uploader.stage_stored(assignment, stored)
         if assignment.has_files and self._in_background:  # another rank has reported a local folder
@@ -164,20 +163,20 @@ class WorkerSession:
         self._uploader.submit(assignment, stored=stored)
         if wait_for_copy:
             stored.copied.wait()
-        self._end_report(assignment, began)
+        self._end_report(assignment)
 
     def save(self, metrics: Mapping[str, Any], snapshot: Callable[[], LazyFiles], older: Sequence[str] = ()) -> None:
         """As `report`, from memory. `snapshot` is called once the last upload has ended, so it may reuse buffers.
 
         `older` names the metrics that are from earlier steps.
         """
-        began = time.monotonic()
-        self.wait()
-        with self.busy("Copying the state", saves=True):
-            files = snapshot()
+        with self.stopwatch.measure("saving"):
+            self.wait()
+            with self.busy("Copying the state", saves=True):
+                files = snapshot()
         assignment = self._pair_with_other_ranks(metrics, dict.fromkeys(files), older=older)
         self._uploader.submit(assignment, partial(self._uploader.upload_from_memory, assignment, files))
-        self._end_report(assignment, began)
+        self._end_report(assignment)
 
     def wait(self) -> None:
         """Wait until all that was reported is committed. Raises if an upload or a commit failed."""
@@ -267,19 +266,22 @@ class WorkerSession:
         older: Sequence[str] = (),
     ) -> Assignment:
         self._raise_damage()
-        self._uploader.wait(only_finished=not (samples or is_stored))  # at most one checkpoint uploads at a time
+        if (samples or is_stored) and self.is_uploading:  # at most one checkpoint uploads at a time
+            with self.stopwatch.measure("saving"):
+                self.wait()
+        self._uploader.wait(only_finished=True)
         self._send_lines()
         self._calls += 1
         own = RankReport(plain_metrics(metrics), samples, self._asked_for_checkpoint, folders, is_stored, older)
         assignment = self._call(Commits.report, self.rank_info, self._calls, own, self.context.relay)
-        self.last_row = assignment.row
+        self.last_row, self._paired_at = assignment.row, time.monotonic()
         return assignment
 
-    def _end_report(self, assignment: Assignment, began: float) -> None:
+    def _end_report(self, assignment: Assignment) -> None:
         if not self._in_background:
             self.wait()
         if assignment.row.checkpoint:
-            self.stopwatch.count("saving", time.monotonic() - began)
+            self.stopwatch.count("saving", time.monotonic() - self._paired_at)
         self.after_report()
 
     @property

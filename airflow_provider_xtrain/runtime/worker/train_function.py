@@ -1,5 +1,7 @@
 """Inside each Ray Train worker: the user's function, with `report` and `get_checkpoint` redirected to the session."""
 
+import os
+import shutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -49,6 +51,7 @@ def run_on_worker(context: AttemptContext, storage: Path) -> None:
     session = WorkerSession(context, rank_info, ray.get_runtime_context().get_node_id())
     held_storage, reporter = Scratch(storage.name, storage.parent), CheckpointReporter(session, storage)
     try:
+        _forget_earlier_workers(storage, train.get_experiment_name(), group_id)
         session.begin()
         replace_function_utils(lambda original: _TrainFnUtils(original, session, reporter))
         function = load_function(context.spec.entrypoint, "entrypoint")
@@ -66,6 +69,17 @@ def run_on_worker(context: AttemptContext, storage: Path) -> None:
     finally:
         held_storage.close()
         session.close()
+
+
+def _forget_earlier_workers(storage: Path, experiment: str, group_id: str) -> None:
+    """Ray gives restarted workers the same working folder and storage, with all that the failed ones left there."""
+    if Path.cwd().name == experiment:
+        os.makedirs(group_id, exist_ok=True)
+        os.chdir(group_id)
+    for path in (storage / experiment).glob("[!.]*"):  # no rank runs the user's code before all have joined
+        shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):
+            path.unlink()
 
 
 def keep_artifacts() -> None:
