@@ -64,7 +64,9 @@ def test_the_dashboard_lists_the_training_and_its_workers(training, ray):
 
 
 @pytest.mark.parametrize("tool", ["pip", "uv", "uv run"])
-def test_workers_are_forked_inside_the_jobs_own_environment(training, cluster_python, tmp_path, tool):
+def test_workers_get_the_jobs_own_environment_and_are_forked_unless_uv_run_starts_them(
+    training, cluster_python, tmp_path, tool
+):
     with zipfile.ZipFile(wheel := tmp_path / "only_in_environment-1-py3-none-any.whl", "w") as archive:
         archive.writestr("only_in_environment.py", "")
         info = "only_in_environment-1.dist-info"
@@ -81,7 +83,7 @@ def test_workers_are_forked_inside_the_jobs_own_environment(training, cluster_py
 
     (event,) = task.trace.events("process")
     assert ("/uv/" if tool == "uv run" else f"runtime_resources/{tool}") in event["found"]
-    assert "forkserver" in event["parent"]
+    assert ("forkserver" in event["parent"]) == (tool != "uv run") == ("without the fork server" not in task.log)
 
 
 def test_a_worker_that_cannot_be_forked_starts_cold_and_the_log_says_why_once(training, tmp_path):

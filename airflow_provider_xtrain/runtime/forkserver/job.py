@@ -17,7 +17,7 @@ SWITCH = "XTRAIN_FAST_START"
 _RUNTIME = __name__.rsplit(".", 2)[0]
 _IMPORTED_LATER_BY_RAY = ("pydantic.v1", "starlette.datastructures", "pyarrow.json", "rich.console")
 """Each of its workers imports those that are installed."""
-_REPLACE_PYTHON = ("container", "image_uri", "nsight", "_nsight", "rocprof_sys", "_rocprof_sys")
+_REPLACE_PYTHON = ("py_executable", "container", "image_uri", "nsight", "_nsight", "rocprof_sys", "_rocprof_sys")
 
 
 def fast_start_settings(spec: Spec, runtime_env: Mapping[str, Any], host: str) -> dict[str, str]:
@@ -28,7 +28,7 @@ def fast_start_settings(spec: Spec, runtime_env: Mapping[str, Any], host: str) -
         say(f"Workers start without the fork server: {reason}.")
         return {}
     # Ray passes this to bash, after it has activated the job's pip, uv or conda environment.
-    python = runtime_env.get("py_executable") or f'"$(type -P python || echo {shlex.quote(sys.executable)})"'
+    python = f'"$(type -P python || echo {shlex.quote(sys.executable)})"'
     arguments = [f"fork-{uuid.uuid4().hex[:12]}", host, str(_listen(host)), ",".join(modules_to_preload(spec))]
     return {"py_executable": f"{python} -m {__package__}.launcher {shlex.join(arguments)}"}
 
@@ -56,8 +56,8 @@ def _mentions_torch(entrypoint: str) -> bool:
 def _why_not(runtime_env: Mapping[str, Any]) -> str | None:
     if sys.platform != "linux":
         return "it needs Linux"
-    if not (runtime_env.get("py_executable") or "uv run").startswith("uv run"):
-        return "runtime_env has a py_executable of its own"
+    if "UV_RUN_RECURSION_DEPTH" in os.environ:  # Ray then sets py_executable itself
+        return "the job runs under `uv run`"
     return next((f"runtime_env has {name}" for name in _REPLACE_PYTHON if runtime_env.get(name)), None)
 
 
