@@ -93,5 +93,5 @@ def give_up(run: Run, error: XTrainError) -> None:
             if run.journal.state.is_live(attempts):
                 if isinstance(error, ChangeRefusedError):  # undoing the change and clearing the task attaches again
                     return
-                release(run, WatcherLease(run.store, attempts))
+                release(run, WatcherLease(run.store, attempts, released=True))
             record_giving_up(run, attempts, error)

@@ -29,11 +29,12 @@ def _lease_key(attempt: int, number: int) -> str:
 class WatcherLease:
     """One watcher's lease on an attempt's job. A later watcher's lease has a higher number."""
 
-    def __init__(self, store: Store, attempt: int, deadline: float | None = None) -> None:
+    def __init__(self, store: Store, attempt: int, deadline: float | None = None, released: bool = False) -> None:
+        """One that is taken only to release the job starts as `released`, so that no watcher takes it for another."""
         self._store = store
         self.attempt = attempt
         self._deadline = deadline
-        self._released = False
+        self._released = released
         self.renew_every = RENEW_EVERY
         self._lock = threading.RLock()  # a renewal under way must not land after the release
         earlier = len(store.names(attempt_path(attempt, "watchers")))

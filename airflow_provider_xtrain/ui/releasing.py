@@ -20,6 +20,6 @@ def release_jobs(dag_id: str, run_id: str, task: tuple[str, int] | None) -> None
             if location := pointed_at(found) or in_default_storage(identity):
                 run = location.open(outage_timeout=60)
                 if (attempt := run.journal.read().attempt) and attempt.outcome is None:
-                    release(run, WatcherLease(run.store, attempt.number))
+                    release(run, WatcherLease(run.store, attempt.number, released=True))
         except XTrainError as error:
             log.warning("The job of %s may run on until its orphan_timeout: %s", identity, error)

@@ -121,3 +121,9 @@ def test_a_new_watcher_goes_on_where_the_last_one_left_the_log(scene):
     first.log_chunk = 7
     first.renew()
     assert scene.lease().log_chunk == 7
+
+
+def test_a_lease_that_only_releases_the_job_never_supersedes_its_watcher(tmp_path):
+    watcher = (scene := Scene(tmp_path)).lease()
+    WatcherLease(scene.store, 1, released=True)
+    assert not watcher.is_superseded()
