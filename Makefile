@@ -43,6 +43,7 @@ test-pipeline: install
 
 test-frameworks: install .venv-frameworks/installed
 	$(PYTEST) tests/frameworks $(ARGS)
+	$(PYTEST) tests/scripts $(ARGS)
 
 .venv-frameworks/installed: tests/frameworks/requirements.txt
 	$(PYTHON) -m venv .venv-frameworks

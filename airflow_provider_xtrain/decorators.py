@@ -34,7 +34,7 @@ class XTrainDecoratedOperator(DecoratedOperator, XTrainOperator):
     template_fields_renderers = DecoratedOperator.template_fields_renderers | XTrainOperator.template_fields_renderers
 
     def __init__(self, *, python_callable: Callable[..., Any], **kwargs: Any) -> None:
-        if given := sorted({"entrypoint", "config"} & set(kwargs)):
+        if given := sorted({"entrypoint", "config", "script"} & set(kwargs)):
             raise InputError(f"@task.xtrain takes no {given[0]}: it runs the function, with the arguments of its call.")
         self._source = standalone_source(python_callable)
         super().__init__(python_callable=python_callable, entrypoint=f"{_MODULE}:xtrain_main", **kwargs)

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from ..run.entries import Checkpoint
+from ..run.entries import NO_TRIAL, Checkpoint
+from ..run.folder import attempt_path
+from ..run.history import Row
 from ..run.spec import Spec
 from ..run.state import State
 from ..run.values import Json, finite
@@ -57,3 +59,14 @@ def checkpoint_paths(kept: Sequence[Checkpoint], spec: Spec) -> Json:
     latest = kept[-1] if kept else None
     best = next(iter(ranked(kept, spec)), latest)
     return {"checkpoint": latest and latest.path, "best_checkpoint": best and best.path}
+
+
+def training_result(state: State, last_row: Row | None) -> Json:
+    """Of a training whose newest attempt has just finished."""
+    spec, kept = state.claimed_spec, state.kept(NO_TRIAL)
+    last = last_row or (kept[-1] if kept else None)
+    return {
+        **checkpoint_paths(kept, spec),
+        "metrics": last.metrics if last else {},
+        **({"artifacts": attempt_path(len(state.attempts), "artifacts")} if spec.keep_artifacts else {}),
+    }

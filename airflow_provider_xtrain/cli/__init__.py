@@ -36,7 +36,7 @@ Exit codes: 0 done, 1 failed, 2 the input or the set-up must change first, 130 i
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    options = _parser(arguments[0] if arguments else "").parse_args(arguments)
+    options = _parse(list(arguments))
     try:
         code = int(options.run(options))
         sys.stdout.flush()
@@ -51,6 +51,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    """In `run`, what follows `--` is for the script, unless nothing before it says what to run."""
+    parser = _parser(arguments[0] if arguments else "")
+    if arguments[:1] == ["run"] and "--" in arguments:
+        end = arguments.index("--")
+        if (options := parser.parse_args(arguments[:end])).what or options.module:
+            options.args = arguments[end + 1 :]
+            return options
+    return parser.parse_args(arguments)
 
 
 def _parser(chosen: str) -> argparse.ArgumentParser:

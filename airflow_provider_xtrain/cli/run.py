@@ -9,12 +9,17 @@ A file holds the operators' arguments by name. With a search_space it describes 
 examples:
   xtrain run train:main --set lr=1e-3 --set epochs=20 --num-workers 2
   xtrain run train:main --config large.toml --with stall_timeout=600
+  xtrain run train.py --with 'checkpoint_glob=out/checkpoint-*' -- --lr 3e-4
   xtrain run sweep.yaml --ray-address head:8265 --storage s3://ml/runs
 """
 
 import argparse
+import os
 import re
+import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ..checkpoint.ref import check_warm_start
@@ -31,6 +36,7 @@ from ..run.entries import Closed
 from ..run.errors import InputError
 from ..run.folder import Run
 from ..run.location import local_home, segment
+from ..run.masking import start_masking
 from ..run.result import result_of
 from ..run.spec import Spec, TaskOptions
 from ..run.state import State
@@ -42,7 +48,10 @@ from .stop import stop_attempt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("what", metavar="ENTRYPOINT|FILE", help="module:function, or a .yaml, .json or .toml file")
+    what = "module:function, a script.py with its options after --, or a .yaml, .json or .toml file"
+    parser.add_argument("what", nargs="?", metavar="ENTRYPOINT|SCRIPT|FILE", help=what)
+    parser.add_argument("-m", dest="module", metavar="MODULE", help="run this module as the script")
+    parser.add_argument("--local", action="store_true", help="run in this process as one worker, so breakpoint() works")
     parser.add_argument("--name", help="the run's folder in the storage (default: the file's or entrypoint's name)")
     parser.add_argument("--storage", metavar="URI", help=locations.STORAGE_HELP)
     parser.add_argument("--new", action="store_true", help="start a new generation from zero; the old one stays")
@@ -76,13 +85,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     arguments = settings.gather(options)
     task = build(TaskOptions, arguments)
-    address = clusters.choose_address(task.ray_address)
+    if options.local and options.ray_address:
+        raise InputError("--local runs without a cluster. Leave --ray-address out.")
+    address = None if options.local else clusters.choose_address(task.ray_address)
     storage = locations.choose_storage(task.storage, embedded=address is None)
     if options.dry_run:
         output.print_json({**arguments, "ray_address": address, "storage": storage})
         return 0
     folder = f"{storage}/{segment(arguments['name'])}"
-    cluster, request = clusters.open_cluster(address, options), _job_request(spec_of(arguments), task, storage, folder)
+    cluster = clusters.embedded() if options.local else clusters.open_cluster(address, options)
+    request = _job_request(spec_of(arguments), task, storage, folder)
     found = Run.newest(folder, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
     state = found.journal.read()
     # This command never records the result as delivered. If it did, `decide` would return it for changed settings.
@@ -93,14 +105,20 @@ def run(options: argparse.Namespace) -> int:
     else:
         if options.new or not state.attempts:  # now, before a cluster is started or a running job is stopped
             check_warm_start(request.spec, found.access)
-        if address is None:
+        if options.local:
+            output.remark("This runs as one worker in this process, with the packages that are installed here.")
+        elif address is None:
             output.remark("No cluster is set (--ray-address), so this runs on an embedded Ray on this machine.")
         elif options.new or not state.attempt or state.attempt.outcome:  # a live job is watched through an outage
             retry_while_unreachable(cluster.connect().version, locations.OUTAGE_TIMEOUT)
         if options.new and state.attempts:
             stop_attempt(found, len(state.attempts), [cluster])
             found.journal.append(lambda now: None if now.closed else Closed())
-        found = _train(Run(found.uri, Access()), cluster, request, this, task.poll_interval or 1)
+        found = Run(found.uri, Access())
+        if options.local:
+            found = _train_here(found, request, this, options.json)
+        else:
+            found = _train(found, cluster, request, this, task.poll_interval or 1)
     (output.print_json if options.json else print_result)(result_of(found))
     return 0
 
@@ -117,7 +135,24 @@ def _job_request(spec: Spec, task: TaskOptions, storage: str, run_folder: str) -
         code = code_package(folder, excludes)
     if task.forward_credentials or spec.uses_s3(storage):
         variables = clusters.storage_variables(task.forward_credentials)
-    return JobRequest(spec, code, None, task.runtime_env, variables, task.entrypoint_resources)
+    return JobRequest(
+        spec,
+        code,
+        None,
+        task.runtime_env,
+        variables,
+        task.entrypoint_resources,
+        "",
+        partial(_secrets_from_variables, spec),
+    )
+
+
+def _secrets_from_variables(spec: Spec) -> dict[str, str]:
+    if missing := [name for name in spec.secret_env if not os.environ.get(name)]:
+        raise InputError(
+            f"Outside Airflow, secret_env takes each value from the variable of its name. Set {missing[0]}."
+        )
+    return {name: os.environ[name] for name in spec.secret_env}
 
 
 def _is_done(run: Run, this: Try) -> bool:
@@ -159,6 +194,17 @@ def _train(run: Run, cluster: ClusterProvider, request: JobRequest, this: Try, p
             )
         raise
     return supervisor.run
+
+
+def _train_here(run: Run, request: JobRequest, this: Try, prints_json: bool) -> Run:
+    from ..local.attempt import run_attempt
+    from ..local.claim import claim_attempt
+
+    start_masking(request.read_secrets().values())
+    if (run := claim_attempt(run, request, this, output.remark)).journal.state.result is None:
+        with redirect_stdout(sys.stderr if prints_json else sys.stdout):
+            run_attempt(run, request, None)
+    return run
 
 
 def _progress(state: State) -> tuple[str, int, int | None]:

@@ -4,6 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
+from ..launch.script_folder import locate_script
 from ..run.arguments import COMMON_ARGUMENTS, SWEEP_ARGUMENTS, check_arguments, with_defaults
 from ..run.checks import text
 from ..run.errors import InputError, suggest
@@ -22,9 +23,13 @@ _AIRFLOW_ONLY = {
 
 def gather(options: argparse.Namespace) -> Json:
     """Flags win over the file."""
+    if bool(options.what) == bool(options.module):
+        raise InputError("Name one thing to run: train:main, train.py, -m package.module, or a file of arguments.")
     given: Json = {"entrypoint": options.what}
     folder = Path()
-    if Path(options.what).suffix.lower() in PARSERS and (":" not in options.what or os.path.exists(options.what)):
+    if options.module or options.what.endswith(".py"):
+        given = {"script": options.what or f"-m {options.module}"}
+    elif Path(options.what).suffix.lower() in PARSERS and (":" not in options.what or os.path.exists(options.what)):
         file = Path(options.what).expanduser()
         given, folder = {"name": file.stem, **_anchored(read_settings(file), file.parent)}, file.parent
     flags = {name: value for name in ("name", *COMMON_ARGUMENTS) if (value := vars(options).get(name)) is not None}
@@ -38,7 +43,9 @@ def gather(options: argparse.Namespace) -> Json:
         name: value for name, value in check_arguments(with_defaults(given)).items() if name not in _AIRFLOW_ONLY
     }
     arguments["name"] = text(_name(arguments), "name")
-    if "code_dir" not in given and "working_dir" not in arguments["runtime_env"]:
+    if arguments["script"] and "working_dir" not in arguments["runtime_env"]:
+        arguments["script"], arguments["code_dir"] = _script_and_folder(arguments, Path(os.path.abspath(folder)))
+    elif "code_dir" not in given and "working_dir" not in arguments["runtime_env"]:
         arguments["code_dir"] = _folder_holding(arguments["entrypoint"], folder)
     return arguments
 
@@ -46,7 +53,8 @@ def gather(options: argparse.Namespace) -> Json:
 def _name(arguments: Json) -> object:
     name = arguments.get("name")
     if name is None:
-        return arguments["entrypoint"].replace(":", ".")
+        script = arguments["script"] and Path(arguments["script"]).name.removeprefix("-m ").removesuffix(".py")
+        return script or arguments["entrypoint"].replace(":", ".")
     return str(name) if type(name) is int else name
 
 
@@ -66,8 +74,18 @@ def _check_names(given: Json) -> None:
                 f"There is no argument {name!r}. {suggest(name, known)} "
                 "What the training function takes goes under `config`, or in a file given with --config."
             )
-    if "entrypoint" not in given:
-        raise InputError("The file names no entrypoint. Add one, as in `entrypoint: train:main`.")
+    if "entrypoint" not in given and "script" not in given:
+        raise InputError("The file names no entrypoint. Add one, as in `entrypoint: train:main` or `script: train.py`.")
+
+
+def _script_and_folder(arguments: Json, start: Path) -> tuple[str, str | None]:
+    """As with `torchrun`, a script below the current folder runs in that folder."""
+    script, code_dir = arguments["script"], arguments["code_dir"] and Path(arguments["code_dir"])
+    if not script.startswith("-m ") and (file := Path(os.path.abspath(start / script))).is_file():
+        is_below = file.is_relative_to(code_dir or start)
+        script, code_dir = (str(file), code_dir or start) if is_below else (script, code_dir)
+    script, folder = locate_script(script, code_dir, start)
+    return script, str(folder) if folder else None
 
 
 def _folder_holding(entrypoint: str, folder: Path) -> str | None:

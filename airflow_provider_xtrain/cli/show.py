@@ -34,7 +34,8 @@ def print_result(result: Json) -> None:
 
 def _print_run(about: Json) -> None:
     output.say(f"{about['run_uri']}\n{about['kind'].capitalize()} of {about['function']}: {about['status']}")
-    output.say(f"Config: {json.dumps(about['spec']['config'], ensure_ascii=False)}\n")
+    key = "args" if about["spec"]["script"] else "config"
+    output.say(f"{key.title()}: {json.dumps(about['spec'][key], ensure_ascii=False)}\n")
     output.table(
         ("Attempt", "Try", "Started", "Took", "Useful", "Restarts", "Cause", "Message"),
         map(_attempt_row, about["attempts"]),

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from ..launch.address import clean_address
 from ..launch.clusters import ClusterProvider
 from ..launch.stopping import stop_and_wait
+from ..run.entries import IN_PROCESS
 from ..run.errors import XTrainError
 from ..run.folder import Run
 from ..run.outcome import Outcome
@@ -33,7 +34,8 @@ def run(options: argparse.Namespace) -> int:
     was_live, through = attempt.outcome is None, None
     if was_live:
         address = clean_address(options.ray_address) if options.ray_address else attempt.cluster
-        through = stop_attempt(found, attempt.number, [clusters.embedded(), clusters.open_cluster(address, options)])
+        candidates = [] if address == IN_PROCESS else [clusters.embedded(), clusters.open_cluster(address, options)]
+        through = stop_attempt(found, attempt.number, candidates)
     outcome = found.journal.read().attempts[attempt.number - 1].outcome
     assert outcome is not None
     if options.json:

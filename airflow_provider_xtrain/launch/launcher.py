@@ -17,6 +17,7 @@ from ..run.leases import WatcherLease
 from ..run.outcome import Outcome
 from ..run.ray_versions import check_ray_version
 from ..run.result import hidden_modules_warning, record_outcome
+from ..run.secrets import delete_secrets, split, store_secrets
 from ..run.state import Attempt, State
 from .clusters import ClusterProvider
 from .clusters.static import StaticCluster
@@ -47,6 +48,8 @@ class Launcher:
         give_up, logged = time.monotonic() + self._outage_timeout, None
         while True:
             state = self.run.journal.read()
+            if state.attempts and not state.is_live(len(state.attempts)):
+                delete_secrets(self.run, len(state.attempts))
             if state.closed:
                 self.run = self.run.successor()
                 continue
@@ -117,6 +120,7 @@ class Launcher:
         if self._request.code and self._request.code.hidden_stdlib_modules:
             log.warning("%s", hidden_modules_warning(self._request.code.hidden_stdlib_modules))
         self.run.store.check_create_once()
+        pad, stored = split(self._request.read_secrets()) if self._request.spec.secret_env else ("", b"")
         for package in self._request.packages:
             retry_while_unreachable(lambda: jobs.upload(package), self._outage_timeout)  # noqa: B023
         if lost:
@@ -126,9 +130,13 @@ class Launcher:
         if not self.run.journal.append(lambda now: self._claim(now, before, jobs.address)):
             return None
         attempt = self.run.journal.state.attempts[before]
+        if before:
+            delete_secrets(self.run, before)
         self.lease = WatcherLease(self.run.store, attempt.number, self._try.deadline)
         try:
-            body = self._request.body(self.run.uri, attempt.number, attempt.job_id)
+            if pad:
+                store_secrets(self.run.store, attempt.number, stored)
+            body = self._request.body(self.run.uri, attempt.number, attempt.job_id, pad)
             retry_while_unreachable(lambda: jobs.submit(body), self._outage_timeout)
         except InputError as error:
             record_outcome(self.run, attempt.number, Outcome.of(error))
@@ -139,7 +147,7 @@ class Launcher:
         """Written before the submit, so that no crash leaves a job that the journal does not know."""
         if state.closed or state.result is not None or len(state.attempts) != before:
             return None
-        name = re.sub(r"[^A-Za-z0-9]+", "-", self._request.spec.entrypoint)[-40:].strip("-")
+        name = re.sub(r"[^A-Za-z0-9]+", "-", self._request.spec.program)[-40:].strip("-")
         return Claim(
             attempt=before + 1,
             job_id=f"xtrain-{name}-{before + 1}-{uuid.uuid4().hex[:12]}",

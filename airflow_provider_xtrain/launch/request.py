@@ -1,9 +1,10 @@
 """All that a Ray job is given: its spec, code and environment. Nothing here contacts the cluster."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from ..run.secrets import PAD_VARIABLE
 from ..run.spec import Spec
 from ..run.values import Json, digest
 from .bundle import Package, runtime_package
@@ -43,6 +44,8 @@ class JobRequest:
     """For the driver and the controller. It only says where they run, so the fingerprint leaves it out."""
 
     label: str = ""
+    read_secrets: Callable[[], Mapping[str, str]] = field(default=dict, repr=False)
+    """The values of `secret_env`. They are read only for a new attempt, and are not part of the fingerprint."""
 
     @property
     def packages(self) -> list[Package]:
@@ -57,13 +60,15 @@ class JobRequest:
         """A try attaches to a running job only if their fingerprints are equal."""
         return digest([_fingerprinted(self.spec), self.code_digest, self.runtime_env])
 
-    def body(self, run_uri: str, attempt: int, job_id: str) -> Json:
+    def body(self, run_uri: str, attempt: int, job_id: str, secrets_pad: str = "") -> Json:
         """The body for the Jobs API. The driver reads the spec from its claim, so this stays small."""
         # Ray expands `$NAME` in values, but only once: this keeps a `$` in a secret as it is.
         literal = {name: value.replace("$", f"${{{_DOLLAR}}}") for name, value in self.storage_variables.items()}
         env = {key: value for key, value in self.runtime_env.items() if key != "excludes"}
         stopping = {"RAY_JOB_STOP_WAIT_TIME_S": str(round(self.spec.longest_stop))}  # Ray would kill it after 3 s
         env["env_vars"] = {_DOLLAR: "$", **_DEFAULT_VARIABLES, **stopping, **literal, **env.get("env_vars", {})}
+        if secrets_pad:
+            env["env_vars"][PAD_VARIABLE] = secrets_pad
         ours = [package.uri for package in (runtime_package(), self.module) if package]
         env["py_modules"] = [*ours, *env.get("py_modules", [])]
         if self.code:

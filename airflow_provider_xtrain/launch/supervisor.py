@@ -1,6 +1,7 @@
 """One try of a training: launch an attempt, watch it, and conclude. The operators and `xtrain run` share this."""
 
 import json
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -61,7 +62,11 @@ class Supervisor:
             self.job_page = self._cluster.connect().page(attempt.job_id)
         self._log_line(f"Attempt {attempt.number} is Ray job {self.job_page}")
         self._log_line(f"The run is kept in {self.run.uri}")
-        self._log_line(f"Config: {shorten(json.dumps(request.spec.config, ensure_ascii=False), 2000)}")
+        spec = request.spec
+        if spec.script:
+            self._log_line(f"Command: {spec.script} {shorten(shlex.join(spec.args), 2000)}")
+        else:
+            self._log_line(f"Config: {shorten(json.dumps(spec.config, ensure_ascii=False), 2000)}")
         return Watch(self.run.uri, attempt.number, poll_interval, self.run.access.outage_timeout, this.deadline)
 
     def watch(self, watch: Watch) -> Watcher:

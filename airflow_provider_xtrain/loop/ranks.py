@@ -19,7 +19,10 @@ class Ranks:
         joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         if session and (self.rank, self.size) != (session.rank_info.rank, session.rank_info.world_size):
-            raise InputError("Loop needs torch's process group to span the workers. Leave `trainer` at TorchTrainer.")
+            fix = (
+                "Call init_process_group() first" if session.context.spec.script else "Leave `trainer` at TorchTrainer"
+            )
+            raise InputError(f"Loop needs torch's process group to span the workers. {fix}.")
         timeout = session.context.spec.trainer_options.get("timeout_s") if session else None
         self._group = _gloo_group(timeout and timedelta(seconds=timeout)) if self.size > 1 else None
         self._flag = torch.zeros(1, dtype=torch.int64, device="cpu")

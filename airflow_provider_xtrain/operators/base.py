@@ -38,7 +38,13 @@ class TrainingOperator(TypedTemplates):
     def __init__(
         self,
         *,
-        entrypoint: Templated,
+        entrypoint: Templated | None = None,
+        script: os.PathLike[str] | Templated | None = None,
+        args: Sequence[Any] | Templated = (),
+        resume_args: Sequence[Any] | Templated = (),
+        checkpoint_glob: Templated | None = None,
+        checkpoint_marker: Templated | None = None,
+        secret_env: Mapping[str, Any] | Templated | None = None,
         code_dir: os.PathLike[str] | Templated | None = None,
         config: Mapping[str, Any] | Templated | None = None,
         num_workers: int | tuple[int, int] | Templated | None = None,
@@ -74,6 +80,7 @@ class TrainingOperator(TypedTemplates):
     ) -> None:
         super().__init__(multiple_outputs=multiple_outputs, **kwargs)
         code_dir = os.fspath(code_dir) if isinstance(code_dir, os.PathLike) else code_dir
+        script = os.fspath(script) if isinstance(script, os.PathLike) else script
         storage = str(storage) if isinstance(storage, os.PathLike) else storage
         self._set_arguments(COMMON_ARGUMENTS, locals())
 

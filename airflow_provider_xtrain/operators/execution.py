@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from airflow.providers.common.compat.sdk import AirflowFailException, AirflowTaskTimeout
@@ -14,11 +15,13 @@ from ..aws import storage_variables
 from ..launch.bundle import Package, code_package
 from ..launch.jobs import RefusedError
 from ..launch.request import JobRequest
+from ..launch.script_folder import locate_script
 from ..launch.supervisor import Supervisor, conclude, give_up
 from ..launch.watcher import ExecutionTimeoutError, Watch
 from ..links import RayJobLink
 from ..run.arguments import spec_of
 from ..run.decide import Try
+from ..run.entries import IN_PROCESS
 from ..run.errors import ConnectionNotFoundError, FencedError, InputError, XTrainError
 from ..run.folder import Run
 from ..run.leases import RELEASED
@@ -28,6 +31,7 @@ from ..run.spec import Spec, TaskOptions
 from ..run.values import Json, build
 from ..task_states import task_state
 from ..triggers import XTrainTrigger
+from .secret_env import read_secrets
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,7 @@ class Execution:
         if cluster.embedded_on:
             self._check_embedded(run)
         this = Try(
-            spec,
+            request.spec,
             request.fingerprint,
             self._ti.try_number,
             self._clears,
@@ -142,7 +146,7 @@ class Execution:
         return self._deliver(supervisor.run)
 
     def _check_embedded(self, run: Run) -> None:
-        if (last := run.journal.read().attempt) and (last.named_cluster or "//127.0.0.1:" not in last.cluster):
+        if (last := run.journal.read().attempt) and (last.named_cluster or not _is_here(last.cluster)):
             advice = f"This run began on the cluster at {last.cluster}, so it does not move to the embedded Ray."
             raise ConnectionNotFoundError(hooks.DEFAULT_CONN_ID, advice)
         self._operator.log.warning(
@@ -152,15 +156,24 @@ class Execution:
         )
 
     def _job_request(self, spec: Spec, options: TaskOptions, storage: str) -> JobRequest:
-        code, variables = None, {}
-        if options.code_dir:
-            folder = Path(self._operator.dag.fileloc).parent / Path(options.code_dir).expanduser()
-            code = code_package(folder, options.runtime_env.get("excludes", ()))
+        dag_folder, variables = Path(self._operator.dag.fileloc).parent, {}
+        folder = dag_folder / Path(options.code_dir).expanduser() if options.code_dir else None
+        if spec.script and "working_dir" not in options.runtime_env:
+            script, folder = locate_script(spec.script, folder, dag_folder)
+            spec = replace(spec, script=script)
+        code = code_package(folder, options.runtime_env.get("excludes", ())) if folder else None
         if options.aws_conn_id or options.forward_credentials or spec.uses_s3(storage):
             variables = storage_variables(options.aws_conn_id, options.forward_credentials)
         label = getattr(getattr(self._operator, "python_callable", None), "__name__", "")
         return JobRequest(
-            spec, code, self._module(), options.runtime_env, variables, options.entrypoint_resources, label
+            spec,
+            code,
+            self._module(),
+            options.runtime_env,
+            variables,
+            options.entrypoint_resources,
+            label,
+            partial(read_secrets, spec.secret_env),
         )
 
     def _deliver(self, run: Run) -> Json:
@@ -217,3 +230,7 @@ class Execution:
             raise XTrainError(str(error)) from None  # Airflow prints a chain of causes above the message
         finally:
             self._active = False
+
+
+def _is_here(cluster: str) -> bool:
+    return "//127.0.0.1:" in cluster or cluster == IN_PROCESS

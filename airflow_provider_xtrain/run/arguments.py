@@ -6,6 +6,7 @@ from typing import Any
 
 from .checks import Check
 from .errors import InputError
+from .script_checks import CHECKPOINT_PLACEHOLDER
 from .search_checks import (
     GRIDS,
     MAX_TRIALS,
@@ -49,7 +50,8 @@ def check_arguments(given: Mapping[str, Any]) -> Json:
 
 def with_defaults(given: Mapping[str, Any]) -> Json:
     """`num_workers` stays None here, because its default differs between a training and a sweep."""
-    defaults = vars(Spec("", num_workers=None)) | vars(TaskOptions()) | (vars(Sweep()) if _is_sweep(given) else {})
+    defaults = vars(Spec("", num_workers=None)) | {"entrypoint": None} | vars(TaskOptions())
+    defaults |= vars(Sweep()) if _is_sweep(given) else {}
     return {**{name: value for name, value in defaults.items() if name in _ALL}, **given}
 
 
@@ -57,7 +59,9 @@ def spec_of(arguments: Mapping[str, Any]) -> Spec:
     """From arguments that are complete and checked."""
     if _is_sweep(arguments):
         return build(Spec, {**arguments, "sweep": build(Sweep, arguments)})
-    return build(Spec, {**arguments, "num_workers": arguments["num_workers"] or 1})
+    return build(
+        Spec, {**arguments, "entrypoint": arguments["entrypoint"] or "", "num_workers": arguments["num_workers"] or 1}
+    )
 
 
 def _is_sweep(given: Mapping[str, Any]) -> bool:
@@ -72,6 +76,37 @@ _Conflict = tuple[str, Callable[..., object], str]
 """Arguments that cannot go together: their names, a test that takes their values, and the message."""
 
 _CONFLICTS: list[_Conflict] = [
+    (
+        "entrypoint script",
+        lambda entrypoint, script: bool(entrypoint) == bool(script),
+        "Give either entrypoint='train:main' for a function, or script='train.py'.",
+    ),
+    ("script config", lambda script, config: script and config, "A script takes `args`, and no `config`."),
+    (
+        "script datasets trainer",
+        lambda script, datasets, trainer: script and (datasets or trainer),
+        "A script reads its own data and starts its own process group, so it takes no `datasets` or `trainer`.",
+    ),
+    (
+        "script args resume_args checkpoint_glob",
+        lambda script, *for_scripts: not script and any(for_scripts),
+        "args, resume_args and checkpoint_glob apply to a `script`. A function takes `config`, and calls report().",
+    ),
+    (
+        "checkpoint_marker checkpoint_glob",
+        lambda marker, glob: marker and not glob,
+        "checkpoint_marker names a file inside each match of checkpoint_glob. Set that too.",
+    ),
+    (
+        "args",
+        lambda args: any(CHECKPOINT_PLACEHOLDER in word for word in args),
+        f"{CHECKPOINT_PLACEHOLDER} belongs in resume_args, which are added only when there is a checkpoint.",
+    ),
+    (
+        "secret_env runtime_env",
+        lambda secrets, runtime_env: secrets.keys() & runtime_env["env_vars"].keys(),
+        "secret_env and runtime_env['env_vars'] set the same variable. Keep the one in secret_env.",
+    ),
     (
         "resources_per_worker use_gpu",
         lambda resources, use_gpu: (resources or {}).get("GPU") and not use_gpu,
@@ -89,6 +124,11 @@ _CONFLICTS: list[_Conflict] = [
     ),
 ]
 _SWEEP_CONFLICTS: list[_Conflict] = [
+    (
+        "script",
+        bool,
+        "A sweep runs a function, named by `entrypoint`. To try a script's options, use expand(args=...).",
+    ),
     (
         "search_space num_samples",
         lambda space, samples: grid_size(space) * abs(samples) > MAX_TRIALS,

@@ -173,3 +173,20 @@ def runtime_env(value: Any, name: str) -> Json:
     if sum(len(key) + len(str(setting)) for key, setting in variables.items()) > 50_000:
         raise InputError(f"{name}['env_vars'] exceeds 50 kB, which hangs Ray's jobs. Pass large values in `config`.")
     return {**env, "env_vars": {key: str(setting) for key, setting in variables.items()}}
+
+
+def secret_env(value: Any, name: str) -> dict[str, Json]:
+    """The check of the argument. Its messages never repeat a value, which may be the secret given by mistake."""
+    if not isinstance(value, (Mapping, type(None))):
+        raise InputError(f"{name} must be a dict such as {{'HF_TOKEN': 'huggingface'}}, which names a connection.")
+    cleaned = {}
+    for variable, given in mapping(value, name).items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", variable, re.ASCII):
+            raise InputError(f"Each key of {name} must be the name of an environment variable, such as 'HF_TOKEN'.")
+        where, source = f"{name}[{variable!r}]", {"conn_id": given} if isinstance(given, str) else given
+        if not isinstance(source, dict) or set(source) not in ({"conn_id"}, {"conn_id", "field"}, {"variable"}):
+            raise InputError(
+                f"{where} must be a connection's id, {{'conn_id': 'hub', 'field': 'login'}} or {{'variable': 'key'}}."
+            )
+        cleaned[variable] = {key: text(one, f"{where}[{key!r}]") for key, one in source.items()}
+    return cleaned

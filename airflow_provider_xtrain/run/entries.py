@@ -13,6 +13,9 @@ from .values import Json, build
 
 FORMAT = 1
 
+IN_PROCESS = "local"
+"""The `cluster` of an attempt that ran without one."""
+
 NO_TRIAL = ""
 """The trial id of a run that is not a sweep."""
 

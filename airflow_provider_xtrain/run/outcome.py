@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from .errors import DamagedCheckpointError, FencedError, FileChangedError, InputError
 from .failures import Cause, Remedy, Verdict, classify, message_for_users
+from .masking import mask
 
 DEFAULT_RESTARTS = 3
 MOST_DEFAULT_RESTARTS = 50
@@ -43,6 +44,8 @@ class Outcome:
     @classmethod
     def of(cls, error: BaseException, rank: int | None = None) -> Outcome:
         """An exception as data, so that no other process has to unpickle it."""
+        if isinstance(error, KnownFailureError):
+            return error.outcome
         frames = error.__traceback__
         while frames and frames.tb_next and _is_not_users(frames.tb_frame.f_globals.get("__name__", "")):
             frames = frames.tb_next
@@ -84,14 +87,22 @@ class Outcome:
         return max_failures < 0 or restarts < max_failures
 
 
+class KnownFailureError(Exception):
+    """A failure whose `Outcome` is already known, such as one in another process."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome)
+        self.outcome = outcome
+
+
 STOPPED_THROUGH_RAY = Outcome("stopped", "its job was stopped through Ray")
 
 
 def shorten(text: str, most: int = _MAX_DETAIL_LENGTH) -> str:
-    """Cut the middle out of a long text, and drop the characters that databases refuse."""
-    text = text.encode(errors="replace").decode().replace("\0", "")
+    """Cut the middle out of a long text, and drop secrets and the characters that databases refuse."""
+    text = mask(text).encode(errors="replace").decode().replace("\0", "")
     return text if len(text) <= most else f"{text[: most // 2]}\n[…]\n{text[-most // 2 :]}"
 
 
 def _is_not_users(module: str) -> bool:
-    return module.startswith(("airflow_provider_xtrain.runtime", "importlib", "contextlib", "ray."))
+    return module.startswith(("airflow_provider_xtrain.runtime", "importlib", "runpy", "contextlib", "ray."))

@@ -7,6 +7,7 @@ from .errors import FencedError, InputError, XTrainError
 from .failures import Cause, Remedy
 from .folder import Run
 from .outcome import Outcome
+from .secrets import delete_secrets
 from .state import Attempt, State
 from .values import Json
 
@@ -102,6 +103,7 @@ def _is_stuck(attempts: list[Attempt]) -> bool:
 def record_outcome(run: Run, attempt: int, outcome: Outcome) -> None:
     """End an attempt, which also fences its job. The first outcome stands."""
     run.journal.append(lambda state: Ended(outcome, attempt=attempt) if state.is_live(attempt) else None)
+    delete_secrets(run, attempt)
 
 
 def record_giving_up(run: Run, attempt: int, error: XTrainError) -> None:

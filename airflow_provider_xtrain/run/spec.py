@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from . import checks, search_checks
+from . import checks, script_checks, search_checks
 from .checks import one_of, optional, whole
 from .location import clean_uri
 from .values import Json, build, flatten
@@ -73,7 +73,9 @@ class Sweep:
 class Spec:
     """The arguments that describe the training. The job reads them from the journal, so they hold no secret."""
 
-    entrypoint: Annotated[str, checks.import_path]
+    entrypoint: Annotated[str, optional(checks.import_path)]
+    """Empty if there is a `script`."""
+
     config: Annotated[Json, checks.mapping] = field(default_factory=dict)
     num_workers: Annotated[int | list[int] | None, optional(checks.workers)] = 1
     """A count, `[min, max]`, or None in a sweep whose trials are not distributed."""
@@ -95,11 +97,23 @@ class Spec:
     trainer_options: Annotated[Json, checks.mapping] = field(default_factory=dict)
     background_upload: Annotated[bool, checks.flag, NO_TEMPLATES] = True
     sweep: Sweep | None = None
+    script: Annotated[str | None, optional(script_checks.script)] = None
+    args: Annotated[list[str], script_checks.command_line] = field(default_factory=list)
+    resume_args: Annotated[list[str], script_checks.command_line] = field(default_factory=list)
+    checkpoint_glob: Annotated[str | None, optional(script_checks.checkpoint_glob)] = None
+    checkpoint_marker: Annotated[str | None, optional(script_checks.path_inside)] = None
+    secret_env: Annotated[dict[str, Json], checks.secret_env] = field(default_factory=dict)
+    """Where Airflow keeps each value, and never the value."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Spec":
         sweep = fields.get("sweep")
         return build(cls, {**fields, "sweep": sweep and build(Sweep, sweep)})
+
+    @property
+    def program(self) -> str:
+        """What it runs, for people."""
+        return self.script or self.entrypoint
 
     @property
     def longest_stop(self) -> float:
@@ -114,6 +128,7 @@ class Spec:
         """The values that `on_change` guards, under the names that `may_change` takes."""
         return {
             "entrypoint": self.entrypoint,
+            **({"script": self.script, "args": self.args} if self.script else {}),
             "resume_from_checkpoint": self.resume_from_checkpoint,
             **{f"datasets.{key}": value for key, value in flatten(self.datasets, ".").items()},
             **{f"config.{key}": value for key, value in flatten(self.config, ".").items()},

@@ -46,6 +46,8 @@ class Attempt:
     releases: int = 0
     """How often a watcher has released its lease on the job."""
 
+    has_secrets: bool = False
+
     def restarts_as_json(self) -> list[Json]:
         return [{"time": restart.time, **restart.own_fields()} for restart in self.restarts]
 
@@ -98,7 +100,8 @@ class State:
                 number = len(self.attempts) + 1
                 self.run_id, self.spec, self.gave_up = self.run_id or entry.id, entry.spec, None
                 self._end(entry, Outcome("stopped", f"replaced by attempt {number}"))
-                self.attempts.append(build(Attempt, {**vars(entry), "number": number, "started": entry.time}))
+                derived = {"number": number, "started": entry.time, "has_secrets": bool(entry.spec.secret_env)}
+                self.attempts.append(build(Attempt, vars(entry) | derived))
             case Commit(checkpoint):
                 self._forget(checkpoint.trial, entry.dropped)
                 self.checkpoints.setdefault(checkpoint.trial, []).append(checkpoint)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from .errors import InputError
+from .masking import mask_values
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -142,7 +143,7 @@ def plain_metrics(metrics: Any) -> Json:
             f"One report holds the equivalent of {count:,} metric values, and the limit is {MAX_METRICS:,}. "
             "Save arrays and long texts as files of the checkpoint."
         )
-    return plain(metrics)  # type: ignore[no-any-return]
+    return mask_values(plain(metrics))  # type: ignore[no-any-return]
 
 
 def _count_values(value: Any, depth: int = 0) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -47,12 +48,15 @@ def overview(reader: RunReader, task_state: str | None, wanted_trials: Sequence[
         "status": status,
         "waiting_for": reader.heartbeat.get("phase_detail") if status == "waiting" else None,
         "advice": advice(state, task_state not in _TASK_IS_OVER) if status == "failed" else None,
-        "config": shorten(json.dumps(spec.config, indent=2, ensure_ascii=False), _MAX_CONFIG_LENGTH),
+        "config": shorten(
+            shlex.join(spec.args) if spec.script else json.dumps(spec.config, indent=2, ensure_ascii=False),
+            _MAX_CONFIG_LENGTH,
+        ),
         "best_trial": best.trial if (best := best_checkpoint(state)) and spec.sweep else None,
         "loading": not reader.caught_up,
         "left_out": curves.left_out,
         "damaged_chunks": reader.damaged_chunks,
-        "entrypoint": state.attempts[-1].label or spec.entrypoint,
+        "entrypoint": state.attempts[-1].label or spec.program,
         "workers": spec.num_workers,
         "use_gpu": spec.use_gpu,
         "metric": spec.metric,

@@ -8,7 +8,6 @@ from unittest import mock
 import psutil
 
 from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
-from tests.support.waiting import wait_for
 
 SMALL = "--object-store-memory=200000000"
 
@@ -42,7 +41,8 @@ class Nodes(GrowingRay):
         before = self.alive()
         with mock.patch.object(self, "_env", {**self._env, **variables, **({"TMPDIR": str(tmpdir)} if tmpdir else {})}):
             service = self.add_node(f"--num-cpus={cpus}", f"--num-gpus={gpus}", SMALL)
-        (node,) = wait_for(lambda: self.alive() - before, every=0.5)
+        service.wait_until(lambda: bool(self.alive() - before))  # if it fails, the error has Ray's log
+        (node,) = self.alive() - before
         self.workers[node] = service
         return node
 

@@ -64,7 +64,7 @@ class Job:
         self.context = AttemptContext(run.uri, state.run_id, self.attempt, state.spec, self)
 
     def call(self, method, *arguments):
-        return asyncio.run_coroutine_threadsafe(self._coordinator.call(method, *arguments), self._loop).result(30)
+        return asyncio.run_coroutine_threadsafe(self._coordinator.call(method, *arguments), self._loop).result(60)
 
     def log(self):
         return "\n".join(self.call(Progress.poll, []).log_lines)

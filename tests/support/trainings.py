@@ -54,6 +54,7 @@ class Training:
         self.trace = Trace(folder)
         self.variables = variables or {}
         self.arguments = arguments
+        self.secrets = {}
         self.lines = []
         self.tries = 0
         self.poll_interval = 0.3
@@ -74,10 +75,16 @@ class Training:
     def start(self, deadline=None, **changes):
         self.arguments |= changes
         given = check_arguments(with_defaults(({"num_samples": 1} if self.sweep else {}) | self.arguments))
-        given["config"]["trace"] = str(self.trace.folder)
+        if not given["script"]:
+            given["config"]["trace"] = str(self.trace.folder)
         spec = spec_of(given)
         request = JobRequest(
-            spec, code_package(Path(given["code_dir"] or CODE)), None, given["runtime_env"], self.variables
+            spec,
+            code_package(Path(given["code_dir"] or CODE)),
+            None,
+            given["runtime_env"],
+            self.variables,
+            read_secrets=lambda: self.secrets,
         )
         self.tries += 1
         this = Try(spec, request.fingerprint, self.tries, may_change=given["may_change"], deadline=deadline)

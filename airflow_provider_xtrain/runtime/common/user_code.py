@@ -12,16 +12,22 @@ from pathlib import Path
 from typing import Any
 
 from ...run.errors import InputError, suggest
+from ...run.masking import MaskedOutput
+from ...run.secrets import PAD_VARIABLE, read_secrets
+from .process import ACCESS
 from .thread_count import use_rays_thread_count
 
 
-def prepare_for_user_code() -> None:
+def prepare_for_user_code(run_uri: str, attempt: int) -> None:
     use_rays_thread_count()
     logging.getLogger("botocore").setLevel("WARNING")  # Ray Train shows every library's INFO lines
     if home := os.environ.get("XTRAIN_REAL_HOME"):  # a local Ray runs with a HOME of its own
         os.environ["HOME"] = home
     if shipped := next((path for path in sys.path if "working_dir_files" in path), None):
         os.environ["XTRAIN_CODE_DIR"] = shipped
+    if PAD_VARIABLE in os.environ:
+        os.environ.update(read_secrets(ACCESS.open(run_uri), attempt))
+        sys.stdout, sys.stderr = MaskedOutput(sys.stdout), MaskedOutput(sys.stderr)  # for Ray's log files on the node
 
 
 def load(path: str, argument: str) -> Any:
@@ -47,8 +53,11 @@ def load(path: str, argument: str) -> Any:
 
 
 def load_function(path: str, argument: str) -> Callable[[dict[str, Any]], Any]:
+    return as_function(load(path, argument), path, argument)
+
+
+def as_function(function: Any, path: str, argument: str) -> Callable[[dict[str, Any]], Any]:
     """As in Ray, the function may take the config or no argument."""
-    function = load(path, argument)
     if inspect.isclass(function) or not callable(function):
         hint = " A Trainable class runs without num_workers." if argument == "entrypoint" else ""
         raise InputError(f"{argument} {path!r} must be a function.{hint}")
@@ -62,6 +71,15 @@ def load_function(path: str, argument: str) -> Callable[[dict[str, Any]], Any]:
     except TypeError:
         raise InputError(f"{argument} {path!r} takes {signature}. It must take one config, or nothing.") from None
     return function  # type: ignore[no-any-return]
+
+
+def call_function(function: Callable[[dict[str, Any]], Any], config: dict[str, Any]) -> None:
+    """`sys.exit(0)` counts as a return."""
+    try:
+        function(config)
+    except SystemExit as error:
+        if error.code:
+            raise
 
 
 def _module_advice(module_name: str) -> str:

@@ -131,8 +131,8 @@ def _exit_with_the_driver(pipe: int) -> None:
 def main(run_uri: str, attempt: int, report_file: Path) -> None:
     threading.Thread(target=_exit_with_the_driver, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    prepare_for_user_code()
     try:
+        prepare_for_user_code(run_uri, attempt)
         report = run_job(run_uri, attempt, threading.Event(), report_file.with_name(PHASE_FILE))
     except Exception as error:
         outcome = Outcome.of(error)

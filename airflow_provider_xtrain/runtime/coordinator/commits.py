@@ -7,8 +7,7 @@ the checkpoint in storage itself, the files are assigned in between, by `assign_
 import asyncio
 import time
 import uuid
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from ...checkpoint.retention import ranked
@@ -16,6 +15,7 @@ from ...run.entries import Checkpoint, Manifest
 from ...run.errors import InputError, XTrainError
 from ...run.folder import attempt_path
 from ...run.history import Row, step_of
+from .files_left import check_what_is_kept
 from .messages import Assignment, RankInfo, RankReport, Report
 from .progress import Progress
 from .rendezvous import Rendezvous
@@ -54,8 +54,7 @@ class Commits:
                     group.trial,
                 )
             group.has_reported = True
-            self._progress.record_row(group, row)
-            group.last_row = replace(row, metrics=metrics)  # for the result
+            self._progress.record_row(group, row, for_result=metrics)
             folders = sorted({name for one in reports for name in one.empty_folders})
             report = Report(
                 row,
@@ -156,20 +155,25 @@ class Commits:
     async def kept(self, trial: str) -> list[Checkpoint]:
         return self._writer.state.kept(trial)
 
-    async def function_returned(self, caller: RankInfo) -> None:
+    async def function_returned(self, caller: RankInfo, files_left: Sequence[str]) -> None:
         """Raises if the training cannot count as finished."""
-        group = self._rendezvous.group_of(caller)
+        group, spec = self._rendezvous.group_of(caller), self._writer.spec
+        if group.uploading:
+            raise XTrainError("The script ended before its last checkpoint was committed. Do not end it with os._exit.")
         group.returned(caller.rank)
+        group.files_left.update(files_left)
         if group.returned_count == group.world_size:
             self._rendezvous.time_account.trial_ended(group.trial)
             await self._resume.record_start(group)
-        if group.start and group.start.checkpoint is None and group.last_row is None:
+            if not spec.sweep:
+                check_what_is_kept(spec, bool(self._writer.state.kept()), group.files_left, self._progress.log)
+        if group.start and group.start.checkpoint is None and group.last_row is None and not spec.script:
             raise InputError(
                 "The function started from resume_from_checkpoint and returned without reporting anything. It "
                 "probably took the upstream's epoch count for its own. When os.environ['XTRAIN_START'] is 'warm', "
                 "load the weights only."
             )
-        if group.has_reported and not self._writer.spec.sweep:  # another trial may still report it
+        if group.has_reported and not spec.sweep:  # another trial may still report it
             self._progress.metric.require()
             self._warn_if_none_is_ranked()
 

@@ -57,12 +57,16 @@ class RankGroup:
         self.save_requests: set[str] = set()
         """The reasons so far for which it was asked to save at once."""
         self.save_requested = asyncio.Event()
+        self.files_left: set[str] = set()
+        """Some of what the ranks that have returned wrote to their working folders."""
         self.failure: Outcome | None = None
         self._barriers: dict[object, _Barrier] = {}
         self._returned: set[int] = set()
         self._aborted: dict[object, XTrainError] = {}
 
-    async def gather(self, key: object, rank: int, value: Any, combine: Callable[[list[Any]], Awaitable[T]]) -> T:
+    async def gather(
+        self, key: object, rank: int, value: Any, combine: Callable[[list[Any]], Awaitable[T]], is_progress: bool = True
+    ) -> T:
         """Wait for every rank's value under this key. `combine` runs once, and all get what it returns or raises."""
         if error := self._aborted.get(key):
             raise error
@@ -74,7 +78,8 @@ class RankGroup:
                 barrier.answer.set_result(await combine([barrier.values[one] for one in range(self.world_size)]))
             except Exception as error:
                 barrier.answer.set_exception(error)
-            self.progressed_at = time.monotonic()
+            if is_progress:
+                self.progressed_at = time.monotonic()
         else:
             self._fail_barriers_of_returned_ranks()
         return await barrier.answer  # type: ignore[no-any-return]

@@ -1,6 +1,7 @@
 """How the workers are doing: their metric history, their restarts, their silence, and the lines for the task's log."""
 
 import time
+from dataclasses import replace
 
 from ...run.chunks import flush_interval
 from ...run.history import Row
@@ -39,9 +40,11 @@ class Progress:
         elif checkpoint:
             self._step = checkpoint.step
 
-    def record_row(self, group: RankGroup, row: Row) -> None:
+    def record_row(self, group: RankGroup, row: Row, for_result: Json | None = None) -> None:
+        """`for_result` has the row's metrics, and maybe older ones. A script's result has the latest of each metric."""
         self._writer.add_row(row)
-        group.last_row = row
+        earlier = group.last_row or group.checkpoint if self._writer.spec.script else None
+        group.last_row = replace(row, metrics=(earlier.metrics if earlier else {}) | (for_result or row.metrics))
         self.metric.look_in(row.metrics)
         self.log.reported(row)
         if not group.trial:
@@ -58,6 +61,10 @@ class Progress:
         group.progressed_at = time.monotonic()
         for step, at, metrics in lines:
             self.record_row(group, Row(step, metrics, at, self._writer.attempt, group.trial))
+
+    async def warn(self, line: str) -> None:
+        """Once, however many ranks say it."""
+        self.log.warn_once(line, line)
 
     async def transferring(self, caller: RankInfo, transfer: Transfer) -> None:
         group = self._rendezvous.group_of(caller)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from contextlib import suppress
+from typing import TypeVar
 
 from ...run.errors import XTrainError
 from ...run.history import Row
@@ -11,6 +12,8 @@ from ...run.outcome import Outcome
 from .group import RankGroup
 from .messages import RankInfo, Relayed, TrainController
 from .time_account import TimeAccount
+
+T = TypeVar("T")
 
 
 class Rendezvous:
@@ -39,6 +42,14 @@ class Rendezvous:
 
     async def barrier(self, caller: RankInfo, key: object) -> None:
         await self.group_of(caller).gather(key, caller.rank, None, lambda _: asyncio.sleep(0))
+
+    async def all_gather(self, caller: RankInfo, key: object, value: T) -> list[T]:
+        """Every rank's value. It does not count as progress, so a stall is still noticed while ranks poll with it."""
+
+        async def combine(values: list[T]) -> list[T]:
+            return values
+
+        return await self.group_of(caller).gather(key, caller.rank, value, combine, is_progress=False)
 
     async def relay_report(self, caller: RankInfo, call: int) -> None:
         """Pass a report to `next_relayed`, and wait until Tune or the user's callbacks have handled it."""

@@ -50,6 +50,12 @@ class Resume:
 
         return await group.gather("join", caller.rank, location, combine)
 
+    async def move(self, caller: RankInfo, location: WorkerLocation) -> StartingPoint | None:
+        """As `join`, for a rank that has joined and goes on in another process."""
+        group = self._rendezvous.group_of(caller)
+        group.locations[caller.rank] = location
+        return group.start
+
     async def record_load(self, caller: RankInfo) -> None:
         """This rank has read and verified all that it needs."""
         group = self._rendezvous.group_of(caller)

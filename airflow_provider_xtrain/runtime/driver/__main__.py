@@ -19,6 +19,7 @@ from ...run.errors import CredentialsError, FencedError, XTrainError
 from ...run.folder import Run
 from ...run.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome
 from ...run.result import record_outcome, record_restart
+from ...run.secrets import delete_secrets, read_secrets
 from ...run.store import Access
 from ...run.time_spent import TimeSpent, total_of
 from ...run.values import Json
@@ -60,7 +61,9 @@ class Driver:
         ).start()
         threading.Thread(target=self._repeat, args=(self._output.flush, self._flush_pause), daemon=True).start()
         try:
+            read_secrets(self._run.store, self._attempt)  # to mask them
             result = self._train()
+            delete_secrets(self._run, self._attempt)
             spent = self._time_spent().interrupted() if isinstance(result, Outcome) else self._time_spent()
             self._output.say(f"This attempt's time was {spent.describe()}.")
             lost = self._output.finish()
@@ -71,6 +74,7 @@ class Driver:
                 return 1
             self._run.journal.append_as(self._attempt, lambda _: Finished(result))
         except FencedError as error:
+            delete_secrets(self._run, self._attempt)
             self._output.say(f"{error} Exiting.")
             self._output.finish()
             return FENCED_EXIT_CODE

@@ -8,6 +8,7 @@ from io import BufferedIOBase
 
 from ...run.chunks import Chunks
 from ...run.errors import XTrainError
+from ...run.masking import masked_pieces
 
 CHUNK_BYTES = 256 << 10
 BACKLOG_BYTES = 32 << 20
@@ -29,7 +30,7 @@ class Output:
         self.write(f"[xtrain] {message}\n".encode(errors="replace"))
 
     def follow(self, stream: BufferedIOBase) -> None:
-        while data := stream.read1(1 << 16):
+        for data in masked_pieces(stream):
             self.write(data)
 
     def write(self, data: bytes) -> None:

@@ -39,6 +39,8 @@ def modules_to_preload(spec: Spec) -> list[str]:
         modules += [f"{_RUNTIME}.train.workers"]
     if spec.sweep:
         modules += [f"{_RUNTIME}.tune.trial"]
+    if spec.script:  # it runs in a new process
+        return modules
     has_torch_trainer = spec.num_workers and "torch" in (spec.trainer or "torch").lower()
     if has_torch_trainer or _mentions_torch(spec.entrypoint):
         modules += ["torch", "torch._dynamo"]  # the first optimizer imports the second

@@ -18,7 +18,7 @@ CORE = {"ray._private.state:state": "_connect_and_get_accessor get_draining_node
 
 TRAIN = {
     "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator": "get_or_create_autoscaling_coordinator",
-    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer": "_create_default_callbacks",
+    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer": "_create_default_callbacks train_loop_per_worker",
     f"{_INTERNAL}.callbacks.datasets": "DatasetsCallback",
     f"{_INTERNAL}.callbacks.placement_group_callback": "PlacementGroupCleanerCallback",
     f"{_INTERNAL}.exceptions": "WorkerGroupStartupFailedError WorkerGroupStartupTimeoutError",
@@ -33,6 +33,8 @@ TRAIN = {
     f"{_INTERNAL}.execution.worker_group:WorkerGroup": "get_workers",
     f"{_INTERNAL}.execution.worker_group.worker:RayTrainWorker": "execute",
 }
+
+TORCH = {"ray.train.v2.torch.train_loop_utils": "get_devices_distributed"}
 
 TUNE = {
     "ray.train._internal.checkpoint_manager:_CheckpointManager": "_latest_checkpoint_result",

@@ -1,4 +1,4 @@
-"""What we use of Ray Train's private parts: its seam for `report()`, and its controller's callbacks."""
+"""What we use of Ray Train's private parts: its controller's callbacks and its helper actors."""
 
 import logging
 from collections import defaultdict
@@ -9,7 +9,6 @@ from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator impor
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError
-from ray.train.v2._internal.execution import train_fn_utils
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.train.v2._internal.execution.controller.state import ReschedulingState, ResizingState, RestartingState
 from ray.train.v2._internal.execution.preemption import PreemptionWatcher
@@ -17,11 +16,6 @@ from ray.train.v2._internal.execution.preemption import PreemptionWatcher
 # These print tracebacks of Ray's and our own code, among which the user's would be hard to find.
 for _name in ("util", "callbacks.backend_setup", "execution.callback_manager", "execution.controller.controller"):
     logging.getLogger(f"ray.train.v2._internal.{_name}").disabled = True
-
-
-def replace_function_utils(make: Callable[[Any], Any]) -> None:
-    """In a worker: replace Ray's `TrainFnUtils` with what `make` builds around it."""
-    train_fn_utils.set_train_fn_utils(make(train_fn_utils.get_train_fn_utils()))
 
 
 class ControllerEvents(ControllerCallback, WorkerGroupCallback):  # type: ignore[misc]

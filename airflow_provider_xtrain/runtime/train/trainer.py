@@ -15,7 +15,8 @@ from ...run.spec import Spec
 from ..common.resources import resource_demand
 from ..common.user_code import load
 from ..worker.context import AttemptContext
-from ..worker.train_function import run_on_worker
+from ..worker.train_function import run_function, run_on_worker
+from .script import ScriptConfig, run_script_on_worker
 
 DEFAULT_TRAINER = "ray.train.torch:TorchTrainer"
 _SCALING_OPTIONS = ("placement_strategy", "accelerator_type", "label_selector", "elastic_resize_monitor_interval_s")
@@ -37,7 +38,8 @@ def build_trainer(context: AttemptContext, datasets: dict[str, Any], callbacks: 
         raise InputError(f"Ray refuses these workers: {error}") from None
     split = [name for name, options in spec.datasets.items() if options.get("split", True)]
     trainer = _trainer_class(spec)(
-        lambda: run_on_worker(context, folder),
+        lambda: run_on_worker(context, folder, run_script_on_worker if spec.script else run_function),
+        **({"backend_config": ScriptConfig()} if spec.script else {}),
         scaling_config=scaling,
         datasets=datasets,
         **({"dataset_config": DataConfig(datasets_to_split=split)} if len(split) < len(datasets) else {}),
@@ -72,6 +74,8 @@ def load_callbacks(spec: Spec) -> list[Any]:
 
 
 def _trainer_class(spec: Spec) -> Any:
+    if spec.script:
+        return DataParallelTrainer
     found = load(spec.trainer or DEFAULT_TRAINER, "trainer")
     if inspect.isclass(found) and found.__name__ == "DataParallelTrainer":
         return DataParallelTrainer  # its short import path still leads to the class of Ray Train V1

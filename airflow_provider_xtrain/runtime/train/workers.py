@@ -15,12 +15,11 @@ from ...run.history import Row
 from ...run.outcome import Outcome
 from ...run.values import revive
 from ..common.scratch import Scratch
-from ..coordinator.client import CoordinatorClient
 from ..coordinator.messages import Report
 from ..coordinator.rendezvous import Rendezvous
 from ..ray_compat.core import remove_placement_groups_of
 from ..ray_compat.train import cancel_resource_request, drop_helper_actors
-from ..worker.context import AttemptContext
+from ..worker.context import AttemptContext, CoordinatorCalls
 from ..worker.train_function import WorkerFailedError
 from .restarts import Restarts, outcome_of_ray_error
 from .trainer import build_trainer, load_callbacks
@@ -99,7 +98,7 @@ class _ExceptionRelay(ray.train.UserCallback):  # type: ignore[misc]
         self._context.coordinator.call(Rendezvous.relay, self._context.trial, cloudpickle.dumps(worker_exceptions))
 
 
-def release_resources(coordinator: CoordinatorClient, trial: str, was_killed: bool) -> None:
+def release_resources(coordinator: CoordinatorCalls, trial: str, was_killed: bool) -> None:
     """Ray's controller has ended. If it was killed, its placement group would stay until the job's end."""
     if (controller := coordinator.call(Rendezvous.remove_controller, trial)) and was_killed:
         cancel_resource_request(controller.run_id)

@@ -30,7 +30,7 @@ class JournalledTrial(tune.Trainable):  # type: ignore[misc]
     context: ClassVar[AttemptContext]
 
     def setup(self, config: Json) -> None:
-        prepare_for_user_code()
+        prepare_for_user_code(self.context.run_uri, self.context.attempt)
         self._drawn = config
         # `config` is merged here and not stored in Tune's state, so that a retry can change what `may_change` allows.
         self._context = replace(self.context, trial=self.trial_id, config=merge(self.context.config, config))

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from ...run.entries import NO_TRIAL
 from ...run.spec import Spec
 from ...run.values import Json
 from ..common.scratch import Scratch, job_scratch_name
 
-if TYPE_CHECKING:  # the client imports Ray, which a `Loop` in a plain process does not need
-    from ..coordinator.client import CoordinatorClient
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class CoordinatorCalls(Protocol):
+    """`CoordinatorClient`, or what takes its place in a script's process or in a run without a cluster."""
+
+    def call(self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T: ...
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,7 @@ class AttemptContext:
     run_id: str
     attempt: int
     spec: Spec
-    coordinator: CoordinatorClient
+    coordinator: CoordinatorCalls
     trial: str = NO_TRIAL
     config: Json = field(default_factory=dict)
     relay: bool = False

@@ -43,6 +43,7 @@ from .staging import sample
 from .start import StartReader
 from .stopwatch import Stopwatch
 from .uploader import StoredCheckpoint, Uploader
+from .working_folder import WorkingFolder
 
 _current: WorkerSession | None = None
 
@@ -63,6 +64,7 @@ class WorkerSession:
         """Seconds between two moments at which a `Loop` could have saved. A stop allows for them."""
         self.last_row: Row | None = None
         self.after_report: Callable[[], None] = lambda: None
+        self.working_folder = WorkingFolder()
         self._finish_loop: Callable[[], None] | None = None
         self.stopwatch = Stopwatch(context, rank_info)
         self._node = node
@@ -79,15 +81,16 @@ class WorkerSession:
         self._lines_lock = threading.Lock()
         self._failed = self._closed = False
 
-    def begin(self, load_now: bool = False) -> None:
+    def begin(self, load_now: bool = False, has_joined: bool = False) -> None:
         """Join the other ranks, and learn which checkpoint to start from.
 
         With `load_now`, a single rank also fetches it, and so can fall back from a damaged one without a restart.
+        `has_joined` is for a script's process, whose parent is the rank that joined.
         """
         global _current
         stacks_file = dump_stacks_on_signal(self._scratch.path / f"stacks-{self.rank_info.rank}")
         location = WorkerLocation(self._node, os.getpid(), stacks_file, os.environ.get(COLD_START_VARIABLE))
-        start = self._call(Resume.join, self.rank_info, location)
+        start = self._call(Resume.move if has_joined else Resume.join, self.rank_info, location)
         self.stopwatch.start()
         if self._store.read(entry_key(1)) is None:
             raise InputError(f"A worker's node cannot see {self._store.uri}. Use S3, or mount it on every node.")
@@ -108,6 +111,16 @@ class WorkerSession:
         )
         _current = self
         return None
+
+    @property
+    def scratch(self) -> Path:
+        """A folder of these workers on this node."""
+        return self._scratch.path
+
+    @property
+    def job_scratch(self) -> Path:
+        """A folder on this node that lasts until the job ends."""
+        return self._job_scratch.path
 
     @property
     def started_from(self) -> Checkpoint | None:
@@ -197,6 +210,8 @@ class WorkerSession:
 
     def attach_loop(self, finish: Callable[[], None]) -> None:
         """`finish` is called when the function returns. Rank 0 now polls for `save_requests`, and sends its logs."""
+        if self.context.spec.checkpoint_glob:
+            raise InputError("Loop commits its own checkpoints. Leave checkpoint_glob out.")
         if self._finish_loop:
             raise InputError(
                 "A training has one Loop. For a second phase, call loop.epochs() again with a higher count."
@@ -209,38 +224,47 @@ class WorkerSession:
         self.wait()
         return self._call(Commits.kept, self.rank_info.trial)
 
-    def finish(self) -> None:
-        """Call this when the user's function has returned. It waits for the last commit."""
+    def flush(self) -> None:
+        """Let a `Loop` make its last save, and wait until all is committed."""
         if self._finish_loop:
             self._finish_loop()
         self._raise_damage()
-        self._send_lines()
+        self.send_lines()
         with self.stopwatch.measure("saving"):
             self.wait()
-        self._call(Commits.function_returned, self.rank_info)
+
+    def finish(self) -> None:
+        """Call this when the user's function has returned."""
+        self.flush()
+        self._call(Commits.function_returned, self.rank_info, self.working_folder.some_new_names())
         if self.context.spec.keep_artifacts:
             self._call(Rendezvous.barrier, self.rank_info, "end")
             self.keep_artifacts()
 
-    def fail(self, error: BaseException) -> Outcome:
-        """Call this when the user's function has raised. It records the failure, then waits for pending commits."""
-        self._failed = True
+    def record_failure(self, error: BaseException) -> Outcome:
         outcome = Outcome.of((self._start and self._start.damage) or error, self.rank_info.rank)
         outcome = replace(outcome, message=outcome.message + hint_for_missing_file(error))
         with suppress(Exception):
             self._call(Rendezvous.record_failure, self.rank_info.trial, outcome, self.rank_info.group_id)
+        return outcome
+
+    def fail(self, error: BaseException) -> Outcome:
+        """Call this when the user's function has raised. It records the failure, then waits for pending commits."""
+        self._failed = True
+        outcome = self.record_failure(error)
+        with suppress(Exception):
             self.wait()
-            self._send_lines()
+            self.send_lines()
             self.keep_artifacts()
         return outcome
 
     def keep_artifacts(self) -> None:
         """Upload the working folder, once for each node. Ranks on a node share it."""
-        if self.context.spec.keep_artifacts and os.getcwd() != os.environ.get("XTRAIN_CODE_DIR"):
+        if self.context.spec.keep_artifacts:
             with suppress(FileExistsError):
                 (self._scratch.path / "artifacts-taken").mkdir()
                 path = "/".join(filter(None, (attempt_path(self.context.attempt, "artifacts"), self.rank_info.trial)))
-                files = files_in(os.getcwd())
+                files = self.working_folder.artifacts()
                 with self.busy("Uploading the artifacts", total_size(files)) as on_bytes:
                     upload(self._store, path, files, on_bytes)
 
@@ -270,7 +294,7 @@ class WorkerSession:
             with self.stopwatch.measure("saving"):
                 self.wait()
         self._uploader.wait(only_finished=True)
-        self._send_lines()
+        self.send_lines()
         self._calls += 1
         own = RankReport(plain_metrics(metrics), samples, self._asked_for_checkpoint, folders, is_stored, older)
         assignment = self._call(Commits.report, self.rank_info, self._calls, own, self.context.relay)
@@ -288,7 +312,7 @@ class WorkerSession:
     def _in_background(self) -> bool:
         return self.context.spec.background_upload and not self.rank_info.trial  # Tune may see only committed results
 
-    def _send_lines(self) -> None:
+    def send_lines(self) -> None:
         with self._lines_lock:  # lines must reach the coordinator before the report that follows them
             taken = [self._lines.popleft() for _ in range(len(self._lines))]
             if taken:
@@ -301,7 +325,7 @@ class WorkerSession:
                 self.save_requests = self._call(
                     Rendezvous.wait_for_save_request, self.rank_info, 1.0, self.longest_step
                 )
-                self._send_lines()
+                self.send_lines()
         except Exception as error:
             failed: Future[None] = Future()
             failed.set_exception(error)

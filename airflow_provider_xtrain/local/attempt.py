@@ -1,0 +1,109 @@
+"""One attempt on the real journal, with the coordinator on a thread and the user's code on the caller's."""
+
+import asyncio
+import threading
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from ..checkpoint.retention import training_result
+from ..launch.request import JobRequest
+from ..run.entries import NO_TRIAL, Finished
+from ..run.errors import XTrainError
+from ..run.folder import Run
+from ..run.outcome import Outcome
+from ..run.result import record_outcome
+from ..runtime.common.process import say
+from ..runtime.coordinator.commits import Commits
+from ..runtime.coordinator.coordinator import Coordinator
+from ..runtime.coordinator.messages import RankInfo
+from ..runtime.coordinator.progress import Progress
+from ..runtime.coordinator.rendezvous import Rendezvous
+from ..runtime.coordinator.resume import Resume
+from ..runtime.worker.context import AttemptContext
+from ..runtime.worker.session import WorkerSession
+from .user_code import Function, run_user_code
+
+P = ParamSpec("P")
+T = TypeVar("T")
+NewSession = Callable[[AttemptContext, RankInfo, str], WorkerSession]
+
+
+class _LocalCoordinator:
+    def __init__(self, run_uri: str, attempt: int) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True, name="xtrain-coordinator")
+        self._thread.start()
+        self._coordinator = Coordinator(run_uri, attempt)
+
+    def call(self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+        work = self._coordinator.call(method, *args, **kwargs)
+        answer: T = asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        return answer
+
+    def show_log(self) -> None:
+        for line in self.call(Progress.poll, []).log_lines:
+            say(line)
+
+    def close(self) -> None:
+        """After a `Loop`'s poll for save requests, which may still be waiting, has been answered."""
+        self._loop.call_soon_threadsafe(self._loop.call_later, 2, self._loop.stop)
+
+
+def run_attempt(
+    run: Run, request: JobRequest, function: Function | None, new_session: NewSession = WorkerSession
+) -> None:
+    """The newest attempt, which has been claimed. What the user's code raises is recorded, and raised again."""
+    state = run.journal.state
+    number, coordinator = len(state.attempts), _LocalCoordinator(run.uri, len(state.attempts))
+    context = AttemptContext(run.uri, state.run_id, number, request.spec, coordinator, config=request.spec.config)
+    scratch = context.open_job_scratch()
+    try:
+        with _showing_progress(coordinator):
+            while not _train(context, request, function, new_session):
+                pass
+            coordinator.call(Commits.close, True)
+        _, last_row = coordinator.call(Rendezvous.remove_workers, NO_TRIAL)
+        run.journal.append_as(number, lambda now: Finished(training_result(now, last_row)))
+    except BaseException as error:
+        failure, last_row = coordinator.call(Rendezvous.remove_workers, NO_TRIAL)
+        with suppress(XTrainError):
+            coordinator.call(Commits.close, False)
+        outcome = Outcome("stopped", "it was interrupted") if isinstance(error, KeyboardInterrupt) else failure
+        record_outcome(run, number, replace(outcome or Outcome.of(error), step=last_row.step if last_row else None))
+        raise
+    finally:
+        coordinator.close()
+        scratch.remove()
+
+
+def _train(context: AttemptContext, request: JobRequest, function: Function | None, new_session: NewSession) -> bool:
+    """False if the checkpoint was found damaged, and there is an older one."""
+    session = new_session(context, RankInfo(NO_TRIAL, uuid.uuid4().hex), "local")
+    try:
+        run_user_code(session, request, function)
+    except BaseException:
+        if context.coordinator.call(Resume.falls_back, NO_TRIAL):
+            return False
+        raise
+    finally:
+        session.close()
+    return True
+
+
+@contextmanager
+def _showing_progress(coordinator: _LocalCoordinator) -> Iterator[None]:
+    def show() -> None:
+        while not ended.wait(0.2):
+            coordinator.show_log()
+
+    ended = threading.Event()
+    (thread := threading.Thread(target=show, daemon=True, name="xtrain-log")).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        coordinator.show_log()

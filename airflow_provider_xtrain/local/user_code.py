@@ -1,0 +1,100 @@
+"""Gives the user's code what it would have on a cluster's worker, and afterwards puts this process back as it was."""
+
+import copy
+import io
+import os
+import sys
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..launch.request import JobRequest
+from ..runtime.common.scratch import scratch_root
+from ..runtime.common.user_code import as_function, call_function, load_function
+from ..runtime.script.after_import import after_import
+from ..runtime.script.committer import Committer
+from ..runtime.script.main import Command, run_as_main, serving_ray_train
+from ..runtime.script.rank import run_script, torchrun_variables
+from ..runtime.worker.session import WorkerSession
+
+Function = Callable[..., Any]
+
+
+def run_user_code(session: WorkerSession, request: JobRequest, function: Function | None) -> None:
+    """It begins the session, and finishes or fails it. Without a `function`, the spec names what to run."""
+    with _restoring_the_process():
+        try:
+            os.environ.update(request.runtime_env.get("env_vars", {}))
+            _unpack_code(session, request)
+            session.begin()
+            os.environ.update(torchrun_variables(session, "127.0.0.1", 0, 1, 0))
+            if request.spec.script:
+                run_script(session, lambda *given: _run_script(session, *given), kill=lambda: None)
+            else:
+                _run_function(session, function)
+        except BaseException as error:
+            session.fail(error)
+            raise
+
+
+def _unpack_code(session: WorkerSession, request: JobRequest) -> None:
+    """A copy, so that a file which would not reach the cluster is missing here too."""
+    os.environ.pop("XTRAIN_CODE_DIR", None)
+    if request.code:
+        with zipfile.ZipFile(io.BytesIO(request.code.data)) as archive:
+            archive.extractall(folder := str(session.scratch / "code"))
+        os.environ["XTRAIN_CODE_DIR"] = folder
+        sys.path.insert(0, folder)
+
+
+def _run_script(session: WorkerSession, command: Command, folder: Path, committer: Committer | None) -> None:
+    os.chdir(folder)
+    with ExitStack() as hooks:
+        run_as_main(command, session, committer, hooks)
+
+
+def _run_function(session: WorkerSession, function: Function | None) -> None:
+    spec = session.context.spec
+    (folder := session.scratch / "work").mkdir()
+    os.chdir(folder)
+    has_torch_trainer = "torch" in (spec.trainer or "torch").lower()
+    with serving_ray_train(session), after_import("torch", _start_process_group if has_torch_trainer else lambda: None):
+        train = (
+            as_function(function, spec.entrypoint, "entrypoint")
+            if function
+            else load_function(spec.entrypoint, "entrypoint")
+        )
+        call_function(train, copy.deepcopy(spec.config))
+        session.finish()
+
+
+def _start_process_group() -> None:
+    """As `TorchTrainer` does, also for one worker."""
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _restoring_the_process() -> Iterator[None]:
+    variables, folder, path, argv = dict(os.environ), os.getcwd(), list(sys.path), sys.argv
+    had_process_group = _has_process_group()
+    try:
+        yield
+    finally:
+        if _has_process_group() and not had_process_group:
+            sys.modules["torch.distributed"].destroy_process_group()
+        for name, module in list(sys.modules.items()):  # they were imported from a copy that is about to be deleted
+            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(scratch_root().resolve())):
+                del sys.modules[name]
+        os.environ.clear()
+        os.environ.update(variables)
+        os.chdir(folder)
+        sys.path[:], sys.argv = path, argv
+
+
+def _has_process_group() -> bool:
+    return "torch.distributed" in sys.modules and sys.modules["torch.distributed"].is_initialized()

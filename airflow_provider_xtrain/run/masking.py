@@ -1,0 +1,63 @@
+"""Hides the values of `secret_env` in what a job writes."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from io import BufferedIOBase
+from typing import Any, AnyStr, TextIO
+
+MASK = "***"
+SHORTEST_MASKED = 4
+"""Masking a shorter value would garble the log, and show where it stands."""
+
+_masked: list[str] = []
+"""What this process hides, longest first."""
+
+
+def start_masking(values: Iterable[str]) -> None:
+    """Line by line, as Ray puts a prefix before each line. Also as `repr` and JSON escape it."""
+    lines = {line.strip() for value in values for line in value.splitlines()}
+    forms = {form for line in lines for form in (line, repr(line)[1:-1], json.dumps(line)[1:-1])}
+    _masked[:] = sorted({*_masked, *(form for form in forms if len(form) >= SHORTEST_MASKED)}, key=len, reverse=True)
+
+
+def mask(data: AnyStr) -> AnyStr:
+    for secret in _masked:
+        data = data.replace(secret, MASK) if isinstance(data, str) else data.replace(os.fsencode(secret), MASK.encode())
+    return data
+
+
+def mask_values(value: Any) -> Any:
+    """In every text of a JSON value."""
+    if _masked and isinstance(value, dict):
+        return {mask(key): mask_values(item) for key, item in value.items()}
+    if _masked and isinstance(value, list):
+        return list(map(mask_values, value))
+    return mask(value) if isinstance(value, str) else value
+
+
+def masked_pieces(stream: BufferedIOBase) -> Iterator[bytes]:
+    """A stream's bytes as they come. An end that may be the start of a secret waits for the next bytes."""
+    held = b""
+    while piece := stream.read1(1 << 16):
+        data, secrets = held + piece, map(os.fsencode, _masked)
+        cut = len(data) - max((n for one in secrets for n in range(1, len(one)) if data.endswith(one[:n])), default=0)
+        if mask(data[:cut]) + mask(data[cut:]) != mask(data):  # the cut is inside a whole secret
+            cut = 0
+        held = data[cut:]
+        yield mask(data[:cut])
+    yield mask(held)
+
+
+class MaskedOutput:
+    """In place of `sys.stdout` or `sys.stderr`."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._stream.write(mask(text))
+        return len(text)

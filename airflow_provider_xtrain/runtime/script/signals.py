@@ -1,0 +1,16 @@
+"""Whether a script was sent a signal that it handled. It may then exit with 0 in the middle of a save."""
+
+import os
+import signal
+from pathlib import Path
+
+_ASK_TO_END = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def record_signals(file: Path) -> None:
+    signal.set_wakeup_fd(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK))
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+
+def recorded_signal(file: Path) -> int | None:
+    return next((number for number in file.read_bytes() if number in _ASK_TO_END), None) if file.exists() else None

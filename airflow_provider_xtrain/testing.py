@@ -1,0 +1,123 @@
+"""For tests of training code: run it in this process, on the real journal, and make it fail and resume."""
+
+import atexit
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .launch.bundle import code_package
+from .launch.request import JobRequest
+from .launch.script_folder import locate_script
+from .local.attempt import run_attempt
+from .local.claim import claim_attempt
+from .run.arguments import COMMON_ARGUMENTS, check_arguments, spec_of, with_defaults
+from .run.checks import whole
+from .run.decide import Try
+from .run.errors import InputError, suggest
+from .run.folder import Run
+from .run.history import step_of
+from .run.result import result_of
+from .run.store import Access
+from .run.values import plain_metrics
+from .runtime.common.process import say
+from .runtime.coordinator.messages import Assignment
+from .runtime.worker.session import WorkerSession
+
+__all__ = ["run_locally"]
+
+
+class InjectedFailure(BaseException):
+    """Not an `Exception`, so that the training code does not catch it."""
+
+
+def run_locally(
+    train: Callable[..., Any] | str | None = None,
+    config: Mapping[str, Any] | None = None,
+    *,
+    fail_at_step: int | None = None,
+    **arguments: Any,
+) -> dict[str, Any]:
+    """Run a training as one worker, and return what `XTrainOperator` would. What `train` raises is raised here.
+
+    `train` is a function or a `module:function`. `arguments` are the operator's, such as `metric` or `script`.
+    With `fail_at_step`, it fails as it first reports, logs or saves that step or a later one, and is then run again.
+    An `AssertionError` says if it could not resume.
+    """
+    function = train if callable(train) else None
+    request, storage = _request("local:train" if function else train, config, arguments)
+    failure = _Failure(None if fail_at_step is None else whole(0)(fail_at_step, "fail_at_step"))
+    run = Run.newest(storage, Access())
+    while True:
+        this = Try(request.spec, request.fingerprint, len(run.journal.read().attempts) + 1)
+        if (run := claim_attempt(run, request, this, say)).journal.state.result is not None:
+            return result_of(run)
+        try:
+            run_attempt(run, request, function, partial(_FailingSession, failure))
+        except InjectedFailure:
+            if not run.journal.read().kept():
+                raise AssertionError(
+                    f"No checkpoint was committed before step {fail_at_step}, so it cannot resume."
+                ) from None
+        else:
+            failure.check()
+            return result_of(run)
+
+
+def _request(entrypoint: Any, config: Mapping[str, Any] | None, arguments: Mapping[str, Any]) -> tuple[JobRequest, str]:
+    if unknown := sorted(arguments.keys() - COMMON_ARGUMENTS.keys()):
+        raise InputError(f"There is no argument {unknown[0]!r}. {suggest(unknown[0], COMMON_ARGUMENTS)}")
+    paths = {name: str(Path(arguments[name]).absolute()) for name in ("code_dir", "storage") if arguments.get(name)}
+    given = check_arguments(with_defaults({"entrypoint": entrypoint, "config": config, **arguments, **paths}))
+    folder = given["code_dir"] and Path(given["code_dir"])
+    if given["script"]:
+        given["script"], folder = locate_script(given["script"], folder, Path.cwd())
+    if not (storage := given["storage"]):
+        atexit.register(shutil.rmtree, storage := tempfile.mkdtemp(prefix="xtrain-test-"), ignore_errors=True)
+    code = code_package(folder, given["runtime_env"].get("excludes", ())) if folder else None
+    return JobRequest(spec_of(given), code, None, given["runtime_env"]), storage
+
+
+class _Failure:
+    def __init__(self, step: int | None) -> None:
+        self._step, self._has_happened = step, False
+        self._last_step: int | None = None
+        self.has_started_over = False
+
+    def at(self, step: int) -> None:
+        self._last_step = step
+        if self._step is not None and step >= self._step and not self._has_happened:
+            self._has_happened = True
+            raise InjectedFailure(f"fail_at_step={self._step}")
+
+    def check(self) -> None:
+        if self._step is not None and not self._has_happened:
+            last = "it reported no step" if self._last_step is None else f"its last step was {self._last_step}"
+            raise AssertionError(f"The training never reached fail_at_step={self._step}: {last}.")
+        if self.has_started_over:
+            raise AssertionError("The training started over. It must load ray.train.get_checkpoint(), and its step.")
+
+
+class _FailingSession(WorkerSession):
+    def __init__(self, failure: _Failure, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._failure = failure
+        self._is_first_step = True
+
+    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._reach(step)
+        super().log(step, metrics)
+
+    def _pair_with_other_ranks(self, metrics: Mapping[str, Any], *args: Any, **kwargs: Any) -> Assignment:
+        if not self.context.spec.checkpoint_glob:  # those reports are not made by the script's thread
+            earlier = self.started_from.index if self.started_from else 0
+            self._reach(step_of(plain_metrics(metrics), earlier + self._calls + 1))
+        return super()._pair_with_other_ranks(metrics, *args, **kwargs)
+
+    def _reach(self, step: int) -> None:
+        if self._is_first_step and self.started_from:
+            self._failure.has_started_over = not self._asked_for_checkpoint or step < self.started_from.step
+        self._is_first_step = False
+        self._failure.at(step)

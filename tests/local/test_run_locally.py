@@ -1,0 +1,138 @@
+"""`run_locally` and `xtrain run --local`, as a user's own tests and terminal would use them."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_xtrain.results import download_checkpoint, read_metrics
+from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.testing import run_locally
+from tests.support.docs import ROOT
+from tests.support.trainings import CODE
+
+
+def train(config):
+    import ray.train
+
+    done = 0
+    if config.get("loads", True) and (checkpoint := ray.train.get_checkpoint()):
+        with checkpoint.as_directory() as folder:
+            done = 0 if config.get("forgets_the_step") else int(Path(folder, "step").read_text())
+    for step in range(done + 1, 6):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "step").write_text(str(step))
+            ray.train.report({"step": step, "loss": abs(step - 4)}, ray.train.Checkpoint.from_directory(folder))
+
+
+def test_a_function_fails_at_a_step_and_resumes(tmp_path):
+    before = os.getcwd(), dict(os.environ), list(sys.path), list(sys.meta_path)
+
+    result = run_locally(train, {}, fail_at_step=3, metric="loss")
+
+    assert (result["attempt_count"], result["metrics"]) == (2, {"step": 5, "loss": 1})
+    assert [row["step"] for row in read_metrics(result)] == [1, 2, 3, 4, 5]
+    assert (download_checkpoint(result["best_checkpoint"], tmp_path) / "step").read_text() == "4"
+    assert (os.getcwd(), dict(os.environ), sys.path) == before[:3]
+    assert not [finder for finder in sys.meta_path if "xtrain" in type(finder).__module__]
+
+
+@pytest.mark.parametrize(
+    ("config", "step", "message"),
+    [
+        ({"loads": False}, 3, "started over"),
+        ({"forgets_the_step": True}, 2, "started over"),
+        ({}, 1, "No checkpoint was committed before step 1"),
+        ({}, 9, "never reached fail_at_step=9: its last step was 5"),
+    ],
+)
+def test_a_test_of_resuming_does_not_pass_without_a_resume(config, step, message):
+    with pytest.raises(AssertionError, match=message):
+        run_locally(train, config, fail_at_step=step)
+
+
+def test_the_functions_own_exception_is_raised():
+    with pytest.raises(ZeroDivisionError):
+        run_locally(lambda: 1 / 0)
+    with pytest.raises(InputError, match="Did you mean 'metric'"):
+        run_locally(train, metrik="loss")
+
+
+def test_a_loop_ends_with_the_same_weights_after_a_failure():
+    import ray.train.torch
+    import torch
+
+    from airflow_provider_xtrain.loop import Loop
+
+    def with_loop():
+        torch.manual_seed(0)
+        model = ray.train.torch.prepare_model(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        loop = Loop({"model": model, "optimizer": optimizer}, every_steps=2)
+        for _ in loop.epochs(2):
+            for batch in loop.batches(torch.utils.data.DataLoader(torch.arange(4.0)[:, None], shuffle=True)):
+                model(batch).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                torch.distributed.barrier()
+                loop.log(weight=model.weight.item())
+
+    assert read_metrics(run_locally(with_loop, fail_at_step=5)) == read_metrics(run_locally(with_loop))
+    assert not ray.is_initialized()
+    assert not torch.distributed.is_initialized()
+
+
+def test_a_function_that_commits_nothing_is_told_what_it_left(capsys):
+    run_locally(lambda: Path("model.pt").write_text("weights"))
+
+    assert "no checkpoint was committed, so a retry would start from zero. It wrote model.pt" in capsys.readouterr().out
+
+
+def test_an_entrypoint_that_builds_a_trainer_is_told_what_to_name(capsys):
+    from ray.train.torch import TorchTrainer
+
+    run_locally(lambda: TorchTrainer(train))
+
+    assert f"entrypoint='{__name__}:train'" in capsys.readouterr().out
+
+
+def xtrain(folder, *arguments, typed=""):
+    command = [sys.executable, "-m", "airflow_provider_xtrain.cli", *map(str, arguments)]
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    return subprocess.run(command, cwd=folder, env=env, input=typed, capture_output=True, text=True)
+
+
+def test_breakpoint_works_under_the_command(tmp_path):
+    (tmp_path / "model.py").write_text("def train(config):\n    breakpoint()\n    print('went on')\n")
+
+    done = xtrain(
+        tmp_path, "run", "model:train", "--local", "--storage=runs", "--set=lr=7", typed="config['lr'] * 6\nc\n"
+    )
+
+    assert done.returncode == 0, done.stderr
+    assert "42" in done.stdout
+    assert "went on" in done.stdout
+
+
+def test_the_command_resumes_a_script_and_guards_its_args(tmp_path):
+    command = [
+        "run",
+        CODE / "scripts/saver.py",
+        "--local",
+        "--json",
+        "--storage=runs",
+        "--with=checkpoint_glob=out/step-*",
+    ]
+    command += ["--with=resume_args=[--resume, '{checkpoint}']", "--", "--trace", tmp_path, "--end=raise", "--end-at=3"]
+
+    assert "OSError: no space left" in xtrain(tmp_path, *command).stderr
+    assert "args was" in xtrain(tmp_path, *command, "--steps=9").stderr
+    done = xtrain(tmp_path, *command)
+
+    assert "resumed from out/step-2" in done.stderr
+    assert json.loads(done.stdout)["metrics"] == {"step": 4}
+    assert "saver.py" in xtrain(tmp_path, "show", "runs/saver").stdout
