@@ -83,11 +83,12 @@ def _request(entrypoint: Any, config: Mapping[str, Any] | None, arguments: Mappi
 class _Failure:
     def __init__(self, step: int | None) -> None:
         self._step, self._has_happened = step, False
+        self.first_step: int | None = None
         self._last_step: int | None = None
         self.has_started_over = False
 
     def at(self, step: int) -> None:
-        self._last_step = step
+        self.first_step, self._last_step = step if self.first_step is None else self.first_step, step
         if self._step is not None and step >= self._step and not self._has_happened:
             self._has_happened = True
             raise InjectedFailure(f"fail_at_step={self._step}")
@@ -117,7 +118,9 @@ class _FailingSession(WorkerSession):
         return super()._pair_with_other_ranks(metrics, *args, **kwargs)
 
     def _reach(self, step: int) -> None:
-        if self._is_first_step and self.started_from:
-            self._failure.has_started_over = not self._asked_for_checkpoint or step < self.started_from.step
+        if self._is_first_step and (start := self.started_from):
+            # A step may be logged twice, so repeating the checkpoint's step proves something only if it was the first.
+            is_back = step < start.step or step == start.step == self._failure.first_step
+            self._failure.has_started_over = is_back or not self._asked_for_checkpoint
         self._is_first_step = False
         self._failure.at(step)

@@ -29,7 +29,7 @@ def run_user_code(session: WorkerSession, request: JobRequest, function: Functio
             os.environ.update(request.runtime_env.get("env_vars", {}))
             _unpack_code(session, request)
             session.begin()
-            os.environ.update(torchrun_variables(session, "127.0.0.1", 0, 1, 0))
+            os.environ.update(torchrun_variables(session, "127.0.0.1"))
             if request.spec.script:
                 run_script(session, lambda *given: _run_script(session, *given), kill=lambda: None)
             else:

@@ -156,7 +156,7 @@ class Execution:
         )
 
     def _job_request(self, spec: Spec, options: TaskOptions, storage: str) -> JobRequest:
-        dag_folder, variables = Path(self._operator.dag.fileloc).parent, {}
+        dag_folder, variables = Path(self._operator.dag.fileloc).parent if self._operator.has_dag() else Path(), {}
         folder = dag_folder / Path(options.code_dir).expanduser() if options.code_dir else None
         if spec.script and "working_dir" not in options.runtime_env:
             script, folder = locate_script(spec.script, folder, dag_folder)

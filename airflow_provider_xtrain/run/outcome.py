@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from .errors import DamagedCheckpointError, FencedError, FileChangedError, InputError
 from .failures import Cause, Remedy, Verdict, classify, message_for_users
@@ -47,7 +49,7 @@ class Outcome:
         if isinstance(error, KnownFailureError):
             return error.outcome
         frames = error.__traceback__
-        while frames and frames.tb_next and _is_not_users(frames.tb_frame.f_globals.get("__name__", "")):
+        while frames and frames.tb_next and _is_not_users(frames.tb_frame.f_globals):
             frames = frames.tb_next
         if (
             isinstance(error, (InputError, FencedError, DamagedCheckpointError, FileChangedError))
@@ -104,5 +106,6 @@ def shorten(text: str, most: int = _MAX_DETAIL_LENGTH) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}\n[…]\n{text[-most // 2 :]}"
 
 
-def _is_not_users(module: str) -> bool:
+def _is_not_users(names: Mapping[str, Any]) -> bool:
+    module: str = getattr(names.get("__spec__"), "name", None) or names.get("__name__", "")
     return module.startswith(("airflow_provider_xtrain.runtime", "importlib", "runpy", "contextlib", "ray."))

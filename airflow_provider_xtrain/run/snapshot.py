@@ -15,13 +15,20 @@ from .values import Json, build, encode
 
 SNAPSHOT = "snapshot.json"
 _ADDED_FIELDS = (
+    "args",
     "callbacks",
+    "checkpoint_glob",
+    "checkpoint_marker",
     "folders",
+    "has_secrets",
     "hidden_stdlib_modules",
     "label",
     "named_cluster",
     "progress",
     "releases",
+    "resume_args",
+    "script",
+    "secret_env",
     "stop_timeout",
     "stopped",
 )

@@ -115,3 +115,13 @@ def test_the_first_function_of_the_manual_learns(training, tmp_path):
     task = training(entrypoint="fit_line:train", code_dir=str(tmp_path / "code"), config={"lr": 0.2, "epochs": 20})
 
     assert task.succeed()["metrics"]["loss"] < 0.01
+
+
+def test_a_function_gets_its_secret_and_is_warned_of_its_own_trainer_and_of_its_files(training):
+    task = training(entrypoint="ordinary:builds_a_trainer", trainer=NO_TORCH, secret_env={"TOKEN": "hub"})
+    task.secrets = {"TOKEN": "hf_a-function's"}
+    task.succeed()
+
+    assert "*** has 15 characters" in task.log
+    assert "as in entrypoint='ordinary:builds_a_trainer'" in task.log
+    assert "no checkpoint was committed, so a retry would start from zero. It wrote model.pt" in task.log

@@ -12,7 +12,7 @@ import pytest
 from airflow_provider_xtrain.results import download_checkpoint, read_metrics
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.testing import run_locally
-from tests.support.docs import ROOT
+from tests.support.docs import ROOT, blocks, run_block
 from tests.support.trainings import CODE
 
 
@@ -136,3 +136,12 @@ def test_the_command_resumes_a_script_and_guards_its_args(tmp_path):
     assert "resumed from out/step-2" in done.stderr
     assert json.loads(done.stdout)["metrics"] == {"step": 4}
     assert "saver.py" in xtrain(tmp_path, "show", "runs/saver").stdout
+
+
+def test_the_manuals_test_passes_on_its_first_function(tmp_path, monkeypatch):
+    (tmp_path / "fit_line.py").write_text(blocks("docs/first-dag.md")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+
+    names = run_block("docs/testing.md", 0)
+    names["test_it_resumes"]()
+    assert names["run_locally"] is run_locally

@@ -35,10 +35,10 @@ class Task:
             node = nodes[rank]
             session = WorkerSession(job.context, RankInfo("", group, rank, len(nodes)), f"node-{node}")
             session._job_scratch = Scratch(f"attempt-{job.attempt}", self.folder / f"node-{node}")
+            session._scratch = Scratch(group, session.job_scratch / "workers")
             try:
                 session.begin()
-                variables = torchrun_variables(session, "127.0.0.1", nodes[:rank].count(node), nodes.count(node), node)
-                process = ScriptProcess(session, f"node-{node}", variables)
+                process = ScriptProcess(session, torchrun_variables(session, "127.0.0.1"))
                 return run_script(session, process.run, process.kill)
             except BaseException as error:
                 return session.fail(error)

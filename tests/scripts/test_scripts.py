@@ -28,10 +28,11 @@ def killed_in_a_save(training, tmp_path):
         )
         task.start().until(lambda: pause.exists() and pause.read_text().endswith("\n"), timeout=400)
         os.kill(int(pause.read_text()), signal.SIGKILL)
-        assert isinstance(result := task.finish(), dict), result
+        task.result = task.finish()
+        assert isinstance(task.result, dict), task.result
         assert [restart.cause for restart in task.state.attempt.restarts] == ["crashed"]
+        assert "Ranks on each node: 1, 1." in task.log
         assert "Loaded and verified the checkpoint of step 4" in task.log
-        task.result = result
         return task
 
     return run

@@ -15,6 +15,7 @@ from tests.support.environments import python_without
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
+HUB_TOKEN = "hf_for-the-workers-only"
 
 
 class Deployment(LocalAirflow):
@@ -25,7 +26,7 @@ class Deployment(LocalAirflow):
         shutil.copytree(ROOT / "dags", self.dags)
         shutil.copytree(ROOT / "tests/e2e/dags", self.dags, dirs_exist_ok=True)
         shutil.copytree(ROOT / "tests/training", self.dags / "training", dirs_exist_ok=True)
-        self.secrets = [ray.token, os.environ["AWS_SECRET_ACCESS_KEY"]]
+        self.secrets = [ray.token, os.environ["AWS_SECRET_ACCESS_KEY"], HUB_TOKEN]
         aws = {
             "conn_type": "aws",
             "login": os.environ["AWS_ACCESS_KEY_ID"],
@@ -36,6 +37,7 @@ class Deployment(LocalAirflow):
             "AIRFLOW_CONN_XTRAIN_DEFAULT": json.dumps(
                 {"conn_type": "xtrain", "host": ray.address, "password": ray.token}
             ),
+            "AIRFLOW_CONN_HUB": json.dumps({"conn_type": "generic", "password": HUB_TOKEN}),
             "AIRFLOW_CONN_S3": json.dumps(aws),
             "AIRFLOW__XTRAIN__STORAGE": self.storage,
             "AIRFLOW__XTRAIN__POLL_INTERVAL": "1",

@@ -50,6 +50,7 @@ def _python():
             for place, parameter in enumerate(inspect.signature(function).parameters.values()):
                 position = "by name" if parameter.kind >= parameter.KEYWORD_ONLY else f"at {place}"
                 yield f"argument {one.__qualname__}({parameter.replace(annotation=parameter.empty)}) {position}"
+                yield f"argument {one.__qualname__}({parameter.name}) {position}"  # a required one may gain a default
         yield from (f"template {one.__qualname__}.{name}" for name in getattr(one, "template_fields", ()))
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import ray.train
 from ray import tune
@@ -34,3 +35,11 @@ def fails_in_the_first_attempt(config):
     if os.environ["XTRAIN_ATTEMPT"] == "1":
         raise ValueError("not yet")
     tune.report({"loss": config["x"]})
+
+
+def builds_a_trainer():
+    from ray.train.data_parallel_trainer import DataParallelTrainer
+
+    DataParallelTrainer(builds_a_trainer)
+    print(os.environ["TOKEN"], "has", len(os.environ["TOKEN"]), "characters")
+    Path("model.pt").write_text("weights")

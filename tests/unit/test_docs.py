@@ -67,7 +67,7 @@ def test_commands_in_the_docs_parse():
     lines = [line for page in PAGES for block in blocks(page, "sh|bash") for line in block.splitlines()]
     commands = [shlex.split(line.partition("xtrain ")[2], comments=True) for line in lines if "xtrain " in line]
 
-    assert len([cli._parser(words[0]).parse_args(words) for words in commands]) >= 9
+    assert len([cli._parse(words) for words in commands]) >= 9
 
 
 def test_the_job_file_is_a_sweep(tmp_path, capsys):

@@ -25,7 +25,6 @@ from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import record_outcome
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.sensors.conditions import find_in_run
-from tests.support.fake_ray import FakeRay
 
 PARAMS = {"lr": 0.001, "n": 2, "on": False, "code": "007", "layers": [1, 2], "nothing": None}
 
@@ -98,19 +97,6 @@ def test_an_upstream_none_fails_the_task(how):
 def test_a_bad_argument_fails_when_the_dag_is_parsed():
     with pytest.raises(InputError, match="Task 'train': num_workers"):
         XTrainOperator(task_id="train", entrypoint="a:b", num_workers=0)
-
-
-@pytest.fixture
-def ray(monkeypatch):
-    with FakeRay("marker-secret") as ray:
-        connection = {"conn_type": "xtrain", "host": ray.address, "password": ray.token}
-        monkeypatch.setenv("AIRFLOW_CONN_XTRAIN_DEFAULT", json.dumps(connection))
-        yield ray
-
-
-@pytest.fixture
-def operator(tmp_path):
-    return lambda **given: XTrainOperator(task_id="train", entrypoint="a:b", storage=tmp_path, **given)
 
 
 def finish(job):

@@ -38,8 +38,8 @@ class Setup:
 
 
 class ScriptProcess:
-    def __init__(self, session: WorkerSession, node: str, variables: Mapping[str, str]) -> None:
-        self._session, self._node, self._variables = session, node, variables
+    def __init__(self, session: WorkerSession, variables: Mapping[str, str]) -> None:
+        self._session, self._variables = session, variables
         self._process: subprocess.Popen[bytes] | None = None
         self._committer: Committer | None = None
         self._failure: Outcome | None = None
@@ -66,7 +66,7 @@ class ScriptProcess:
         signals_file = self._session.scratch / f"signals-{rank}"
         # This process uploads the artifacts, and Ray's actor handle means nothing in the other.
         theirs_context = replace(context, spec=replace(context.spec, keep_artifacts=False), coordinator=None)  # type: ignore[arg-type]
-        ours.send(Setup(theirs_context, self._session.rank_info, self._node, command, signals_file))
+        ours.send(Setup(theirs_context, self._session.rank_info, self._session.node, command, signals_file))
         threading.Thread(target=answer_calls, args=(ours, self._answer), daemon=True).start()
         (reader := threading.Thread(target=self._pass_on, args=(process.stdout,), daemon=True)).start()
         code = process.wait()

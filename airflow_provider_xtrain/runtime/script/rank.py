@@ -3,6 +3,7 @@
 import os
 import shlex
 import socket
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -41,20 +42,25 @@ def run_script(session: WorkerSession, run: RunScript, kill: Callable[[], None])
     session.finish()
 
 
-def torchrun_variables(
-    session: WorkerSession, host: str, local_rank: int, local_size: int, node_rank: int
-) -> dict[str, str]:
-    """All ranks call this. `host` is this node's address."""
+def torchrun_variables(session: WorkerSession, host: str) -> dict[str, str]:
+    """All ranks call this, each with its node's address.
+
+    Ray's own local ranks go by address, which two nodes with separate disks may share.
+    """
     rank_info, context = session.rank_info, session.context
-    own = host, 0 if rank_info.rank else _free_port(host), node_rank
+    own = host, 0 if rank_info.rank else _free_port(host), session.node
     ranks = context.coordinator.call(Rendezvous.all_gather, rank_info, "addresses", own)
+    nodes = [node for _, _, node in ranks]
+    sizes = Counter(nodes)
+    if rank_info.rank == 0 and rank_info.world_size > 1:
+        say(f"Ranks on each node: {', '.join(map(str, sizes.values()))}.")
     variables = {
         "RANK": rank_info.rank,
         "WORLD_SIZE": rank_info.world_size,
-        "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": local_size,
-        "GROUP_RANK": node_rank,
-        "GROUP_WORLD_SIZE": len({node for _, _, node in ranks}),
+        "LOCAL_RANK": nodes[: rank_info.rank].count(session.node),
+        "LOCAL_WORLD_SIZE": sizes[session.node],
+        "GROUP_RANK": list(sizes).index(session.node),
+        "GROUP_WORLD_SIZE": len(sizes),
         "ROLE_RANK": rank_info.rank,
         "ROLE_WORLD_SIZE": rank_info.world_size,
         "ROLE_NAME": "default",

@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import ray
-import ray.train
 from ray.train.backend import Backend, BackendConfig
 
 from ...run.errors import InputError
@@ -25,11 +24,7 @@ class ScriptConfig(BackendConfig):  # type: ignore[misc]
 
 
 def run_script_on_worker(session: WorkerSession, _storage: Path) -> None:
-    train, host = ray.train.get_context(), ray.util.get_node_ip_address()
-    variables = torchrun_variables(
-        session, host, train.get_local_rank(), train.get_local_world_size(), train.get_node_rank()
-    )
-    process = ScriptProcess(session, ray.get_runtime_context().get_node_id(), variables)
+    process = ScriptProcess(session, torchrun_variables(session, ray.util.get_node_ip_address()))
     run_script(session, process.run, process.kill)
 
 

@@ -67,7 +67,7 @@ class WorkerSession:
         self.working_folder = WorkingFolder()
         self._finish_loop: Callable[[], None] | None = None
         self.stopwatch = Stopwatch(context, rank_info)
-        self._node = node
+        self.node = node
         self._store = ACCESS.open(context.run_uri)
         self._job_scratch = context.open_job_scratch()
         self._scratch = Scratch(rank_info.group_id, self._job_scratch.path / "workers")
@@ -89,7 +89,7 @@ class WorkerSession:
         """
         global _current
         stacks_file = dump_stacks_on_signal(self._scratch.path / f"stacks-{self.rank_info.rank}")
-        location = WorkerLocation(self._node, os.getpid(), stacks_file, os.environ.get(COLD_START_VARIABLE))
+        location = WorkerLocation(self.node, os.getpid(), stacks_file, os.environ.get(COLD_START_VARIABLE))
         start = self._call(Resume.move if has_joined else Resume.join, self.rank_info, location)
         self.stopwatch.start()
         if self._store.read(entry_key(1)) is None:

@@ -52,3 +52,22 @@ for name, arguments in SWEEPS.items():
         XTuneOperator(
             task_id="train", entrypoint="sweeping:function", config="{{ params.config }}", metric="loss", **arguments
         )
+
+
+@task
+def read_model(artifacts):
+    return (download_checkpoint(artifacts, aws_conn_id="s3") / "out/model.txt").read_text()
+
+
+with DAG("script", default_args=DEFAULTS, params={"trace": ""}):
+    train = XTrainOperator(
+        task_id="train",
+        script="scripts/saver.py",
+        args=["--trace", "{{ params.trace }}", "--end-at", 3, "--end", "raise", "--print", "HUB_TOKEN"],
+        checkpoint_glob="out/step-*",
+        resume_args=["--resume", "{checkpoint}"],
+        secret_env={"HUB_TOKEN": "hub"},
+        keep_artifacts=True,
+        num_workers=2,
+    )
+    read_model(train.output["artifacts"])

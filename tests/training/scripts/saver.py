@@ -17,7 +17,10 @@ parser.add_argument("--delete", choices=["after", "before", "each-file", "rm"])
 parser.add_argument("--end", default="kill", choices=["kill", "raise", "sigterm", "clear-away"])
 parser.add_argument("--end-at", type=int, help="the step in whose save rank 0 ends, the first time")
 parser.add_argument("--resume", type=Path)
+parser.add_argument("--print", help="a variable to print, forwards and backwards")
 options = parser.parse_args()
+if options.print:
+    print("forwards:", os.environ[options.print], "backwards:", os.environ[options.print][::-1])
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 writes = rank == 0 or options.writers == "all"
 waits = 0
