@@ -38,8 +38,8 @@ def fails_in_the_first_attempt(config):
 
 
 def builds_a_trainer():
-    from ray.train.data_parallel_trainer import DataParallelTrainer
+    from ray.train.torch import TorchTrainer
 
-    DataParallelTrainer(builds_a_trainer)
+    TorchTrainer(builds_a_trainer)
     print(os.environ["TOKEN"], "has", len(os.environ["TOKEN"]), "characters")
     Path("model.pt").write_text("weights")
