@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .operators import XTrainOperator, XTuneOperator
-    from .results import download_checkpoint, read_metrics
+    from .results import download_checkpoint, list_runs, protect_checkpoint, read_metrics
     from .sensors import XTrainCheckpointSensor, XTrainRunSensor
 
 __version__ = "0.1.0"
@@ -18,6 +18,8 @@ __all__ = [
     "XTrainRunSensor",
     "XTuneOperator",
     "download_checkpoint",
+    "list_runs",
+    "protect_checkpoint",
     "read_metrics",
 ]
 
@@ -27,6 +29,8 @@ _HOMES = {
     "XTrainCheckpointSensor": "sensors",
     "XTrainRunSensor": "sensors",
     "download_checkpoint": "results",
+    "list_runs": "results",
+    "protect_checkpoint": "results",
     "read_metrics": "results",
 }
 

@@ -1,4 +1,4 @@
-"""For downstream tasks: fetch what a training produced. Needs neither Ray nor torch."""
+"""For downstream tasks: find, fetch and protect what trainings produced. Needs neither Ray nor torch."""
 
 import os
 import tempfile
@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .checkpoint.protection import protect, unprotect
 from .checkpoint.ref import CheckpointRef
+from .lifecycle.summary import summaries_under
 from .run import history
 from .run.checks import checkpoint_uri
 from .run.errors import InputError
@@ -45,6 +47,21 @@ def read_metrics(run: str | Mapping[str, Any], *, aws_conn_id: str | None = None
         for trial, rows in history.surviving(history.read_lines(found)).items()
         for row in history.one_for_each_step(rows)
     ]
+
+
+def list_runs(prefix: str, *, aws_conn_id: str | None = None) -> list[dict[str, Any]]:
+    """A summary of each run in a storage, or in any folder of it such as one DAG's. The newest is first."""
+    return summaries_under(clean_uri(prefix, "prefix"), _access(aws_conn_id))
+
+
+def protect_checkpoint(
+    checkpoint: str | Mapping[str, Any], *, undo: bool = False, aws_conn_id: str | None = None
+) -> None:
+    """Keep a checkpoint from retention, `keep_runs` and `xtrain prune`, until this is called with `undo=True`.
+
+    `checkpoint` is a URI, or a task's or sensor's result.
+    """
+    (unprotect if undo else protect)(checkpoint_uri(checkpoint, "checkpoint"), _access(aws_conn_id))
 
 
 def _access(aws_conn_id: str | None) -> Access:

@@ -20,8 +20,9 @@ from .run.errors import InputError, suggest
 from .run.folder import Run
 from .run.history import step_of
 from .run.result import result_of
+from .run.spec import TaskOptions
 from .run.store import Access
-from .run.values import plain_metrics
+from .run.values import build, plain_metrics
 from .runtime.common.process import say
 from .runtime.coordinator.messages import Assignment
 from .runtime.worker.session import WorkerSession
@@ -47,11 +48,19 @@ def run_locally(
     An `AssertionError` says if it could not resume.
     """
     function = train if callable(train) else None
-    request, storage = _request("local:train" if function else train, config, arguments)
+    request, storage, options = _request("local:train" if function else train, config, arguments)
     failure = _Failure(None if fail_at_step is None else whole(0)(fail_at_step, "fail_at_step"))
     run = Run.newest(storage, Access())
     while True:
-        this = Try(request.spec, request.fingerprint, len(run.journal.read().attempts) + 1)
+        this = Try(
+            request.spec,
+            request.fingerprint,
+            len(run.journal.read().attempts) + 1,
+            0,
+            options.on_change,
+            options.may_change,
+            on_finished=options.on_finished,
+        )
         if (run := claim_attempt(run, request, this, say)).journal.state.result is not None:
             return result_of(run)
         try:
@@ -66,7 +75,9 @@ def run_locally(
             return result_of(run)
 
 
-def _request(entrypoint: Any, config: Mapping[str, Any] | None, arguments: Mapping[str, Any]) -> tuple[JobRequest, str]:
+def _request(
+    entrypoint: Any, config: Mapping[str, Any] | None, arguments: Mapping[str, Any]
+) -> tuple[JobRequest, str, TaskOptions]:
     if unknown := sorted(arguments.keys() - COMMON_ARGUMENTS.keys()):
         raise InputError(f"There is no argument {unknown[0]!r}. {suggest(unknown[0], COMMON_ARGUMENTS)}")
     paths = {name: str(Path(arguments[name]).absolute()) for name in ("code_dir", "storage") if arguments.get(name)}
@@ -77,7 +88,7 @@ def _request(entrypoint: Any, config: Mapping[str, Any] | None, arguments: Mappi
     if not (storage := given["storage"]):
         atexit.register(shutil.rmtree, storage := tempfile.mkdtemp(prefix="xtrain-test-"), ignore_errors=True)
     code = code_package(folder, given["runtime_env"].get("excludes", ())) if folder else None
-    return JobRequest(spec_of(given), code, None, given["runtime_env"]), storage
+    return JobRequest(spec_of(given), code, None, given["runtime_env"]), storage, build(TaskOptions, given)
 
 
 class _Failure:

@@ -14,6 +14,7 @@ from pathlib import Path
 from ..run.entries import Checkpoint, Commit, Manifest, size_of
 from ..run.errors import DamagedCheckpointError, InputError, StorageError
 from ..run.folder import Run
+from ..run.journal import entry_key
 from ..run.spec import Spec
 from ..run.store import Access, Store
 from .disk import empty_folder, require_space
@@ -38,10 +39,13 @@ class CheckpointRef:
     @classmethod
     def find(cls, uri: str, access: Access) -> CheckpointRef:
         """For a run's checkpoint, the files that its commit lists. For any other folder, the files that it has."""
-        if (inside := _INSIDE_A_RUN.fullmatch(uri)) and (run := Run(inside["run"], access)).exists():
-            if kept := next((one for one in run.journal.read().kept() if one.path == inside["path"]), None):
+        inside = _INSIDE_A_RUN.fullmatch(uri)
+        if inside and (run := Run(inside["run"], access)).store.read(entry_key(1)) is not None:
+            if (state := run.journal.read()).deleted:
+                raise InputError(f"There is no checkpoint at {uri}: its run was deleted.")
+            if kept := state.checkpoint_at(inside["path"]):
                 return cls.of(run, kept)
-            if inside["path"] in run.journal.state.pins:  # pinned, though its trial has since restarted from zero
+            if inside["path"] in state.held:  # held, though its trial has since restarted from zero
                 commits = (entry.checkpoint for entry in run.journal.entries() if isinstance(entry, Commit))
                 return cls.of(run, next(one for one in commits if one.path == inside["path"]))
             raise InputError(

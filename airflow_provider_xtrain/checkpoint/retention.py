@@ -1,13 +1,14 @@
 """Which checkpoints are best, and which stay."""
 
 from collections.abc import Collection, Sequence
+from itertools import islice
 
 from ..run.entries import NO_TRIAL, Checkpoint
 from ..run.folder import attempt_path
 from ..run.history import Row
 from ..run.spec import Spec
 from ..run.state import State
-from ..run.values import Json, finite
+from ..run.values import NOT_FINITE, Json, finite, flatten
 
 Scores = dict[str, float | None]
 """A cache of checkpoints' scores, by path."""
@@ -20,7 +21,11 @@ def score(metrics: Json, spec: Spec) -> float | None:
 
 
 def ranked(checkpoints: Sequence[Checkpoint], spec: Spec, scores: Scores | None = None) -> list[Checkpoint]:
-    """Those that can be ranked, best first. A tie goes to the earlier: the later may only repeat its metric."""
+    """Those that can be ranked, best first. A tie goes to the earlier: the later may only repeat its metric.
+
+    One whose loss was not finite is left out, unless all are so.
+    """
+    checkpoints = _finite(checkpoints) or checkpoints
     known = {} if scores is None else scores
     known.update({one.path: score(one.metrics, spec) for one in checkpoints if one.path not in known})
     return sorted((one for one in checkpoints if known[one.path] is not None), key=lambda one: -(known[one.path] or 0))
@@ -35,6 +40,10 @@ def to_drop(
     newest = [one.path for one in reversed(checkpoints)]
     best = [one.path for one in ranked(checkpoints, spec, scores)]
     always = {*newest[:1], *best[:1]}
+    always |= {one.path for one in _finite(checkpoints)[-1 if spec.keep_checkpoints else -2 :]}
+    always |= set(islice((one.path for one in reversed(checkpoints) if _has_only_finite_metrics(one)), 1))
+    if every := spec.keep_every_steps:  # the first at or after each multiple
+        always |= {*{one.step // every: one.path for one in reversed(checkpoints) if one.step >= every}.values()}
     if spec.keep_checkpoints is None:
         kept = {*always, *newest[:2]}
     else:
@@ -55,9 +64,9 @@ def best_checkpoint(state: State) -> Checkpoint | None:
 
 
 def checkpoint_paths(kept: Sequence[Checkpoint], spec: Spec) -> Json:
-    """The result's `checkpoint` and `best_checkpoint`. If none can be ranked, the latest is the best."""
+    """The result's `checkpoint` and `best_checkpoint`. If none can be ranked, the latest finite one is the best."""
     latest = kept[-1] if kept else None
-    best = next(iter(ranked(kept, spec)), latest)
+    best = next(iter(ranked(kept, spec) or _finite(kept)[-1:]), latest)
     return {"checkpoint": latest and latest.path, "best_checkpoint": best and best.path}
 
 
@@ -70,3 +79,17 @@ def training_result(state: State, last_row: Row | None) -> Json:
         "metrics": last.metrics if last else {},
         **({"artifacts": attempt_path(len(state.attempts), "artifacts")} if spec.keep_artifacts else {}),
     }
+
+
+def early_result(state: State) -> Json:
+    """Of a training that ends at its newest checkpoint."""
+    artifacts = {"artifacts": None} if state.claimed_spec.keep_artifacts else {}
+    return {**training_result(state, None), **artifacts, "ended_early": True}
+
+
+def _finite(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    return [one for one in checkpoints if not one.not_finite]
+
+
+def _has_only_finite_metrics(checkpoint: Checkpoint) -> bool:
+    return not checkpoint.not_finite and not any(value in NOT_FINITE for value in flatten(checkpoint.metrics).values())

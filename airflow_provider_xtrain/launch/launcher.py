@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
+from ..lifecycle.reopening import reopen
+from ..lifecycle.warm_start import WarmStart
 from ..run.decide import JobStatus, Try, decide
 from ..run.entries import Claim, Closed
 from ..run.errors import ChangeRefusedError, InputError, XTrainError
@@ -75,10 +77,12 @@ class Launcher:
                 case "attach":
                     self.lease = WatcherLease(self.run.store, len(state.attempts), self._try.deadline)
                     return state.attempt
+                case "reopen":
+                    reopen(self.run, attempts)
                 case "new_generation":
                     self._close_generation(state)
                 case _:
-                    if attempt := self._start_attempt(state, replace=decision.action == "replace", lost=lost):
+                    if attempt := self._start_attempt(state, decision.action == "replace", lost, log_line):
                         return attempt
 
     def _job_status(self, state: State) -> tuple[JobStatus, Outcome | None]:
@@ -111,7 +115,9 @@ class Launcher:
             with suppress(XTrainError):  # the job is fenced now, so it also exits by itself
                 self._cluster.connect().stop(live.job_id)
 
-    def _start_attempt(self, state: State, replace: bool, lost: Outcome | None) -> Attempt | None:
+    def _start_attempt(
+        self, state: State, replace: bool, lost: Outcome | None, log_line: Callable[[str], None]
+    ) -> Attempt | None:
         """Claim and submit the next attempt. None if another writer changed the run first."""
         before = len(state.attempts)
         jobs = self._cluster.connect()
@@ -127,13 +133,15 @@ class Launcher:
             record_outcome(self.run, before, lost)
         elif replace:
             stop_and_wait(self.run, self._cluster, state.attempts[before - 1], self._outage_timeout)
-        if not self.run.journal.append(lambda now: self._claim(now, before, jobs.address)):
+        warm_start = WarmStart(self.run, self._try, log_line)
+        if not self.run.journal.append(lambda now: self._claim(now, before, jobs.address, warm_start)):
             return None
         attempt = self.run.journal.state.attempts[before]
         if before:
             delete_secrets(self.run, before)
         self.lease = WatcherLease(self.run.store, attempt.number, self._try.deadline)
         try:
+            warm_start.after_claim()
             if pad:
                 store_secrets(self.run.store, attempt.number, stored)
             body = self._request.body(self.run.uri, attempt.number, attempt.job_id, pad)
@@ -143,7 +151,7 @@ class Launcher:
             raise
         return attempt
 
-    def _claim(self, state: State, before: int, cluster: str) -> Claim | None:
+    def _claim(self, state: State, before: int, cluster: str, warm_start: WarmStart) -> Claim | None:
         """Written before the submit, so that no crash leaves a job that the journal does not know."""
         if state.closed or state.result is not None or len(state.attempts) != before:
             return None
@@ -152,7 +160,7 @@ class Launcher:
             attempt=before + 1,
             job_id=f"xtrain-{name}-{before + 1}-{uuid.uuid4().hex[:12]}",
             cluster=cluster,
-            spec=self._request.spec,
+            spec=warm_start.spec_to_record(state),
             code=self._request.code_digest,
             fingerprint=self._try.fingerprint,
             try_number=self._try.number,

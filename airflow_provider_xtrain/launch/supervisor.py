@@ -88,7 +88,9 @@ def conclude(run: Run, attempt: int, first_lease: int, tries_left: bool | None) 
         return True
     if stopped_for_earlier_try(state, attempt, first_lease):
         return False
-    raise failure_of(state, attempt, tries_left)
+    if state.pending_reopening and len(state.attempts) == attempt and not state.closed:  # it has just been rewound
+        return False
+    raise failure_of(state, attempt, tries_left, run.uri)
 
 
 def give_up(run: Run, error: XTrainError) -> None:

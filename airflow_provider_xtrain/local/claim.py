@@ -4,6 +4,8 @@ import uuid
 from collections.abc import Callable
 
 from ..launch.request import JobRequest
+from ..lifecycle.reopening import reopen
+from ..lifecycle.warm_start import WarmStart
 from ..run.decide import Try, decide
 from ..run.entries import IN_PROCESS, Claim, Closed
 from ..run.errors import ChangeRefusedError, FencedError, InputError
@@ -28,14 +30,17 @@ def claim_attempt(run: Run, request: JobRequest, this: Try, log_line: Callable[[
     if decision.action == "new_generation":
         run.journal.append(lambda now: None if now.closed else Closed())
         return claim_attempt(run, request, this, log_line)
+    if decision.action == "reopen":
+        reopen(run, before)
     if decision.action != "return":
         run.store.check_create_once()
         job_id = f"local-{uuid.uuid4().hex[:12]}"
-        claim = Claim(
-            job_id, IN_PROCESS, request.spec, request.code_digest, this.fingerprint, this.number, attempt=before + 1
-        )
+        warm_start = WarmStart(run, this, log_line)
+        spec = warm_start.spec_to_record(state)
+        claim = Claim(job_id, IN_PROCESS, spec, request.code_digest, this.fingerprint, this.number, attempt=before + 1)
         if not run.journal.append(lambda now: claim if len(now.attempts) == before and not now.closed else None):
             raise FencedError(f"Another try has just started {run.uri}.")
+        warm_start.after_claim()
         if before:
             delete_secrets(run, before)
     return run

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow.sdk import Context
 
 from ..links import RayJobLink
-from ..run.arguments import COMMON_ARGUMENTS, check_arguments, templated
+from ..run.arguments import COMMON_ARGUMENTS, check_arguments, spec_of, templated
 from ..run.errors import InputError
 from ..run.values import Json
 from ..templating import Templated, TypedTemplates, is_settled
@@ -59,11 +59,16 @@ class TrainingOperator(TypedTemplates):
         metric: Templated | None = None,
         metric_mode: Templated = "min",
         keep_checkpoints: int | Templated | None = None,
+        keep_every_steps: int | Templated | None = None,
+        keep_runs: int | Templated | None = None,
         keep_artifacts: bool = False,
         resume_from_checkpoint: Mapping[str, Any] | Templated | None = None,
         datasets: Mapping[str, Any] | Templated | None = None,
         max_failures: int | Templated | None = None,
         on_change: Templated = "fail",
+        on_finished: Templated = "restart",
+        on_nan: Templated = "warn",
+        max_train_time: Seconds | None = None,
         may_change: Sequence[str] = (),
         schedule_timeout: Seconds | None = 3600,
         stall_timeout: Seconds | None = None,
@@ -89,6 +94,17 @@ class TrainingOperator(TypedTemplates):
 
     def execute_complete(self, context: Context, event: Json) -> Json:
         return self._new_execution(context).resume(event)
+
+    def get_openlineage_facets_on_start(self) -> Any:
+        from .lineage import lineage_of
+
+        return lineage_of(spec_of(self._arguments()), None)
+
+    def get_openlineage_facets_on_complete(self, task_instance: object) -> Any:
+        from .lineage import lineage_of
+
+        run = self._execution and self._execution.run
+        return lineage_of(spec_of(self._arguments()), run)
 
     def on_kill(self) -> None:
         if self._execution:

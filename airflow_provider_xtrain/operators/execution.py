@@ -18,6 +18,8 @@ from ..launch.request import JobRequest
 from ..launch.script_folder import locate_script
 from ..launch.supervisor import Supervisor, conclude, give_up
 from ..launch.watcher import ExecutionTimeoutError, Watch
+from ..lifecycle.catalog import find_of_task
+from ..lifecycle.deletion import beyond_count, delete_run
 from ..links import RayJobLink
 from ..run.arguments import spec_of
 from ..run.decide import Try
@@ -62,12 +64,17 @@ class Execution:
         self._module = module
         self._ti = ti = context["ti"]
         self._task_key = ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index
+        self._task_path = task_uri("", *self._task_key).split("/", 3)[3]
         self._clears = ti.max_tries - (operator.retries or 0)
         self._is_last_try = ti.try_number > ti.max_tries
         self._dag_run = str(getattr(context.get("dag_run"), "run_after", ""))
         self._supervisor: Supervisor | None = None
         self._deferred_run: Run | None = None
         self._active = False
+
+    @property
+    def run(self) -> Run | None:
+        return self._supervisor.run if self._supervisor else self._deferred_run
 
     def start(self) -> Json:
         limit = self._operator.execution_timeout
@@ -123,6 +130,8 @@ class Execution:
             self._dag_run,
             deadline,
             not self._is_last_try,
+            options.on_finished,
+            self._task_path,
         )
         self._supervisor = supervisor = Supervisor(run, cluster.open(), self._log_line)
 
@@ -183,7 +192,18 @@ class Execution:
             if isinstance(outlet, Asset):
                 carried = {key: value for key, value in result.items() if key != "trials"}
                 self._context["outlet_events"][outlet].extra.update(carried)
+        try:
+            self._delete_old_runs(run)
+        except XTrainError as error:
+            self._operator.log.warning("keep_runs could not delete old runs. The next run tries again: %s", error)
         return result
+
+    def _delete_old_runs(self, run: Run) -> None:
+        if keep := self._arguments()["keep_runs"]:
+            for old in beyond_count(find_of_task(run, self._task_path).runs(), keep):
+                if not run.uri.startswith(f"{old.uri}/"):
+                    reason = delete_run(old)
+                    self._log_line(f"keep_runs leaves {old.uri}: {reason}." if reason else f"Deleted {old.uri}")
 
     def _publish_run(self, run: Run, aws_conn_id: str | None) -> None:
         """Tell the Training tab where this task's run is."""
@@ -207,7 +227,7 @@ class Execution:
             self._log_line(RELEASED)
 
     def _give_up(self, error: XTrainError) -> None:
-        if run := self._supervisor.run if self._supervisor else self._deferred_run:
+        if run := self.run:
             give_up(run, error)
 
     @contextmanager

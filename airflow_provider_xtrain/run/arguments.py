@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from .checks import Check
+from .checks import PREVIOUS, Check
 from .errors import InputError
 from .script_checks import CHECKPOINT_PLACEHOLDER
 from .search_checks import (
@@ -57,6 +57,8 @@ def with_defaults(given: Mapping[str, Any]) -> Json:
 
 def spec_of(arguments: Mapping[str, Any]) -> Spec:
     """From arguments that are complete and checked."""
+    if arguments["resume_from_checkpoint"] == PREVIOUS:
+        arguments = {**arguments, "resume_from_checkpoint": None, "from_previous": True}
     if _is_sweep(arguments):
         return build(Spec, {**arguments, "sweep": build(Sweep, arguments)})
     return build(
@@ -129,6 +131,7 @@ _SWEEP_CONFLICTS: list[_Conflict] = [
         bool,
         "A sweep runs a function, named by `entrypoint`. To try a script's options, use expand(args=...).",
     ),
+    ("max_train_time", bool, "A sweep's time is limited by time_budget, and a trial's by stop={'time_total_s': ...}."),
     (
         "search_space num_samples",
         lambda space, samples: grid_size(space) * abs(samples) > MAX_TRIALS,

@@ -11,6 +11,9 @@ from .errors import InputError, suggest
 from .location import clean_uri
 from .values import Json, strict_json
 
+PREVIOUS = "previous"
+"""As `resume_from_checkpoint`: the best checkpoint of the task's last finished run."""
+
 Check = Callable[[Any, str], Any]
 
 MAX_WORKERS = 100_000
@@ -142,6 +145,10 @@ def checkpoint_uri(value: Any, name: str) -> str:
             raise InputError(f"{name} was given a result without a checkpoint. The upstream task must report one.")
         value = value["checkpoint"]
     return clean_uri(value, name)
+
+
+def warm_start(value: Any, name: str) -> str:
+    return PREVIOUS if isinstance(value, str) and value.strip().lower() == PREVIOUS else checkpoint_uri(value, name)
 
 
 def datasets(value: Any, name: str) -> dict[str, Json]:

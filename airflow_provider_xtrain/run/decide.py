@@ -10,7 +10,7 @@ from .spec import Spec
 from .state import State
 from .values import Json
 
-Action = Literal["start", "return", "new_generation", "refuse", "wait", "attach", "replace", "resume"]
+Action = Literal["start", "return", "new_generation", "refuse", "wait", "attach", "replace", "resume", "reopen"]
 JobStatus = Literal["live", "gone", "unreachable", "submitting"]
 """What is known of the newest attempt's job. A fresh heartbeat makes it live even if the cluster does not answer."""
 
@@ -36,6 +36,10 @@ class Try:
     tries_left: bool | None = None
     """Whether Airflow will retry if this try fails. None outside Airflow."""
 
+    on_finished: str = "restart"
+    task_path: str = ""
+    """The task instance's folder inside that of its DAG run, such as "train/3". Empty outside Airflow."""
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -53,7 +57,12 @@ def decide(state: State, job: JobStatus, this: Try) -> Decision:
         uncleared = (this.clears, this.dag_run) == (delivered.clears, delivered.dag_run)
         if uncleared and this.number > delivered.try_number:
             return Decision("return", f"Returning the result again: try {delivered.try_number} finished training.")
-        return Decision("new_generation", "Starting a new generation: this run had finished, and it stays as it is.")
+        if this.on_finished != "resume":
+            return Decision(
+                "new_generation",
+                "Starting a new generation: this run had finished, and it stays as it is. To go on with a finished run "
+                "instead, set on_finished='resume'.",
+            )
     changed = _decide_on_changes(state.spec, this)
     if changed and (changed.action != "refuse" or _has_work_to_protect(state, job)):
         was_corrected = (
@@ -62,6 +71,14 @@ def decide(state: State, job: JobStatus, this: Try) -> Decision:
         if was_corrected and state.trials:  # Tune's saved state still holds the wrong search
             return Decision("new_generation", "Starting a new generation: the sweep's search was corrected.")
         return changed
+    # A plain retry takes a result that nobody has taken. Outside Airflow there are no retries.
+    asks_for_more = state.delivered or this.tries_left is None or attempt.fingerprint != this.fingerprint
+    if state.result is not None and this.on_finished == "resume" and asks_for_more:
+        return Decision("reopen", "Going on with this run, which had finished, as on_finished='resume' asks.")
+    if reopening := state.pending_reopening:
+        return Decision(
+            "resume", f"{_resuming(state)}{'' if reopening['rewound_to'] is None else ', as it was rewound'}."
+        )
     if state.result is not None:
         return Decision("return", f"Returning the result: attempt {attempt.number} finished while nobody watched.")
     if attempt.outcome:
@@ -87,6 +104,9 @@ def _has_work_to_protect(state: State, job: JobStatus) -> bool:
 
 def _decide_on_changes(stored: Spec, this: Try) -> Decision | None:
     fixed = _differences(stored.search(), this.spec.search())
+    has_more_samples = stored.sweep and this.spec.sweep and this.spec.sweep.num_samples > stored.sweep.num_samples > 0
+    if has_more_samples and this.on_finished == "resume":
+        del fixed["num_samples"]
     free = _differences(stored.identity(), this.spec.identity())
     free = {key: text for key, text in free.items() if not _is_exempt(key, this.may_change)}
     if not fixed and (not free or this.on_change == "resume"):
@@ -97,6 +117,8 @@ def _decide_on_changes(stored: Spec, this: Try) -> Decision | None:
         return Decision("new_generation", f"Starting a new generation, as on_change='restart' asks: {listed}.")
     if fixed:
         way_out = "A sweep's search cannot change midway. Undo the change"
+        if has_more_samples and fixed.keys() == {"num_samples"}:
+            way_out = "Undo the change, or draw the further trials with on_finished='resume'"
     else:
         keys = [key.removeprefix("config.") for key in free][:10]
         way_out = f"Undo the change, or go on from the checkpoints with may_change={keys} or on_change='resume'"

@@ -7,14 +7,19 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from .failures import Cause
+from .losses import first_not_finite
 from .outcome import Outcome
 from .spec import Spec
 from .values import Json, build
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that this release reads. Each entry is written in the oldest that has its kind."""
 
 IN_PROCESS = "local"
 """The `cluster` of an attempt that ran without one."""
+
+BY_USER = "user"
+"""Who protects a checkpoint through `protect_checkpoint` or `xtrain protect`."""
 
 NO_TRIAL = ""
 """The trial id of a run that is not a sweep."""
@@ -55,6 +60,15 @@ class Checkpoint:
     folders: list[str] = field(default_factory=list)
     """Its empty folders, which have no file to imply them."""
 
+    not_finite: str = ""
+    """The name of a loss that was NaN or infinite when it was saved. That need not be among its own metrics."""
+
+    source: str = ""
+    """The URI of `resume_from_checkpoint`, if the workers that saved it had loaded that."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "not_finite", self.not_finite or first_not_finite(self.metrics))
+
     @property
     def size(self) -> int:
         return size_of(self.files)
@@ -82,12 +96,13 @@ class Entry:
     """What every entry has. The journal fills these in. A kind from a later release is read as a bare `Entry`."""
 
     kind: ClassVar[str] = ""
+    format: ClassVar[int] = 1
     id: str = ""
     time: float = 0.0
     attempt: int | None = None
 
-    def __init_subclass__(cls, kind: str) -> None:
-        cls.kind, _KINDS[kind] = kind, cls
+    def __init_subclass__(cls, kind: str, format: int = 1) -> None:
+        cls.kind, cls.format, _KINDS[kind] = kind, format, cls
 
     def own_fields(self) -> Json:
         """The fields that are particular to this kind."""
@@ -132,9 +147,17 @@ class Damaged(Entry, kind="damaged"):
 
 @dataclass(frozen=True)
 class Pin(Entry, kind="pin"):
-    """Retention keeps this checkpoint, because a sensor handed it out."""
+    """Retention keeps this checkpoint, because a sensor handed it out or because it is protected."""
 
     path: str
+    protected_by: str = ""
+    """`BY_USER`, or the URI of a run that starts from it. It is a pin so that a job of format 1 keeps it too."""
+
+
+@dataclass(frozen=True)
+class Unprotected(Entry, kind="unprotected"):
+    path: str
+    protected_by: str
 
 
 @dataclass(frozen=True)
@@ -177,6 +200,34 @@ class Finished(Entry, kind="result"):
 
 
 @dataclass(frozen=True)
+class FinishRequested(Entry, kind="finish_requested"):
+    """The live attempt should end the training early, as a success."""
+
+
+@dataclass(frozen=True)
+class Diverged(Entry, kind="diverged"):
+    """`metric` has been NaN or infinite since `step`. A step of None says that it is finite again."""
+
+    trial: str
+    metric: str
+    step: int | None
+
+
+@dataclass(frozen=True)
+class Reopened(Entry, kind="reopened", format=2):
+    """The run has no result any more, and the next try resumes it."""
+
+    rewound_to: int | None = None
+    abandoned: list[str] = field(default_factory=list)
+    """The checkpoints after that step. Nothing resumes from them, and they stay until they are pruned."""
+
+
+@dataclass(frozen=True)
+class Deleted(Entry, kind="deleted", format=2):
+    """The generation is closed, and its files are about to be deleted."""
+
+
+@dataclass(frozen=True)
 class Released(Entry, kind="released"):
     """A lease was released. A job that has run for hours reads its leases rarely, and this makes it read them now."""
 
@@ -214,7 +265,7 @@ def to_json(entry: Entry) -> Json:
             fields = {**vars(entry.trial), **fields, "trial": entry.trial.id}
             del fields["id"]
     attempt = {} if entry.attempt is None else {"attempt": entry.attempt}
-    return {"format": FORMAT, "id": entry.id, "time": entry.time, "kind": entry.kind, **attempt, **fields}
+    return {"format": entry.format, "id": entry.id, "time": entry.time, "kind": entry.kind, **attempt, **fields}
 
 
 def from_json(fields: Json) -> Entry:

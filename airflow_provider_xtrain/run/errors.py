@@ -39,6 +39,14 @@ class ChangeRefusedError(InputError):
     """The try's settings differ from those of the stored run, which is left as it is."""
 
 
+class DivergedError(InputError):
+    """The loss is no longer finite, and `on_nan` is "fail"."""
+
+
+class RunDeletedError(XTrainError):
+    """The run was deleted while this was about to change it."""
+
+
 class ConnectionNotFoundError(XTrainError):
     """Airflow answers the same for a secrets back end that is down, so this may pass."""
 

@@ -13,6 +13,7 @@ Cause = Literal[
     "finished",
     "user_error",
     "bad_input",
+    "diverged",
     "out_of_memory",
     "crashed",
     "node_lost",
@@ -52,6 +53,7 @@ CSV_TYPE_CHANGE = r"In CSV column #(\d+): (.*CSV conversion error.*)"
 
 _RULES: list[tuple[str, str, Verdict]] = [
     # An exception's class or one of its bases, a pattern for its message, and the verdict. The first match wins.
+    (f"{_OURS}.DivergedError", "", Verdict("diverged", permanent=True)),
     (f"{_OURS}.InputError", "", _BAD_INPUT),
     (f"{_OURS}.DamagedCheckpointError", "", Verdict("storage", permanent=True)),
     (f"{_OURS}.CredentialsError", "", Verdict("credentials")),

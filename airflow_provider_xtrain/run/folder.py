@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
+from .errors import InputError
 from .journal import Journal, entry_key
 from .store import Access
 
@@ -32,7 +34,11 @@ class Run:
         return run if run.exists() else cls.newest(uri, access)
 
     def exists(self) -> bool:
-        return self.store.read(entry_key(1)) is not None
+        if self.store.read(entry_key(1)) is None:
+            return False
+        with suppress(InputError):  # a damaged journal is for the caller to report
+            return not self.journal.state.deleted
+        return True
 
     def successor(self) -> Run:
         task_uri, _, name = self.uri.rpartition("/")

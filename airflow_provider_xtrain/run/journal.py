@@ -10,13 +10,15 @@ from dataclasses import replace
 from typing import TypeVar
 
 from .entries import FORMAT, Entry, from_json, to_json
-from .errors import FencedError, InputError, StorageError, XTrainError
+from .errors import FencedError, InputError, RunDeletedError, StorageError, XTrainError
 from .snapshot import load_snapshot, save_snapshot
 from .state import State
 from .store import Store
 from .values import Json, encode
 
 SNAPSHOT_EVERY = 20
+DELETION_MARKER = ".deleted"
+"""This file exists while a run's journal is being deleted, so that what is left of it does not pass for a run."""
 
 E = TypeVar("E", bound=Entry)
 
@@ -43,7 +45,7 @@ class Journal:
         """The state now. Only entries not seen yet are fetched."""
         with self._lock:
             state = self._state or self._load()
-            while entry := self._entry(state.length + 1):
+            while not state.deleted and (entry := self._entry(state.length + 1)):
                 state.apply(entry)
             return state
 
@@ -59,6 +61,15 @@ class Journal:
         `make_entry` gets the state after all earlier entries, and returns None to write nothing. If another writer
         takes the number first, it is called again with the newer state.
         """
+        with self._lock:
+            entry = self._append(make_entry)
+            # A deletion frees the numbers, so a writer that read the journal before it could win one.
+            if entry and (self._is_being_deleted() or self._store.read(entry_key(1)) is None):
+                self._store.delete_file(entry_key(self.state.length))
+                raise RunDeletedError(f"{self._store.uri} has been deleted.")
+            return entry
+
+    def _append(self, make_entry: Callable[[State], E | None]) -> E | None:
         with self._lock:
             state, nonce = self.state, uuid.uuid4().hex
             while True:
@@ -92,7 +103,7 @@ class Journal:
             entry = make_entry(state)
             return None if entry is None else replace(entry, attempt=attempt)
 
-        return self.append(if_live)
+        return self._append(if_live)
 
     def _entry(self, number: int) -> Entry | None:
         key = entry_key(number)
@@ -124,13 +135,22 @@ class Journal:
         last = max((int(name[:-5]) for name in names if name.endswith(".json") and name[:-5].isdigit()), default=0)
         while state.length < last:
             if (entry := self._entry(state.length + 1)) is None:
-                raise InputError(
-                    f"{self._store.uri}/{entry_key(state.length + 1)} is missing, though later entries exist. "
-                    "Restore it from a backup, and keep expiry rules away from runs."
-                )
+                break
             state.apply(entry)
+        if self._is_being_deleted():
+            state = State(closed=True, deleted=True)
+        elif state.length < last and not self._store.names("journal"):  # a deletion has ended meanwhile
+            state = State()
+        elif state.length < last:
+            raise InputError(
+                f"{self._store.uri}/{entry_key(state.length + 1)} is missing, though later entries exist. "
+                "Restore it from a backup, and keep expiry rules away from runs."
+            )
         self._state = state
         return state
+
+    def _is_being_deleted(self) -> bool:
+        return self._store.read(DELETION_MARKER) is not None
 
     def _save_snapshot(self, state: State) -> None:
         # A large state is saved more rarely, so that the cost per entry stays flat.

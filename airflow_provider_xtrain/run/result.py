@@ -1,11 +1,13 @@
 """How an attempt ends: recording its outcome, and turning that into the task's result or error."""
 
+import shlex
 from collections.abc import Sequence
 
-from .entries import NO_TRIAL, Delivered, Ended, GaveUp, Restart
+from .entries import NO_TRIAL, Checkpoint, Delivered, Ended, GaveUp, Restart
 from .errors import FencedError, InputError, XTrainError
 from .failures import Cause, Remedy
-from .folder import Run
+from .folder import Run, attempt_path
+from .heartbeat import read_heartbeat
 from .outcome import Outcome
 from .secrets import delete_secrets
 from .state import Attempt, State
@@ -32,14 +34,38 @@ _VERDICTS: dict[Remedy, str] = {
 def result_of(run: Run) -> Json:
     """A finished run's result, with the paths in it as URIs."""
     state = run.journal.state
-    assert state.result is not None
+    if state.result is None:
+        raise FencedError(f"{run.uri} was rewound, continued or deleted before its result was taken.")
     found = {key: run.uri_of(value) if key in _PATHS and value else value for key, value in state.result.items()}
-    return {"run_uri": run.uri, **found, "attempt_count": len(state.attempts)}
+    best = state.checkpoint_at(state.result.get("best_checkpoint"))
+    return {
+        "run_uri": run.uri,
+        **found,
+        "best_metrics": best and best.metrics,
+        "best_step": best and best.step,
+        "ended_early": state.result.get("ended_early", False),
+        "attempt_count": len(state.attempts),
+        **cost_of(run),
+    }
+
+
+def cost_of(run: Run) -> Json:
+    """`seconds` and `gpu_hours`, over all attempts. The second is None if a job with GPUs did not record it."""
+    state = run.journal.state
+    heartbeats = [read_heartbeat(run.store, one.number) for one in state.attempts]
+    ends = (one.ended or heartbeat.get("time", 0) for one, heartbeat in zip(state.attempts, heartbeats, strict=True))
+    seconds = sum(max(end - one.started, 0) for one, end in zip(state.attempts, ends, strict=True))
+    gpu_seconds = [heartbeat.get("time_spent", {}).get("gpu_seconds") for heartbeat in heartbeats if heartbeat]
+    is_unknown = state.claimed_spec.use_gpu and None in gpu_seconds
+    return {
+        "seconds": round(seconds, 1),
+        "gpu_hours": None if is_unknown else round(sum(filter(None, gpu_seconds)) / 3600, 6),
+    }
 
 
 def deliver(run: Run, try_number: int, clears: int, dag_run: str = "") -> Json:
     """Return the result, and record which try did, so that a later try can tell a retry from a clear."""
-    run.journal.append(lambda _: Delivered(try_number, clears, dag_run))
+    run.journal.append(lambda state: None if state.result is None else Delivered(try_number, clears, dag_run))
     return result_of(run)
 
 
@@ -49,18 +75,20 @@ def stopped_for_earlier_try(state: State, number: int, first_lease: int) -> bool
     return outcome is not None and outcome.watcher is not None and outcome.watcher < first_lease
 
 
-def failure_of(state: State, number: int, tries_left: bool | None = None) -> XTrainError:
+def failure_of(state: State, number: int, tries_left: bool | None = None, run_uri: str = "RUN_URI") -> XTrainError:
     """The error for an attempt that ended unfinished. An `InputError` spends no retries."""
     outcome = state.attempts[number - 1].outcome
     assert outcome is not None
     if state.closed or len(state.attempts) > number:
         return FencedError(f"Attempt {number} is over ({outcome.headline()}), and another try has taken the run over.")
     detail = f"\n{outcome.detail.rstrip()}\n" if outcome.detail else ""
-    message = f"Attempt {number} did not finish.{detail}\nCause: {outcome.summary()}\n{advice(state, tries_left)}"
+    message = (
+        f"Attempt {number} did not finish.{detail}\nCause: {outcome.summary()}\n{advice(state, tries_left, run_uri)}"
+    )
     return InputError(message) if outcome.permanent or _is_stuck(state.attempts) else XTrainError(message)
 
 
-def advice(state: State, tries_left: bool | None) -> str:
+def advice(state: State, tries_left: bool | None, run_uri: str = "RUN_URI") -> str:
     """What to do after the newest attempt failed, for the log and the tab. `tries_left` is None outside Airflow."""
     attempt, kept = state.attempts[-1], state.kept(NO_TRIAL)
     assert attempt.outcome is not None
@@ -73,6 +101,11 @@ def advice(state: State, tries_left: bool | None) -> str:
         ]
     if attempt.hidden_stdlib_modules and attempt.outcome.step is None:
         sentences.append(hidden_modules_warning(attempt.hidden_stdlib_modules))
+    if cause == "diverged" and not state.trials:
+        sentences.append(how_to_rewind(state, run_uri))
+    elif _failed_on_resuming(state):
+        sentences.append(f"It got no further than the checkpoint of step {kept[-1].step}, which may be the cause.")
+        sentences.append(how_to_rewind(state, run_uri, before=kept[-1]))
     effect = f"resumes from step {kept[-1].step}" if kept else "starts again, as there is no checkpoint"
     effect = "goes on with the sweep" if state.trials else effect
     if tries_left is None:
@@ -84,6 +117,22 @@ def advice(state: State, tries_left: bool | None) -> str:
         if cause in _REPEATABLE:
             sentences.append("A clear keeps the DAG run's params: to change one, trigger a new run.")
     return " ".join(filter(None, sentences))
+
+
+def how_to_rewind(state: State, run_uri: str, before: Checkpoint | None = None) -> str:
+    """To the newest checkpoint whose loss was finite."""
+    fitting = [one for one in state.kept(NO_TRIAL) if not one.not_finite and one != before]
+    if not fitting:
+        return "No earlier checkpoint is fit to go back to. To start over, trigger a new run."
+    return f"To go back, run `xtrain rewind {shlex.quote(run_uri)} --step {fitting[-1].step}` and clear the task."
+
+
+def _failed_on_resuming(state: State) -> bool:
+    """Whether the code failed before it had trained anything beyond an earlier attempt's checkpoint."""
+    attempt, kept = state.attempts[-1], state.kept(NO_TRIAL)
+    if not kept or attempt.outcome is None or kept[-1].path.startswith(attempt_path(attempt.number, "")):
+        return False
+    return attempt.outcome.cause in ("user_error", "crashed") and attempt.outcome.step in (None, kept[-1].step)
 
 
 def hidden_modules_warning(files: Sequence[str]) -> str:

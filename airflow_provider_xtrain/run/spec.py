@@ -33,6 +33,8 @@ class TaskOptions:
     entrypoint_resources: Annotated[dict[str, float] | None, checks.resources] = None
     on_change: Annotated[str, one_of("fail", "resume", "restart")] = "fail"
     may_change: Annotated[list[str], checks.names] = field(default_factory=list)
+    on_finished: Annotated[str, one_of("restart", "resume")] = "restart"
+    keep_runs: Annotated[int | None, optional(whole(1))] = None
     forward_credentials: Annotated[bool, checks.flag, NO_TEMPLATES] = False
     deferrable: Annotated[bool, checks.flag, NO_TEMPLATES] = True
     poll_interval: Annotated[float | None, optional(checks.seconds), NO_TEMPLATES] = None
@@ -86,7 +88,7 @@ class Spec:
     metric_mode: Annotated[str, one_of("min", "max")] = "min"
     keep_checkpoints: Annotated[int | None, optional(whole(1))] = None
     keep_artifacts: Annotated[bool, checks.flag, NO_TEMPLATES] = False
-    resume_from_checkpoint: Annotated[str | None, optional(checks.checkpoint_uri)] = None
+    resume_from_checkpoint: Annotated[str | None, optional(checks.warm_start)] = None
     datasets: Annotated[dict[str, Json], checks.datasets] = field(default_factory=dict)
     max_failures: Annotated[int | None, optional(whole(-1))] = None
     schedule_timeout: Annotated[float | None, optional(checks.seconds)] = 3600.0
@@ -104,6 +106,12 @@ class Spec:
     checkpoint_marker: Annotated[str | None, optional(script_checks.path_inside)] = None
     secret_env: Annotated[dict[str, Json], checks.secret_env] = field(default_factory=dict)
     """Where Airflow keeps each value, and never the value."""
+
+    keep_every_steps: Annotated[int | None, optional(whole(1))] = None
+    on_nan: Annotated[str, one_of("warn", "fail")] = "warn"
+    max_train_time: Annotated[float | None, optional(checks.seconds)] = None
+    from_previous: bool = False
+    """The argument `resume_from_checkpoint` was "previous". In a claim, that field has the URI that was chosen."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Spec":
@@ -129,7 +137,7 @@ class Spec:
         return {
             "entrypoint": self.entrypoint,
             **({"script": self.script, "args": self.args} if self.script else {}),
-            "resume_from_checkpoint": self.resume_from_checkpoint,
+            "resume_from_checkpoint": checks.PREVIOUS if self.from_previous else self.resume_from_checkpoint,
             **{f"datasets.{key}": value for key, value in flatten(self.datasets, ".").items()},
             **{f"config.{key}": value for key, value in flatten(self.config, ".").items()},
         }

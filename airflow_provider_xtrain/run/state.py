@@ -3,23 +3,29 @@
 from dataclasses import dataclass, field
 
 from .entries import (
+    NO_TRIAL,
     SWEEP_STATE,
     Checkpoint,
     Claim,
     Closed,
     Commit,
     Damaged,
+    Deleted,
     Delivered,
+    Diverged,
     Ended,
     Entry,
     Finished,
+    FinishRequested,
     GaveUp,
     Pin,
     Prune,
     Released,
+    Reopened,
     Restart,
     Trial,
     TrialUpdate,
+    Unprotected,
 )
 from .outcome import Outcome
 from .spec import Spec
@@ -47,6 +53,7 @@ class Attempt:
     """How often a watcher has released its lease on the job."""
 
     has_secrets: bool = False
+    finish_requested: bool = False
 
     def restarts_as_json(self) -> list[Json]:
         return [{"time": restart.time, **restart.own_fields()} for restart in self.restarts]
@@ -72,6 +79,24 @@ class State:
     """Why the task failed with no retry left, until a clear starts another attempt."""
 
     closed: bool = False
+    deleted: bool = False
+    protected: dict[str, list[str]] = field(default_factory=dict)
+    """Who protects each path."""
+
+    abandoned: list[Checkpoint] = field(default_factory=list)
+    """Those that a rewind left behind."""
+
+    earlier_results: list[str] = field(default_factory=list)
+    """The checkpoints that a result named before the run was reopened. Other tasks may still use them."""
+
+    reopenings: list[Json] = field(default_factory=list)
+    """For each: its `time`, the step that it was `rewound_to` or None, and `after_attempt`."""
+
+    diverged: dict[str, Json] = field(default_factory=dict)
+    """For each trial whose loss is not finite: that `metric`, and since which `step`."""
+
+    source: str = ""
+    """The other checkpoint that its first weights were loaded from."""
 
     @property
     def attempt(self) -> Attempt | None:
@@ -83,6 +108,20 @@ class State:
         """`spec`, of a run that is known to have an attempt."""
         assert self.spec is not None
         return self.spec
+
+    @property
+    def held(self) -> set[str]:
+        """The paths that retention may not drop."""
+        return {*self.pins, *self.protected, *self.earlier_results}
+
+    @property
+    def pending_reopening(self) -> Json | None:
+        """The newest one, if no attempt or result has followed it."""
+        last = self.reopenings[-1] if self.reopenings and self.result is None else None
+        return last if last and last["after_attempt"] == len(self.attempts) else None
+
+    def checkpoint_at(self, path: str | None) -> Checkpoint | None:
+        return next((one for one in (*self.kept(), *self.abandoned) if one.path == path), None)
 
     def is_live(self, attempt: int) -> bool:
         """Whether this attempt may still write: it is the newest, and has not ended."""
@@ -105,13 +144,20 @@ class State:
             case Commit(checkpoint):
                 self._forget(checkpoint.trial, entry.dropped)
                 self.checkpoints.setdefault(checkpoint.trial, []).append(checkpoint)
+                self.source = checkpoint.source or self.source
             case Damaged():
                 self._forget(entry.trial, entry.paths)
                 self.damaged += entry.paths
+            case Pin() if entry.protected_by:
+                self.protected.setdefault(entry.path, []).append(entry.protected_by)
+            case Unprotected():
+                if others := [one for one in self.protected.pop(entry.path, []) if one != entry.protected_by]:
+                    self.protected[entry.path] = others
             case Pin():
                 self.pins.append(entry.path)
             case Prune():
                 self.pins = [path for path in self.pins if path not in entry.unpinned]
+                self.abandoned = [one for one in self.abandoned if one.path not in entry.dropped]
                 for name in list(self.checkpoints):
                     self._forget(name, entry.dropped)
             case TrialUpdate(trial):
@@ -122,6 +168,17 @@ class State:
                 self.attempts[-1].restarts.append(Restart(**entry.own_fields(), time=entry.time))
             case Released():
                 self.attempts[-1].releases += 1
+            case FinishRequested():
+                self.attempts[-1].finish_requested = True
+            case Diverged(step=None):
+                self.diverged.pop(entry.trial, None)
+            case Diverged():
+                self.diverged[entry.trial] = {"metric": entry.metric, "step": entry.step}
+            case Reopened():
+                self._reopen(entry)
+            case Deleted():
+                self.closed = self.deleted = True
+                self.result, self.checkpoints, self.abandoned, self.earlier_results = None, {}, [], []
             case Ended():
                 self._end(entry, entry.outcome)
             case Finished():
@@ -135,6 +192,16 @@ class State:
                 self.closed = True
                 self._end(entry, Outcome("stopped", "a new generation began"))
         self.length += 1
+
+    def _reopen(self, entry: Reopened) -> None:
+        named = ((self.result or {}).get(name) for name in ("checkpoint", "best_checkpoint"))
+        self.earlier_results = list(dict.fromkeys([*self.earlier_results, *filter(None, named)]))
+        self.result = self.delivered = self.gave_up = None
+        self.abandoned += [one for one in self.kept(NO_TRIAL) if one.path in entry.abandoned]
+        self._forget(NO_TRIAL, entry.abandoned)
+        self.reopenings.append(
+            {"time": entry.time, "rewound_to": entry.rewound_to, "after_attempt": len(self.attempts)}
+        )
 
     def _forget(self, trial: str, paths: list[str]) -> None:
         if paths:

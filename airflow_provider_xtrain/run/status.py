@@ -4,16 +4,18 @@ from typing import Literal
 
 from .folder import Run
 from .heartbeat import is_fresh, read_heartbeat
-from .state import Attempt
+from .state import State
 from .values import Json
 
 Status = Literal["starting", "running", "silent", "finished", "stopped", "failed"]
 
 
-def status_of(attempt: Attempt, heartbeat: Json) -> Status:
+def status_of(state: State, heartbeat: Json) -> Status:
     """From the newest attempt. Storage cannot tell a dead job from a disconnected one, so both are `silent`."""
-    if outcome := attempt.outcome:
-        return "finished" if outcome.cause == "finished" else "stopped" if outcome.cause == "stopped" else "failed"
+    if state.result is not None:
+        return "finished"
+    if outcome := state.attempts[-1].outcome:
+        return "stopped" if outcome.cause in ("finished", "stopped") or state.pending_reopening else "failed"
     if not heartbeat:
         return "starting"
     return "running" if is_fresh(heartbeat) else "silent"
@@ -21,4 +23,4 @@ def status_of(attempt: Attempt, heartbeat: Json) -> Status:
 
 def read_status(run: Run) -> Status:
     attempt = run.journal.state.attempts[-1]
-    return status_of(attempt, {} if attempt.outcome else read_heartbeat(run.store, attempt.number))
+    return status_of(run.journal.state, {} if attempt.outcome else read_heartbeat(run.store, attempt.number))

@@ -28,13 +28,18 @@ class TimeSpent:
     unsaved: float = 0
     """The part of `training` that no checkpoint holds yet."""
 
+    gpu_seconds: float = 0
+    """Not a part: the time for which workers ran, times their GPUs."""
+
     @property
     def parts(self) -> dict[str, float]:
-        return {name: round(seconds, 1) for name, seconds in vars(self).items() if name != "unsaved"}
+        return {
+            name: round(seconds, 1) for name, seconds in vars(self).items() if name not in ("unsaved", "gpu_seconds")
+        }
 
     @property
     def total(self) -> float:
-        return float(sum(vars(self).values()) - self.unsaved)
+        return float(sum(vars(self).values()) - self.unsaved - self.gpu_seconds)
 
     @property
     def useful_share(self) -> float:

@@ -48,6 +48,13 @@ class Store(ABC):
         """Remove a folder and all in it, if it exists."""
 
     @abstractmethod
+    def delete_file(self, key: str) -> None:
+        """Remove a file, if it exists."""
+
+    def remove_empty_folders(self, levels: int) -> None:  # noqa: B027
+        """Of the root and the folders above it, so many in all. Only a store with real folders has any."""
+
+    @abstractmethod
     def upload(self, key: str, source: Source, size: int) -> None:
         """Write a file of about this size, in bounded memory."""
 

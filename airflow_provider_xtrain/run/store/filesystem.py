@@ -64,6 +64,10 @@ class FsspecStore(Store):
         with self._explained(), suppress(FileNotFoundError):
             self._fs.rm(self._path(folder), recursive=True)
 
+    def delete_file(self, key: str) -> None:
+        with self._explained(), suppress(FileNotFoundError):
+            self._fs.rm_file(self._path(key))
+
     def upload(self, key: str, source: Source, size: int) -> None:
         with self._explained(), source() as stream, self._fs.open(self._prepared(key), "wb") as file:
             shutil.copyfileobj(stream, file, COPY_BUFFER)

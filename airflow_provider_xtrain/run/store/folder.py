@@ -50,8 +50,19 @@ class FolderStore(Store):
             }
 
     def delete(self, folder: str) -> None:
-        with self._explained(), suppress(FileNotFoundError):
-            shutil.rmtree(Path(self.uri, folder))
+        with self._explained():
+            while Path(self.uri, folder).exists():
+                with suppress(FileNotFoundError):  # another process is deleting it too
+                    shutil.rmtree(Path(self.uri, folder))
+
+    def delete_file(self, key: str) -> None:
+        with self._explained():
+            Path(self.uri, key).unlink(missing_ok=True)
+
+    def remove_empty_folders(self, levels: int) -> None:
+        for folder in [Path(self.uri), *Path(self.uri).parents][:levels]:
+            with suppress(OSError):
+                folder.rmdir()
 
     def upload(self, key: str, source: Source, size: int) -> None:
         with self._explained(), source() as stream, self._draft(key, stream) as draft:

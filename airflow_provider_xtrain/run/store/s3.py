@@ -92,6 +92,9 @@ class S3Store(Store):
             if keys := [{"Key": item["Key"]} for item in page.get("Contents", [])]:
                 self._delete(keys)
 
+    def delete_file(self, key: str) -> None:
+        self._delete([{"Key": self._prefix("") + key}])
+
     def upload(self, key: str, source: Source, size: int) -> None:
         part_size = max(PART, size // _MOST_PARTS)
 

@@ -1,0 +1,60 @@
+"""Protecting a checkpoint from retention, from `xtrain prune` and from the deletion of its run."""
+
+import re
+from contextlib import suppress
+
+from ..run.entries import BY_USER, Pin, Unprotected
+from ..run.errors import InputError, XTrainError
+from ..run.folder import Run
+from ..run.state import State
+from ..run.store import Access
+
+_INSIDE_A_RUN = re.compile(r"(?P<run>.+/gen-\d+)/(?P<path>attempts/\d+/(checkpoints/[^/]+|artifacts))")
+
+
+def protect(uri: str, access: Access, by: str = BY_USER) -> None:
+    """`by` is `BY_USER`, or the URI of a run that starts from it. Each undoes only its own protection."""
+    run, path = _locate(uri, access)
+
+    def make_entry(state: State) -> Pin | None:
+        if state.deleted or not (path.endswith("/artifacts") or state.checkpoint_at(path) or path in state.held):
+            raise InputError(f"{uri} cannot be protected, as its run no longer keeps it.")
+        return None if by in state.protected.get(path, ()) else Pin(path, by)
+
+    run.journal.append(make_entry)
+
+
+def unprotect(uri: str, access: Access, by: str = BY_USER) -> None:
+    """It does nothing if the checkpoint is not protected, or is gone."""
+    if inside := _INSIDE_A_RUN.fullmatch(uri):
+        _unprotect(Run(inside["run"], access), inside["path"], by)
+
+
+def protectors(run: Run, release: bool) -> dict[str, list[str]]:
+    """By path, without the warm starts that no longer need theirs. With `release`, those protections are undone."""
+    needed: dict[str, list[str]] = {}
+    for path, holders in list(run.journal.read().protected.items()):
+        for by in list(holders):
+            if by == BY_USER or _needs_its_source(by, run.access):
+                needed.setdefault(path, []).append(by)
+            elif release:
+                _unprotect(run, path, by)
+    return needed
+
+
+def _locate(uri: str, access: Access) -> tuple[Run, str]:
+    if (inside := _INSIDE_A_RUN.fullmatch(uri)) and (run := Run(inside["run"], access)).exists():
+        return run, inside["path"]
+    raise InputError(f"{uri} cannot be protected, as it is not the checkpoint of a run.")
+
+
+def _unprotect(run: Run, path: str, by: str) -> None:
+    run.journal.append(lambda state: Unprotected(path, by) if by in state.protected.get(path, ()) else None)
+
+
+def _needs_its_source(run_uri: str, access: Access) -> bool:
+    """Each new trial of a sweep loads the source again. A run that cannot be read may need it too."""
+    with suppress(XTrainError):
+        state = Run(run_uri, access).journal.read()
+        return bool(state.spec and not state.closed and state.result is None and (state.spec.sweep or not state.kept()))
+    return True

@@ -1,0 +1,105 @@
+"""Finds the runs in a storage."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from ..run.errors import InputError
+from ..run.folder import Run
+from ..run.journal import DELETION_MARKER, entry_key
+from ..run.store import Access
+
+_DEEPEST = 5
+"""DAG, DAG run, task, map index, generation."""
+
+
+@dataclass(frozen=True)
+class Found:
+    generations: list[Run]
+    """With their journals read. It includes those whose deletion has begun."""
+
+    unreadable: dict[str, str]
+    """The error, by URI."""
+
+    def runs(self) -> list["StoredRun"]:
+        by_folder = defaultdict(list)
+        for one in sorted(self.generations, key=lambda one: -int(one.uri.rpartition("-")[2])):
+            by_folder[one.uri.rpartition("/")[0]].append(one)
+        return [StoredRun(*one) for one in by_folder.items()]
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """One task instance's run."""
+
+    uri: str
+    generations: list[Run]
+    """Newest first."""
+
+    @property
+    def finished(self) -> Run | None:
+        """The newest generation that has a result, unless all that it kept had diverged."""
+        for one in self.generations:
+            if (result := one.journal.state.result) is not None:
+                best = one.journal.state.checkpoint_at(result.get("best_checkpoint"))
+                if not (best and best.not_finite):
+                    return one
+        return None
+
+    @property
+    def finished_at(self) -> float:
+        return _last_change(one) if (one := self.finished) else 0.0
+
+    @property
+    def changed_at(self) -> float:
+        return max(map(_last_change, self.generations))
+
+
+def find_under(prefix: str, access: Access) -> Found:
+    access.open(prefix).names()  # a wrong storage is the caller's error, not an unreadable run
+    return _find([prefix], _DEEPEST, access)
+
+
+def find_of_task(run: Run, task_path: str) -> Found:
+    """The runs of this run's task, and of its map index, in all of the DAG's runs. `task_path` is as in `Try`."""
+    dag_uri = run.uri.rsplit("/", task_path.count("/") + 3)[0]
+    return _find([f"{dag_uri}/{name}/{task_path}" for name in run.access.open(dag_uri).names()], 1, run.access)
+
+
+def newest_finished_first(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    return sorted((one for one in runs if one.finished), key=lambda one: -one.finished_at)
+
+
+def _find(level: list[str], depth: int, access: Access) -> Found:
+    """Level by level, as a listing of every file would cover all checkpoints and logs."""
+    found = Found([], {})
+    with ThreadPoolExecutor(16) as pool:
+        for _ in range(depth + 1):
+            answers = dict(zip(level, pool.map(partial(_look, access), level), strict=True))
+            found.generations.extend(one for one in answers.values() if isinstance(one, Run))
+            found.unreadable.update({uri: one for uri, one in answers.items() if isinstance(one, str)})
+            level = [uri for one in answers.values() if isinstance(one, list) for uri in one]
+    return found
+
+
+def _look(access: Access, uri: str) -> Run | list[str] | str:
+    """The generation at a URI, or else what lies in it, or else the error."""
+    try:
+        run = Run(uri, access)
+        if re.search(r"/gen-\d+$", uri) and any(run.store.read(key) for key in (entry_key(1), DELETION_MARKER)):
+            return run if (state := run.journal.read()).attempts or state.deleted else []
+        return [f"{uri}/{name}" for name in run.store.names() if not name.startswith(".")]
+    except InputError as error:
+        return [] if isinstance(error.__cause__, NotADirectoryError) else str(error)
+
+
+def _last_change(run: Run) -> float:
+    """When it last trained or was reopened. 0 once its deletion has begun."""
+    state = run.journal.state
+    if state.deleted:
+        return 0.0
+    last = state.attempts[-1]
+    return float(max([last.ended or last.started, *(one["time"] for one in state.reopenings[-1:])]))

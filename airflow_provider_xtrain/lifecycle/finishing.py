@@ -1,0 +1,46 @@
+"""Ends a training early, as a success."""
+
+import time
+
+from ..checkpoint.retention import early_result
+from ..run.entries import Finished, FinishRequested
+from ..run.errors import InputError
+from ..run.folder import Run
+from ..run.heartbeat import is_fresh, read_heartbeat
+from ..run.secrets import delete_secrets
+from ..run.state import State
+
+ANSWER_WITHIN = 45.0
+"""After this long, the wait goes on only while the job's heartbeat says that it is stopping."""
+
+
+def finish_early(run: Run) -> None:
+    """A live job makes its last save, and writes the result. Otherwise the result names the newest checkpoint."""
+    state = run.journal.read()
+    if state.claimed_spec.sweep:
+        raise InputError("A sweep cannot be finished early. Lower its time_budget, and clear the task.")
+    number = len(state.attempts)
+    if run.journal.append(lambda now: FinishRequested(attempt=number) if now.is_live(number) else None):
+        _wait_for_the_job(run, number)
+
+    def make_entry(now: State) -> Finished | None:
+        if now.result is not None:
+            return None
+        if now.closed:
+            raise InputError(f"{run.uri} has been replaced or deleted.")
+        if not now.kept():
+            then = " It will finish at its first." if now.is_live(number) else ""
+            raise InputError(f"{run.uri} has no checkpoint to finish with.{then}")
+        return Finished(early_result(now), attempt=len(now.attempts))
+
+    run.journal.read()
+    run.journal.append(make_entry)
+    delete_secrets(run, len(run.journal.state.attempts))
+
+
+def _wait_for_the_job(run: Run, number: int) -> None:
+    began = time.monotonic()
+    while run.journal.read().is_live(number) and is_fresh(heartbeat := read_heartbeat(run.store, number)):
+        if time.monotonic() - began > ANSWER_WITHIN and heartbeat.get("phase") != "stopping":
+            return
+        time.sleep(0.5)

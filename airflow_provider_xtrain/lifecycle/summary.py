@@ -1,0 +1,49 @@
+"""A run in brief, for `list_runs` and `xtrain list`. Keys are only ever added."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from ..checkpoint.retention import best_checkpoint, checkpoint_paths
+from ..run.entries import BY_USER, NO_TRIAL
+from ..run.folder import Run
+from ..run.result import cost_of
+from ..run.status import read_status
+from ..run.store import Access
+from ..run.values import Json
+from .catalog import find_under
+
+
+def summaries_under(prefix: str, access: Access) -> list[Json]:
+    """Newest first. Each generation has its own."""
+    found = find_under(prefix, access)
+    with ThreadPoolExecutor(16) as pool:
+        summaries = list(pool.map(in_brief, [one for one in found.generations if not one.journal.state.deleted]))
+    unreadable = [{"run_uri": uri, "status": "unreadable", "error": error} for uri, error in found.unreadable.items()]
+    return [*sorted(summaries, key=lambda about: -about["started"]), *unreadable]
+
+
+def in_brief(run: Run) -> Json:
+    state = run.journal.state
+    spec, kept, result = state.claimed_spec, state.kept(), state.result or {}
+    shown = best_checkpoint(state) if spec.sweep else next(reversed(kept), None)
+    paths = result or checkpoint_paths(state.kept(shown.trial if shown else NO_TRIAL), spec)
+    best = state.checkpoint_at(paths.get("best_checkpoint"))
+    return {
+        "run_uri": run.uri,
+        "kind": "sweep" if spec.sweep else "training",
+        "status": read_status(run),
+        "entrypoint": spec.program,
+        "function": state.attempts[-1].label or spec.program,
+        "config": spec.config,
+        "started": state.attempts[0].started,
+        "ended": state.attempts[-1].ended,
+        "attempt_count": len(state.attempts),
+        "step": shown and shown.step,
+        "metrics": result.get("metrics") or (shown.metrics if shown else {}),
+        "best_checkpoint": best and run.uri_of(best.path),
+        "best_metrics": best and best.metrics,
+        "best_step": best and best.step,
+        "ended_early": result.get("ended_early", False),
+        "source_checkpoint": state.source or None,
+        "protected": [run.uri_of(path) for path, holders in state.protected.items() if BY_USER in holders],
+        **cost_of(run),
+    }
