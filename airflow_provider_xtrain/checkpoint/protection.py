@@ -24,10 +24,10 @@ def protect(uri: str, access: Access, by: str = BY_USER) -> None:
     run.journal.append(make_entry)
 
 
-def unprotect(uri: str, access: Access, by: str = BY_USER) -> None:
-    """It does nothing if the checkpoint is not protected, or is gone."""
-    if inside := _INSIDE_A_RUN.fullmatch(uri):
-        _unprotect(Run(inside["run"], access), inside["path"], by)
+def unprotect(uri: str, access: Access, by: str = BY_USER) -> bool:
+    """False if the checkpoint was not protected, or is gone."""
+    inside = _INSIDE_A_RUN.fullmatch(uri)
+    return inside is not None and _unprotect(Run(inside["run"], access), inside["path"], by)
 
 
 def protectors(run: Run, release: bool) -> dict[str, list[str]]:
@@ -48,8 +48,8 @@ def _locate(uri: str, access: Access) -> tuple[Run, str]:
     raise InputError(f"{uri} cannot be protected, as it is not the checkpoint of a run.")
 
 
-def _unprotect(run: Run, path: str, by: str) -> None:
-    run.journal.append(lambda state: Unprotected(path, by) if by in state.protected.get(path, ()) else None)
+def _unprotect(run: Run, path: str, by: str) -> bool:
+    return bool(run.journal.append(lambda now: Unprotected(path, by) if by in now.protected.get(path, ()) else None))
 
 
 def _needs_its_source(run_uri: str, access: Access) -> bool:

@@ -20,7 +20,9 @@ COMMANDS = {
     "download": "fetch a checkpoint, verified",
     "export": "write a Loop checkpoint's weights as safetensors",
     "stop": "stop a run's job, keeping its checkpoints",
-    "prune": "delete the checkpoints that a run no longer needs (a dry run without --yes)",
+    "rewind": "make a run resume from an earlier checkpoint",
+    "protect": "keep a checkpoint from every deletion, or undo that",
+    "prune": "delete a run's surplus checkpoints, or whole old runs (a dry run without --yes)",
 }
 
 _EPILOG = """\

@@ -49,8 +49,8 @@ def _choose(state: State, options: argparse.Namespace) -> Checkpoint:
         kept = state.kept(trial)
     if options.best:
         if (best := next(iter(ranked(kept, state.claimed_spec)), None)) is None:
-            output.remark("No checkpoint can be ranked by a metric, so the latest counts as the best.")
-        return best or kept[-1]
+            output.remark("No checkpoint can be ranked by a metric, so the latest finite one counts as the best.")
+        return best or next((one for one in reversed(kept) if not one.not_finite), kept[-1])
     if chosen := [one for one in kept if options.step in (None, one.step)]:
         return chosen[-1]
     steps = ", ".join(str(one.step) for one in kept)

@@ -1,8 +1,12 @@
 """Delete the checkpoints that a run no longer needs. Without --yes, only list them.
 
 These go: checkpoints that were kept only because a sensor pinned them, those beyond --keep,
-those found damaged, and unfinished uploads of attempts that have ended. The latest, the best
-and those in the result always stay; in a sweep, of each trial. It is safe while the run trains.
+those that a rewind abandoned, those found damaged, and unfinished uploads of attempts that
+have ended. The latest, the best, the protected and those in a result always stay; in a sweep,
+of each trial. It is safe while the run trains.
+
+With --older-than, it deletes whole runs below a folder instead. It leaves each task's newest
+finished run, live runs, and runs with a pinned or protected checkpoint.
 """
 
 import argparse
@@ -10,12 +14,14 @@ from dataclasses import dataclass, replace
 
 from rich.filesize import decimal
 
+from ..checkpoint.protection import protectors
 from ..checkpoint.retention import to_drop
 from ..run.checks import optional, whole
 from ..run.entries import SWEEP_STATE, Prune
 from ..run.state import State
 from ..run.values import Json
 from . import locations, output
+from .prune_runs import prune_runs
 
 
 @dataclass(frozen=True)
@@ -30,14 +36,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep", metavar="N", help="how many checkpoints to keep (default: the run's keep_checkpoints)"
     )
+    parser.add_argument("--older-than", metavar="AGE", help="delete the runs that ended longer ago, as in 30d or 12h")
     parser.add_argument("--keep-pinned", action="store_true", help="leave those that sensors handed out")
     parser.add_argument("--yes", action="store_true", help="really delete")
     output.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.older_than is not None:
+        return prune_runs(options)
     keep = optional(whole(1))(options.keep, "--keep")
     found = locations.find_run(options.uri)
+    protectors(found, release=options.yes)
     folders = found.checkpoint_folders(one.number for one in found.journal.read().attempts)
     plan = make_plan(found.journal.read(), folders, keep, options.keep_pinned)
 
@@ -63,9 +73,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def make_plan(state: State, folders: dict[str, int], keep: int | None, keep_pinned: bool) -> Plan:
-    policy = replace(state.claimed_spec, keep_checkpoints=keep) if keep else state.claimed_spec
+    policy = replace(state.claimed_spec, keep_checkpoints=keep, keep_every_steps=None) if keep else state.claimed_spec
     needed = {(state.result or {}).get(name) for name in ("checkpoint", "best_checkpoint")}
-    needed.update(state.pins if keep_pinned else ())
+    needed.update(state.protected, state.earlier_results, state.pins if keep_pinned else ())
     reasons: dict[str, str] = {}
     for trial, kept in state.checkpoints.items():
         if trial != SWEEP_STATE:
@@ -78,6 +88,7 @@ def make_plan(state: State, folders: dict[str, int], keep: int | None, keep_pinn
     for path, attempt in folders.items():
         if path not in committed and not state.is_live(attempt):  # the live attempt may still be uploading its own
             reasons[path] = "damaged" if path in state.damaged else "left over"
+    reasons |= {one.path: "abandoned" for one in state.abandoned}
     unpinned = [] if keep_pinned else list(dict.fromkeys(state.pins))
     return Plan(unpinned, {path: reason for path, reason in reasons.items() if path not in needed})
 

@@ -99,7 +99,9 @@ def run(options: argparse.Namespace) -> int:
     state = found.journal.read()
     # This command never records the result as delivered. If it did, `decide` would return it for changed settings.
     number = state.attempt.try_number + 1 if state.attempt else 1
-    this = Try(request.spec, request.fingerprint, number, 0, task.on_change, task.may_change)
+    this = Try(
+        request.spec, request.fingerprint, number, 0, task.on_change, task.may_change, on_finished=task.on_finished
+    )
     if not options.new and _is_done(found, this):
         output.remark("This run had finished, so nothing was trained. To train again, add --new.")
     else:
@@ -158,7 +160,7 @@ def _secrets_from_variables(spec: Spec) -> dict[str, str]:
 def _is_done(run: Run, this: Try) -> bool:
     """Whether the run has a result, and for these very settings."""
     state = run.journal.state
-    if state.result is None:
+    if state.result is None or this.on_finished == "resume":
         return False
     if decide(state, "gone", replace(this, on_change="fail", may_change=())).action != "refuse":
         return True
@@ -166,7 +168,8 @@ def _is_done(run: Run, this: Try) -> bool:
         return False
     raise InputError(
         f"{run.uri} has finished, with other settings than these (`xtrain show` prints them). Add --new to train "
-        "from zero, or give another --name, with --resume-from-checkpoint to build on its result."
+        "from zero, or --with on_finished=resume to go on with it, or give another --name, with "
+        "--resume-from-checkpoint to build on its result."
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..launch.script_folder import locate_script
 from ..run.arguments import COMMON_ARGUMENTS, SWEEP_ARGUMENTS, check_arguments, with_defaults
-from ..run.checks import text
+from ..run.checks import PREVIOUS, text
 from ..run.errors import InputError, suggest
 from ..run.values import Json, merge
 from .files import PARSERS, read_assignment, read_settings
@@ -18,6 +18,7 @@ _AIRFLOW_ONLY = {
     "task_id": "Use `name`.",
     "retries": "Run the command again to retry.",
     "deferrable": "Leave it out.",
+    "keep_runs": "Use `xtrain prune STORAGE --older-than 30d`.",
 }
 
 
@@ -60,7 +61,9 @@ def _name(arguments: Json) -> object:
 
 def _anchored(given: Json, folder: Path) -> Json:
     """Relative paths start at the folder of whatever gave them."""
-    paths = (name for name in ("code_dir", "storage", "resume_from_checkpoint") if isinstance(given.get(name), str))
+    paths = {name for name in ("code_dir", "storage", "resume_from_checkpoint") if isinstance(given.get(name), str)}
+    if given.get("resume_from_checkpoint") == PREVIOUS and not (folder / PREVIOUS).exists():
+        paths.remove("resume_from_checkpoint")
     return {**given, **{name: locate(given[name], name, folder) for name in paths}}
 
 

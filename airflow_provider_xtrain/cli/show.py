@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
 def print_result(result: Json) -> None:
     shown = {name: value for name, value in result.items() if value is not None and name != "trials"}
     for name, value in shown.items():
-        text = describe(value, most=20) if name == "metrics" else value
+        text = describe(value, most=20) if name in ("metrics", "best_metrics") else value
         output.say(f"{name:<16} {text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)}")
 
 
@@ -42,6 +42,12 @@ def _print_run(about: Json) -> None:
     )
     if spent := about["time_spent"]:
         output.say(f"The time was {build(TimeSpent, spent).describe()}.")
+    if source := about["source_checkpoint"]:
+        output.say(f"It started from {source}")
+    if diverged := about["diverged"]:
+        output.say(f"It diverged at step {diverged['step']}: {diverged['metric']} is NaN or infinite.")
+    if abandoned := about["abandoned"]:
+        output.say(f"Checkpoints that a rewind abandoned: steps {', '.join(str(one['step']) for one in abandoned)}.")
     if trials := about["trials"]:
         output.say()
         output.table(("Trial", "Status", "Iterations", "Params", "Metrics"), map(_trial_row, trials))
@@ -71,5 +77,5 @@ def _trial_row(one: Json) -> tuple[object, ...]:
 
 
 def _checkpoint_row(one: Json) -> tuple[object, ...]:
-    notes = ", ".join(note for note in ("best", "pinned") if one[note])
+    notes = ", ".join(note for note in ("best", "pinned", "protected", "diverged") if one[note])
     return one["step"], decimal(one["bytes"]), notes, describe(one["metrics"], most=4), one["uri"]

@@ -5,6 +5,9 @@ attempt is ended in storage: the job can commit nothing more, and exits when it 
 
 An Airflow task that has retries left will resume the run. To prevent that, mark the task
 as failed instead, which stops the job too.
+
+With --finish, the training ends as a success instead, at its last checkpoint. That needs
+only the storage.
 """
 
 import argparse
@@ -13,17 +16,20 @@ from collections.abc import Sequence
 from ..launch.address import clean_address
 from ..launch.clusters import ClusterProvider
 from ..launch.stopping import stop_and_wait
+from ..lifecycle.finishing import finish_early
 from ..run.entries import IN_PROCESS
 from ..run.errors import XTrainError
 from ..run.folder import Run
 from ..run.outcome import Outcome
-from ..run.result import record_outcome
+from ..run.result import record_outcome, result_of
 from ..run.state import Attempt
 from . import clusters, locations, output
+from .show import print_result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     locations.add_run_uri(parser)
+    parser.add_argument("--finish", action="store_true", help="end the training early, as a success")
     output.add_json(parser)
     clusters.add_arguments(parser, default="the cluster that the job was sent to")
 
@@ -32,6 +38,12 @@ def run(options: argparse.Namespace) -> int:
     found = locations.find_run(options.uri)
     attempt = found.journal.read().attempts[-1]
     was_live, through = attempt.outcome is None, None
+    if options.finish:
+        with output.progress() as bar:
+            bar.add_task("Waiting for the job's last save", total=None)
+            finish_early(found)
+        (output.print_json if options.json else print_result)(result_of(found))
+        return 0
     if was_live:
         address = clean_address(options.ray_address) if options.ray_address else attempt.cluster
         candidates = [] if address == IN_PROCESS else [clusters.embedded(), clusters.open_cluster(address, options)]

@@ -19,7 +19,7 @@ from .objects import Objects
 from .position import TrainingPosition
 from .randomness import derive_seed
 from .ranks import Ranks
-from .resuming import Resuming
+from .resuming import Resuming, start_warm
 from .saver import Saver, check_intervals, is_number
 from .shards import is_sharded
 from .sources import Cursor, DataSource
@@ -87,7 +87,7 @@ class Loop:
             fix_ddp_buckets(module)
         if start := self._backend.start:
             if self._backend.is_warm:
-                self._objects.start_warm(start, warm_names)
+                start_warm(start, self._objects, warm_names, ranks)
             else:
                 self._resuming = Resuming(start, self._objects, ranks)
                 self._position = self._resuming.position

@@ -60,3 +60,21 @@ class Resuming:
                 set_peak_rates(optimizer, objects, self._new_rates[key])
             else:
                 rescale(optimizer, objects, old, self._new_rates[key])
+
+
+def start_warm(reader: CheckpointReader, objects: Objects, names: list[str], ranks: Ranks) -> None:
+    """Load only these objects, from another run's checkpoint."""
+
+    def rates() -> Rates:
+        return {
+            name: [float(one.get("lr") or 0) for one in each.param_groups] for name, each in objects.optimizers.items()
+        }
+
+    as_set = rates()
+    objects.start_warm(reader, names)
+    for name, loaded in rates().items():
+        if loaded != as_set[name]:
+            ranks.say(
+                f"WARNING: the warm start restored the learning rate of {name!r} to {loaded}, and the code had set "
+                f"{as_set[name]}. To keep the code's, leave {name!r} out of warm_start."
+            )

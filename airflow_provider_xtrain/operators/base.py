@@ -103,7 +103,7 @@ class TrainingOperator(TypedTemplates):
     def get_openlineage_facets_on_complete(self, task_instance: object) -> Any:
         from .lineage import lineage_of
 
-        run = self._execution and self._execution.run
+        run = self._execution.run if self._execution else None
         return lineage_of(spec_of(self._arguments()), run)
 
     def on_kill(self) -> None:

@@ -1,5 +1,7 @@
 """A training's inputs and output, for OpenLineage. Only that provider calls this, so it is installed."""
 
+from typing import Any
+
 from airflow.providers.openlineage.extractors import OperatorLineage
 from openlineage.client.event_v2 import Dataset
 
@@ -7,7 +9,7 @@ from ..run.folder import Run
 from ..run.spec import Spec
 
 
-def lineage_of(spec: Spec, run: Run | None) -> OperatorLineage[Dataset, object]:
+def lineage_of(spec: Spec, run: Run | None) -> OperatorLineage[Dataset, Any]:
     """`run` is the one that this try has read. Before that, only the arguments are known."""
     source, model = spec.resume_from_checkpoint, None
     if run and (state := run.journal.state).spec:

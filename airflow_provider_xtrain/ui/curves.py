@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +67,7 @@ class TrialHistory:
         line = self._last
         return Position(self.rows, line["step"], line["time"], line["attempt"]) if line else None
 
-    def add(self, line: Json, numbers: dict[str, float]) -> None:
+    def add(self, line: Json, numbers: dict[str, float], kept: Container[str]) -> None:
         step = line["step"]
         if self._last and step < self._last["step"]:
             self.steps_rise = False
@@ -79,7 +80,7 @@ class TrialHistory:
         if path := line["checkpoint"]:
             self.saved[path] = Position(self.rows, step, line["time"], line["attempt"])
             if len(self.saved) > self._most_saved:
-                del self.saved[next(iter(self.saved))]
+                self.saved.pop(next((one for one in self.saved if one not in kept), ""), None)
         self._count(line)
 
     def resume(self, line: Json) -> None:
@@ -139,6 +140,8 @@ class Curves:
         self.tracks: dict[str, TrialHistory] = {}
         self.names: dict[str, None] = {first_metric: None} if first_metric else {}
         """The metrics that have curves, in the order they came."""
+        self.kept: Container[str] = ()
+        """The paths of the checkpoints that the run can still be rewound to."""
         self.left_out = False
         """Whether there were more metrics or trials than are kept."""
 
@@ -151,7 +154,7 @@ class Curves:
         if "resumed" in line:
             track.resume(line)
         else:
-            track.add(line, self._numbers(line["metrics"]))
+            track.add(line, self._numbers(line["metrics"]), self.kept)
 
     def _numbers(self, metrics: Json) -> dict[str, float]:
         numbers = {}

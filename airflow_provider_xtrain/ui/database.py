@@ -2,11 +2,13 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Annotated, Any
 
 from airflow.configuration import conf
 from airflow.models.dag import DagModel
+from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
@@ -14,6 +16,8 @@ from fastapi import Query
 from sqlalchemy import select
 
 from .locate import Identity, Task
+
+EARLIER_RUNS = 3
 
 
 def read_task(
@@ -26,7 +30,21 @@ def read_task(
         pointer = session.scalar(select(XComModel.value).filter_by(key="xtrain_run", **vars(identity)))
         has_teams = pointer is not None and conf.getboolean("core", "multi_team", fallback=False)
         team = DagModel.get_team_name(dag_id, session=session) if has_teams else None
-    return None if instance is None else Task(identity, instance.state, _decoded(pointer), team)
+        rows = session.execute(_earlier_pointers(identity)).all()
+    earlier = [Task(replace(identity, run_id=one), None, _decoded(value), team) for one, value in rows]
+    return None if instance is None else Task(identity, instance.state, _decoded(pointer), team, earlier)
+
+
+def _earlier_pointers(identity: Identity) -> Any:
+    own = select(DagRun.run_after).filter_by(dag_id=identity.dag_id, run_id=identity.run_id).scalar_subquery()
+    return (
+        select(XComModel.run_id, XComModel.value)
+        .filter_by(key="xtrain_run", dag_id=identity.dag_id, task_id=identity.task_id, map_index=identity.map_index)
+        .join(DagRun, DagRun.id == XComModel.dag_run_id)
+        .where(DagRun.run_after < own.correlate(None))
+        .order_by(DagRun.run_after.desc())
+        .limit(EARLIER_RUNS)
+    )
 
 
 def trainings_of(dag_id: str, run_id: str) -> list[Identity]:

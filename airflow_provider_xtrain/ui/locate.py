@@ -1,6 +1,7 @@
 """From a task instance to its run. Anyone who may write an XCom can forge the pointer, so it is checked."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,9 @@ class Task:
 
     team: str | None = None
     """The team that owns the DAG, whose connections the task used."""
+
+    earlier: Sequence["Task"] = ()
+    """The same task in the DAG runs before, newest first."""
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ import math
 import shlex
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ..checkpoint.retention import best_checkpoint, ranked, score
 from ..run.entries import NO_TRIAL, Checkpoint, Trial
 from ..run.outcome import shorten
-from ..run.result import advice
+from ..run.result import advice, how_to_rewind
 from ..run.spec import Spec
 from ..run.state import Attempt, State
 from ..run.status import status_of
@@ -47,7 +48,11 @@ def overview(reader: RunReader, task_state: str | None, wanted_trials: Sequence[
         "now": now,
         "status": status,
         "waiting_for": reader.heartbeat.get("phase_detail") if status == "waiting" else None,
-        "advice": advice(state, task_state not in _TASK_IS_OVER) if status == "failed" else None,
+        "advice": advice(state, task_state not in _TASK_IS_OVER, reader.run.uri) if status == "failed" else None,
+        "source": state.source or None,
+        "divergence": _divergence(reader),
+        "rewound_to": (state.pending_reopening or {}).get("rewound_to"),
+        "ended_early": (state.result or {}).get("ended_early", False),
         "config": shorten(
             shlex.join(spec.args) if spec.script else json.dumps(spec.config, indent=2, ensure_ascii=False),
             _MAX_CONFIG_LENGTH,
@@ -77,11 +82,18 @@ def overview(reader: RunReader, task_state: str | None, wanted_trials: Sequence[
 def _status(reader: RunReader, task_state: str | None) -> str:
     """A job that runs may also be starting its workers, waiting for resources, or stopping."""
     attempt = reader.run.journal.state.attempts[-1]
-    if (status := status_of(attempt, reader.heartbeat)) != "running":
+    if (status := status_of(reader.run.journal.state, reader.heartbeat)) != "running":
         return status
     phase = reader.heartbeat.get("phase", "training")
     was_released = task_state in _TASK_IS_OVER and attempt.releases
     return "stopping" if was_released else "running" if phase == "training" else str(phase)
+
+
+def _divergence(reader: RunReader) -> Json | None:
+    state = reader.run.journal.state
+    if NO_TRIAL not in state.diverged or state.pending_reopening:
+        return None
+    return {**state.diverged[NO_TRIAL], "advice": how_to_rewind(state, reader.run.uri)}
 
 
 def _attempt(attempt: Attempt, resumes: list[WorkerStart]) -> Json:
@@ -129,6 +141,8 @@ def _checkpoints(reader: RunReader, spec: Spec) -> list[Json]:
             "best": one.path == best,
             "latest": not spec.sweep and one is kept[-1],
             "pinned": one.path in state.pins,
+            "protected": one.path in state.protected,
+            "diverged": bool(one.not_finite),
         }
         return [tag for tag in holds if holds[tag]]
 
@@ -183,9 +197,7 @@ def _charts(state: State, curves: Curves, tracks: dict[str, TrialHistory]) -> Js
     by_step = all(track.steps_rise for track in tracks.values())
     by_epoch = by_step and any(track.counts_epochs and not track.counts_steps for track in tracks.values())
 
-    def line(series: Series) -> Json:
-        values = [value if math.isfinite(value) else None for value in series.values]
-        return {"x": list(map(int, series.steps if by_step else series.rows)), "y": values}
+    line = partial(line_of, by_step=by_step)
 
     def chart(name: str) -> Json:
         found = {trial: series for trial, track in tracks.items() if (series := track.series.get(name))}
@@ -197,9 +209,11 @@ def _charts(state: State, curves: Curves, tracks: dict[str, TrialHistory]) -> Js
         }
 
     marks = []
+    after_rewinds = {one["after_attempt"] + 1 for one in state.reopenings if one["rewound_to"] is not None}
     if track := tracks.get(NO_TRIAL):
         for one in track.resumes:
             label = "restart" if one.attempt == one.reached.attempt else f"attempt {one.attempt}"
+            label = "rewound" if one.attempt > one.reached.attempt and one.attempt in after_rewinds else label
             marks.append({"kind": "resume", "x": one.saved.step if by_step else one.saved.row, "label": label})
         for kept in state.kept(NO_TRIAL)[-MAX_CHECKPOINTS:]:
             if by_step or kept.path in track.saved:
@@ -209,6 +223,11 @@ def _charts(state: State, curves: Curves, tracks: dict[str, TrialHistory]) -> Js
         "charts": [one for one in map(chart, curves.names) if one["lines"]],
         "marks": marks,
     }
+
+
+def line_of(series: Series, by_step: bool) -> Json:
+    values = [value if math.isfinite(value) else None for value in series.values]
+    return {"x": list(map(int, series.steps if by_step else series.rows)), "y": values}
 
 
 def _short(value: Any) -> Any:

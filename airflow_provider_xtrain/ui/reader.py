@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from ..run.chunks import Chunks
+from ..run.entries import NO_TRIAL
 from ..run.folder import Run
 from ..run.heartbeat import read_heartbeat
 from ..run.journal import entry_key
@@ -39,7 +40,7 @@ class RunReader:
 
     def refresh(self, seconds: float = READING_TIME) -> None:
         state = self.run.journal.read()
-        attempts = len(state.attempts)
+        attempts, self.curves.kept = len(state.attempts), {one.path for one in state.kept(NO_TRIAL)}
         self.heartbeat = read_heartbeat(self.run.store, attempts) if state.is_live(attempts) else {}
         give_up = time.monotonic() + seconds
         for attempt in state.attempts[self._settled_attempts :]:

@@ -15,6 +15,8 @@ from ...run.values import Json, build, encode
 
 PHASE_FILE = "phase.json"
 TIME_FILE = "time-spent.json"
+FINISH_FILE = "finish"
+"""The one file that goes the other way. The driver creates it to have the training end early, as a success."""
 
 
 @dataclass(frozen=True)

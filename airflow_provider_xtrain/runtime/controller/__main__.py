@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from ...run.folder import Run
 from ...run.outcome import Outcome
 from ...run.values import Json
 from ..common import startup
-from ..common.exit_report import PHASE_FILE, TIME_FILE, ExitReport, write_phase, write_time_spent
+from ..common.exit_report import FINISH_FILE, PHASE_FILE, TIME_FILE, ExitReport, write_phase, write_time_spent
 from ..common.nodes import run_on_nodes
 from ..common.process import ACCESS
 from ..common.scratch import job_scratch_name, remove_job_scratch, scratch_root
@@ -25,9 +25,9 @@ from ..common.user_code import prepare_for_user_code
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.commits import Commits
 from ..coordinator.rendezvous import Rendezvous
-from ..coordinator.stopping import Stopping
 from ..ray_compat import names
 from ..worker.context import AttemptContext
+from .ending import Ending
 from .runtime_env import connect_to_ray
 from .watchdog import Watchdog
 
@@ -43,13 +43,15 @@ def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path)
     signal.signal(signal.SIGTERM, lambda *_: stop.set())  # ray.init has set its own
     coordinator = CoordinatorClient.start(run_uri, attempt)  # first, so that its process starts during our imports
     names.require(names.CORE)
-    context = AttemptContext(run_uri, run_id, attempt, spec, coordinator, config=spec.config)
+    has_changed = len({one.fingerprint for one in run.journal.state.attempts}) > 1
+    context = AttemptContext(run_uri, run_id, attempt, spec, coordinator, config=spec.config, has_changed=has_changed)
     watchdog = Watchdog(
         spec, coordinator, partial(write_phase, phase_file), partial(write_time_spent, phase_file.with_name(TIME_FILE))
     )
-    work = _in_thread(lambda: _train(run, context, watchdog.on_scheduling))
+    cancel_file = phase_file.with_name(f"cancel-{os.getpid()}")
+    work = _in_thread(lambda: _train(run, context, watchdog.on_scheduling, cancel_file))
     try:
-        result = _watch(work, watchdog, coordinator, stop, spec.stop_timeout)
+        result = Ending(work, context, coordinator, watchdog, phase_file.with_name(FINISH_FILE), cancel_file).wait(stop)
         coordinator.call(Commits.close, clean_up=work.done() and not isinstance(result, Outcome))
         watchdog.check()
         _remove_scratch_on_other_nodes(context)
@@ -64,7 +66,7 @@ def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path)
     return ExitReport(result)
 
 
-def _train(run: Run, context: AttemptContext, on_scheduling: Callable[[], None]) -> Json | Outcome:
+def _train(run: Run, context: AttemptContext, on_scheduling: Callable[[], None], cancel_file: Path) -> Json | Outcome:
     """Ray Train and Tune take seconds to import, so only the one that is needed is."""
     try:
         if context.spec.num_workers:
@@ -76,28 +78,9 @@ def _train(run: Run, context: AttemptContext, on_scheduling: Callable[[], None])
             return run_sweep(run, context, context.spec.sweep, on_scheduling)
         from ..train.run import run_training
 
-        return run_training(run, context, on_scheduling)
+        return run_training(run, context, on_scheduling, cancel_file)
     except BaseException as error:  # the user's module may call sys.exit() as it is imported
         return Outcome.of(error)
-
-
-def _watch(
-    work: Future[Json | Outcome],
-    watchdog: Watchdog,
-    coordinator: CoordinatorClient,
-    stop: threading.Event,
-    stop_timeout: float | None,
-) -> Json | Outcome:
-    while not work.done():
-        if stop.is_set():
-            saved = coordinator.submit(Stopping.save_before_stop, stop_timeout)
-            while not wait([saved], timeout=0.5).done:
-                watchdog.check_while_stopping()
-            return Outcome("stopped", "the training's controller was told to stop")
-        if outcome := watchdog.check():
-            return outcome
-        wait([work], timeout=0.5)
-    return work.result()
 
 
 def _cancel_resource_requests(watchdog: Watchdog) -> None:

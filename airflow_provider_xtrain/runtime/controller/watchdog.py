@@ -37,7 +37,9 @@ class Watchdog:
         self._on_phase = on_phase
         self._phase = ("starting", "")
         self.step: int | None = None
+        self.train_time: float | None = None
         self.controllers: dict[str, TrainController] = {}
+        self.has_workers = False
         self._spec = spec
         self._coordinator = coordinator
         self._began = time.monotonic()
@@ -75,7 +77,8 @@ class Watchdog:
     def _poll(self) -> JobProgress:
         status = self._coordinator.call(Progress.poll, draining_nodes(), self._phase[0] == "waiting")
         self._on_time_spent(status.time_spent)
-        self.step, self.controllers = status.step, status.controllers
+        self.step, self.controllers, self.train_time = status.step, status.controllers, status.train_time
+        self.has_workers = status.is_training
         for line in status.log_lines:
             say(line)
         return status

@@ -47,14 +47,11 @@ class Commits:
             current = {name: value for name, value in metrics.items() if name not in reports[0].older_metrics}
             shown = metrics if group.trial else current
             row = Row(step_of(metrics, index), shown, time.time(), attempt, group.trial, index, seconds, path)
-            if group.checkpoint and not group.has_reported and not any(one.asked_for_checkpoint for one in reports):
-                self._progress.log.add(
-                    f"WARNING: there is a checkpoint of step {group.checkpoint.step}, but the function reported "
-                    "without calling get_checkpoint(). It has STARTED OVER. Load the checkpoint when it begins.",
-                    group.trial,
-                )
+            if not group.has_reported:
+                self._resume.first_report(group, any(one.asked_for_checkpoint for one in reports))
             group.has_reported = True
             self._progress.record_row(group, row, for_result=metrics)
+            self._progress.divergence.require_none(group)
             folders = sorted({name for one in reports for name in one.empty_folders})
             report = Report(
                 row,
@@ -63,6 +60,7 @@ class Commits:
                 folders,
                 set(uploaders),
                 self._rendezvous.time_account.trained(group.trial),
+                next(iter(group.steps_not_finite), ""),
             )
             if relay:
                 group.to_relay[call] = report
@@ -132,10 +130,14 @@ class Commits:
                     row.trial,
                     group.origin,
                     report.empty_folders,
+                    report.not_finite,
+                    group.source,
                 )
                 await self.commit(checkpoint)
             finally:
                 del group.uploading[call]
+            if not group.checkpoint and not group.trial:
+                self._writer.release_source_later()
             group.checkpoint = checkpoint
             self._rendezvous.time_account.committed(group.trial, report.trained)
             self._progress.log.committed(row)
@@ -165,6 +167,7 @@ class Commits:
         if group.returned_count == group.world_size:
             self._rendezvous.time_account.trial_ended(group.trial)
             await self._resume.record_start(group)
+            self._progress.divergence.training_ended(group)
             if not spec.sweep:
                 check_what_is_kept(spec, bool(self._writer.state.kept()), group.files_left, self._progress.log)
         if group.start and group.start.checkpoint is None and group.last_row is None and not spec.script:
@@ -181,6 +184,8 @@ class Commits:
         """Finish all writes and deletions. `clean_up` is safe only once nothing is uploading."""
         writer = self._writer
         await writer.in_order(writer.flush)
+        if clean_up and writer.spec.sweep:
+            writer.release_source_later()
         await asyncio.wrap_future(writer.clean_up_later(include_own=True) if clean_up else writer.delete_later([]))
 
     def _warn_if_none_is_ranked(self) -> None:

@@ -46,6 +46,10 @@ class RankGroup:
         self.transfers = TransferLog()
         self.has_reported = False
         self.last_row: Row | None = None
+        self.steps_not_finite: dict[str, list[int]] = {}
+        """For each loss whose last value was NaN or infinite: the first steps of that stretch."""
+        self.source = ""
+        """The URI of `resume_from_checkpoint`, once these workers are known to have asked for it."""
         self.checkpoint: Checkpoint | None = None
         """The newest one that it started from or committed."""
         self.uploading: dict[int, Report] = {}

@@ -75,6 +75,9 @@ class Report:
     trained: float
     """Seconds of training that led to it, since the workers started."""
 
+    not_finite: str = ""
+    """A loss whose last value was NaN or infinite."""
+
 
 Relayed = Report | bytes | None
 """For the process that calls `trainer.fit()`: a report, the workers' pickled exceptions, or None once it returns."""
@@ -136,6 +139,9 @@ class JobProgress:
     time_spent: TimeSpent = field(default_factory=TimeSpent)
     controllers: dict[str, TrainController] = field(default_factory=dict)
     """By trial."""
+
+    train_time: float | None = None
+    """Over all attempts, without lost work. None while ending early would leave no checkpoint."""
 
 
 @dataclass(frozen=True)

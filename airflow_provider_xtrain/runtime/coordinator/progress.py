@@ -4,11 +4,13 @@ import time
 from dataclasses import replace
 
 from ...run.chunks import flush_interval
+from ...run.entries import NO_TRIAL
 from ...run.history import Row
 from ...run.outcome import Outcome
 from ...run.result import record_restart
 from ...run.time_spent import Activity
 from ...run.values import Json
+from .divergence import Divergence
 from .group import RankGroup
 from .messages import JobProgress, RankInfo, Transfer, WorkerLocation
 from .progress_log import ProgressLog, RankingMetric
@@ -22,6 +24,7 @@ class Progress:
     def __init__(self, writer: RunWriter, rendezvous: Rendezvous) -> None:
         self.log = ProgressLog()
         self.metric = RankingMetric(writer.spec.metric, self.log)
+        self.divergence = Divergence(writer, self.log)
         self.trial_reports: dict[str, list[Row]] = {}
         """In a sweep, each trial's reports that were not lost."""
         self._writer = writer
@@ -34,6 +37,7 @@ class Progress:
     def record_start(self, group: RankGroup) -> None:
         checkpoint = group.checkpoint
         self._writer.add_start(group.trial, checkpoint.path if checkpoint else None)
+        self.divergence.workers_started(group)
         if group.trial:
             is_own = checkpoint is not None and checkpoint.trial == group.trial
             self.trial_reports[group.trial] = self.reports_up_to(group.trial, group.report_count if is_own else 0)
@@ -47,6 +51,7 @@ class Progress:
         group.last_row = replace(row, metrics=(earlier.metrics if earlier else {}) | (for_result or row.metrics))
         self.metric.look_in(row.metrics)
         self.log.reported(row)
+        self.divergence.look_at(group, row)
         if not group.trial:
             self._step = row.step
         elif row.index:
@@ -61,6 +66,8 @@ class Progress:
         group.progressed_at = time.monotonic()
         for step, at, metrics in lines:
             self.record_row(group, Row(step, metrics, at, self._writer.attempt, group.trial))
+        if self._writer.spec.script and not group.takes_save_requests:  # its next report may be far off
+            self.divergence.require_none(group)
 
     async def warn(self, line: str) -> None:
         """Once, however many ranks say it."""
@@ -119,4 +126,11 @@ class Progress:
             any(one.started for one in groups.values()),
             self._rendezvous.time_account.read(waits_for_resources),
             dict(self._rendezvous.controllers),
+            self._train_time(),
         )
+
+    def _train_time(self) -> float | None:
+        group, kept = self._rendezvous.groups.get(NO_TRIAL), self._writer.state.kept(NO_TRIAL)
+        if group and group.started and (kept or group.takes_save_requests):
+            return time.monotonic() - group.clock_start
+        return kept[-1].seconds if kept else None

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
 
+from ...checkpoint.protection import unprotect
 from ...checkpoint.retention import to_drop
 from ...run.chunks import Chunks
 from ...run.entries import SWEEP_STATE, Checkpoint, Commit, Entry
@@ -67,14 +68,21 @@ class RunWriter:
     async def append(self, entry: Entry) -> None:
         await self.in_order(lambda: self._append(lambda _: entry))
 
+    def append_later(self, entry: Entry) -> None:
+        """For an entry that only informs. If it cannot be written, neither can the next commit, which says why."""
+        self._writing.submit(self._append, lambda _: entry)
+
+    def release_source_later(self) -> None:
+        """If this job may not write there, whoever next prunes or deletes the source's run does it."""
+        if source := self.spec.resume_from_checkpoint:
+            self._deleting.submit(unprotect, source, replace(self.run.access, outage_timeout=0), self.run.uri)
+
     def write_commit(self, checkpoint: Checkpoint) -> list[str]:
         """Write the journal entry that makes an uploaded checkpoint exist. Returns the paths that retention dropped."""
         policy = replace(self.spec, metric=None, keep_checkpoints=2) if checkpoint.trial == SWEEP_STATE else self.spec
 
         def make_entry(state: State) -> Commit:
-            dropped = to_drop(
-                [*state.kept(checkpoint.trial), checkpoint], policy, {*state.pins, *self.held}, self._scores
-            )
+            dropped = to_drop([*state.kept(checkpoint.trial), checkpoint], policy, state.held | self.held, self._scores)
             return Commit(checkpoint, dropped)
 
         dropped = self._append(make_entry).dropped
@@ -106,7 +114,8 @@ class RunWriter:
         """Earlier attempts' checkpoint folders that the journal does not keep. Optionally this attempt's too."""
         found = self.run.checkpoint_folders(range(1, self.attempt + 1 if include_own else self.attempt))
         state = self.run.journal.read()
-        needed = {*state.pins, *state.damaged, *(one.path for some in state.checkpoints.values() for one in some)}
+        stored = (one.path for some in (state.abandoned, *state.checkpoints.values()) for one in some)
+        needed = {*state.held, *state.damaged, *stored}
         return [path for path in found if path not in needed] if state.is_live(self.attempt) else []
 
     def _append(self, make_entry: Callable[[State], E]) -> E:

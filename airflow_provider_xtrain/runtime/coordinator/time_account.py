@@ -12,23 +12,24 @@ class TimeAccount:
         self._clock = clock
         self._counted_until = clock()
         self._seconds: dict[str, float] = defaultdict(float)
-        self._running: set[str] = set()
+        self._running: dict[str, float] = {}
+        """How many GPUs each running trial has."""
         self._trained: dict[str, float] = {}
         """For each trial that has not ended: its share of the training time since its workers last started."""
         self._saved: dict[str, float] = {}
         """The value of `_trained` at its newest committed checkpoint."""
 
-    def workers_started(self, trial: str) -> None:
+    def workers_started(self, trial: str, gpus: float = 0) -> None:
         self._advance()
         lost = self._unsaved(trial)
         self._seconds["training"] -= lost
         self._seconds["redone"] += lost
-        self._running.add(trial)
+        self._running[trial] = gpus
         self._trained[trial] = self._saved[trial] = 0.0
 
     def workers_ended(self, trial: str) -> None:
         self._advance()
-        self._running.discard(trial)
+        self._running.pop(trial, None)
 
     def trial_ended(self, trial: str) -> None:
         self.workers_ended(trial)
@@ -63,5 +64,6 @@ class TimeAccount:
         passed, self._counted_until = now - self._counted_until, now
         if self._running or is_waiting:
             self._seconds["training" if self._running else "waiting"] += passed
+        self._seconds["gpu_seconds"] += passed * sum(self._running.values())
         for trial in self._running:
             self._trained[trial] += passed / len(self._running)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from ...checkpoint.retention import early_result
 from ...run.chunks import Chunks, flush_interval
 from ...run.entries import Finished
 from ...run.errors import CredentialsError, FencedError, XTrainError
@@ -20,10 +21,11 @@ from ...run.folder import Run
 from ...run.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome
 from ...run.result import record_outcome, record_restart
 from ...run.secrets import delete_secrets, read_secrets
+from ...run.state import State
 from ...run.store import Access
 from ...run.time_spent import TimeSpent, total_of
 from ...run.values import Json
-from ..common.exit_report import PHASE_FILE, TIME_FILE, ExitReport, phase_age, read_phase, read_time_spent
+from ..common.exit_report import FINISH_FILE, PHASE_FILE, TIME_FILE, ExitReport, phase_age, read_phase, read_time_spent
 from ..common.process import ACCESS
 from ..common.scratch import Scratch, job_scratch_name, remove_job_scratch
 from .monitor import StorageMonitor
@@ -72,7 +74,7 @@ class Driver:
             if isinstance(result, Outcome):
                 record_outcome(self._run, self._attempt, result)
                 return 1
-            self._run.journal.append_as(self._attempt, lambda _: Finished(result))
+            self._run.journal.append_as(self._attempt, lambda state: Finished(_whole(result, state)))
         except FencedError as error:
             delete_secrets(self._run, self._attempt)
             self._output.say(f"{error} Exiting.")
@@ -132,6 +134,8 @@ class Driver:
         try:
             if reason := self._monitor.poll(self._output.chunks_written, phase, self._time_spent()):
                 self._ask_to_stop(reason)
+            if self._run.journal.state.attempts[self._attempt - 1].finish_requested:
+                (self._scratch.path / FINISH_FILE).touch()
         except (FencedError, CredentialsError) as error:
             self._fatal = error
 
@@ -153,6 +157,11 @@ class Driver:
 
     def _flush_pause(self) -> float:
         return 0 if self._output.is_behind else flush_interval(self._monitor.age)
+
+
+def _whole(result: Json, state: State) -> Json:
+    """Workers that were ended early may have committed until the controller exited, so it names no checkpoint."""
+    return early_result(state) | result if result.get("ended_early") else result
 
 
 def main(run_uri: str, attempt: int) -> int:

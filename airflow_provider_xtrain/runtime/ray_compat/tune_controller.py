@@ -21,8 +21,10 @@ from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 from ray.tune.experiment.config_parser import _make_parser
 from ray.tune.schedulers import PopulationBasedTraining
-from ray.tune.search import BasicVariantGenerator, basic_variant
+from ray.tune.search import BasicVariantGenerator, SearchGenerator, basic_variant
+from ray.tune.search.variant_generator import _count_spec_samples
 
+from ...run.errors import InputError
 from ...run.outcome import Outcome
 from ...run.spec import Sweep
 from ...run.values import Json, merge, plain
@@ -134,6 +136,7 @@ class Controller(TuneController):  # type: ignore[misc]
     def resume(self, resume_config: Any) -> None:
         with interrupting():
             super().resume(resume_config)
+            _raise_num_samples(self._search_alg, self.hooks.sweep.num_samples)
             self.update_max_pending_trials()
             self._hold_what_pbt_may_copy()
 
@@ -315,6 +318,20 @@ def interrupting() -> Iterator[None]:
         yield
     except Exception as error:
         raise SweepInterrupted(error) from error
+
+
+def _raise_num_samples(search: Any, wanted: int) -> None:
+    """A restored search has the count with which the sweep began."""
+    if isinstance(search, SearchGenerator):
+        search.set_state(search.get_state() | {"total_samples": max(search.total_samples, wanted)})
+    elif isinstance(search, BasicVariantGenerator):
+        (draws,) = search._iterators
+        if (more := wanted - draws.num_samples) > 0:
+            search._total_samples += _count_spec_samples(draws.unresolved_spec, more)
+            draws.num_samples, draws.num_samples_left = wanted, draws.num_samples_left + more
+            search._finished = False
+    elif search.total_samples < wanted:
+        raise InputError(f"{type(search).__name__} cannot draw more samples than it began with. Undo num_samples.")
 
 
 def _trial_and_path(pointer: Any) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 
 from ...checkpoint.ref import check_warm_start
 from ...checkpoint.retention import training_result
@@ -18,7 +19,9 @@ from .script import check_script
 from .workers import Workers
 
 
-def run_training(run: Run, context: AttemptContext, on_scheduling: Callable[[], None]) -> Json | Outcome:
+def run_training(
+    run: Run, context: AttemptContext, on_scheduling: Callable[[], None], cancel_file: Path
+) -> Json | Outcome:
     spec = context.spec
     if spec.script:  # bad input fails here, before any GPU is taken
         check_script(spec.script)
@@ -28,13 +31,13 @@ def run_training(run: Run, context: AttemptContext, on_scheduling: Callable[[], 
         check_warm_start(spec, ACCESS)
     datasets = read_datasets(spec, context.config, check_rows=True)
     while True:
-        workers = Workers(context, datasets)
+        workers = Workers(context, datasets, cancel_file)
         on_scheduling()
         deque(workers.run(), maxlen=0)
         if workers.outcome is None:
             break
         # Failed workers are restarted inside `fit()`. This is for a failure of Ray's controller.
-        if not context.coordinator.call(Progress.request_restart, NO_TRIAL, workers.outcome):
+        if cancel_file.exists() or not context.coordinator.call(Progress.request_restart, NO_TRIAL, workers.outcome):
             return workers.outcome
 
     return training_result(run.journal.read(), workers.last_row)

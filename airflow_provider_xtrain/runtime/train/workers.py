@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -26,7 +27,8 @@ from .trainer import build_trainer, load_callbacks
 
 
 class Workers:
-    def __init__(self, context: AttemptContext, datasets: dict[str, Any]) -> None:
+    def __init__(self, context: AttemptContext, datasets: dict[str, Any], cancel_file: Path | None = None) -> None:
+        """Creating `cancel_file` ends them."""
         self.outcome: Outcome | None = None
         """Why they failed, once `run` is over."""
         self.last_row: Row | None = None
@@ -35,7 +37,7 @@ class Workers:
         self._coordinator = context.coordinator
         self._job_scratch = context.open_job_scratch()
         self._scratch = Scratch(uuid.uuid4().hex[:8], self._job_scratch.path / "ray")
-        self._cancel_file = self._scratch.path / "cancel"
+        self._cancel_file = cancel_file or self._scratch.path / "cancel"
         in_controller = [Restarts(context, self._cancel_file), *([_ExceptionRelay(context)] if self._callbacks else [])]
         self._trainer = build_trainer(self._context, datasets, in_controller, self._scratch.path)
         drop_helper_actors(self._trainer)

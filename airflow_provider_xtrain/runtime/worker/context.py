@@ -33,6 +33,9 @@ class AttemptContext:
     relay: bool = False
     """Whether each report is passed on to Tune or to the user's callbacks, while the workers wait."""
 
+    has_changed: bool = False
+    """Whether an earlier attempt ran other code or settings."""
+
     def open_job_scratch(self) -> Scratch:
         """On this node. Release it without closing it: it is removed when the job ends."""
         return Scratch(job_scratch_name(self.run_id, self.attempt))

@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 import { capital, number, tick } from "./format.js";
+import { earlierLines } from "./origin.js";
 
 const HEIGHT = 200;
 const PALETTE = ["#3b82f6", "#f59e0b", "#10b981", "#ec4899", "#8b5cf6", "#06b6d4", "#84a80b", "#ef4444", "#a16207", "#64748b"];
@@ -35,7 +36,10 @@ export function drawCharts(run) {
     if (!charts.has(data.name)) charts.set(data.name, new Chart(data.name));
     charts.get(data.name).card.style.order = place;
   });
-  for (const data of run.charts) charts.get(data.name).show({ ...data, marks: run.marks, axis: run.axis });
+  for (const { lost, ...data } of run.charts) {
+    const behind = [...earlierLines(run, data.name), ...lost];
+    charts.get(data.name).show({ ...data, behind, marks: run.marks, axis: run.axis });
+  }
 }
 
 export function repaintCharts() {
@@ -45,7 +49,7 @@ export function repaintCharts() {
 export function highlight(trial) {
   for (const { plot, data } of charts.values()) {
     const place = data.lines.findIndex((line) => line.trial === trial);
-    plot.setSeries(place < 0 ? null : 1 + data.lost.length + place, { focus: true });
+    plot.setSeries(place < 0 ? null : 1 + data.behind.length + place, { focus: true });
   }
 }
 
@@ -86,10 +90,10 @@ class Chart {
     if (content === this.content) return;
     this.content = content;
     this.data = data;
-    const lines = [...data.lost, ...data.lines];
+    const lines = [...data.behind, ...data.lines];
     const fit = (value) => (this.logarithmic && value <= 0 ? null : value);
     const table = uPlot.join(lines.map(({ x, y }) => [x, y.map(fit)]));
-    const shape = JSON.stringify([data.lost.length, data.lines.map(({ trial }) => trial), this.logarithmic]);
+    const shape = JSON.stringify([data.behind.map(({ color }) => color), data.lines.map(({ trial }) => trial), this.logarithmic]);
     if (shape === this.shape) {
       this.plot.setData(table);
     } else {
@@ -107,6 +111,7 @@ class Chart {
     const values = (_, ticks) => ticks.map(tick);
     const sparse = (plot, index) => plot.data[index].filter(Number.isFinite).length <= (this.data.lines.length > 1 ? 3 : 40);
     const dots = (stroke) => ({ size: 5, fill: stroke, show: sparse });
+    const thin = (stroke) => ({ stroke, width: 1.25, points: dots(stroke) });
     const solid = (stroke) => ({ stroke, width: 1.5, points: dots(stroke) });
     return {
       ...this.size(),
@@ -125,7 +130,7 @@ class Chart {
       ],
       series: [
         {},
-        ...this.data.lost.map(() => ({ stroke: themed("--lost"), width: 1.25, points: dots(themed("--lost")) })),
+        ...this.data.behind.map(({ color }) => (color ? { ...thin(color), dash: [5, 4] } : thin(themed("--lost")))),
         ...this.data.lines.map(({ trial }) => solid(trial ? colorOf(trial) : themed("--accent"))),
       ],
       hooks: {
@@ -145,8 +150,8 @@ class Chart {
 
   /** The value under the pointer, or else the newest. */
   read(plot) {
-    const { lines, lost, last, axis } = this.data;
-    const place = lines.length === 1 ? 0 : (this.focused ?? 0) - 1 - lost.length;
+    const { lines, behind, last, axis } = this.data;
+    const place = lines.length === 1 ? 0 : (this.focused ?? 0) - 1 - behind.length;
     const line = lines[place];
     if (plot.cursor.idx == null || !line?.x.length) {
       const newest = last == null ? [] : [h("span", `${axis} ${number(line.x.at(-1))}`), h("b", number(last))];

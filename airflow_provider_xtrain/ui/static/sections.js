@@ -42,7 +42,9 @@ export function drawSummary(run, taskState) {
   const bestValue = run.trials ? best?.metrics[run.metric] : best?.value;
   const workers = run.workers && `${[run.workers].flat().join(" to ")} ${run.use_gpu ? "GPU " : ""}worker`;
   const retrying = last.ending && run.status !== "finished" && taskState === "up_for_retry";
-  const note = retrying ? "Airflow will retry" : (run.waiting_for ?? STATUS_NOTES[run.status]);
+  const rewound = run.rewound_to == null ? null : `Rewound to ${unit(run)} ${number(run.rewound_to)}. A clear resumes`;
+  const early = run.ended_early ? "Ended early" : null;
+  const note = retrying ? "Airflow will retry" : (run.waiting_for ?? rewound ?? early ?? STATUS_NOTES[run.status]);
   const each = (run.workers === 1 ? "" : "s") + (run.trials ? " a trial" : "");
   const what = workers ? `${run.entrypoint}, ${workers}${each}` : run.entrypoint;
   const tiles = [
@@ -97,6 +99,16 @@ export function drawFailure(run) {
       details(ending, "failure-details"),
       h("p.muted", advice),
     );
+  });
+}
+
+export function drawDivergence(run) {
+  const { divergence } = run;
+  const isFailure = run.status === "failed" && run.attempts.at(-1).ending.cause === "diverged"; // which has its own card
+  fill("divergence", [divergence, isFailure, run.axis], () => {
+    if (!divergence || isFailure) return null;
+    const { metric, step, advice } = divergence;
+    return h("p.notice", h("b", `Diverged at ${unit(run)} ${number(step)}`), `: ${metric} is NaN or infinite. ${advice}`);
   });
 }
 

@@ -2,7 +2,8 @@
 
 import { assignColors, drawCharts, repaintCharts } from "./charts.js";
 import { fill, h } from "./dom.js";
-import { drawAttempts, drawCheckpoints, drawConfig, drawFailure, drawKey, drawSummary } from "./sections.js";
+import { drawOrigin } from "./origin.js";
+import { drawAttempts, drawCheckpoints, drawConfig, drawDivergence, drawFailure, drawKey, drawSummary } from "./sections.js";
 import { drawTrials } from "./trials.js";
 
 const PAUSES = { loading: 50, live: 2000, settled: 6000 };
@@ -50,6 +51,8 @@ function show(answer) {
   assignColors(run.drawn);
   drawSummary(run, answer.task_state);
   drawFailure(run);
+  drawDivergence(run);
+  drawOrigin(run, () => drawCharts(run));
   drawConfig(run);
   drawKey(run);
   drawCharts(run);

@@ -1,0 +1,32 @@
+"""Keep a checkpoint, such as a promoted model, until --undo.
+
+Retention, keep_runs and `xtrain prune` then leave it, and its run. For a run's URI, this
+takes the latest checkpoint unless an option chooses another.
+"""
+
+import argparse
+
+from ..checkpoint.protection import protect, unprotect
+from ..run.errors import InputError
+from ..run.store import Access
+from . import choosing, locations, output
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    choosing.add_arguments(parser)
+    parser.add_argument("--undo", action="store_true", help="let it be deleted again")
+    output.add_json(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    access = Access(outage_timeout=locations.OUTAGE_TIMEOUT)
+    uri = choosing.find(options, access).uri
+    if not options.undo:
+        protect(uri, access)
+    elif not unprotect(uri, access):
+        raise InputError(f"{uri} is not protected. `xtrain show` marks those that are.")
+    if options.json:
+        output.print_json({"checkpoint": uri, "protected": not options.undo})
+    else:
+        output.say(f"{uri} is {'no longer ' if options.undo else ''}protected.")
+    return 0

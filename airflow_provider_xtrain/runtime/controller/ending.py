@@ -1,0 +1,76 @@
+"""Waits for the training, and ends it sooner for a stop, `max_train_time` or `xtrain stop --finish`."""
+
+import threading
+import time
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...run.entries import NO_TRIAL
+from ...run.folder import attempt_path
+from ...run.outcome import Outcome
+from ...run.values import Json
+from ..common.process import say
+from ..coordinator.client import CoordinatorClient
+from ..coordinator.commits import Commits
+from ..coordinator.stopping import Stopping
+from ..worker.context import AttemptContext
+from .watchdog import Watchdog
+
+CANCEL_WAIT = 70.0
+"""For workers to upload their artifacts and end."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    work: Future[Json | Outcome]
+    context: AttemptContext
+    coordinator: CoordinatorClient
+    watchdog: Watchdog
+    finish_file: Path
+    """Exists once the driver asks for an early finish."""
+
+    cancel_file: Path
+    """Creating it ends the workers."""
+
+    def wait(self, stop: threading.Event) -> Json | Outcome:
+        while not self.work.done():
+            if stop.is_set():
+                self._save()
+                return Outcome("stopped", "the training's controller was told to stop")
+            if outcome := self.watchdog.check():
+                return outcome
+            if reason := self._reason_to_finish():
+                return self._finish(reason)
+            wait([self.work], timeout=0.5)
+        return self.work.result()
+
+    def _reason_to_finish(self) -> str | None:
+        seconds, limit = self.watchdog.train_time, self.context.spec.max_train_time
+        if seconds is not None and limit and seconds >= limit:
+            return f"it has trained for {limit:g} s (max_train_time)"
+        return "`xtrain stop --finish` asked for it" if seconds is not None and self.finish_file.exists() else None
+
+    def _finish(self, reason: str) -> Json | Outcome:
+        """The driver adds the checkpoints to the result."""
+        say(f"Ending the training early: {reason}.")
+        self._save()
+        self.cancel_file.touch()
+        give_up = time.monotonic() + (CANCEL_WAIT if self.watchdog.has_workers else 0)
+        while not wait([self.work], timeout=0.5).done and time.monotonic() < give_up:
+            self.watchdog.check_while_stopping()
+        ended = self.work.result() if self.work.done() else None
+        if ended is not None and (not isinstance(ended, Outcome) or ended.permanent):  # it ended by itself meanwhile
+            return ended
+        if not self.coordinator.call(Commits.kept, NO_TRIAL):
+            return Outcome("stopped", f"{reason}, and it has no checkpoint to finish with")
+        has_artifacts = self.context.spec.keep_artifacts and ended is not None
+        return {
+            "ended_early": True,
+            **({"artifacts": attempt_path(self.context.attempt, "artifacts")} if has_artifacts else {}),
+        }
+
+    def _save(self) -> None:
+        saved = self.coordinator.submit(Stopping.save_before_stop, self.context.spec.stop_timeout)
+        while not wait([saved], timeout=0.5).done:
+            self.watchdog.check_while_stopping()
