@@ -287,3 +287,19 @@ def test_loop_works_in_a_script(task):
 
     assert "verified the checkpoint of step 2" in task.log or "verified the checkpoint of step 4" in task.log
     assert [row["step"] for row in read_metrics(task.run.uri)] == [1, 2, 3, 4, 5, 6]
+
+
+SAVES_WHEN_SIGNALLED = """
+import os, pathlib, signal, sys
+def save(step, text):
+    os.makedirs(f"out/step-{step}")
+    pathlib.Path(f"out/step-{step}/weights").write_text(text)
+signal.signal(signal.SIGTERM, lambda *_: (save(2, "whole"), sys.exit(0)))
+save(1, "half")
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_a_save_that_a_signal_cut_short_is_not_committed_because_the_handler_saves_again(task):
+    assert task.source(SAVES_WHEN_SIGNALLED, checkpoint_glob="out/step-*").cause == "crashed"
+    assert task.newest() is None

@@ -30,25 +30,35 @@ class SaveRules:
         """Each match's parts by rank, in the order in which the matches began."""
         self._used = {restored}
         """Names that have held an earlier checkpoint."""
+        self._interrupted: set[str] = set()
+        """Matches that a signal may have cut short. A handler that saves again proves nothing about them."""
         self._by_numbers: dict[tuple[str, ...], str] = {}
         self._writers: set[int] | None = None
         """The ranks whose nodes had a part of the last checkpoint."""
 
-    def choose(self, answers: Sequence[NodeMatches], none_is_writing: bool) -> Choice:
-        """`none_is_writing`: before these listings, each rank had ended or was waiting in a hook after a save."""
+    def choose(self, answers: Sequence[NodeMatches], none_is_writing: bool, was_signalled: bool = False) -> Choice:
+        """`none_is_writing`: before these listings, each rank had ended or was waiting in a hook after a save.
+
+        `was_signalled`: a rank has handled a signal since the listings before these.
+        """
         if not none_is_writing and any(answer.is_saving for answer in answers):
             return Choice()
         self._update(answers)
+        if was_signalled:
+            self._interrupted.update(self._pending)
         writers = self._writers or {rank for rank, answer in enumerate(answers) if answer.matches is not None}
         paths = list(self._pending)
         for place, path in reversed(list(enumerate(paths))):
-            is_followed = path not in self._used and any(later not in self._used for later in paths[place + 1 :])
+            is_followed = any(self._has_ended_before(path, later) for later in paths[place + 1 :])
             if self._is_complete(path, none_is_writing or is_followed, writers):
                 self._writers = set(self._pending[path])
                 self._used.update(paths[: place + 1])
                 self._pending = {later: self._pending[later] for later in paths[place + 1 :]}
                 return Choice(path, paths[:place])
         return Choice()
+
+    def _has_ended_before(self, path: str, later: str) -> bool:
+        return not (path in self._used or later in self._used or path in self._interrupted)
 
     def _is_complete(self, path: str, is_over: bool, writers: set[int]) -> bool:
         parts = self._pending[path]
@@ -117,13 +127,17 @@ class ScriptSaves:
         self._spec, self._rendezvous, self._log = spec, rendezvous, progress.log
         self._rules: dict[str, SaveRules] = {}
 
-    async def choose(self, caller: RankInfo, own: NodeMatches, none_is_writing: bool, restored: str | None) -> Choice:
+    async def choose(
+        self, caller: RankInfo, own: NodeMatches, none_is_writing: bool, restored: str | None, was_signalled: bool
+    ) -> Choice:
         """Waits for every rank's listing."""
 
-        async def combine(answers: list[NodeMatches]) -> Choice:
+        async def combine(given: list[tuple[NodeMatches, bool]]) -> Choice:
             if caller.group_id not in self._rules:
                 rules = SaveRules(self._spec, restored, lambda line: self._log.warn_once("in place", line))
                 self._rules = {caller.group_id: rules}
-            return self._rules[caller.group_id].choose(answers, none_is_writing)
+            answers, signalled = zip(*given, strict=True)
+            return self._rules[caller.group_id].choose(answers, none_is_writing, any(signalled))
 
-        return await self._rendezvous.group_of(caller).gather("matches", caller.rank, own, combine, is_progress=False)
+        group = self._rendezvous.group_of(caller)
+        return await group.gather("matches", caller.rank, (own, was_signalled), combine, is_progress=False)

@@ -17,6 +17,7 @@ from ..worker.session import WorkerSession
 from ..worker.staging import stage
 from .folder import record_origin
 from .matches import Held, Matches, remove, signature_of
+from .signals import count_signals
 
 POLL_EVERY = 0.5
 ScriptState = Literal["running", "saved", "ended", "failed"]
@@ -31,6 +32,7 @@ class Committer:
         self._changed = threading.Condition()
         self._metrics: Json = {}
         self._is_saving = self._has_hooks = self._is_over = False
+        self._signals = 0
 
     def hooks_installed(self) -> None:
         self._has_hooks = True
@@ -67,7 +69,10 @@ class Committer:
         none_is_writing = states <= {"saved", "ended"}
         found = self._matches.pending(look_at_all=none_is_writing) if self._is_looking else None
         own = NodeMatches(found, self._is_saving, self._has_hooks)
-        choice = self._call(ScriptSaves.choose, rank_info, own, none_is_writing, self._restored)
+        earlier, self._signals = self._signals, count_signals(self._session.scratch)  # only after the listing
+        choice = self._call(
+            ScriptSaves.choose, rank_info, own, none_is_writing, self._restored, self._signals > earlier
+        )
         if choice.commit:
             if self._is_looking:
                 self._matches.pass_over(choice.passed_over)

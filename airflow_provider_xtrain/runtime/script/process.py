@@ -21,7 +21,7 @@ from ..worker.session import WorkerSession
 from .committer import Committer
 from .main import Command
 from .pipe import answer_calls
-from .signals import recorded_signal
+from .signals import recorded_signal, signals_file_of
 
 _TAIL_BYTES = 4000
 
@@ -63,7 +63,7 @@ class ScriptProcess:
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
             )
-        signals_file = self._session.scratch / f"signals-{rank}"
+        signals_file = signals_file_of(self._session.scratch, rank)
         # This process uploads the artifacts, and Ray's actor handle means nothing in the other.
         theirs_context = replace(context, spec=replace(context.spec, keep_artifacts=False), coordinator=None)  # type: ignore[arg-type]
         ours.send(Setup(theirs_context, self._session.rank_info, self._session.node, command, signals_file))

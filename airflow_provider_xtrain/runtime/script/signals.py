@@ -7,10 +7,23 @@ from pathlib import Path
 _ASK_TO_END = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
+def signals_file_of(scratch: Path, rank: int) -> Path:
+    return scratch / f"signals-{rank}"
+
+
 def record_signals(file: Path) -> None:
     signal.set_wakeup_fd(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK))
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 def recorded_signal(file: Path) -> int | None:
-    return next((number for number in file.read_bytes() if number in _ASK_TO_END), None) if file.exists() else None
+    return next(iter(_recorded(file)), None)
+
+
+def count_signals(scratch: Path) -> int:
+    """Of all ranks on this node."""
+    return sum(len(_recorded(file)) for file in scratch.glob("signals-*"))
+
+
+def _recorded(file: Path) -> list[int]:
+    return [number for number in file.read_bytes() if number in _ASK_TO_END] if file.exists() else []

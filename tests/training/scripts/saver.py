@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import signal
 import sys
@@ -46,7 +47,17 @@ def write(file, step):
     file.write_text(str(step))
 
 
+def wait_for_commit(step):
+    journal, give_up = Path(os.environ["XTRAIN_RUN_URI"], "journal"), time.time() + 30
+    while time.time() < give_up:
+        if any(re.search(rf'"step": ?{step}\b', entry.read_text()) for entry in journal.glob("[0-9]*.json")):
+            return
+        time.sleep(0.05)
+
+
 def end(file):
+    if options.end == "sigterm":  # what is not yet committed when a signal comes may have been cut short by it
+        wait_for_commit(options.end_at - 1)
     if size > 1:  # other ranks notice only later, as they do when a connection breaks
         os.system(f"(sleep 2; touch {options.trace}/ended-$MASTER_PORT) >/dev/null 2>&1 &")
     if options.end == "kill":
