@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from airflow_provider_xtrain.results import download_checkpoint, read_metrics
 from airflow_provider_xtrain.run.arguments import check_arguments, spec_of, with_defaults
 from airflow_provider_xtrain.runtime.common.scratch import Scratch
 from airflow_provider_xtrain.runtime.coordinator.messages import RankInfo
+from airflow_provider_xtrain.runtime.script.matches import Matches
 from airflow_provider_xtrain.runtime.script.process import ScriptProcess
 from airflow_provider_xtrain.runtime.script.rank import run_script, torchrun_variables
 from airflow_provider_xtrain.runtime.worker.session import WorkerSession
@@ -303,3 +305,37 @@ signal.raise_signal(signal.SIGTERM)
 def test_a_save_that_a_signal_cut_short_is_not_committed_because_the_handler_saves_again(task):
     assert task.source(SAVES_WHEN_SIGNALLED, checkpoint_glob="out/step-*").cause == "crashed"
     assert task.newest() is None
+
+
+OVERWRITES_AFTER_ANOTHER_SAVE = """
+import os, pathlib, time
+pathlib.Path("last.pt").write_text("whole")
+time.sleep(1.2)
+pathlib.Path("best.tmp").write_text("whole")
+time.sleep(0.05)
+pathlib.Path("last.pt").write_text("half")
+os.link("best.tmp", "best.pt")  # only now, as if no poll had fallen between the two saves
+os._exit(1)
+"""
+
+
+def test_a_file_that_is_being_overwritten_is_not_committed_because_another_match_is_newer_than_its_name(task):
+    task.source(OVERWRITES_AFTER_ANOTHER_SAVE, checkpoint_glob="*.pt")
+
+    assert task.newest() != {"last.pt": "half"}
+
+
+def test_a_file_that_is_overwritten_just_after_it_was_chosen_is_not_committed(task, monkeypatch):
+    take = Matches.take
+
+    def overwrite_and_take(matches, path):
+        time.sleep(0.05)
+        (matches.folder / path).write_text("half")
+        return take(matches, path)
+
+    monkeypatch.setattr(Matches, "take", overwrite_and_take)
+    source = "import os\nfor name in 'a.pt', 'b.pt': print('whole', file=open(name, 'w'))\nos._exit(1)"
+    task.source(source, checkpoint_glob="*.pt")
+
+    assert task.newest() is None
+    assert "a.pt changed after its save seemed to be over" in task.log

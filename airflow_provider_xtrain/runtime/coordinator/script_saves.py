@@ -58,7 +58,10 @@ class SaveRules:
         return Choice()
 
     def _has_ended_before(self, path: str, later: str) -> bool:
-        return not (path in self._used or later in self._used or path in self._interrupted)
+        if path in self._used or later in self._used or path in self._interrupted:
+            return False
+        own, theirs = self._pending[path], self._pending[later]  # a name that began first may be overwritten now
+        return all(own[rank].modified <= theirs[rank].modified for rank in own.keys() & theirs.keys())
 
     def _is_complete(self, path: str, is_over: bool, writers: set[int]) -> bool:
         parts = self._pending[path]

@@ -4,12 +4,13 @@ import os
 import re
 import threading
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from ...checkpoint.writer import empty_folders, files_in, total_size
 from ...run.values import Json
-from ..coordinator.messages import NodeMatches
+from ..coordinator.messages import Match, NodeMatches
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.script_saves import ScriptSaves
@@ -76,18 +77,18 @@ class Committer:
         if choice.commit:
             if self._is_looking:
                 self._matches.pass_over(choice.passed_over)
-            self._commit(choice.commit, self._metrics if none_is_writing and "saved" in states else {})
+            self._commit(choice.commit, self._metrics if none_is_writing and "saved" in states else {}, found or ())
         with self._changed:
             if none_is_writing and self._state == "saved":
                 self._state, self._is_saving = "running", False
                 self._changed.notify_all()
         return "failed" not in states and states != {"ended"}
 
-    def _commit(self, path: str, metrics: Json) -> None:
+    def _commit(self, path: str, metrics: Json, listed: Sequence[Match]) -> None:
         session, copy = self._session, self._matches.scratch / uuid.uuid4().hex
         held = self._matches.take(path) if self._is_looking else None
         try:
-            is_whole = held is None or self._copy(held, path, copy)
+            is_whole = held is None or (self._copy(held, path, copy) and not _is_written_again(path, held, listed))
             session.wait()
             if not all(self._call(Rendezvous.all_gather, session.rank_info, "copied", is_whole)):
                 return self._call(
@@ -127,6 +128,14 @@ class Committer:
                 f"the script was given {restored}, and then saved {path}. It has STARTED OVER. Set resume_args to the "
                 "options that make it load a checkpoint.",
             )
+
+
+def _is_written_again(path: str, held: Held, listed: Sequence[Match]) -> bool:
+    """Since this node listed a later match. Without one, its listing may be from before the save's end."""
+    times = {match.path: match.modified for match in listed}
+    if held.renamed_from or (then := times.pop(path, None)) is None:
+        return False
+    return any(time >= then for time in times.values()) and any(time > then for _, time in held.signature.values())
 
 
 def step_in(path: str) -> int | None:
