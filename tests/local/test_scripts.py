@@ -339,3 +339,22 @@ def test_a_file_that_is_overwritten_just_after_it_was_chosen_is_not_committed(ta
 
     assert task.newest() is None
     assert "a.pt changed after its save seemed to be over" in task.log
+
+
+SAVES_ON_A_THREAD = """
+import pickle, threading, time
+class Model: pass
+def save():
+    with open("step-1.pt", "wb") as file:
+        time.sleep(0.5)
+        pickle.dump(Model(), file, protocol=0)
+threading.Thread(target=save).start()
+"""
+
+
+@pytest.mark.parametrize("script", ["train.py", "-m train"])
+def test_a_thread_can_pickle_the_scripts_classes_after_its_last_line(task, script):
+    (task.code / "train.py").write_text(SAVES_ON_A_THREAD)
+
+    assert task.attempt(script=script, checkpoint_glob="step-*") is None
+    assert "Model" in task.newest()["step-1.pt"]

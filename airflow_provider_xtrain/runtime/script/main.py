@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
 
 from ..worker.session import WorkerSession
 from .after_import import after_import
@@ -33,11 +35,15 @@ def run_as_main(command: Command, session: WorkerSession, saves: SaveEvents | No
     module = command.script.removeprefix("-m ") if command.script.startswith("-m ") else None
     sys.argv = [command.script, *command.args]
     sys.path.insert(0, os.getcwd() if module else os.path.dirname(os.path.abspath(command.script)))
+    # runpy's public functions put `__main__` back as they return, and a thread could then not pickle its classes.
+    until.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+    sys.modules["__main__"] = main = ModuleType("__main__")
     try:
-        if module:
-            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        if module:  # as `python -m` does
+            runpy._run_module_as_main(module)  # type: ignore[attr-defined]  # noqa: SLF001
         else:
-            runpy.run_path(os.path.abspath(command.script), run_name="__main__")
+            sys.argv[0] = main.__file__ = path = os.path.abspath(command.script)
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
     except SystemExit as error:
         if error.code:
             raise
