@@ -1,7 +1,11 @@
 """Scripts in real processes, with the real journal and coordinator, and threads in place of Ray's workers."""
 
 import json
+import os
+import select
 import shutil
+import subprocess
+import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -358,3 +362,30 @@ def test_a_thread_can_pickle_the_scripts_classes_after_its_last_line(task, scrip
 
     assert task.attempt(script=script, checkpoint_glob="step-*") is None
     assert "Model" in task.newest()["step-1.pt"]
+
+
+HOLDS_THE_GIL = """
+import ctypes, os, pathlib, sys
+pathlib.Path("pid").write_text(str(os.getpid()))
+os.symlink(os.path.abspath("pid"), sys.argv[1])
+ctypes.PyDLL(None).sleep(60)
+"""
+WORKER = """
+import pathlib, sys
+from tests.local.test_scripts import HOLDS_THE_GIL, Task
+Task(pathlib.Path(sys.argv[1])).source(HOLDS_THE_GIL, args=[sys.argv[1] + "/pid"])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can end a process with its parent")
+def test_a_script_that_is_stuck_in_native_code_ends_with_its_worker(tmp_path):
+    variables = {"PYTHONPATH": str(ROOT), "XTRAIN_CODE_DIR": str(tmp_path / "code")}
+    with subprocess.Popen([sys.executable, "-c", WORKER, tmp_path], env=os.environ | variables) as worker:
+        while not (tmp_path / "pid").exists() and worker.poll() is None:
+            time.sleep(0.05)
+        script = os.pidfd_open(int((tmp_path / "pid").read_text()))
+        time.sleep(0.5)
+        worker.kill()
+
+    assert select.select([script], [], [], 10)[0]
+    os.close(script)

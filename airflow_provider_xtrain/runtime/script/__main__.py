@@ -1,6 +1,8 @@
 """The script's process, which a Ray worker starts. It reaches the coordinator through that worker."""
 
+import ctypes
 import os
+import signal
 import sys
 import threading
 from contextlib import ExitStack, suppress
@@ -18,6 +20,7 @@ from .signals import record_signals, recorded_signal
 
 EXIT_GRACE = 10.0
 """For a script that has raised, whose threads or process group may never end."""
+_PR_SET_PDEATHSIG = 1
 
 
 class _ParentsCommitter:
@@ -34,7 +37,14 @@ class _ParentsCommitter:
         self._parent.call(Committer.save_ended, metrics)
 
 
+def _end_with_the_parent() -> None:
+    """`Caller` does so too, but its thread cannot run while native code is stuck with the GIL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 def main(connection: Connection, until_exit: ExitStack) -> None:
+    _end_with_the_parent()
     setup: Setup = connection.recv()
     parent = Caller(connection)
     record_signals(setup.signals_file)
