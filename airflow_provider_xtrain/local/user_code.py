@@ -3,7 +3,9 @@
 import copy
 import io
 import os
+import signal
 import sys
+import threading
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +19,7 @@ from ..runtime.script.after_import import after_import
 from ..runtime.script.committer import Committer
 from ..runtime.script.main import Command, run_as_main, serving_ray_train
 from ..runtime.script.rank import run_script, torchrun_variables
+from ..runtime.script.signals import record_signals, recorded_signal, signals_file_of
 from ..runtime.worker.session import WorkerSession
 
 Function = Callable[..., Any]
@@ -51,8 +54,15 @@ def _unpack_code(session: WorkerSession, request: JobRequest) -> None:
 
 def _run_script(session: WorkerSession, command: Command, folder: Path, committer: Committer | None) -> None:
     os.chdir(folder)
+    signals_file = signals_file_of(session.scratch, 0)
     with ExitStack() as hooks:
+        if threading.current_thread() is threading.main_thread():
+            earlier = signal.set_wakeup_fd(-1)
+            hooks.callback(os.close, record_signals(signals_file))
+            hooks.callback(signal.set_wakeup_fd, earlier)
         run_as_main(command, session, committer, hooks)
+    if number := recorded_signal(signals_file):  # it may have been in the middle of a save
+        raise KeyboardInterrupt(f"the script exited after {signal.Signals(number).name}")
 
 
 def _run_function(session: WorkerSession, function: Function | None) -> None:

@@ -11,6 +11,8 @@ import pytest
 
 from airflow_provider_xtrain.results import download_checkpoint, read_metrics
 from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.testing import run_locally
 from tests.support.docs import ROOT, blocks, run_block
 from tests.support.trainings import CODE
@@ -145,3 +147,26 @@ def test_the_manuals_test_passes_on_its_first_function(tmp_path, monkeypatch):
     names = run_block("docs/testing.md", 0)
     names["test_it_resumes"]()
     assert names["run_locally"] is run_locally
+
+
+CATCHES_CTRL_C = """
+import pathlib, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    pathlib.Path("step-1.pt").write_text("half")
+    signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    print("leaving early")
+"""
+
+
+def test_a_script_that_catches_ctrl_c_has_not_finished_and_its_save_is_not_committed(tmp_path):
+    (tmp_path / "train.py").write_text(CATCHES_CTRL_C)
+
+    done = xtrain(tmp_path, "run", "train.py", "--local", "--storage=runs", "--with=checkpoint_glob=step-*")
+
+    state = Run.newest(str(tmp_path / "runs/train"), Access()).journal.read()
+    assert not state.kept()
+    assert state.attempt.outcome.cause == "stopped"
+    assert done.returncode
+    assert "Traceback" not in done.stderr

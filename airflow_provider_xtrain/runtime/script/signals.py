@@ -11,9 +11,11 @@ def signals_file_of(scratch: Path, rank: int) -> Path:
     return scratch / f"signals-{rank}"
 
 
-def record_signals(file: Path) -> None:
-    signal.set_wakeup_fd(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK))
+def record_signals(file: Path) -> int:
+    """Returns the file's descriptor."""
+    signal.set_wakeup_fd(descriptor := os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK))
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+    return descriptor
 
 
 def recorded_signal(file: Path) -> int | None:
