@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -60,9 +61,26 @@ def _run_script(session: WorkerSession, command: Command, folder: Path, committe
             earlier = signal.set_wakeup_fd(-1)
             hooks.callback(os.close, record_signals(signals_file))
             hooks.callback(signal.set_wakeup_fd, earlier)
+        others = set(threading.enumerate())
         run_as_main(command, session, committer, hooks)
+        _wait_for_threads(others)
     if number := recorded_signal(signals_file):  # it may have been in the middle of a save
         raise KeyboardInterrupt(f"the script exited after {signal.Signals(number).name}")
+
+
+def _wait_for_threads(others: set[threading.Thread]) -> None:
+    """As Python does before it exits, since they may still be saving. A pool's threads never end, but go idle."""
+
+    def is_working(thread: threading.Thread) -> bool:
+        frame = sys._current_frames().get(thread.ident or 0)  # noqa: SLF001
+        if frame is None or thread.daemon or type(thread).__name__.endswith("ExecutorManagerThread"):
+            return False
+        return bool(frame.f_globals.get("__name__") != "concurrent.futures.thread")
+
+    while True:
+        time.sleep(0.05)  # first, so that a pool's thread takes up what it was just given
+        if not any(map(is_working, set(threading.enumerate()) - others)):
+            return
 
 
 def _run_function(session: WorkerSession, function: Function | None) -> None:

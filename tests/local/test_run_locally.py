@@ -170,3 +170,28 @@ def test_a_script_that_catches_ctrl_c_has_not_finished_and_its_save_is_not_commi
     assert state.attempt.outcome.cause == "stopped"
     assert done.returncode
     assert "Traceback" not in done.stderr
+
+
+SAVES_IN_THE_BACKGROUND = """
+import concurrent.futures, threading, time
+def save(file):
+    time.sleep(1)
+    file.write("whole")
+    file.close()
+file = open("step-1.pt", "w")
+"""
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "threading.Thread(target=save, args=[file]).start()",
+        "(pool := concurrent.futures.ThreadPoolExecutor()).submit(save, file)",
+    ],
+)
+def test_a_script_ends_only_when_its_threads_have_saved(tmp_path, start):
+    (script := tmp_path / "train.py").write_text(SAVES_IN_THE_BACKGROUND + start)
+
+    result = run_locally(script=script, checkpoint_glob="step-*")
+
+    assert (download_checkpoint(result["checkpoint"], tmp_path / "got") / "step-1.pt").read_text() == "whole"
