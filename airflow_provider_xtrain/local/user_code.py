@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..launch.request import JobRequest
+from ..run.masking import start_masking
 from ..runtime.common.scratch import scratch_root
 from ..runtime.common.user_code import as_function, call_function, load_function
 from ..runtime.script.after_import import after_import
@@ -31,6 +32,7 @@ def run_user_code(session: WorkerSession, request: JobRequest, function: Functio
     with _restoring_the_process():
         try:
             os.environ.update(request.runtime_env.get("env_vars", {}))
+            start_masking(os.environ.get(name, "") for name in request.spec.secret_env)
             _unpack_code(session, request)
             session.begin()
             os.environ.update(torchrun_variables(session, "127.0.0.1"))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_xtrain.results import download_checkpoint, read_metrics
+from airflow_provider_xtrain.run import masking
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.store import Access
@@ -195,3 +196,13 @@ def test_a_script_ends_only_when_its_threads_have_saved(tmp_path, start):
     result = run_locally(script=script, checkpoint_glob="step-*")
 
     assert (download_checkpoint(result["checkpoint"], tmp_path / "got") / "step-1.pt").read_text() == "whole"
+
+
+def test_a_secret_in_an_error_does_not_reach_the_journal(tmp_path, monkeypatch):
+    monkeypatch.setattr(masking, "_masked", [])
+    monkeypatch.setenv("TOKEN", "hf_local")
+
+    with pytest.raises(ValueError, match="hf_local"):
+        run_locally(lambda: int(os.environ["TOKEN"]), secret_env={"TOKEN": "hub"}, storage=tmp_path)
+
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hf_local" in path.read_bytes()]
