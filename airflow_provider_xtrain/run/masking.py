@@ -40,13 +40,22 @@ def masked_pieces(stream: BufferedIOBase) -> Iterator[bytes]:
     """A stream's bytes as they come. An end that may be the start of a secret waits for the next bytes."""
     held = b""
     while piece := stream.read1(1 << 16):
-        data, secrets = held + piece, map(os.fsencode, _masked)
-        cut = len(data) - max((n for one in secrets for n in range(1, len(one)) if data.endswith(one[:n])), default=0)
+        data = held + piece
+        cut = len(data) - max((_overlap(data, os.fsencode(secret)) for secret in _masked), default=0)
         if mask(data[:cut]) + mask(data[cut:]) != mask(data):  # the cut is inside a whole secret
             cut = 0
         held = data[cut:]
         yield mask(data[:cut])
     yield mask(held)
+
+
+def _overlap(data: bytes, secret: bytes) -> int:
+    """How many bytes at the end of `data` are the start of `secret`, short of all of it."""
+    size = len(secret)
+    while size := secret.rfind(data[-1], 0, size - 1) + 1:
+        if data.endswith(secret[:size]):
+            break
+    return size
 
 
 class MaskedOutput:

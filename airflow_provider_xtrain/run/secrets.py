@@ -49,7 +49,7 @@ def read_secrets(store: Store, attempt: int) -> dict[str, str]:
     if (stored := store.read(f"{_folder(attempt)}/values")) is None:
         raise StorageError(f"The values of secret_env for attempt {attempt} are no longer stored.")
     values: dict[str, str] = json.loads(_xor(stored, base64.b64decode(pad)))
-    start_masking(values.values())
+    start_masking([*values.values(), pad])  # the log is kept in the storage, and code may print all its variables
     return values
 
 

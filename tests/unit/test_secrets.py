@@ -141,3 +141,12 @@ def test_a_secret_is_masked_in_metrics_and_in_errors():
 
     assert plain_metrics({"url": [f"https://{SECRET}@hub"]}) == {"url": ["https://***@hub"]}
     assert Outcome.of(PermissionError(f"{SECRET} was refused")).message == "PermissionError: *** was refused"
+
+
+def test_a_job_that_prints_its_variables_does_not_put_the_pad_in_its_stored_log(ray, operator, monkeypatch):
+    defer(operator(secret_env={"TOKEN": "hub"}), Instance())
+    (job,) = ray.jobs.values()
+    values_in(job, 1, monkeypatch)
+    printed = f"{PAD_VARIABLE}={job['runtime_env']['env_vars'][PAD_VARIABLE]}\n".encode()
+
+    assert b"".join(masking.masked_pieces(Pieces(printed, 100))) == f"{PAD_VARIABLE}=***\n".encode()

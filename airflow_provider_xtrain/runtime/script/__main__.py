@@ -10,6 +10,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from ...run.masking import start_masking
+from ...run.secrets import PAD_VARIABLE
 from ...run.values import Json
 from ..worker.session import WorkerSession
 from .committer import Committer
@@ -48,7 +49,7 @@ def main(connection: Connection, until_exit: ExitStack) -> None:
     setup: Setup = connection.recv()
     parent = Caller(connection)
     record_signals(setup.signals_file)
-    start_masking(os.environ[name] for name in setup.context.spec.secret_env)
+    start_masking(os.environ.get(name, "") for name in (*setup.context.spec.secret_env, PAD_VARIABLE))
     session = WorkerSession(replace(setup.context, coordinator=parent), setup.rank_info, setup.node)
     try:
         session.begin(has_joined=True)
