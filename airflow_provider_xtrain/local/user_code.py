@@ -3,7 +3,10 @@
 import copy
 import io
 import os
+import signal
 import sys
+import threading
+import time
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,12 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from ..launch.request import JobRequest
+from ..run.masking import start_masking
 from ..runtime.common.scratch import scratch_root
 from ..runtime.common.user_code import as_function, call_function, load_function
 from ..runtime.script.after_import import after_import
 from ..runtime.script.committer import Committer
 from ..runtime.script.main import Command, run_as_main, serving_ray_train
 from ..runtime.script.rank import run_script, torchrun_variables
+from ..runtime.script.signals import record_signals, recorded_signal, signals_file_of
 from ..runtime.worker.session import WorkerSession
 
 Function = Callable[..., Any]
@@ -27,6 +32,7 @@ def run_user_code(session: WorkerSession, request: JobRequest, function: Functio
     with _restoring_the_process():
         try:
             os.environ.update(request.runtime_env.get("env_vars", {}))
+            start_masking(os.environ.get(name, "") for name in request.spec.secret_env)
             _unpack_code(session, request)
             session.begin()
             os.environ.update(torchrun_variables(session, "127.0.0.1"))
@@ -51,8 +57,32 @@ def _unpack_code(session: WorkerSession, request: JobRequest) -> None:
 
 def _run_script(session: WorkerSession, command: Command, folder: Path, committer: Committer | None) -> None:
     os.chdir(folder)
+    signals_file = signals_file_of(session.scratch, 0)
     with ExitStack() as hooks:
+        if threading.current_thread() is threading.main_thread():
+            earlier = signal.set_wakeup_fd(-1)
+            hooks.callback(os.close, record_signals(signals_file))
+            hooks.callback(signal.set_wakeup_fd, earlier)
+        others = set(threading.enumerate())
         run_as_main(command, session, committer, hooks)
+        _wait_for_threads(others)
+    if number := recorded_signal(signals_file):  # it may have been in the middle of a save
+        raise KeyboardInterrupt(f"the script exited after {signal.Signals(number).name}")
+
+
+def _wait_for_threads(others: set[threading.Thread]) -> None:
+    """As Python does before it exits, since they may still be saving. A pool's threads never end, but go idle."""
+
+    def is_working(thread: threading.Thread) -> bool:
+        frame = sys._current_frames().get(thread.ident or 0)  # noqa: SLF001
+        if frame is None or thread.daemon or type(thread).__name__.endswith("ExecutorManagerThread"):
+            return False
+        return bool(frame.f_globals.get("__name__") != "concurrent.futures.thread")
+
+    while True:
+        time.sleep(0.05)  # first, so that a pool's thread takes up what it was just given
+        if not any(map(is_working, set(threading.enumerate()) - others)):
+            return
 
 
 def _run_function(session: WorkerSession, function: Function | None) -> None:

@@ -1,7 +1,12 @@
 """Scripts in real processes, with the real journal and coordinator, and threads in place of Ray's workers."""
 
 import json
+import os
+import select
 import shutil
+import subprocess
+import sys
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +16,7 @@ from airflow_provider_xtrain.results import download_checkpoint, read_metrics
 from airflow_provider_xtrain.run.arguments import check_arguments, spec_of, with_defaults
 from airflow_provider_xtrain.runtime.common.scratch import Scratch
 from airflow_provider_xtrain.runtime.coordinator.messages import RankInfo
+from airflow_provider_xtrain.runtime.script.matches import Matches
 from airflow_provider_xtrain.runtime.script.process import ScriptProcess
 from airflow_provider_xtrain.runtime.script.rank import run_script, torchrun_variables
 from airflow_provider_xtrain.runtime.worker.session import WorkerSession
@@ -287,3 +293,99 @@ def test_loop_works_in_a_script(task):
 
     assert "verified the checkpoint of step 2" in task.log or "verified the checkpoint of step 4" in task.log
     assert [row["step"] for row in read_metrics(task.run.uri)] == [1, 2, 3, 4, 5, 6]
+
+
+SAVES_WHEN_SIGNALLED = """
+import os, pathlib, signal, sys
+def save(step, text):
+    os.makedirs(f"out/step-{step}")
+    pathlib.Path(f"out/step-{step}/weights").write_text(text)
+signal.signal(signal.SIGTERM, lambda *_: (save(2, "whole"), sys.exit(0)))
+save(1, "half")
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_a_save_that_a_signal_cut_short_is_not_committed_because_the_handler_saves_again(task):
+    assert task.source(SAVES_WHEN_SIGNALLED, checkpoint_glob="out/step-*").cause == "crashed"
+    assert task.newest() is None
+
+
+OVERWRITES_AFTER_ANOTHER_SAVE = """
+import os, pathlib, time
+pathlib.Path("last.pt").write_text("whole")
+time.sleep(1.2)
+pathlib.Path("best.tmp").write_text("whole")
+time.sleep(0.05)
+pathlib.Path("last.pt").write_text("half")
+os.link("best.tmp", "best.pt")  # only now, as if no poll had fallen between the two saves
+os._exit(1)
+"""
+
+
+def test_a_file_that_is_being_overwritten_is_not_committed_because_another_match_is_newer_than_its_name(task):
+    task.source(OVERWRITES_AFTER_ANOTHER_SAVE, checkpoint_glob="*.pt")
+
+    assert task.newest() != {"last.pt": "half"}
+
+
+def test_a_file_that_is_overwritten_just_after_it_was_chosen_is_not_committed(task, monkeypatch):
+    take = Matches.take
+
+    def overwrite_and_take(matches, path):
+        time.sleep(0.05)
+        (matches.folder / path).write_text("half")
+        return take(matches, path)
+
+    monkeypatch.setattr(Matches, "take", overwrite_and_take)
+    source = "import os\nfor name in 'a.pt', 'b.pt': print('whole', file=open(name, 'w'))\nos._exit(1)"
+    task.source(source, checkpoint_glob="*.pt")
+
+    assert task.newest() is None
+    assert "a.pt changed after its save seemed to be over" in task.log
+
+
+SAVES_ON_A_THREAD = """
+import pickle, threading, time
+class Model: pass
+def save():
+    with open("step-1.pt", "wb") as file:
+        time.sleep(0.5)
+        pickle.dump(Model(), file, protocol=0)
+threading.Thread(target=save).start()
+"""
+
+
+@pytest.mark.parametrize("script", ["train.py", "-m train"])
+def test_a_thread_can_pickle_the_scripts_classes_after_its_last_line(task, script):
+    (task.code / "train.py").write_text(SAVES_ON_A_THREAD)
+
+    assert task.attempt(script=script, checkpoint_glob="step-*") is None
+    assert "Model" in task.newest()["step-1.pt"]
+
+
+HOLDS_THE_GIL = """
+import ctypes, os, pathlib, sys
+pathlib.Path("pid").write_text(str(os.getpid()))
+os.symlink(os.path.abspath("pid"), sys.argv[1])
+ctypes.PyDLL(None).sleep(60)
+"""
+WORKER = """
+import pathlib, sys
+from tests.local.test_scripts import HOLDS_THE_GIL, Task
+Task(pathlib.Path(sys.argv[1])).source(HOLDS_THE_GIL, args=[sys.argv[1] + "/pid"])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can end a process with its parent")
+def test_a_script_that_is_stuck_in_native_code_ends_with_its_worker(tmp_path):
+    variables = {"PYTHONPATH": str(ROOT), "XTRAIN_CODE_DIR": str(tmp_path / "code")}
+    with subprocess.Popen([sys.executable, "-c", WORKER, tmp_path], env=os.environ | variables) as worker:
+        while not (tmp_path / "pid").exists() and worker.poll() is None:
+            time.sleep(0.05)
+        script = os.pidfd_open(int((tmp_path / "pid").read_text()))
+        time.sleep(0.5)
+        worker.kill()
+
+    assert select.select([script], [], [], 10)[0]
+    os.close(script)

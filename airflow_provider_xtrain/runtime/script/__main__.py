@@ -1,6 +1,8 @@
 """The script's process, which a Ray worker starts. It reaches the coordinator through that worker."""
 
+import ctypes
 import os
+import signal
 import sys
 import threading
 from contextlib import ExitStack, suppress
@@ -8,6 +10,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from ...run.masking import start_masking
+from ...run.secrets import PAD_VARIABLE
 from ...run.values import Json
 from ..worker.session import WorkerSession
 from .committer import Committer
@@ -18,6 +21,7 @@ from .signals import record_signals, recorded_signal
 
 EXIT_GRACE = 10.0
 """For a script that has raised, whose threads or process group may never end."""
+_PR_SET_PDEATHSIG = 1
 
 
 class _ParentsCommitter:
@@ -34,11 +38,18 @@ class _ParentsCommitter:
         self._parent.call(Committer.save_ended, metrics)
 
 
+def _end_with_the_parent() -> None:
+    """`Caller` does so too, but its thread cannot run while native code is stuck with the GIL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 def main(connection: Connection, until_exit: ExitStack) -> None:
+    _end_with_the_parent()
     setup: Setup = connection.recv()
     parent = Caller(connection)
     record_signals(setup.signals_file)
-    start_masking(os.environ[name] for name in setup.context.spec.secret_env)
+    start_masking(os.environ.get(name, "") for name in (*setup.context.spec.secret_env, PAD_VARIABLE))
     session = WorkerSession(replace(setup.context, coordinator=parent), setup.rank_info, setup.node)
     try:
         session.begin(has_joined=True)

@@ -4,12 +4,13 @@ import os
 import re
 import threading
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from ...checkpoint.writer import empty_folders, files_in, total_size
 from ...run.values import Json
-from ..coordinator.messages import NodeMatches
+from ..coordinator.messages import Match, NodeMatches
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.script_saves import ScriptSaves
@@ -17,6 +18,7 @@ from ..worker.session import WorkerSession
 from ..worker.staging import stage
 from .folder import record_origin
 from .matches import Held, Matches, remove, signature_of
+from .signals import count_signals
 
 POLL_EVERY = 0.5
 ScriptState = Literal["running", "saved", "ended", "failed"]
@@ -31,6 +33,7 @@ class Committer:
         self._changed = threading.Condition()
         self._metrics: Json = {}
         self._is_saving = self._has_hooks = self._is_over = False
+        self._signals = 0
 
     def hooks_installed(self) -> None:
         self._has_hooks = True
@@ -67,22 +70,25 @@ class Committer:
         none_is_writing = states <= {"saved", "ended"}
         found = self._matches.pending(look_at_all=none_is_writing) if self._is_looking else None
         own = NodeMatches(found, self._is_saving, self._has_hooks)
-        choice = self._call(ScriptSaves.choose, rank_info, own, none_is_writing, self._restored)
+        earlier, self._signals = self._signals, count_signals(self._session.scratch)  # only after the listing
+        choice = self._call(
+            ScriptSaves.choose, rank_info, own, none_is_writing, self._restored, self._signals > earlier
+        )
         if choice.commit:
             if self._is_looking:
                 self._matches.pass_over(choice.passed_over)
-            self._commit(choice.commit, self._metrics if none_is_writing and "saved" in states else {})
+            self._commit(choice.commit, self._metrics if none_is_writing and "saved" in states else {}, found or ())
         with self._changed:
             if none_is_writing and self._state == "saved":
                 self._state, self._is_saving = "running", False
                 self._changed.notify_all()
         return "failed" not in states and states != {"ended"}
 
-    def _commit(self, path: str, metrics: Json) -> None:
+    def _commit(self, path: str, metrics: Json, listed: Sequence[Match]) -> None:
         session, copy = self._session, self._matches.scratch / uuid.uuid4().hex
         held = self._matches.take(path) if self._is_looking else None
         try:
-            is_whole = held is None or self._copy(held, path, copy)
+            is_whole = held is None or (self._copy(held, path, copy) and not _is_written_again(path, held, listed))
             session.wait()
             if not all(self._call(Rendezvous.all_gather, session.rank_info, "copied", is_whole)):
                 return self._call(
@@ -122,6 +128,14 @@ class Committer:
                 f"the script was given {restored}, and then saved {path}. It has STARTED OVER. Set resume_args to the "
                 "options that make it load a checkpoint.",
             )
+
+
+def _is_written_again(path: str, held: Held, listed: Sequence[Match]) -> bool:
+    """Since this node listed a later match. Without one, its listing may be from before the save's end."""
+    times = {match.path: match.modified for match in listed}
+    if held.renamed_from or (then := times.pop(path, None)) is None:
+        return False
+    return any(time >= then for time in times.values()) and any(time > then for _, time in held.signature.values())
 
 
 def step_in(path: str) -> int | None:
