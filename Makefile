@@ -39,7 +39,8 @@ bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test-pipeline: install
-	$(PYTEST) tests/pipeline $(ARGS)
+	$(PYTEST) tests/pipeline/test_pipeline.py $(ARGS)
+	$(PYTEST) tests/pipeline/test_nightly.py $(ARGS)
 
 test-frameworks: install .venv-frameworks/installed
 	$(PYTEST) tests/frameworks $(ARGS)

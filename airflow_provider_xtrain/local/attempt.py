@@ -58,7 +58,7 @@ def run_attempt(
     """The newest attempt, which has been claimed. What the user's code raises is recorded, and raised again."""
     state = run.journal.state
     number, coordinator = len(state.attempts), _LocalCoordinator(run.uri, len(state.attempts))
-    context = AttemptContext(run.uri, state.run_id, number, state.claimed_spec, coordinator, config=request.spec.config)
+    context = AttemptContext.of(run, number, coordinator)
     scratch = context.open_job_scratch()
     try:
         with _showing_progress(coordinator):

@@ -15,13 +15,14 @@ from typing import Any
 
 from ..launch.request import JobRequest
 from ..run.masking import start_masking
+from ..runtime.common.after_import import after_import
 from ..runtime.common.scratch import scratch_root
 from ..runtime.common.user_code import as_function, call_function, load_function
-from ..runtime.script.after_import import after_import
 from ..runtime.script.committer import Committer
 from ..runtime.script.main import Command, run_as_main, serving_ray_train
 from ..runtime.script.rank import run_script, torchrun_variables
 from ..runtime.script.signals import record_signals, recorded_signal, signals_file_of
+from ..runtime.worker.learning_rate import checking_learning_rate
 from ..runtime.worker.session import WorkerSession
 
 Function = Callable[..., Any]
@@ -96,7 +97,8 @@ def _run_function(session: WorkerSession, function: Function | None) -> None:
             if function
             else load_function(spec.entrypoint, "entrypoint")
         )
-        call_function(train, copy.deepcopy(spec.config))
+        with checking_learning_rate(session):
+            call_function(train, copy.deepcopy(spec.config))
         session.finish()
 
 

@@ -64,7 +64,7 @@ class Journal:
         with self._lock:
             entry = self._append(make_entry)
             # A deletion frees the numbers, so a writer that read the journal before it could win one.
-            if entry and (self._is_being_deleted() or self._store.read(entry_key(1)) is None):
+            if entry and self._was_deleted():
                 self._store.delete_file(entry_key(self.state.length))
                 raise RunDeletedError(f"{self._store.uri} has been deleted.")
             return entry
@@ -82,6 +82,8 @@ class Journal:
                 data, key = encode(to_json(entry)), entry_key(state.length + 1)
                 # Parsed again, so that this process holds the same values as any other reader.
                 stored = from_json(json.loads(data)) if self._store.create(key, data) else self._entry(state.length + 1)
+                if stored is None and self._was_deleted():
+                    raise RunDeletedError(f"{self._store.uri} has been deleted.")
                 if stored is None:
                     raise StorageError(f"{self._store.uri} refused to create {key}, yet does not have it.")
                 state.apply(stored)
@@ -148,6 +150,10 @@ class Journal:
             )
         self._state = state
         return state
+
+    def _was_deleted(self) -> bool:
+        """Since it was read."""
+        return self._is_being_deleted() or (self.state.length > 0 and self._store.read(entry_key(1)) is None)
 
     def _is_being_deleted(self) -> bool:
         return self._store.read(DELETION_MARKER) is not None

@@ -124,7 +124,9 @@ def how_to_rewind(state: State, run_uri: str, before: Checkpoint | None = None) 
     fitting = [one for one in state.kept(NO_TRIAL) if not one.not_finite and one != before]
     if not fitting:
         return "No earlier checkpoint is fit to go back to. To start over, trigger a new run."
-    return f"To go back, run `xtrain rewind {shlex.quote(run_uri)} --step {fitting[-1].step}` and clear the task."
+    command = f"xtrain rewind {shlex.quote(run_uri)} --step {fitting[-1].step}"
+    earlier = " An earlier step may be safer, and `xtrain show` lists them." if len(fitting) > 1 else ""
+    return f"To go back, run `{command}` and clear the task.{earlier}"
 
 
 def _failed_on_resuming(state: State) -> bool:

@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from dataclasses import replace
 
 from airflow_provider_xtrain.checkpoint.retention import to_drop
 from airflow_provider_xtrain.run.chunks import Chunks
@@ -58,6 +59,7 @@ class Story:
         self._lines.append(Row(step, plain(metrics), self.now, self.attempt, trial, step, 0, path))
         if save:
             saved = Checkpoint(path, {"model.pt": {"size": 1_490_000_000}}, plain(metrics), step, step, 0, trial)
+            saved = replace(saved, source=self.spec.resume_from_checkpoint or "")
             dropped = to_drop([*self.run.journal.state.kept(trial), saved], self.spec)
             self.append("checkpoint", **vars(saved), dropped=dropped)
 
@@ -128,4 +130,15 @@ def sweep(folder):
         if number < 10:
             outcome = {"status": "errored", "error": "CUDA out of memory"} if number == 4 else {"status": "finished"}
             story.append("trial", metrics=metrics, iterations=epochs, **about, **outcome)
+    return story
+
+
+def night(folder, config, source=None, diverges_at=math.inf):
+    story = Story(folder, Spec("model:train", config, resume_from_checkpoint=source, keep_every_steps=20), 600)
+    story.claim()
+    for step in range(story.start_workers(10) + 1, 101):
+        loss = (1 if source else 3) * math.exp(-step * config["lr"]) + 0.2
+        story.report(step, {"step": step, "loss": loss if step < diverges_at else math.nan}, save=step % 10 == 0)
+        if step == diverges_at:
+            story.append("diverged", trial="", metric="loss", step=step)
     return story

@@ -2,12 +2,15 @@
 
 import socket
 import threading
+from dataclasses import replace
 from urllib.parse import urlencode
 
 import pytest
 import uvicorn
 from playwright.sync_api import expect
 
+from airflow_provider_xtrain import protect_checkpoint
+from airflow_provider_xtrain.lifecycle.reopening import rewind
 from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.location import task_uri
 from airflow_provider_xtrain.run.outcome import Outcome
@@ -43,9 +46,10 @@ def show(address, page):
     errors = []
     page.on("pageerror", lambda error: errors.append(error.stack))
 
-    def show(story, state="running"):
+    def show(story, state="running", earlier=None):
         identity = Identity("models", "nightly", "train" if story else "other")
-        task = Task(identity, state, story and {"run_uri": story.run.uri, "aws_conn_id": None})
+        before = [Task(replace(identity, run_id=name), None, {"run_uri": uri}) for name, uri in (earlier or {}).items()]
+        task = Task(identity, state, story and {"run_uri": story.run.uri, "aws_conn_id": None}, None, before)
         app.dependency_overrides = {read_task: lambda: task, **dict.fromkeys(PERMISSIONS, lambda: None)}
         page.goto(f"{address}/?{urlencode({**vars(identity), 'map_index': '{MAP_INDEX}'})}")
 
@@ -210,3 +214,56 @@ def test_the_summary_has_the_useful_share_of_all_attempts(page, show, folder):
     write_heartbeat(story.run.store, 2, 0, 0, time_spent={"saving": 5, "training": 45})
     show(story)
     expect(page.locator("#summary")).to_contain_text("Useful time75%10 s starting, 5 s saves, 10 s redone")
+
+
+def pixels_of(page, color):
+    """How many of the first chart's are about this colour."""
+    count = """(canvas, color) => {
+      const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+      const fits = (at) => data[at + 3] > 100 && color.every((value, place) => Math.abs(data[at + place] - value) < 8);
+      return data.filter((_, at) => at % 4 === 0 && fits(at)).length;
+    }"""
+    return page.locator("#charts canvas").first.evaluate(count, color)
+
+
+def test_a_run_shows_its_source_and_earlier_runs_with_what_differs(page, show, tmp_path):
+    folders = {name: task_uri(str(tmp_path), "models", name, "train") for name in ("nightly", "<b>last</b>", "deleted")}
+    last = stories.night(folders["<b>last</b>"], {"lr": 0.03, "note": "<img src=x>"})
+    source = last.run.uri_of(last.run.journal.state.kept()[-1].path)
+    earlier = {"<b>last</b>": last.run.uri, "deleted": f"{folders['deleted']}/gen-1", "forged": last.run.uri}
+    show(stories.night(folders["nightly"], {"lr": 0.01}, source), earlier=earlier)
+
+    expect(page.locator("#origin footer")).to_contain_text(f"Weights came from{source}")
+    (row,) = page.locator("#origin tr").all_inner_texts()
+    assert (
+        " ".join(row.split())
+        == '<b>last</b> source config.lr was 0.03, is 0.01 config.note was "<img src=x>", is unset'
+    )
+    amber = [0xF5, 0x9E, 0x0B]
+    wait_for(lambda: pixels_of(page, amber) > 50)
+    in_both_themes(page, "earlier")
+    page.get_by_label("Draw <b>last</b>").uncheck()
+    wait_for(lambda: pixels_of(page, amber) == 0)
+
+
+def test_a_run_that_diverged_is_rewound_and_its_abandoned_steps_are_lost(page, show, folder):
+    show(story := stories.night(folder, {"lr": 0.03}, diverges_at=73))
+
+    expect(page.locator("#divergence")).to_contain_text("Diverged at step 73: loss is NaN or infinite.")
+    expect(page.locator("#divergence")).to_contain_text(f"xtrain rewind {story.run.uri} --step 70")
+    expect(page.locator("#checkpoints .badge.diverged")).to_have_count(3)
+    in_both_themes(page, "diverged")
+
+    story.end(Outcome("stopped", "its task was marked as failed"))
+    rewind(story.run, 40)
+    protect_checkpoint(story.run.uri_of(story.run.journal.state.kept()[0].path))
+    expect(page.locator("#summary")).to_contain_text("Rewound to step 40")
+    expect(page.locator("#divergence")).to_be_hidden()
+    expect(page.locator("#checkpoints .badge")).to_have_text(["latest", "protected"])
+
+    story.claim()
+    story.report(story.start_workers(5) + 1, {"step": 41, "loss": 0.5}, save=True)
+    story.append("result", result={"ended_early": True})
+    expect(page.locator("#attempts")).to_contain_text("60 steps trained again")
+    expect(page.locator("#key")).to_contain_text("Lost, trained again")
+    expect(page.locator("#summary")).to_contain_text("Ended early")

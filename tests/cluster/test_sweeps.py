@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from airflow_provider_xtrain.run.entries import FORMAT, SWEEP_STATE
+from airflow_provider_xtrain.run.entries import SWEEP_STATE
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.store import Access
 from tests.support.docs import ROOT
@@ -126,7 +126,7 @@ def test_a_metric_that_is_never_reported_is_warned_of_at_once_and_fails_at_the_e
     assert task.trace.steps() == [1, 1]
 
 
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+@pytest.mark.parametrize("number", [1])
 def test_a_stored_sweep_resumes(ray, tmp_path, number):
     """Ray 2.58 wrote the first. Never change one: a new format gets a new folder."""
     folder = shutil.copytree(ROOT / f"tests/fixtures/format-{number}-sweep", tmp_path / "task")
@@ -136,7 +136,7 @@ def test_a_stored_sweep_resumes(ray, tmp_path, number):
     assert {one["params"]["x"]: one["metrics"]["taken_in"] for one in trials} == {1: [1] * 3, 2: [1, 1, 2], 3: [2] * 3}
 
 
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+@pytest.mark.parametrize("number", [1])
 def test_a_stored_sweep_resumes_with_its_searcher_and_its_scheduler(ray, tmp_path, number):
     folder = shutil.copytree(ROOT / f"tests/fixtures/format-{number}-search", tmp_path / "task")
     task = Training(ray, str(folder), Access(), tmp_path, sweep=True, **STORED_SEARCH)

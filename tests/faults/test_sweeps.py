@@ -182,3 +182,14 @@ def test_a_callbacks_exception_fails_the_attempt_and_no_trial(sweep):
 
     task.succeed(callbacks=None)
     assert list(steps_by_trial(task).values()) == [[1, 2]]
+
+
+def test_a_trial_that_diverges_fails_alone(sweep):
+    task = sweep(entrypoint="ordinary:diverges", search_space={"x": {"grid": [1, 2]}}, max_errored_trials=1)
+    result = task.succeed(on_nan="fail")
+
+    assert [(one["status"], one["params"]) for one in result["trials"]] == [
+        ("finished", {"x": 1}),
+        ("errored", {"x": 2}),
+    ]
+    assert "NaN or infinite since step 2" in result["trials"][1]["error"]

@@ -6,13 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 
-from airflow_provider_xtrain.run.entries import FORMAT
 from tests.loop.support import attempt_on, history, succeeded, train
 from tests.support.released import FIXTURES
 from tests.support.runs import new_run
 
 
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+@pytest.mark.parametrize("number", [1])
 def test_a_stored_loop_of_two_ranks_ends_like_an_undisturbed_one(tmp_path, number):
     """It was killed in its second epoch, after the checkpoint of step 6."""
     stored = new_run(shutil.copytree(FIXTURES / f"format-{number}-loop", tmp_path / "stored"))

@@ -105,6 +105,16 @@ class StorageContract:
         store.delete("c/absent")
         assert store.files("c") == {"10/file": 1}
 
+    def test_deleting_a_file_spares_one_whose_name_begins_alike(self, uri, access):
+        store = access.open(uri)
+        store.write("one", b"x")
+        store.write("one.json", b"x")
+        store.delete_file("one")
+        store.delete_file("absent")
+        assert store.files() == {"one.json": 1}
+        store.delete("")
+        assert store.files() == {}
+
     def test_it_passes_the_check_for_conditional_writes_each_time(self, uri, access):
         store = access.open(uri)
         store.check_create_once()

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 from airflow_provider_xtrain.run.entries import Claim
@@ -92,8 +92,18 @@ class Job:
             finally:
                 session.close()
 
-        with ThreadPoolExecutor(ranks) as pool:
-            return list(pool.map(work, range(ranks)))
+        # Plain threads, as in Ray. A DataLoader's worker that is forked from a pool's thread exits with code 1.
+        results = [Future() for _ in range(ranks)]
+        for rank, result in enumerate(results):
+            threading.Thread(target=_settle, args=(result, work, rank), daemon=True).start()
+        return [result.result() for result in results]
+
+
+def _settle(future, work, *arguments):
+    try:
+        future.set_result(work(*arguments))
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def report(session, metrics, **files):

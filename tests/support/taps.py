@@ -2,7 +2,7 @@
 
 from airflow_provider_xtrain.run.store import Access
 
-WRITES = ("write", "create", "upload", "delete")
+WRITES = ("write", "create", "upload", "delete", "delete_file")
 
 
 class Crash(BaseException):
@@ -26,7 +26,7 @@ class Tapped:
 
     def open(self, uri):
         store = self._access.open(uri)
-        for method in ("read", "names", "files", "read_range", "write", "create", "delete"):
+        for method in ("read", "names", "files", "read_range", "write", "create", "delete", "delete_file"):
             setattr(store, method, self._tap(method, getattr(store, method)))
         return store
 

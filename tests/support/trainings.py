@@ -87,7 +87,14 @@ class Training:
             read_secrets=lambda: self.secrets,
         )
         self.tries += 1
-        this = Try(spec, request.fingerprint, self.tries, may_change=given["may_change"], deadline=deadline)
+        this = Try(
+            spec,
+            request.fingerprint,
+            self.tries,
+            may_change=given["may_change"],
+            deadline=deadline,
+            on_finished=given["on_finished"],
+        )
         self._supervisor = Supervisor(self.run, StaticCluster(self.ray.jobs), self._log_line)
         watch = self._supervisor.launch(request, this, self.poll_interval)
         self.attempt = watch and self._supervisor.run.journal.state.attempts[watch.attempt - 1]

@@ -43,3 +43,8 @@ def builds_a_trainer():
     TorchTrainer(builds_a_trainer)
     print(os.environ["TOKEN"], "has", len(os.environ["TOKEN"]), "characters")
     Path("model.pt").write_text("weights")
+
+
+def diverges(config):
+    for step in range(1, 6):
+        tune.report({"step": step, "loss": float("nan") if config["x"] == 2 and step > 1 else 1})

@@ -11,10 +11,12 @@ from airflow_provider_xtrain.run.entries import (
     Closed,
     Damaged,
     Delivered,
+    Diverged,
     Ended,
     Finished,
     Pin,
     Prune,
+    Reopened,
     Restart,
     Trial,
     TrialUpdate,
@@ -118,6 +120,9 @@ def test_a_snapshot_holds_all_that_the_entries_do(run, seed):
         Ended(Outcome("stall", "m", rank=1)),
         Finished({"checkpoint": None}),
         Delivered(2, 1),
+        Pin("p", "user"),
+        Diverged("", "loss", 3),
+        Reopened(1, [f"attempts/1/checkpoints/{step}" for step in range(2, 9)]),
     ]
     for step in range(SNAPSHOT_EVERY):
         if not run.journal.state.is_live(attempt := len(run.journal.state.attempts)):
@@ -158,7 +163,7 @@ def test_a_damaged_entry_is_named(run, monkeypatch):
 
 
 def test_a_newer_format_is_refused(run):
-    edit(run, 1, format=2)
+    edit(run, 1, format=3)
     with pytest.raises(InputError, match="Upgrade airflow-provider-xtrain"):
         reopened(run).journal.read()
 

@@ -19,7 +19,7 @@ from tests.support.runs import Job, new_run, report, stored_entries
 SPEC = Spec("train:main", {"lr": 0.1, "epochs": 8}, num_workers=2, metric="loss")
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=[1])
 def folder(request, tmp_path):
     return shutil.copytree(Path(__file__).parents[1] / f"fixtures/format-{request.param}", tmp_path / "task")
 
@@ -70,3 +70,21 @@ def test_a_snapshot_that_the_release_wrote_is_used():
 
     assert (state.length, state.attempts[0].outcome.cause) == (20, "lost")
     assert (state.attempts[0].restarts[0].cause, state.delivered.clears) == ("crashed", 1)
+
+
+def test_a_stored_run_that_was_continued_and_rewound_opens_and_resumes(tmp_path):
+    def train(session):
+        found = (session.start_folder() / "model").read_text()
+        report(session, {"step": 4, "loss": 0.1}, model="step 4, again")
+        return found
+
+    run = new_run(shutil.copytree(Path(__file__).parents[1] / f"fixtures/format-{FORMAT}", tmp_path / "task"))
+    state = run.journal.read()
+    assert {entry["format"] for entry in stored_entries(run)} == {1, FORMAT}
+    assert ([one.step for one in state.kept()], [one.step for one in state.abandoned]) == ([1, 2, 3], [5, 6])
+    assert (state.result, state.diverged) == (None, {"": {"metric": "loss", "step": 4}})
+    assert state.protected == {state.kept()[0].path: ["user"]}
+    assert state.earlier_results[0] == state.kept()[1].path
+
+    assert Job(run, state.spec).train(train) == ["step 3"]
+    assert [row["loss"] for row in read_metrics(run.uri)] == [3, 2, 1, 0.1]

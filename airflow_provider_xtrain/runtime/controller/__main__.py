@@ -38,13 +38,12 @@ LOG_DELAY = 0.6
 def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path) -> ExitReport:
     startup.defer_gc()
     run = Run(run_uri, ACCESS)
-    spec, run_id = run.journal.state.claimed_spec, run.journal.state.run_id
+    spec = run.journal.state.claimed_spec
     connect_to_ray(spec)
     signal.signal(signal.SIGTERM, lambda *_: stop.set())  # ray.init has set its own
     coordinator = CoordinatorClient.start(run_uri, attempt)  # first, so that its process starts during our imports
     names.require(names.CORE)
-    has_changed = len({one.fingerprint for one in run.journal.state.attempts}) > 1
-    context = AttemptContext(run_uri, run_id, attempt, spec, coordinator, config=spec.config, has_changed=has_changed)
+    context = AttemptContext.of(run, attempt, coordinator)
     watchdog = Watchdog(
         spec, coordinator, partial(write_phase, phase_file), partial(write_time_spent, phase_file.with_name(TIME_FILE))
     )

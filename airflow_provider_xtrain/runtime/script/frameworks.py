@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
 from ...run.values import Json, plain_metrics
+from ..common.after_import import after_import
 from ..worker.session import WorkerSession
-from .after_import import after_import
 
 _ENTRY_POINTS = f"""\
 [lightning.pytorch.callbacks_factory]

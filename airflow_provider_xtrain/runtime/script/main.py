@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from ..common.after_import import after_import
+from ..worker.learning_rate import checking_learning_rate
 from ..worker.session import WorkerSession
-from .after_import import after_import
 from .file_events import watching_files
 from .frameworks import SaveEvents, framework_callbacks
 from .matches import Matches
@@ -27,6 +28,7 @@ class Command:
 def run_as_main(command: Command, session: WorkerSession, saves: SaveEvents | None, until: ExitStack) -> None:
     """The hooks stay until `until` is closed, as the script's threads and `atexit` functions may still save."""
     until.enter_context(serving_ray_train(session))
+    until.enter_context(checking_learning_rate(session))
     until.enter_context(framework_callbacks(session, saves))
     if command.matches:
         until.enter_context(watching_files(command.matches))

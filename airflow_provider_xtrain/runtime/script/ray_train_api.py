@@ -10,12 +10,12 @@ from ray import cloudpickle
 
 from ...run.errors import InputError
 from ...run.history import step_of
+from ..common.after_import import after_import
 from ..coordinator.rendezvous import Rendezvous
 from ..ray_compat.function_utils import on_new_trainer, using_devices, using_function_utils
 from ..worker.function_utils import SessionFunctionUtils, warn_of_own_trainer
 from ..worker.ray_checkpoints import CheckpointReporter
 from ..worker.session import WorkerSession
-from .after_import import after_import
 
 
 def serve_ray_train(session: WorkerSession, until: ExitStack) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from ...run.entries import NO_TRIAL
+from ...run.folder import Run
 from ...run.spec import Spec
 from ...run.values import Json
 from ..common.scratch import Scratch, job_scratch_name
@@ -35,6 +36,12 @@ class AttemptContext:
 
     has_changed: bool = False
     """Whether an earlier attempt ran other code or settings."""
+
+    @classmethod
+    def of(cls, run: Run, attempt: int, coordinator: CoordinatorCalls) -> AttemptContext:
+        state = run.journal.state
+        spec, has_changed = state.claimed_spec, len({one.fingerprint for one in state.attempts}) > 1
+        return cls(run.uri, state.run_id, attempt, spec, coordinator, config=spec.config, has_changed=has_changed)
 
     def open_job_scratch(self) -> Scratch:
         """On this node. Release it without closing it: it is removed when the job ends."""

@@ -18,6 +18,7 @@ from ..coordinator.messages import RankInfo
 from ..ray_compat.function_utils import on_new_trainer, replace_function_utils
 from .context import AttemptContext
 from .function_utils import SessionFunctionUtils, warn_of_own_trainer
+from .learning_rate import checking_learning_rate
 from .ray_checkpoints import CheckpointReporter
 from .session import WorkerSession, current_session
 
@@ -63,7 +64,7 @@ def run_on_worker(context: AttemptContext, storage: Path, work: Callable[[Worker
 def run_function(session: WorkerSession, storage: Path) -> None:
     reporter = CheckpointReporter(session, storage)
     replace_function_utils(lambda original: SessionFunctionUtils(original, session, reporter))
-    with on_new_trainer(partial(warn_of_own_trainer, session)):
+    with on_new_trainer(partial(warn_of_own_trainer, session)), checking_learning_rate(session):
         function = load_function(session.context.spec.entrypoint, "entrypoint")
         startup.resume_gc()
         session.stopwatch.count_the_rest_as("starting")

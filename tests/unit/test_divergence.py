@@ -1,0 +1,132 @@
+"""A loss that turns NaN, on the real coordinator and journal."""
+
+import math
+
+import pytest
+
+from airflow_provider_xtrain.checkpoint.retention import checkpoint_paths
+from airflow_provider_xtrain.run.outcome import Outcome
+from airflow_provider_xtrain.run.result import advice, record_outcome
+from airflow_provider_xtrain.run.spec import Spec
+from tests.support.runs import Job, new_run, report
+
+NAN, INF = math.nan, math.inf
+
+
+@pytest.fixture
+def run(tmp_path):
+    return new_run(tmp_path)
+
+
+def train(run, rows, **settings):
+    """Commits a checkpoint with each row. A number is a loss."""
+
+    def function(session):
+        first = session.started_from.step + 1 if session.start_folder() else 1
+        for step, row in enumerate(rows, first):
+            report(session, {"step": step, **(row if isinstance(row, dict) else {"loss": row})}, weights=step)
+
+    job = Job(run, Spec("a:b", **settings))
+    (outcome,) = job.train(function)
+    run.journal.read()
+    return outcome, job.log()
+
+
+def steps(run):
+    return [one.step for one in run.journal.state.kept()]
+
+
+def best_step(run):
+    state = run.journal.state
+    return state.checkpoint_at(checkpoint_paths(state.kept(), state.spec)["best_checkpoint"]).step
+
+
+@pytest.mark.parametrize(("keep", "kept"), [(None, [2, 3, 7, 8]), (1, [3, 8])])
+def test_the_last_finite_checkpoint_stays_and_is_the_best(run, keep, kept):
+    outcome, log = train(run, [3, 2, 1, INF, NAN, NAN, NAN, NAN], keep_checkpoints=keep)
+
+    assert (outcome, steps(run), best_step(run)) == (None, kept, 3)
+    assert run.journal.state.diverged == {"": {"metric": "loss", "step": 4}}
+    assert log.count("diverged at step 4") == 1
+    assert f"xtrain rewind {run.uri} --step 3" in log
+
+
+def test_a_good_metric_of_a_diverged_model_does_not_make_it_the_best(run):
+    train(run, [{"loss": 1, "accuracy": 0.1}, {"loss": NAN, "accuracy": 0.9}], metric="accuracy", metric_mode="max")
+
+    assert best_step(run) == 1
+
+
+def test_a_checkpoint_counts_as_diverged_by_a_loss_that_was_only_logged(run):
+    def function(session):
+        for step, loss in enumerate([1, NAN, NAN, NAN, NAN], 1):
+            session.log(step, {"loss": loss})
+            report(session, {"step": step}, weights=step)
+
+    Job(run).train(function)
+    run.journal.read()
+
+    assert (steps(run), best_step(run)) == ([1, 4, 5], 1)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [1, NAN, 1, INF, NAN, 1],
+        [{"loss": 1, "grad_norm": INF, "best_loss": INF}] * 5,
+        [{"loss": 1, "val_loss": NAN, "f1": NAN}] * 5,
+        [1, {"f1": NAN}, {"f1": NAN}, {"f1": NAN}, 1],
+    ],
+    ids=["skipped steps", "mixed precision", "not computed", "a row without the loss"],
+)
+def test_what_is_no_divergence(run, rows):
+    outcome, log = train(run, rows, on_nan="fail")
+
+    assert (outcome, best_step(run)) == (None, len(rows))
+    assert "WARNING" not in log
+
+
+@pytest.mark.parametrize("rows", [[1, NAN, NAN, NAN, 1], [1, NAN, NAN], [{"mse": 1}, *[{"mse": NAN}] * 3]])
+def test_on_nan_fail_spends_no_retry_and_names_the_way_back(run, rows):
+    outcome, _ = train(run, rows, on_nan="fail")
+    record_outcome(run, 1, outcome)
+
+    assert (outcome.cause, outcome.permanent) == ("diverged", True)
+    assert "since step 2" in outcome.message
+    assert f"`xtrain rewind {run.uri} --step 1`" in advice(run.journal.state, True, run.uri)
+
+
+def test_one_last_value_that_is_not_finite_gets_a_warning(run):
+    outcome, log = train(run, [1, NAN], on_nan="fail")
+
+    assert (outcome, best_step(run)) == (None, 1)
+    assert "the last loss was NaN" in log
+
+
+def test_a_resume_from_a_diverged_checkpoint_says_so_and_fails_again(run):
+    train(run, [1, NAN, NAN, NAN], on_nan="fail")
+    outcome, log = train(run, [], on_nan="fail")
+
+    assert "resumes from step 3, where loss was not finite" in log
+    assert "since step 2" in outcome.message
+
+
+def test_a_run_that_recovers_is_no_longer_diverged(run):
+    _, log = train(run, [NAN, NAN, NAN, 1])
+
+    assert "finite again at step 4" in log
+    assert run.journal.state.diverged == {}
+
+
+def test_keep_every_steps_keeps_the_first_checkpoint_at_or_after_each_multiple(run):
+    train(run, [{"step": step} for step in range(3, 40, 3)], keep_every_steps=10, keep_checkpoints=1)
+
+    assert steps(run) == [12, 21, 30, 39]
+
+
+@pytest.mark.parametrize(("step", "is_suspect"), [(None, True), (3, True), (4, False)])
+def test_code_that_fails_as_it_loads_is_given_the_rewind_command(run, step, is_suspect):
+    train(run, [3, 2, 1])
+    record_outcome(run, Job(run).attempt, Outcome("user_error", "KeyError: 'model'", step=step))
+
+    assert (f"xtrain rewind {run.uri} --step 2" in advice(run.journal.state, False, run.uri)) is is_suspect
