@@ -235,7 +235,7 @@ def test_retention_never_drops_the_best_or_the_latest(seed):
             some = [one for one in some if one.path not in dropped]
             best = {"min": min, "max": max}[spec.metric_mode](scores, key=scores.get, default=step)
             assert {step, best} <= {one.step for one in some}
-            assert min(step + 1, keep or 2) <= len(some) <= max(keep or 3, 2)
+            assert min(step + 1, keep or 2) <= len(some) <= max(keep or 3, 2) + 2  # two finite ones at most
 
 
 def test_a_stale_job_commits_nothing_and_deletes_nothing(run):

@@ -3,13 +3,13 @@
 import json
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from airflow.providers.common.compat.sdk import AirflowFailException
 
 from airflow_provider_xtrain import XTrainOperator, cli, download_checkpoint, list_runs, protect_checkpoint
 from airflow_provider_xtrain.checkpoint.retention import training_result
+from airflow_provider_xtrain.operators.execution import Execution
 from airflow_provider_xtrain.run.entries import Checkpoint, Commit, Finished, Pin
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
 from airflow_provider_xtrain.run.folder import Run
@@ -22,7 +22,7 @@ from tests.unit.test_operator import Instance, defer
 
 class Nights:
     def __init__(self, ray, storage):
-        self.ray, self.storage, self.tries, self.log = ray, storage, {}, ""
+        self.ray, self.storage, self.tries, self.log = ray, storage, {}, []
 
     def folder(self, night):
         return self.storage / "dag" / night / "train"
@@ -37,11 +37,7 @@ class Nights:
         """Each further call for a night is a clear."""
         self.tries[night] = number = self.tries.get(night, 0) + 1
         self.task = XTrainOperator(task_id="train", entrypoint="a:b", storage=self.storage, **arguments)
-        self.task._log = SimpleNamespace(info=self._note, warning=self._note)
         return self.task, Instance(run_id=night, try_number=number, max_tries=number - 1, map_index=map_index)
-
-    def _note(self, line, *values):
-        self.log += line % values + "\n"
 
     def start(self, night, **arguments):
         self.ray.on_submit = lambda job: None
@@ -78,8 +74,10 @@ class Nights:
 
 
 @pytest.fixture
-def nights(ray, tmp_path):
-    return Nights(ray, tmp_path / "runs")
+def nights(ray, tmp_path, monkeypatch):
+    nights = Nights(ray, tmp_path / "runs")
+    monkeypatch.setattr(Execution, "_log_line", lambda _, line: nights.log.append(line))
+    return nights
 
 
 def xtrain(capsys, *arguments):
@@ -166,7 +164,7 @@ def test_a_warm_start_that_cannot_protect_its_source_warns(nights, tmp_path):
     (tmp_path / "weights/model").touch()
     nights.train("warm", resume_from_checkpoint=str(tmp_path / "weights"))
 
-    assert "WARNING: keep resume_from_checkpoint until this run has a checkpoint" in nights.log
+    assert "WARNING: keep resume_from_checkpoint until this run has a checkpoint" in "\n".join(nights.log)
 
 
 def test_a_resume_from_checkpoint_that_is_overridden_is_named_and_not_recorded(nights):
@@ -175,7 +173,7 @@ def test_a_resume_from_checkpoint_that_is_overridden_is_named_and_not_recorded(n
     early = run.journal.state.kept()[0]
     nights.train("night", resume_from_checkpoint=run.uri_of(early.path), on_change="resume")
 
-    assert f"xtrain rewind {run.uri} --step 1" in nights.log
+    assert f"xtrain rewind {run.uri} --step 1" in "\n".join(nights.log)
     assert nights.source("night") is None
     assert run.journal.read().pins == [early.path]
 

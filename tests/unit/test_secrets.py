@@ -11,6 +11,7 @@ from airflow_provider_xtrain import XTrainOperator
 from airflow_provider_xtrain.run import masking
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
 from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import record_outcome
 from airflow_provider_xtrain.run.secrets import PAD_VARIABLE, read_secrets, split
@@ -71,6 +72,7 @@ def test_a_rotated_secret_leaves_a_live_job_alone_and_reaches_the_next(ray, oper
     (first,) = ray.jobs.values()
     assert values_in(first, 1, monkeypatch) == {"TOKEN": SECRET}
 
+    write_heartbeat(run_of(first).store, 1, 0, 0)
     ray.jobs.clear()  # the cluster is lost, so the job deletes nothing
     defer(task(), Instance(try_number=3, max_tries=2))
     (second,) = ray.jobs.values()

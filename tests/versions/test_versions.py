@@ -38,7 +38,10 @@ def test_the_oldest_ray_heals_torch_workers_and_restores_sweeps():
     tests = {
         "cluster/test_training.py": "healed",
         "cluster/test_sweeps.py": "distributed",
+        "cluster/test_lifecycle.py": "test",
         "faults/test_sweeps.py": "pbt",
+        "local/test_scripts.py": "ray_train_report",
+        "local/test_run_locally.py": "same_weights",
     }
     assert passes(with_ray(OLDEST_RAY), tests)
     assert passes(with_ray(OLDEST_RAY), {"nodes/test_nodes.py": "drained"})
