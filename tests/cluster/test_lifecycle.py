@@ -18,6 +18,7 @@ def test_a_loop_ends_early_with_a_last_save_and_goes_on_when_asked(training, ray
         on_finished="resume",
         keep_artifacts=True,
         use_gpu=True,
+        trainer_options={"backend": "gloo"},
         resources_per_worker={"GPU": 0.5},
     )
     first = task.succeed()
@@ -26,7 +27,7 @@ def test_a_loop_ends_early_with_a_last_save_and_goes_on_when_asked(training, ray
     assert 0.5 * 2 <= first["gpu_hours"] * 3600 < 0.5 * first["seconds"]
     assert "Ending the training early: it has trained for 2 s (max_train_time)" in task.log
 
-    task.start(max_train_time=None).until(lambda: len(task.trace.steps(attempt=2)) > 2)
+    task.cleared().start(max_train_time=None).until(lambda: len(task.trace.steps(attempt=2)) > 2)
     command = [sys.executable, "-m", "airflow_provider_xtrain.cli", "stop", task.uri, "--finish"]
     subprocess.run(command, env=os.environ | {"AWS_ENDPOINT_URL": s3.endpoint}, check=True)
     second = task.finish()
@@ -36,7 +37,7 @@ def test_a_loop_ends_early_with_a_last_save_and_goes_on_when_asked(training, ray
     assert "`xtrain stop --finish` asked for it" in task.log
 
     task.trace.open("hurry")
-    assert not task.succeed()["ended_early"]
+    assert not task.cleared().succeed()["ended_early"]
     assert sorted({row.step for row in surviving(read_lines(task.run))[""]}) == list(range(1, 1001))
     assert len(task.stored_checkpoints()) == 3  # those of the three results
     wait_for(lambda: is_idle(ray))
@@ -45,7 +46,7 @@ def test_a_loop_ends_early_with_a_last_save_and_goes_on_when_asked(training, ray
 def test_a_finished_grid_draws_more_samples(sweep):
     task = sweep(search_space={"x": {"grid": [1, 2]}}, config={"steps": 1}, on_finished="resume")
     task.succeed()
-    rows = table_of(task, task.succeed(num_samples=2))
+    rows = table_of(task, task.cleared().succeed(num_samples=2))
 
     assert sorted(row["config/x"] for row in rows) == [1, 1, 2, 2]
     assert len(task.trace.events("step")) == 4
@@ -56,6 +57,6 @@ def test_a_finished_search_draws_more_samples_and_knows_the_earlier_results(swee
     searcher = {"name": "sweeping:telling_optuna", "trace": str(task.trace.folder)}
     task.succeed(searcher=searcher, num_samples=2, on_finished="resume")
 
-    assert task.succeed(num_samples=4)["trial_count"] == 4
+    assert task.cleared().succeed(num_samples=4)["trial_count"] == 4
     assert [event["known"] for event in task.trace.events("suggest")] == [0, 1, 2, 3]
     assert len(task.trace.events("step")) == 4

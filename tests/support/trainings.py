@@ -56,7 +56,7 @@ class Training:
         self.arguments = arguments
         self.secrets = {}
         self.lines = []
-        self.tries = 0
+        self.tries = self.clears = 0
         self.poll_interval = 0.3
         self.watcher = None
 
@@ -91,6 +91,7 @@ class Training:
             spec,
             request.fingerprint,
             self.tries,
+            self.clears,
             may_change=given["may_change"],
             deadline=deadline,
             on_finished=given["on_finished"],
@@ -99,6 +100,11 @@ class Training:
         watch = self._supervisor.launch(request, this, self.poll_interval)
         self.attempt = watch and self._supervisor.run.journal.state.attempts[watch.attempt - 1]
         self.watcher = watch and self._supervisor.watch(replace(watch, outage_timeout=120))
+        return self
+
+    def cleared(self):
+        """The next try is that of a clear, and not a retry."""
+        self.clears += 1
         return self
 
     def until(self, condition, timeout=180):
@@ -119,7 +125,7 @@ class Training:
         run = self._supervisor.run
         if run.journal.read().result is None:
             return failure_of(run.journal.state, self.attempt.number)
-        return deliver(run, self.tries, 0)
+        return deliver(run, self.tries, self.clears)
 
     def succeed(self, **changes):
         result = self.start(**changes).finish()
