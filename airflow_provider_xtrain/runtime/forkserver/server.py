@@ -80,7 +80,8 @@ def _monitor(pid: int, channel: Channel) -> None:
             channel.send({"pid": pid})
             announced.set()
             channel.receive()
-        os.kill(pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # it has just ended by itself
+            os.kill(pid, signal.SIGKILL)
         announced.set()
 
     announced = threading.Event()
