@@ -10,8 +10,7 @@ import sys
 import pytest
 
 from airflow_provider_xtrain.run.history import read_lines, surviving
-from tests.support.deployment import DagRun, Deployment
-from tests.support.waiting import wait_for
+from tests.support.deployment import Deployment
 
 
 @pytest.fixture
@@ -48,10 +47,7 @@ def test_three_nights(airflow, s3, tmp_path):
         return [uri for run in xtrain("list", airflow.storage) for uri in run["protected"]]
 
     set_variable("nightly_keep_runs", "2")
-    wait_for(lambda: airflow.http.get("/api/v2/dags/nightly").is_success, 240, every=1)
-    airflow.api("PATCH", "dags/nightly", json={"is_paused": False})
-    (scheduled,) = wait_for(lambda: airflow.api("GET", "dags/nightly/dagRuns")["dag_runs"], every=1)
-    (first := DagRun(airflow, "nightly", scheduled["dag_run_id"])).finish()
+    (first := airflow.run("nightly")).finish()
     assert "this one starts fresh" in first.log()
     assert protected() == [first.xcom(key="best_checkpoint")]
 
