@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install demo lint unit test chaos bench test-pipeline test-frameworks test-browser test-deploy test-install test-versions
+.PHONY: install demo lint unit test chaos bench test-pipeline test-frameworks test-browser test-deploy test-install test-kuberay test-versions
 
 install: .venv/installed
 
@@ -60,6 +60,9 @@ test-deploy: install
 
 test-install: install
 	$(PYTEST) tests/install $(ARGS)
+
+test-kuberay: install
+	$(PYTEST) tests/kuberay $(ARGS)
 
 test-versions: install
 	$(PYTEST) tests/versions $(ARGS)

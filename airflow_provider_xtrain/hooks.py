@@ -13,6 +13,7 @@ from .aws import s3_access
 from .launch.address import clean_address
 from .launch.clusters import ClusterProvider
 from .launch.clusters.embedded import EmbeddedCluster
+from .launch.clusters.kuberay import importing_the_extra, own_namespace
 from .launch.clusters.local_ray import ray_is_installed
 from .launch.clusters.static import StaticCluster
 from .launch.jobs import Jobs, ProxyOptions
@@ -20,7 +21,9 @@ from .run.checks import flag, number
 from .run.errors import ConnectionNotFoundError, InputError, XTrainError
 from .run.location import clean_uri, local_home
 from .run.ray_versions import check_ray_version
+from .run.spec import TaskOptions
 from .run.store import Access
+from .run.values import Json, build
 
 DEFAULT_CONN_ID = "xtrain_default"
 
@@ -85,6 +88,48 @@ class ClusterRef:
         if self.address:
             return StaticCluster(Jobs(self.address))
         return EmbeddedCluster(local_home() / "ray", self.embedded_on)
+
+
+@dataclass(frozen=True)
+class KubeRayRef:
+    """Names the Kubernetes cluster in which each attempt gets a Ray cluster."""
+
+    kubernetes_conn_id: str
+
+    def open(self) -> ClusterProvider:
+        with importing_the_extra():
+            from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
+            from kubernetes.client import Configuration
+            from kubernetes.config import ConfigException
+
+            from .launch.clusters.kuberay.provider import KubeRayCluster
+
+        hook = KubernetesHook(self.kubernetes_conn_id)
+        try:
+            # Without one, the hook loads into a global that all of a triggerer's tasks share. With `in_cluster`,
+            # it fills only that global.
+            if not any(value for key, value in hook.conn_extras.items() if key.endswith("in_cluster")):
+                hook.client_configuration = Configuration()
+            api = hook.get_conn()
+        except AirflowNotFoundException:
+            raise ConnectionNotFoundError(self.kubernetes_conn_id, "It must be of type 'kubernetes'.") from None
+        except ConfigException as error:
+            if self.kubernetes_conn_id == hook.default_conn_name and not hook.conn_extras:
+                advice = "Define it, or run Airflow inside the Kubernetes cluster."
+                raise ConnectionNotFoundError(self.kubernetes_conn_id, advice) from None
+            raise InputError(f"The connection {self.kubernetes_conn_id!r} has no usable kubeconfig: {error}") from None
+        return KubeRayCluster(api, hook.get_namespace() or (own_namespace() if hook.is_in_cluster else "default"))
+
+
+def choose_cluster(options: TaskOptions) -> ClusterRef | KubeRayRef:
+    if options.kuberay:
+        return KubeRayRef(options.kubernetes_conn_id or "kubernetes_default")
+    return ClusterRef.choose(options.ray_conn_id, options.ray_address)
+
+
+def stored_cluster(fields: Json) -> ClusterRef | KubeRayRef:
+    """The reference whose `vars` a deferred task has stored."""
+    return build(KubeRayRef, fields) if "kubernetes_conn_id" in fields else build(ClusterRef, fields)
 
 
 def _jobs(connection: Connection, address: str | None) -> Jobs:

@@ -17,7 +17,7 @@ from asgiref.sync import sync_to_async
 
 from .run.errors import StorageError, XTrainError
 from .run.retry import retry_async
-from .run.values import Json, build
+from .run.values import Json
 from .task_states import task_state
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class XTrainTrigger(BaseTrigger):
         return bool(ti) and task_state(ti.dag_id, ti.run_id, ti.task_id, ti.map_index) not in ("deferred", None)
 
     def _open(self) -> Watcher:
-        from .hooks import ClusterRef, access
+        from .hooks import access, stored_cluster
         from .launch.clusters.nonblocking import NonBlockingCluster
         from .launch.watcher import Watch, Watcher
         from .run.folder import Run
@@ -109,7 +109,7 @@ class XTrainTrigger(BaseTrigger):
                 watch = Watch.from_json(self._kwargs["watch"])
                 # The watcher waits out an outage between polls. Waiting inside a request would hold a thread.
                 run = Run(watch.run_uri, access(self._kwargs["aws_conn_id"], outage_timeout=0))
-                reference = build(ClusterRef, self._kwargs["cluster"])
+                reference = stored_cluster(self._kwargs["cluster"])
                 cluster = NonBlockingCluster(reference.open(), reference)
                 self._watcher = Watcher(watch, run, cluster, lambda line: self.log.info("%s", line))
             return self._watcher

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-for name in [name for name in os.environ if name.startswith(("AWS_", "AIRFLOW", "RAY_"))]:
+for name in [name for name in os.environ if name.startswith(("AWS_", "AIRFLOW", "KUBE", "RAY_"))]:
     del os.environ[name]
 _home = tempfile.TemporaryDirectory(prefix="xtrain-tests-")
 os.environ.update(
@@ -20,6 +20,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ENDPOINT_URL="http://127.0.0.1:9",  # nothing listens here: S3 works only where a test has pointed at it
     GLOO_SOCKET_IFNAME="lo",
+    KUBECONFIG=os.devnull,
     RAY_worker_niceness="0",  # else Airflow's processes starve the workers on a small machine
 )
 

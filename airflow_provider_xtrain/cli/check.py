@@ -4,6 +4,9 @@ It writes to the storage from here, asks the cluster for its version and resourc
 a short job that tries each node's packages and its access to the storage. It removes the files
 it wrote. The exit code is 1 if a check failed.
 
+With --kuberay it asks Kubernetes instead: for KubeRay's CRD, each permission, a dry run of the
+RayJob, and the namespace's quota. It starts no pod.
+
 example:
   RAY_AUTH_TOKEN=... xtrain check --ray-address head:8265 --storage s3://ml/runs
 """
@@ -15,11 +18,12 @@ from contextlib import suppress
 
 from ..launch.jobs import Jobs, RefusedError, UnreachableError
 from ..run.checks import seconds
-from ..run.errors import StorageError, XTrainError
+from ..run.errors import InputError, StorageError, XTrainError
 from ..run.ray_versions import check_ray_version
 from ..run.store import Access
 from ..runtime.probe import nodes as probe
 from . import clusters, locations, output
+from .check_kuberay import check_kuberay
 from .probing import Finding, ask_nodes, judge_nodes
 
 _FOLDER = ".xtrain-check"
@@ -39,12 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timeout", default=180, metavar="SECONDS", help="how long the job may take (default: 180)")
     output.add_json(parser)
     clusters.add_arguments(parser)
+    clusters.add_kuberay(parser, "try Kubernetes for a cluster like this")
 
 
 def run(options: argparse.Namespace) -> int:
     options.timeout = seconds(options.timeout, "--timeout")
-    address = clusters.choose_address(options.ray_address)
-    storage = locations.choose_storage(options.storage, embedded=address is None)
+    if options.kuberay and options.ray_address:
+        raise InputError("Give --kuberay or --ray-address, not both.")
+    address = None if options.kuberay else clusters.choose_address(options.ray_address)
+    storage = locations.choose_storage(options.storage, embedded=not (address or options.kuberay))
     name = f"{_FOLDER}-{uuid.uuid4().hex[:12]}"
     with output.progress() as bar:
         task = bar.add_task("Trying the storage", total=None)
@@ -52,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
         shared = f"{storage}/{name}" if findings[0].status != "failed" else None
         try:
             bar.update(task, description="Trying the cluster")
-            findings += _check_cluster(address, shared, options)
+            findings += check_kuberay(storage, options) if options.kuberay else _check_cluster(address, shared, options)
         finally:
             with suppress(XTrainError):
                 Access(outage_timeout=0).open(storage).delete(name)

@@ -3,17 +3,21 @@
 import argparse
 import os
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from ..launch.address import clean_address
-from ..launch.clusters import ClusterProvider
 from ..launch.clusters.embedded import EmbeddedCluster
+from ..launch.clusters.kuberay import importing_the_extra, own_namespace
 from ..launch.clusters.local_ray import ray_is_installed
+from ..launch.clusters.shared import SharedCluster
 from ..launch.clusters.static import StaticCluster
 from ..launch.jobs import Jobs
 from ..run.errors import InputError
 from ..run.location import local_home
 from ..run.values import Json
+
+if TYPE_CHECKING:
+    from ..launch.clusters.kuberay.provider import KubeRayCluster
 
 
 class CommandLineJobs(Jobs):
@@ -40,6 +44,11 @@ def add_arguments(
     group.add_argument("--ca-bundle", metavar="FILE", help="the PEM file of a private CA that signed the dashboard")
 
 
+def add_kuberay(parser: argparse.ArgumentParser, purpose: str) -> None:
+    what = "a RayCluster's manifest, or settings such as '{image: lm:1.4, namespace: ml}'"
+    parser.add_argument("--kuberay", metavar="FILE|SETTINGS", help=f"{purpose}: {what}")
+
+
 def choose_address(given: str | None) -> str | None:
     """None means the embedded Ray."""
     if given is not None:
@@ -52,12 +61,32 @@ def embedded() -> EmbeddedCluster:
     return EmbeddedCluster(local_home() / "ray")
 
 
-def open_cluster(address: str | None, options: argparse.Namespace) -> ClusterProvider:
+def open_cluster(address: str | None, options: argparse.Namespace) -> SharedCluster:
     if address:
         return StaticCluster(CommandLineJobs(address, _token(options.token_file), options.ca_bundle or True))
     if not ray_is_installed():
         raise InputError("No cluster is set. Pass --ray-address, or install the extra [ray] to train on this machine.")
     return embedded()
+
+
+def kuberay() -> "KubeRayCluster":
+    """The cluster that kubectl would use: that of the kubeconfig's current context, else the one this runs in."""
+    with importing_the_extra():
+        from kubernetes import client, config
+
+        from ..launch.clusters.kuberay.provider import KubeRayCluster
+
+    configuration, file = client.Configuration(), os.environ.get("KUBECONFIG") or None
+    try:
+        config.load_kube_config(file, client_configuration=configuration)
+        namespace = config.list_kube_config_contexts(file)[1]["context"].get("namespace", "default")
+    except config.ConfigException as error:
+        try:
+            config.load_incluster_config(client_configuration=configuration)
+        except config.ConfigException:
+            raise InputError(f"There is no usable kubeconfig. Set KUBECONFIG. {error}") from None
+        namespace = own_namespace()
+    return KubeRayCluster(client.ApiClient(configuration), namespace)
 
 
 def _token(file: str | None) -> str | None:

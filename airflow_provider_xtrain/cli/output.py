@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 
+import yaml
 from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
@@ -29,6 +30,10 @@ def add_json(parser: argparse.ArgumentParser, what: str = "print JSON") -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(plain(value), indent=2))
+
+
+def print_yaml(value: object) -> None:
+    print(yaml.safe_dump(plain(value), sort_keys=False, width=120), end="")
 
 
 def say(line: str = "") -> None:

@@ -25,6 +25,10 @@ from pathlib import Path
 from ..checkpoint.ref import check_warm_start
 from ..launch.bundle import code_package
 from ..launch.clusters import ClusterProvider
+from ..launch.clusters.embedded import EmbeddedCluster
+from ..launch.clusters.kuberay import manifests
+from ..launch.clusters.kuberay.ray_cluster import ray_cluster_of
+from ..launch.clusters.static import StaticCluster
 from ..launch.jobs import retry_while_unreachable
 from ..launch.request import JobRequest
 from ..launch.supervisor import Supervisor
@@ -55,7 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="the run's folder in the storage (default: the file's or entrypoint's name)")
     parser.add_argument("--storage", metavar="URI", help=locations.STORAGE_HELP)
     parser.add_argument("--new", action="store_true", help="start a new generation from zero; the old one stays")
-    parser.add_argument("--dry-run", action="store_true", help="print the arguments as understood, and do nothing")
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="print the arguments as understood, or with kuberay the RayJob, and do nothing",
+    )
     output.add_json(parser, "print the result as JSON; the job's output goes to standard error")
 
     add = parser.add_argument_group("training").add_argument
@@ -80,6 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     repeated("--with", "arguments", "NAME=VALUE", "any other argument of the operators")
     clusters.add_arguments(parser)
+    clusters.add_kuberay(parser, "make a Ray cluster on Kubernetes for this run")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -87,13 +96,17 @@ def run(options: argparse.Namespace) -> int:
     task = build(TaskOptions, arguments)
     if options.local and options.ray_address:
         raise InputError("--local runs without a cluster. Leave --ray-address out.")
-    address = None if options.local else clusters.choose_address(task.ray_address)
-    storage = locations.choose_storage(task.storage, embedded=address is None)
-    if options.dry_run:
+    task = replace(task, kuberay=None) if options.local else task
+    address = None if options.local or task.kuberay else clusters.choose_address(task.ray_address)
+    storage = locations.choose_storage(task.storage, embedded=not (address or task.kuberay))
+    if options.dry_run and not task.kuberay:
         output.print_json({**arguments, "ray_address": address, "storage": storage})
         return 0
     folder = f"{storage}/{segment(arguments['name'])}"
-    cluster = clusters.embedded() if options.local else clusters.open_cluster(address, options)
+    if options.dry_run:
+        _print_ray_job(_job_request(spec_of(arguments), task, storage, folder), folder, options.json)
+        return 0
+    cluster = _choose_cluster(task, address, options)
     request = _job_request(spec_of(arguments), task, storage, folder)
     found = Run.newest(folder, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
     state = found.journal.read()
@@ -109,9 +122,10 @@ def run(options: argparse.Namespace) -> int:
             check_warm_start(request.spec, found.access)
         if options.local:
             output.remark("This runs as one worker in this process, with the packages that are installed here.")
-        elif address is None:
+        elif isinstance(cluster, EmbeddedCluster):
             output.remark("No cluster is set (--ray-address), so this runs on an embedded Ray on this machine.")
-        elif options.new or not state.attempt or state.attempt.outcome:  # a live job is watched through an outage
+        elif isinstance(cluster, StaticCluster) and (options.new or not state.attempt or state.attempt.outcome):
+            # Not for a live job, which is watched through an outage.
             retry_while_unreachable(cluster.connect().version, locations.OUTAGE_TIMEOUT)
         if options.new and state.attempts:
             stop_attempt(found, len(state.attempts), [cluster])
@@ -123,6 +137,18 @@ def run(options: argparse.Namespace) -> int:
             found = _train(found, cluster, request, this, task.poll_interval or 1)
     (output.print_json if options.json else print_result)(result_of(found))
     return 0
+
+
+def _choose_cluster(task: TaskOptions, address: str | None, options: argparse.Namespace) -> ClusterProvider:
+    if options.local:
+        return clusters.embedded()
+    return clusters.kuberay() if task.kuberay else clusters.open_cluster(address, options)
+
+
+def _print_ray_job(request: JobRequest, folder: str, as_json: bool) -> None:
+    """That of a first attempt."""
+    manifest = manifests.ray_job(request, f"{folder}/gen-1", 1, manifests.new_name(request.spec, 1))
+    (output.print_json if as_json else output.print_yaml)(manifest)
 
 
 def _job_request(spec: Spec, task: TaskOptions, storage: str, run_folder: str) -> JobRequest:
@@ -146,6 +172,7 @@ def _job_request(spec: Spec, task: TaskOptions, storage: str, run_folder: str) -
         task.entrypoint_resources,
         "",
         partial(_secrets_from_variables, spec),
+        ray_cluster_of(task.kuberay, spec, Path()) if task.kuberay else None,
     )
 
 

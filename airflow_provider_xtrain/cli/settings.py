@@ -5,15 +5,16 @@ import os
 from pathlib import Path
 
 from ..launch.script_folder import locate_script
+from ..launch.settings_files import PARSERS, read_assignment, read_settings
 from ..run.arguments import COMMON_ARGUMENTS, SWEEP_ARGUMENTS, check_arguments, with_defaults
 from ..run.checks import PREVIOUS, text
 from ..run.errors import InputError, suggest
 from ..run.values import Json, merge
-from .files import PARSERS, read_assignment, read_settings
 from .locations import locate
 
 _AIRFLOW_ONLY = {
     "ray_conn_id": "Use ray_address, with the token in RAY_AUTH_TOKEN.",
+    "kubernetes_conn_id": "Use KUBECONFIG, whose current context is taken.",
     "aws_conn_id": "Use the AWS_* variables or a profile.",
     "task_id": "Use `name`.",
     "retries": "Run the command again to retry.",
@@ -34,6 +35,8 @@ def gather(options: argparse.Namespace) -> Json:
         file = Path(options.what).expanduser()
         given, folder = {"name": file.stem, **_anchored(read_settings(file), file.parent)}, file.parent
     flags = {name: value for name in ("name", *COMMON_ARGUMENTS) if (value := vars(options).get(name)) is not None}
+    if options.kuberay:
+        flags |= read_assignment(f"kuberay={options.kuberay}", "--kuberay")
     layers = [{"config": read_settings(Path(path).expanduser())} for path in options.config_files]
     layers += [_anchored(read_assignment(one, "--with"), Path()) for one in options.arguments]
     layers += [_anchored(flags, Path()), *({"config": read_assignment(one, "--set")} for one in options.assignments)]
@@ -61,7 +64,11 @@ def _name(arguments: Json) -> object:
 
 def _anchored(given: Json, folder: Path) -> Json:
     """Relative paths start at the folder of whatever gave them."""
-    paths = {name for name in ("code_dir", "storage", "resume_from_checkpoint") if isinstance(given.get(name), str)}
+    paths = {
+        name
+        for name in ("code_dir", "storage", "resume_from_checkpoint", "kuberay")
+        if isinstance(given.get(name), str)
+    }
     if given.get("resume_from_checkpoint") == PREVIOUS and not (folder / PREVIOUS).exists():
         paths.remove("resume_from_checkpoint")
     return {**given, **{name: locate(given[name], name, folder) for name in paths}}

@@ -2,6 +2,7 @@
 
 If the cluster answers, the job first commits the checkpoint it is saving. Otherwise the
 attempt is ended in storage: the job can commit nothing more, and exits when it notices.
+A job on KubeRay is asked through the storage, and always gets time for that commit.
 
 An Airflow task that has retries left will resume the run. To prevent that, mark the task
 as failed instead, which stops the job too.
@@ -12,12 +13,13 @@ only the storage.
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ..launch.address import clean_address
 from ..launch.clusters import ClusterProvider
-from ..launch.stopping import stop_and_wait
-from ..lifecycle.finishing import finish_early
-from ..run.entries import IN_PROCESS
+from ..launch.stopping import clean_up, request_stop, stop_and_wait
+from ..lifecycle.finishing import finish_early, wait_for_the_job
+from ..run.entries import IN_PROCESS, KUBERAY
 from ..run.errors import XTrainError
 from ..run.folder import Run
 from ..run.outcome import Outcome
@@ -25,6 +27,8 @@ from ..run.result import record_outcome, result_of
 from ..run.state import Attempt
 from . import clusters, locations, output
 from .show import print_result
+
+_WAITING = "Waiting for the job to commit what is in flight"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,9 +49,7 @@ def run(options: argparse.Namespace) -> int:
         (output.print_json if options.json else print_result)(result_of(found))
         return 0
     if was_live:
-        address = clean_address(options.ray_address) if options.ray_address else attempt.cluster
-        candidates = [] if address == IN_PROCESS else [clusters.embedded(), clusters.open_cluster(address, options)]
-        through = stop_attempt(found, attempt.number, candidates)
+        through = stop_attempt(found, attempt.number, _candidates(attempt, options))
     outcome = found.journal.read().attempts[attempt.number - 1].outcome
     assert outcome is not None
     if options.json:
@@ -59,20 +61,40 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _candidates(attempt: Attempt, options: argparse.Namespace) -> list[ClusterProvider]:
+    """The clusters that may have its job."""
+    if attempt.cluster.startswith(KUBERAY):
+        with suppress(XTrainError):  # without Kubernetes, its task or KubeRay removes the cluster
+            return [clusters.kuberay()]
+        return []
+    address = clean_address(options.ray_address) if options.ray_address else attempt.cluster
+    return [] if address == IN_PROCESS else [clusters.embedded(), clusters.open_cluster(address, options)]
+
+
 def stop_attempt(run: Run, number: int, candidates: Sequence[ClusterProvider]) -> str | None:
     """End an attempt, and say whether through `ray` or `storage`. None if it had ended."""
     if not run.journal.read().is_live(number):
         return None
-    through_ray = any(_stop_on(cluster, run, run.journal.state.attempts[number - 1]) for cluster in candidates)
+    attempt = run.journal.state.attempts[number - 1]
+    if attempt.cluster.startswith(KUBERAY):
+        through_ray = False
+        with output.progress() as bar:
+            bar.add_task(_WAITING, total=None)
+            request_stop(run, number)
+            wait_for_the_job(run, number)
+    else:
+        through_ray = any(_stop_on(cluster, run, attempt) for cluster in candidates)
     record_outcome(run, number, Outcome("stopped", "it was stopped from the command line"))
+    for cluster in candidates:
+        clean_up(run, cluster, attempt)
     return "ray" if through_ray else "storage"
 
 
 def _stop_on(cluster: ClusterProvider, run: Run, attempt: Attempt) -> bool:
     try:
-        if (job := cluster.find(attempt.job_id)) and job.live:
+        if (job := cluster.find(run, attempt)) and job.live:
             with output.progress() as bar:
-                bar.add_task("Waiting for the job to commit what is in flight", total=None)
+                bar.add_task(_WAITING, total=None)
                 stop_and_wait(run, cluster, attempt, outage_timeout=0)
             return True
     except XTrainError as error:

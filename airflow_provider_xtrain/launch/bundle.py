@@ -41,6 +41,16 @@ class Package:
     def uri(self) -> str:
         return f"gcs://{self.name}"
 
+    def in_one_folder(self) -> bytes:
+        """The zip as Ray wants it from storage: with one top folder, which Ray strips."""
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(io.BytesIO(self.data)) as source, zipfile.ZipFile(buffer, "w") as archive:
+            for entry in source.infolist():
+                moved = zipfile.ZipInfo(f"xtrain-{self.digest[:16]}/{entry.filename}")
+                moved.external_attr = entry.external_attr
+                archive.writestr(moved, source.read(entry), zipfile.ZIP_DEFLATED, compresslevel=1)
+        return buffer.getvalue()
+
 
 @cache
 def runtime_package() -> Package:

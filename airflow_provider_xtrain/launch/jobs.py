@@ -2,7 +2,7 @@
 
 import re
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, ClassVar, TypeVar
@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from ..run.errors import InputError, XTrainError
+from ..run.outcome import Outcome
 from ..run.retry import retry
 from ..run.values import Json
 from .bundle import Package
@@ -33,6 +34,14 @@ class Job:
     status: str
     message: str = ""
     exit_code: int | None = None
+    outcome: Outcome | None = None
+    """Why it is over, if Kubernetes knows that better than Ray."""
+
+    waiting_for: str = ""
+    """Why its cluster, or a pod that the cluster needs, has not started."""
+
+    lost_pods: Mapping[str, Outcome] = field(default_factory=dict)
+    """By name."""
 
     @property
     def live(self) -> bool:

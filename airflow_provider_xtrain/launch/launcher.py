@@ -1,9 +1,7 @@
 """Carries out what `decide` says, until the run has a live attempt or a result."""
 
 import logging
-import re
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,15 +15,13 @@ from ..run.folder import Run
 from ..run.heartbeat import is_fresh, read_heartbeat
 from ..run.leases import WatcherLease
 from ..run.outcome import Outcome
-from ..run.ray_versions import check_ray_version
 from ..run.result import hidden_modules_warning, record_outcome
 from ..run.secrets import delete_secrets, split, store_secrets
 from ..run.state import Attempt, State
-from .clusters import ClusterProvider
-from .clusters.static import StaticCluster
-from .jobs import UnreachableError, retry_while_unreachable
+from .clusters import ClusterProvider, Destination
+from .jobs import UnreachableError
 from .request import JobRequest
-from .stopping import stop_and_wait
+from .stopping import clean_up, stop_and_wait
 from .watcher import outcome_of
 
 log = logging.getLogger(__name__)
@@ -52,6 +48,7 @@ class Launcher:
             state = self.run.journal.read()
             if state.attempts and not state.is_live(len(state.attempts)):
                 delete_secrets(self.run, len(state.attempts))
+                clean_up(self.run, self._cluster, state.attempts[-1])
             if state.closed:
                 self.run = self.run.successor()
                 continue
@@ -76,6 +73,7 @@ class Launcher:
                     )
                 case "attach":
                     self.lease = WatcherLease(self.run.store, len(state.attempts), self._try.deadline)
+                    self._cluster.attach(self.run, state.attempts[-1], self._request, self._try.deadline)
                     return state.attempt
                 case "reopen":
                     reopen(self.run, attempts)
@@ -90,7 +88,7 @@ class Launcher:
         if state.attempt is None or state.attempt.outcome:
             return "gone", None
         try:
-            job = self._cluster.find(state.attempt.job_id)
+            job = self._cluster.find(self.run, state.attempt)
         except UnreachableError:
             heartbeat = read_heartbeat(self.run.store, state.attempt.number)
             return ("live" if is_fresh(heartbeat) else "unreachable"), None
@@ -113,58 +111,54 @@ class Launcher:
             and live
         ):
             with suppress(XTrainError):  # the job is fenced now, so it also exits by itself
-                self._cluster.connect().stop(live.job_id)
+                self._cluster.stop(self.run, live)
 
     def _start_attempt(
         self, state: State, replace: bool, lost: Outcome | None, log_line: Callable[[str], None]
     ) -> Attempt | None:
         """Claim and submit the next attempt. None if another writer changed the run first."""
         before = len(state.attempts)
-        jobs = self._cluster.connect()
-        if warning := check_ray_version(retry_while_unreachable(jobs.version, self._outage_timeout)["ray_version"]):
-            log.warning("%s", warning)
         if self._request.code and self._request.code.hidden_stdlib_modules:
             log.warning("%s", hidden_modules_warning(self._request.code.hidden_stdlib_modules))
-        self.run.store.check_create_once()
         pad, stored = split(self._request.read_secrets()) if self._request.spec.secret_env else ("", b"")
-        for package in self._request.packages:
-            retry_while_unreachable(lambda: jobs.upload(package), self._outage_timeout)  # noqa: B023
+        destination = self._cluster.prepare(self.run, before + 1, self._request)
+        self.run.store.check_create_once()
         if lost:
             record_outcome(self.run, before, lost)
         elif replace:
             stop_and_wait(self.run, self._cluster, state.attempts[before - 1], self._outage_timeout)
         warm_start = WarmStart(self.run, self._try, log_line)
-        if not self.run.journal.append(lambda now: self._claim(now, before, jobs.address, warm_start)):
+        if not self.run.journal.append(lambda now: self._claim(now, before, destination, warm_start)):
             return None
         attempt = self.run.journal.state.attempts[before]
         if before:
             delete_secrets(self.run, before)
+            clean_up(self.run, self._cluster, self.run.journal.state.attempts[before - 1])
         self.lease = WatcherLease(self.run.store, attempt.number, self._try.deadline)
         try:
             warm_start.after_claim()
             if pad:
                 store_secrets(self.run.store, attempt.number, stored)
-            body = self._request.body(self.run.uri, attempt.number, attempt.job_id, pad)
-            retry_while_unreachable(lambda: jobs.submit(body), self._outage_timeout)
+            self._cluster.submit(self.run, attempt, self._request, pad, self._try.deadline)
         except InputError as error:
             record_outcome(self.run, attempt.number, Outcome.of(error))
+            clean_up(self.run, self._cluster, attempt)
             raise
         return attempt
 
-    def _claim(self, state: State, before: int, cluster: str, warm_start: WarmStart) -> Claim | None:
+    def _claim(self, state: State, before: int, destination: Destination, warm_start: WarmStart) -> Claim | None:
         """Written before the submit, so that no crash leaves a job that the journal does not know."""
         if state.closed or state.result is not None or len(state.attempts) != before:
             return None
-        name = re.sub(r"[^A-Za-z0-9]+", "-", self._request.spec.program)[-40:].strip("-")
         return Claim(
             attempt=before + 1,
-            job_id=f"xtrain-{name}-{before + 1}-{uuid.uuid4().hex[:12]}",
-            cluster=cluster,
+            job_id=destination.job_id,
+            cluster=destination.cluster,
             spec=warm_start.spec_to_record(state),
             code=self._request.code_digest,
             fingerprint=self._try.fingerprint,
             try_number=self._try.number,
-            named_cluster=isinstance(self._cluster, StaticCluster),
+            named_cluster=destination.named_cluster,
             label=self._request.label,
             hidden_stdlib_modules=list(self._request.code.hidden_stdlib_modules if self._request.code else ()),
         )

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from ..run.secrets import PAD_VARIABLE
 from ..run.spec import Spec
@@ -47,6 +48,9 @@ class JobRequest:
     read_secrets: Callable[[], Mapping[str, str]] = field(default=dict, repr=False)
     """The values of `secret_env`. They are read only for a new attempt, and are not part of the fingerprint."""
 
+    ray_cluster: Json | None = field(default=None, repr=False)
+    """The manifest of the RayCluster that KubeRay makes for each attempt. None on a shared cluster."""
+
     @property
     def packages(self) -> list[Package]:
         return [package for package in (runtime_package(), self.module, self.code) if package]
@@ -58,9 +62,17 @@ class JobRequest:
     @property
     def fingerprint(self) -> str:
         """A try attaches to a running job only if their fingerprints are equal."""
-        return digest([_fingerprinted(self.spec), self.code_digest, self.runtime_env])
+        cluster = [self.ray_cluster] if self.ray_cluster else []
+        return digest([_fingerprinted(self.spec), self.code_digest, self.runtime_env, *cluster])
 
-    def body(self, run_uri: str, attempt: int, job_id: str, secrets_pad: str = "") -> Json:
+    def body(
+        self,
+        run_uri: str,
+        attempt: int,
+        job_id: str,
+        secrets_pad: str = "",
+        uri_of: Callable[[Package], str] = attrgetter("uri"),
+    ) -> Json:
         """The body for the Jobs API. The driver reads the spec from its claim, so this stays small."""
         # Ray expands `$NAME` in values, but only once: this keeps a `$` in a secret as it is.
         literal = {name: value.replace("$", f"${{{_DOLLAR}}}") for name, value in self.storage_variables.items()}
@@ -69,10 +81,10 @@ class JobRequest:
         env["env_vars"] = {_DOLLAR: "$", **_DEFAULT_VARIABLES, **stopping, **literal, **env.get("env_vars", {})}
         if secrets_pad:
             env["env_vars"][PAD_VARIABLE] = secrets_pad
-        ours = [package.uri for package in (runtime_package(), self.module) if package]
+        ours = [uri_of(package) for package in (runtime_package(), self.module) if package]
         env["py_modules"] = [*ours, *env.get("py_modules", [])]
         if self.code:
-            env["working_dir"] = self.code.uri
+            env["working_dir"] = uri_of(self.code)
         python = env.get("py_executable", "python")
         custom = dict(self.entrypoint_resources or {})
         placement = {key: custom.pop(name) for name, key in _ENTRYPOINT_FIELDS.items() if name in custom}

@@ -1,22 +1,29 @@
-"""Stopping a job through Ray, and waiting for it."""
+"""Stopping a job, and removing what was made for it."""
 
+import logging
 import time
 from contextlib import suppress
 
+from ..run.entries import StopRequested
 from ..run.errors import XTrainError
 from ..run.folder import Run
 from ..run.heartbeat import is_fresh, read_heartbeat
+from ..run.outcome import Outcome
+from ..run.result import record_outcome
 from ..run.state import Attempt
-from .clusters import ClusterProvider
+from .clusters import WatchedCluster
 from .jobs import retry_while_unreachable
 
+log = logging.getLogger(__name__)
+
+_CLEAN_UP_TIMEOUT = 10.0
 STOP_WAIT = 45.0
 """After this long, the wait goes on only while the job's heartbeat says that it is stopping."""
 
 
-def stop_and_wait(run: Run, cluster: ClusterProvider, attempt: Attempt, outage_timeout: float) -> None:
+def stop_and_wait(run: Run, cluster: WatchedCluster, attempt: Attempt, outage_timeout: float) -> None:
     """Give the job time to commit the checkpoint that it is saving. The caller then fences it in the journal."""
-    retry_while_unreachable(lambda: cluster.connect().stop(attempt.job_id), outage_timeout)
+    retry_while_unreachable(lambda: cluster.stop(run, attempt), outage_timeout)
     began, longest = time.monotonic(), run.journal.state.claimed_spec.longest_stop
 
     def has_time() -> bool:
@@ -27,7 +34,31 @@ def stop_and_wait(run: Run, cluster: ClusterProvider, attempt: Attempt, outage_t
 
     with suppress(XTrainError):
         while has_time() and run.journal.read().is_live(attempt.number):
-            job = cluster.find(attempt.job_id)
+            job = cluster.find(run, attempt)
             if job is None or job.status != "RUNNING":  # Ray cannot stop a pending job. It exits when it is fenced.
                 return
             time.sleep(0.2 if time.monotonic() - began < STOP_WAIT else 2)
+
+
+def request_stop(run: Run, number: int) -> None:
+    run.journal.append(lambda state: StopRequested(attempt=number) if state.is_live(number) else None)
+
+
+def clean_up(run: Run, cluster: WatchedCluster, attempt: Attempt) -> None:
+    """For an attempt that has ended. A failure does not fail the task, as KubeRay ends the pods by itself too."""
+    try:
+        retry_while_unreachable(lambda: cluster.clean_up(run, attempt), _CLEAN_UP_TIMEOUT)
+    except XTrainError as error:
+        log.warning("Could not remove %s. A later try or task will: %s", attempt.job_id, error)
+
+
+def has_idle_cluster(run: Run, cluster: WatchedCluster, number: int) -> bool:
+    """Whether a live attempt has a cluster of its own, and no job there yet that could notice a released lease."""
+    return cluster.is_per_attempt and run.journal.read().is_live(number) and not read_heartbeat(run.store, number)
+
+
+def end_idle_cluster(run: Run, cluster: WatchedCluster, number: int, lease: int | None = None) -> None:
+    """For a task that has ended. `lease` is the number of the one that it released."""
+    if has_idle_cluster(run, cluster, number):
+        record_outcome(run, number, Outcome("stopped", "its task ended before its cluster was up", watcher=lease))
+        clean_up(run, cluster, run.journal.state.attempts[number - 1])

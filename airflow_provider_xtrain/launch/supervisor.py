@@ -15,6 +15,7 @@ from ..run.result import failure_of, record_giving_up, stopped_for_earlier_try
 from .clusters import ClusterProvider
 from .launcher import Launcher
 from .request import JobRequest
+from .stopping import end_idle_cluster
 from .watcher import Watch, Watcher
 
 
@@ -59,8 +60,8 @@ class Supervisor:
         if (attempt := self._launcher.launch(self._log_line)) is None:
             return None
         with suppress(XTrainError):
-            self.job_page = self._cluster.connect().page(attempt.job_id)
-        self._log_line(f"Attempt {attempt.number} is Ray job {self.job_page}")
+            self.job_page = self._cluster.page(attempt)
+            self._log_line(f"Attempt {attempt.number} is {self._cluster.describe(attempt)}")
         self._log_line(f"The run is kept in {self.run.uri}")
         spec = request.spec
         if spec.script:
@@ -79,6 +80,8 @@ class Supervisor:
         if lease := self.lease:
             with suppress(XTrainError):  # the job also stops at its deadline, and at orphan_timeout
                 release(self.run, lease)
+                if not lease.is_superseded():
+                    end_idle_cluster(self.run, self._cluster, lease.attempt, lease.number)
 
 
 def conclude(run: Run, attempt: int, first_lease: int, tries_left: bool | None) -> bool:

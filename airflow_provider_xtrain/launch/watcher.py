@@ -13,14 +13,16 @@ from ..run.errors import InputError, StorageError, XTrainError
 from ..run.failures import classify
 from ..run.folder import Run
 from ..run.heartbeat import read_heartbeat
-from ..run.leases import RELEASED, RENEW_EVERY, WatcherLease, release
+from ..run.leases import RELEASED, RENEW_EVERY, LeaseMonitor, WatcherLease, release
 from ..run.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome, shorten
 from ..run.pacing import pace
+from ..run.pod_status import PodStatus
 from ..run.result import record_outcome
 from ..run.state import Attempt
 from ..run.values import Json, build
-from .clusters import ClusterProvider
+from .clusters import WatchedCluster
 from .jobs import Job, UnreachableError
+from .stopping import clean_up, has_idle_cluster
 
 LOG_BYTES_PER_POLL = 512 << 10
 LOG_CHUNKS_PER_POLL = 200
@@ -55,7 +57,7 @@ class Watcher:
         self,
         watch: Watch,
         run: Run,
-        cluster: ClusterProvider,
+        cluster: WatchedCluster,
         log_line: Callable[[str], None],
         lease: WatcherLease | None = None,
         clock: Callable[[], float] = time.monotonic,
@@ -69,6 +71,8 @@ class Watcher:
         self._log_line = log_line
         self._clock = clock
         self._chunks = Chunks(run.store, watch.attempt, "log")
+        self._pods = PodStatus(run.store, watch.attempt)
+        self._leases = LeaseMonitor(run.store, watch.attempt, None, clock)
         self._began = self._next_check = self._next_read = self._next_renewal = clock()
         self._silence_limit = watch.outage_timeout
         self._storage_answered = clock()
@@ -110,11 +114,15 @@ class Watcher:
         """Show a released job's output, and at last its outcome. True once it has ended or has another watcher."""
         if self.lease.is_superseded():
             return True
-        outcome = self._run.journal.read().attempts[self._watch.attempt - 1].outcome
+        number = self._watch.attempt
+        if has_idle_cluster(self._run, self._cluster, number) and (reason := self._leases.reason_to_stop(True)):
+            record_outcome(self._run, number, reason)
+        attempt = self._run.journal.read().attempts[number - 1]
         self._show_log()
-        if outcome:
-            self._log_line(f"Attempt {self._watch.attempt} ended ({outcome.headline()}).")
-        return outcome is not None
+        if attempt.outcome:
+            clean_up(self._run, self._cluster, attempt)
+            self._log_line(f"Attempt {number} ended ({attempt.outcome.headline()}).")
+        return attempt.outcome is not None
 
     def _pace(self, at_first: float, after_hours: float) -> float:
         return pace(at_first, after_hours, self._clock() - self._began)
@@ -144,12 +152,20 @@ class Watcher:
                 )
         except XTrainError as error:
             self._log_trouble(f"The job's output cannot be read: {error}")
+        if attempt.outcome:
+            clean_up(self._run, self._cluster, attempt)
         return attempt.outcome is not None
+
+    def _find(self, attempt: Attempt) -> Job | None:
+        if job := self._cluster.find(self._run, attempt):
+            for line in self._pods.update(job.waiting_for, job.lost_pods):
+                self._log_line(line)
+        return job
 
     def _is_running(self) -> bool:
         """Asks only Ray, which is free, so that a job's end is noticed at once however rarely the storage is read."""
         with suppress(XTrainError):
-            job = self._cluster.find(self._run.journal.state.attempts[self._watch.attempt - 1].job_id)
+            job = self._find(self._run.journal.state.attempts[self._watch.attempt - 1])
             return job is not None and job.status == "RUNNING"
         return True
 
@@ -157,7 +173,7 @@ class Watcher:
         """An outcome that the job cannot record itself."""
         silence = self._silence(attempt)
         try:
-            job = self._cluster.find(attempt.job_id)
+            job = self._find(attempt)
         except (UnreachableError, InputError) as error:  # the token worked for the submit, so a 401 may be temporary
             if silence > self._silence_limit:
                 return Outcome(
@@ -173,7 +189,7 @@ class Watcher:
             return self._pending_too_long(attempt, job)
         if silence > self._silence_limit:
             with suppress(UnreachableError):
-                self._cluster.connect().stop(attempt.job_id)
+                self._cluster.stop(self._run, attempt)
             return Outcome("lost", f"its job wrote no heartbeat for {silence:.0f} s")
         return None
 
@@ -191,7 +207,8 @@ class Watcher:
     def _pending_too_long(self, attempt: Attempt, job: Job) -> Outcome | None:
         limit = self._run.journal.state.claimed_spec.schedule_timeout
         if limit and time.time() - attempt.started > max(limit, 60):
-            return Outcome("unschedulable", f"Ray did not start the job within schedule_timeout. {job.message}")
+            why = job.waiting_for or job.message
+            return Outcome("unschedulable", f"Ray did not start the job within schedule_timeout. {why}")
         return None
 
     def _show_log(self) -> None:
@@ -225,6 +242,8 @@ def outcome_of(job: Job | None) -> Outcome:
     """What to record for a job that is over but recorded nothing."""
     if job is None:
         return Outcome("lost", "the cluster does not know its job: the head restarted, or this is another cluster")
+    if job.outcome:
+        return job.outcome
     if job.status == "STOPPED":
         return STOPPED_THROUGH_RAY
     detail = shorten(job.message, 8_000)

@@ -21,7 +21,7 @@ def finish_early(run: Run) -> None:
         raise InputError("A sweep cannot be finished early. Lower its time_budget, and clear the task.")
     number = len(state.attempts)
     if run.journal.append(lambda now: FinishRequested(attempt=number) if now.is_live(number) else None):
-        _wait_for_the_job(run, number)
+        wait_for_the_job(run, number)
 
     def make_entry(now: State) -> Finished | None:
         if now.result is not None:
@@ -38,7 +38,8 @@ def finish_early(run: Run) -> None:
     delete_secrets(run, len(run.journal.state.attempts))
 
 
-def _wait_for_the_job(run: Run, number: int) -> None:
+def wait_for_the_job(run: Run, number: int) -> None:
+    """Until a job that was asked to end has ended, or shows no sign that it will."""
     began = time.monotonic()
     while run.journal.read().is_live(number) and is_fresh(heartbeat := read_heartbeat(run.store, number)):
         if time.monotonic() - began > ANSWER_WITHIN and heartbeat.get("phase") != "stopping":

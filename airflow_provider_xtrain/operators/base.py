@@ -11,7 +11,9 @@ from airflow.sdk import Context
 
 from ..links import RayJobLink
 from ..run.arguments import COMMON_ARGUMENTS, check_arguments, spec_of, templated
+from ..run.checks import AUTO
 from ..run.errors import InputError
+from ..run.spec import ORPHAN_TIMEOUT
 from ..run.values import Json
 from ..templating import Templated, TypedTemplates, is_settled
 
@@ -22,12 +24,19 @@ if TYPE_CHECKING:
 Seconds = timedelta | float | Templated
 
 
+class _DefaultSeconds(int):
+    """A default that can be told from the same number given by the caller."""
+
+
+_DEFAULT_ORPHAN_TIMEOUT = _DefaultSeconds(ORPHAN_TIMEOUT)
+
+
 class TrainingOperator(TypedTemplates):
     """A run on a Ray cluster that goes on from its checkpoints whenever the task is tried again."""
 
     template_fields: Sequence[str] = templated(COMMON_ARGUMENTS)
     template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("config", "runtime_env", "datasets", "search_space"), "json"
+        ("config", "runtime_env", "datasets", "search_space", "kuberay"), "json"
     )
     operator_extra_links = (RayJobLink(),)
     ui_color = "#d7ecfb"
@@ -53,6 +62,8 @@ class TrainingOperator(TypedTemplates):
         storage: os.PathLike[str] | Templated | None = None,
         ray_conn_id: Templated = "xtrain_default",
         ray_address: Templated | None = None,
+        kuberay: Mapping[str, Any] | os.PathLike[str] | Templated | None = None,
+        kubernetes_conn_id: Templated = "kubernetes_default",
         aws_conn_id: Templated | None = None,
         runtime_env: Mapping[str, Any] | Templated | None = None,
         entrypoint_resources: Mapping[str, Any] | Templated | None = None,
@@ -72,7 +83,7 @@ class TrainingOperator(TypedTemplates):
         may_change: Sequence[str] = (),
         schedule_timeout: Seconds | None = 3600,
         stall_timeout: Seconds | None = None,
-        orphan_timeout: Seconds | None = 6 * 3600,
+        orphan_timeout: Seconds | None = _DEFAULT_ORPHAN_TIMEOUT,
         stop_timeout: Seconds | None = None,
         trainer: Templated | None = None,
         trainer_options: Mapping[str, Any] | Templated | None = None,
@@ -86,7 +97,10 @@ class TrainingOperator(TypedTemplates):
         super().__init__(multiple_outputs=multiple_outputs, **kwargs)
         code_dir = os.fspath(code_dir) if isinstance(code_dir, os.PathLike) else code_dir
         script = os.fspath(script) if isinstance(script, os.PathLike) else script
+        kuberay = os.fspath(kuberay) if isinstance(kuberay, os.PathLike) else kuberay
         storage = str(storage) if isinstance(storage, os.PathLike) else storage
+        if isinstance(orphan_timeout, _DefaultSeconds):
+            orphan_timeout = AUTO if kuberay else int(orphan_timeout)
         self._set_arguments(COMMON_ARGUMENTS, locals())
 
     def execute(self, context: Context) -> Json:

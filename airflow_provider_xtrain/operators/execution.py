@@ -13,9 +13,11 @@ from airflow.sdk import Asset, BaseOperator, Context
 from .. import hooks
 from ..aws import storage_variables
 from ..launch.bundle import Package, code_package
+from ..launch.clusters.kuberay.ray_cluster import ray_cluster_of
 from ..launch.jobs import RefusedError
 from ..launch.request import JobRequest
 from ..launch.script_folder import locate_script
+from ..launch.stopping import end_idle_cluster
 from ..launch.supervisor import Supervisor, conclude, give_up
 from ..launch.watcher import ExecutionTimeoutError, Watch
 from ..lifecycle.catalog import find_of_task
@@ -24,7 +26,7 @@ from ..links import RayJobLink
 from ..run.arguments import spec_of
 from ..run.decide import Try
 from ..run.entries import IN_PROCESS
-from ..run.errors import ConnectionNotFoundError, FencedError, InputError, XTrainError
+from ..run.errors import ChangeRefusedError, ConnectionNotFoundError, FencedError, InputError, XTrainError
 from ..run.folder import Run
 from ..run.leases import RELEASED
 from ..run.location import task_uri
@@ -70,6 +72,7 @@ class Execution:
         self._dag_run = str(getattr(context.get("dag_run"), "run_after", ""))
         self._supervisor: Supervisor | None = None
         self._deferred_run: Run | None = None
+        self._cluster: hooks.ClusterRef | hooks.KubeRayRef | None = None
         self._active = False
 
     @property
@@ -84,6 +87,7 @@ class Execution:
     def resume(self, event: Json) -> Json:
         deferral = build(Deferral, event["handover"])
         watch, self.job_page = Watch.from_json(deferral.watch), deferral.job_page
+        self._cluster = hooks.stored_cluster(deferral.cluster)
         with self._airflow_errors():
             self._deferred_run = run = Run(watch.run_uri, hooks.access(deferral.aws_conn_id))
             if trouble := event.get("trouble"):
@@ -92,7 +96,7 @@ class Execution:
                     raise XTrainError(trouble)
                 if in_time:  # as under dag.test(), whose triggers cannot see connections in the database
                     self._operator.log.warning("The trigger could not start, so this worker watches: %s", trouble)
-                self._supervisor = Supervisor(run, build(hooks.ClusterRef, deferral.cluster).open(), self._log_line)
+                self._supervisor = Supervisor(run, self._cluster.open(), self._log_line)
                 self._supervisor.watch(watch).wait()
             if conclude(run, watch.attempt, deferral.first_mark, not self._is_last_try):
                 return self._deliver(run)
@@ -114,11 +118,12 @@ class Execution:
     def _train(self, deadline: float | None) -> Json:
         arguments = self._arguments()
         spec, options = spec_of(arguments), build(TaskOptions, arguments)
-        cluster = hooks.ClusterRef.choose(options.ray_conn_id, options.ray_address)
-        storage = hooks.choose_storage(options.storage, embedded=bool(cluster.embedded_on))
+        self._cluster = cluster = hooks.choose_cluster(options)
+        is_embedded = isinstance(cluster, hooks.ClusterRef) and bool(cluster.embedded_on)
+        storage = hooks.choose_storage(options.storage, is_embedded)
         request = self._job_request(spec, options, storage)
         run = Run.newest(task_uri(storage, *self._task_key), hooks.access(options.aws_conn_id))
-        if cluster.embedded_on:
+        if is_embedded:
             self._check_embedded(run)
         this = Try(
             request.spec,
@@ -147,7 +152,9 @@ class Execution:
         try:
             supervisor.train(request, this, options.poll_interval or hooks.setting("poll_interval", 2), wait)
         except RefusedError as error:
-            if cluster.conn_id is None:  # so the token is missing, perhaps only for now
+            if (
+                isinstance(cluster, hooks.ClusterRef) and cluster.conn_id is None
+            ):  # so the token is missing, perhaps only for now
                 raise ConnectionNotFoundError(hooks.DEFAULT_CONN_ID, str(error)) from None
             raise
         if supervisor.lease is None:  # the result was there already, so `wait` did not run
@@ -183,6 +190,7 @@ class Execution:
             options.entrypoint_resources,
             label,
             partial(read_secrets, spec.secret_env),
+            ray_cluster_of(options.kuberay, spec, dag_folder) if options.kuberay else None,
         )
 
     def _deliver(self, run: Run) -> Json:
@@ -229,6 +237,9 @@ class Execution:
     def _give_up(self, error: XTrainError) -> None:
         if run := self.run:
             give_up(run, error)
+            with suppress(XTrainError):
+                if isinstance(self._cluster, hooks.KubeRayRef) and not isinstance(error, ChangeRefusedError):
+                    end_idle_cluster(run, self._cluster.open(), len(run.journal.state.attempts))
 
     @contextmanager
     def _airflow_errors(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from .checks import PREVIOUS, Check
+from .checks import AUTO, PREVIOUS, Check
 from .errors import InputError
 from .script_checks import CHECKPOINT_PLACEHOLDER
 from .search_checks import (
@@ -15,7 +15,7 @@ from .search_checks import (
     grid_size,
     lists_distributions,
 )
-from .spec import NO_TEMPLATES, Spec, Sweep, TaskOptions
+from .spec import KUBERAY_ORPHAN_TIMEOUT, NO_TEMPLATES, ORPHAN_TIMEOUT, Spec, Sweep, TaskOptions
 from .values import Json, build
 
 
@@ -45,12 +45,14 @@ def check_arguments(given: Mapping[str, Any]) -> Json:
     for names, conflict, message in _CONFLICTS + (_SWEEP_CONFLICTS if _is_sweep(given) else []):
         if set(names.split()) <= set(clean) and conflict(*(clean[name] for name in names.split())):
             raise InputError(message)
+    if clean.get("orphan_timeout") == AUTO:
+        clean["orphan_timeout"] = KUBERAY_ORPHAN_TIMEOUT if clean.get("kuberay") else ORPHAN_TIMEOUT
     return clean
 
 
 def with_defaults(given: Mapping[str, Any]) -> Json:
     """`num_workers` stays None here, because its default differs between a training and a sweep."""
-    defaults = vars(Spec("", num_workers=None)) | {"entrypoint": None} | vars(TaskOptions())
+    defaults = vars(Spec("", num_workers=None)) | {"entrypoint": None, "orphan_timeout": AUTO} | vars(TaskOptions())
     defaults |= vars(Sweep()) if _is_sweep(given) else {}
     return {**{name: value for name, value in defaults.items() if name in _ALL}, **given}
 
@@ -118,6 +120,16 @@ _CONFLICTS: list[_Conflict] = [
         "resources_per_worker use_gpu",
         lambda resources, use_gpu: (resources or {}).get("GPU") == 0 and use_gpu,
         "use_gpu is True, but resources_per_worker asks for 0 GPUs. Drop one of the two.",
+    ),
+    (
+        "kuberay ray_address",
+        lambda kuberay, address: kuberay and address,
+        "kuberay makes a cluster for the task, and ray_address names one that is running. Keep one of the two.",
+    ),
+    (
+        "kuberay entrypoint_resources",
+        lambda kuberay, resources: kuberay and resources,
+        "With kuberay, the job's driver runs on the head pod. Drop entrypoint_resources, and set 'head_memory'.",
     ),
     (
         "code_dir runtime_env",

@@ -14,6 +14,8 @@ from .values import Json, strict_json
 PREVIOUS = "previous"
 """As `resume_from_checkpoint`: the best checkpoint of the task's last finished run."""
 
+AUTO = "auto"
+
 Check = Callable[[Any, str], Any]
 
 MAX_WORKERS = 100_000
@@ -34,6 +36,10 @@ def unchecked(value: Any, name: str) -> Any:
 
 def optional(check: Check) -> Check:
     return lambda value, name: None if value is None else check(value, name)
+
+
+def or_auto(check: Check) -> Check:
+    return lambda value, name: AUTO if value == AUTO else check(value, name)
 
 
 def text(value: Any, name: str) -> str:

@@ -18,6 +18,9 @@ FORMAT = 2
 IN_PROCESS = "local"
 """The `cluster` of an attempt that ran without one."""
 
+KUBERAY = "kuberay://"
+"""With a namespace after it, the `cluster` of an attempt that is a RayJob."""
+
 BY_USER = "user"
 """Who protects a checkpoint through `protect_checkpoint` or `xtrain protect`."""
 
@@ -202,6 +205,11 @@ class Finished(Entry, kind="result"):
 @dataclass(frozen=True)
 class FinishRequested(Entry, kind="finish_requested"):
     """The live attempt should end the training early, as a success."""
+
+
+@dataclass(frozen=True)
+class StopRequested(Entry, kind="stop_requested"):
+    """The live attempt should commit what it is saving, and end. For a job whose dashboard cannot be reached."""
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from . import checks, script_checks, search_checks
+from . import checks, kuberay_checks, script_checks, search_checks
 from .checks import one_of, optional, whole
 from .location import clean_uri
 from .values import Json, build, flatten
 
 NO_TEMPLATES = "no templates"
 """Marks an argument that Airflow does not render."""
+
+ORPHAN_TIMEOUT, KUBERAY_ORPHAN_TIMEOUT = 6 * 3600.0, 1800.0
+"""What `orphan_timeout="auto"` means."""
 
 LONGEST_DEFAULT_STOP = 3600.0
 """Without a `stop_timeout`, a stop waits for the last save while that makes progress, but no longer than this."""
@@ -28,6 +31,8 @@ class TaskOptions:
     storage: Annotated[str | None, optional(clean_uri)] = None
     ray_conn_id: Annotated[str | None, checks.unchecked] = "xtrain_default"
     ray_address: Annotated[str | None, checks.unchecked] = None
+    kuberay: Annotated[Json | str | None, optional(kuberay_checks.kuberay)] = field(default=None, repr=False)
+    kubernetes_conn_id: Annotated[str | None, checks.unchecked] = "kubernetes_default"
     aws_conn_id: Annotated[str | None, checks.unchecked] = None
     runtime_env: Annotated[Json, checks.runtime_env] = field(default_factory=dict, repr=False)
     entrypoint_resources: Annotated[dict[str, float] | None, checks.resources] = None
@@ -93,7 +98,7 @@ class Spec:
     max_failures: Annotated[int | None, optional(whole(-1))] = None
     schedule_timeout: Annotated[float | None, optional(checks.seconds)] = 3600.0
     stall_timeout: Annotated[float | None, optional(checks.seconds)] = None
-    orphan_timeout: Annotated[float | None, optional(checks.seconds)] = 6 * 3600.0
+    orphan_timeout: Annotated[float | None, checks.or_auto(optional(checks.seconds))] = ORPHAN_TIMEOUT
     stop_timeout: Annotated[float | None, optional(checks.seconds)] = None
     trainer: Annotated[str | None, optional(checks.import_path)] = None
     trainer_options: Annotated[Json, checks.mapping] = field(default_factory=dict)

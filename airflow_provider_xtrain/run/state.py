@@ -23,6 +23,7 @@ from .entries import (
     Released,
     Reopened,
     Restart,
+    StopRequested,
     Trial,
     TrialUpdate,
     Unprotected,
@@ -54,6 +55,7 @@ class Attempt:
 
     has_secrets: bool = False
     finish_requested: bool = False
+    stop_requested: bool = False
 
     def restarts_as_json(self) -> list[Json]:
         return [{"time": restart.time, **restart.own_fields()} for restart in self.restarts]
@@ -170,6 +172,8 @@ class State:
                 self.attempts[-1].releases += 1
             case FinishRequested():
                 self.attempts[-1].finish_requested = True
+            case StopRequested():
+                self.attempts[-1].stop_requested = True
             case Diverged(step=None):
                 self.diverged.pop(entry.trial, None)
             case Diverged():

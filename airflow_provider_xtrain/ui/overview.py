@@ -47,7 +47,7 @@ def overview(reader: RunReader, task_state: str | None, wanted_trials: Sequence[
         "uri": reader.run.uri,
         "now": now,
         "status": status,
-        "waiting_for": reader.heartbeat.get("phase_detail") if status == "waiting" else None,
+        "waiting_for": reader.pods_wait_for or reader.heartbeat.get("phase_detail") if status == "waiting" else None,
         "advice": advice(state, task_state not in _TASK_IS_OVER, reader.run.uri) if status == "failed" else None,
         "source": state.source or None,
         "divergence": _divergence(reader),
@@ -83,7 +83,7 @@ def _status(reader: RunReader, task_state: str | None) -> str:
     """A job that runs may also be starting its workers, waiting for resources, or stopping."""
     attempt = reader.run.journal.state.attempts[-1]
     if (status := status_of(reader.run.journal.state, reader.heartbeat)) != "running":
-        return status
+        return "waiting" if status == "starting" and reader.pods_wait_for else status
     phase = reader.heartbeat.get("phase", "training")
     was_released = task_state in _TASK_IS_OVER and attempt.releases
     return "stopping" if was_released else "running" if phase == "training" else str(phase)

@@ -6,10 +6,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from ..run.chunks import Chunks
-from ..run.entries import NO_TRIAL
+from ..run.entries import KUBERAY, NO_TRIAL
 from ..run.folder import Run
 from ..run.heartbeat import read_heartbeat
 from ..run.journal import entry_key
+from ..run.pod_status import read_pod_status
 from ..run.time_spent import TimeSpent, time_spent_of
 from ..run.values import Json
 from .curves import Curves
@@ -26,6 +27,7 @@ class RunReader:
         self.lock = threading.Lock()
         self.curves = Curves(run.journal.state.claimed_spec.metric)
         self.heartbeat: Json = {}
+        self.pods_wait_for = ""
         self.time_spent: dict[int, TimeSpent | None] = {}
         """By attempt."""
         self._settled_attempts = 0
@@ -42,6 +44,8 @@ class RunReader:
         state = self.run.journal.read()
         attempts, self.curves.kept = len(state.attempts), {one.path for one in state.kept(NO_TRIAL)}
         self.heartbeat = read_heartbeat(self.run.store, attempts) if state.is_live(attempts) else {}
+        is_ray_job = state.is_live(attempts) and state.attempts[-1].cluster.startswith(KUBERAY)
+        self.pods_wait_for = read_pod_status(self.run.store, attempts).get("waiting_for", "") if is_ray_job else ""
         give_up = time.monotonic() + seconds
         for attempt in state.attempts[self._settled_attempts :]:
             is_live = state.is_live(attempt.number)

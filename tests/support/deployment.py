@@ -26,7 +26,7 @@ class Deployment(LocalAirflow):
         shutil.copytree(ROOT / "dags", self.dags)
         shutil.copytree(ROOT / "tests/e2e/dags", self.dags, dirs_exist_ok=True)
         shutil.copytree(ROOT / "tests/training", self.dags / "training", dirs_exist_ok=True)
-        self.secrets = [ray.token, os.environ["AWS_SECRET_ACCESS_KEY"], HUB_TOKEN]
+        self.secrets = [*([ray.token] if ray else []), os.environ["AWS_SECRET_ACCESS_KEY"], HUB_TOKEN]
         aws = {
             "conn_type": "aws",
             "login": os.environ["AWS_ACCESS_KEY_ID"],
@@ -34,9 +34,6 @@ class Deployment(LocalAirflow):
             "extra": {"endpoint_url": endpoint or s3.endpoint},
         }
         settings = {
-            "AIRFLOW_CONN_XTRAIN_DEFAULT": json.dumps(
-                {"conn_type": "xtrain", "host": ray.address, "password": ray.token}
-            ),
             "AIRFLOW_CONN_HUB": json.dumps({"conn_type": "generic", "password": HUB_TOKEN}),
             "AIRFLOW_CONN_S3": json.dumps(aws),
             "AIRFLOW__XTRAIN__STORAGE": self.storage,
@@ -46,6 +43,9 @@ class Deployment(LocalAirflow):
             "AWS_SECRET_ACCESS_KEY": "not-the-connection-s",
             "DIGITS_AWS_CONN_ID": "s3",
         }
+        if ray:
+            connection = {"conn_type": "xtrain", "host": ray.address, "password": ray.token}
+            settings["AIRFLOW_CONN_XTRAIN_DEFAULT"] = json.dumps(connection)
         python = python_without(folder / "env", ("ray", "torch"))
         super().__init__(folder / "home", self.dags, settings | (env or {}), python)
 

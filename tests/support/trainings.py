@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from airflow_provider_xtrain.launch.bundle import code_package
+from airflow_provider_xtrain.launch.clusters.kuberay.ray_cluster import ray_cluster_of
 from airflow_provider_xtrain.launch.clusters.static import StaticCluster
 from airflow_provider_xtrain.launch.request import JobRequest
 from airflow_provider_xtrain.launch.supervisor import Supervisor
@@ -85,6 +86,7 @@ class Training:
             given["runtime_env"],
             self.variables,
             read_secrets=lambda: self.secrets,
+            ray_cluster=given["kuberay"] and ray_cluster_of(given["kuberay"], spec, self.trace.folder),
         )
         self.tries += 1
         this = Try(
@@ -96,11 +98,14 @@ class Training:
             deadline=deadline,
             on_finished=given["on_finished"],
         )
-        self._supervisor = Supervisor(self.run, StaticCluster(self.ray.jobs), self._log_line)
+        self._supervisor = Supervisor(self.run, self.cluster(), self._log_line)
         watch = self._supervisor.launch(request, this, self.poll_interval)
         self.attempt = watch and self._supervisor.run.journal.state.attempts[watch.attempt - 1]
         self.watcher = watch and self._supervisor.watch(replace(watch, outage_timeout=120))
         return self
+
+    def cluster(self):
+        return StaticCluster(self.ray.jobs)
 
     def cleared(self):
         """The next try is that of a clear, and not a retry."""

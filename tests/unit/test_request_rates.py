@@ -24,7 +24,7 @@ class Scene:
         self.clock, self.access = Clock(), Tapped()
         claim(run := new_run(folder), Spec("a:b", **spec))
         self.run, self.job = run, Job("RUNNING")
-        cluster = SimpleNamespace(find=lambda _: self.job)
+        cluster = SimpleNamespace(find=lambda *_: self.job, clean_up=lambda *_: None)
         self.watcher = Watcher(Watch(run.uri, 1, 2, 25), Run(run.uri, self.access), cluster, len, clock=self.clock)
         self.monitor = StorageMonitor(own := Run(run.uri, self.access), 1, self.clock)
         self.streams = [Chunks(own.store, 1, name) for name in ("log", "metrics")]
@@ -78,7 +78,7 @@ def test_an_old_job_goes_on_for_a_try_that_attaches_after_a_release(tmp_path):
     (scene := Scene(tmp_path)).skip_hours()
     scene.watcher.release()
     assert scene.let_pass(10, watched=False) is None
-    cluster = SimpleNamespace(find=lambda _: scene.job)
+    cluster = SimpleNamespace(find=lambda *_: scene.job)
     scene.watcher = Watcher(Watch(scene.run.uri, 1, 2, 25), scene.run, cluster, len, clock=scene.clock)
     assert scene.let_pass(600) is None
 

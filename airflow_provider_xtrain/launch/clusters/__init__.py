@@ -1,13 +1,52 @@
 """The kinds of Ray cluster that a job can be sent to, and the interface that they share."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
-from ..jobs import Job, Jobs
+from ...run.folder import Run
+from ...run.state import Attempt
+from ..jobs import Job
+from ..request import JobRequest
 
 
-class ClusterProvider(Protocol):
-    def connect(self) -> Jobs:
-        """Its Jobs API. An embedded Ray starts here."""
+@dataclass(frozen=True)
+class Destination:
+    """Where an attempt's job will be. Its claim records this, and later tries find the job by it."""
 
-    def find(self, job_id: str) -> Job | None:
-        """The job, or None if the cluster has none by that id. Raises `UnreachableError`. Starts nothing."""
+    cluster: str
+    job_id: str
+    named_cluster: bool = True
+
+
+class WatchedCluster(Protocol):
+    """What it takes to watch a job. Each method raises `UnreachableError` if the cluster does not answer."""
+
+    @property
+    def is_per_attempt(self) -> bool:
+        """Whether each attempt has a cluster of its own, which `clean_up` deletes."""
+
+    def find(self, run: Run, attempt: Attempt) -> Job | None:
+        """The attempt's job, or None if there is none. Starts nothing."""
+
+    def stop(self, run: Run, attempt: Attempt) -> None:
+        """Ask the job to commit what it is saving, and to end. Does not wait."""
+
+    def clean_up(self, run: Run, attempt: Attempt) -> None:
+        """Remove what was made for an attempt that has ended. Safe to repeat."""
+
+
+class ClusterProvider(WatchedCluster, Protocol):
+    def prepare(self, run: Run, attempt: int, request: JobRequest) -> Destination:
+        """Before the claim: check that the job can be submitted, and upload its code."""
+
+    def submit(self, run: Run, attempt: Attempt, request: JobRequest, secrets_pad: str, deadline: float | None) -> None:
+        """After the claim. `deadline` is when the try's `execution_timeout` passes, in Unix seconds."""
+
+    def attach(self, run: Run, attempt: Attempt, request: JobRequest, deadline: float | None) -> None:
+        """A later try takes over a live job."""
+
+    def page(self, attempt: Attempt) -> str:
+        """The job's page in Ray's dashboard. Empty if no address of it is known."""
+
+    def describe(self, attempt: Attempt) -> str:
+        """The job, for the task's log."""

@@ -15,15 +15,20 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ...run.folder import Run
+from ...run.state import Attempt
 from ..jobs import Job, Jobs, UnreachableError
 from .local_ray import LocalRay
 from .processes import Service
+from .shared import SharedCluster
 
 IDLE_SECONDS = 30.0
 SILENT_SECONDS = 3600.0
 
 
-class EmbeddedCluster:
+class EmbeddedCluster(SharedCluster):
+    is_named = False
+
     def __init__(self, folder: str | Path, host: str | None = None) -> None:
         self._folder = Path(folder)
         self._host = host or socket.gethostname()
@@ -47,10 +52,10 @@ class EmbeddedCluster:
             raise UnreachableError(f"The embedded Ray ended at once. See the logs in {self._folder}.")
         return jobs
 
-    def find(self, job_id: str) -> Job | None:
+    def find(self, run: Run, attempt: Attempt) -> Job | None:
         self._check_host()
         jobs = self._running()
-        return jobs.find(job_id) if jobs else None
+        return jobs.find(attempt.job_id) if jobs else None
 
     def serve(self) -> None:
         """The daemon's main loop."""

@@ -5,8 +5,10 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 
-from ..jobs import Job, Jobs, UnreachableError
-from . import ClusterProvider
+from ...run.folder import Run
+from ...run.state import Attempt
+from ..jobs import Job, UnreachableError
+from . import WatchedCluster
 
 _PROMPT = 1.0
 _NO_ANSWER = 30.0
@@ -33,24 +35,28 @@ def _pool_of(cluster: Hashable) -> _Pool:
 class NonBlockingCluster:
     """For one job. While a request is under way, `find` repeats the answer or the error before it."""
 
-    def __init__(self, cluster: ClusterProvider, name: Hashable) -> None:
+    def __init__(self, cluster: WatchedCluster, name: Hashable) -> None:
+        self.is_per_attempt = cluster.is_per_attempt
         self._cluster = cluster
         self._pool = _pool_of(name)
         self._request: Future[Job | None] | None = None
         self._asked_at = 0.0
         self._answered: Future[Job | None] | None = None
 
-    def connect(self) -> Jobs:
-        return self._cluster.connect()
+    def stop(self, run: Run, attempt: Attempt) -> None:
+        self._cluster.stop(run, attempt)
 
-    def find(self, job_id: str) -> Job | None:
+    def clean_up(self, run: Run, attempt: Attempt) -> None:
+        self._cluster.clean_up(run, attempt)
+
+    def find(self, run: Run, attempt: Attempt) -> Job | None:
         if self._request is None:
-            self._request = self._pool.submit(self._pool.timed, lambda: self._cluster.find(job_id))
+            self._request = self._pool.submit(self._pool.timed, lambda: self._cluster.find(run, attempt))
             self._asked_at = time.monotonic()
         if wait([self._request], timeout=0 if self._pool.is_slow else _PROMPT).done:
             self._answered, self._request = self._request, None
             return self._answered.result()
         self._pool.is_slow = True
         if (waited := time.monotonic() - self._asked_at) > _NO_ANSWER:
-            raise UnreachableError(f"The cluster's dashboard has not answered for {waited:.0f} s.")
+            raise UnreachableError(f"The cluster has not answered for {waited:.0f} s.")
         return self._answered.result() if self._answered else Job("RUNNING")

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-from ..jobs import Job, Jobs
+from ..jobs import Jobs
+from .shared import SharedCluster
 
 
 @dataclass(frozen=True)
-class StaticCluster:
+class StaticCluster(SharedCluster):
     jobs: Jobs
+    is_named = True
 
     def connect(self) -> Jobs:
         return self.jobs
-
-    def find(self, job_id: str) -> Job | None:
-        return self.jobs.find(job_id)

@@ -7,12 +7,12 @@ import ray
 
 from ...run.entries import NO_TRIAL
 from ...run.outcome import Outcome, shorten
+from ...run.resources import resource_demand
 from ...run.spec import Spec
 from ...run.time_spent import TimeSpent
 from ..common import startup
 from ..common.nodes import run_on_nodes
 from ..common.process import say
-from ..common.resources import resource_demand
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.messages import JobProgress, TrainController, WorkerLocation
 from ..coordinator.progress import Progress

@@ -9,8 +9,8 @@ from collections import defaultdict
 from ...checkpoint.ref import CheckpointRef
 from ...run.entries import Damaged
 from ...run.errors import DamagedCheckpointError
+from ...run.resources import resource_demand
 from ..common.process import ACCESS
-from ..common.resources import resource_demand
 from .group import RankGroup
 from .messages import RankInfo, StartingPoint, WorkerLocation
 from .progress import Progress

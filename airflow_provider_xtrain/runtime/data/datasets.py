@@ -10,10 +10,10 @@ import ray
 
 from ...run.checks import DATA_FORMATS
 from ...run.errors import InputError, XTrainError
+from ...run.resources import resource_demand
 from ...run.spec import Spec
 from ...run.values import Json
 from ..common.process import say
-from ..common.resources import resource_demand
 from ..common.user_code import load_function
 from .files import list_files, paths_of
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -17,8 +18,9 @@ from ...checkpoint.retention import early_result
 from ...run.chunks import Chunks, flush_interval
 from ...run.entries import Finished
 from ...run.errors import CredentialsError, FencedError, XTrainError
-from ...run.folder import Run
+from ...run.folder import Run, attempt_path
 from ...run.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome
+from ...run.pod_status import explain_by_lost_pod
 from ...run.result import record_outcome, record_restart
 from ...run.secrets import delete_secrets, read_secrets
 from ...run.state import State
@@ -72,7 +74,7 @@ class Driver:
             with suppress(XTrainError):
                 self._monitor.write_heartbeat(self._output.chunks_written, spent, log_bytes_lost=lost)
             if isinstance(result, Outcome):
-                record_outcome(self._run, self._attempt, result)
+                record_outcome(self._run, self._attempt, explain_by_lost_pod(self._run.store, self._attempt, result))
                 return 1
             self._run.journal.append_as(self._attempt, lambda state: Finished(_whole(result, state)))
         except FencedError as error:
@@ -164,6 +166,12 @@ def _whole(result: Json, state: State) -> Json:
     return early_result(state) | result if result.get("ended_early") else result
 
 
+def _is_first_start(run: Run, attempt: int) -> bool:
+    """KubeRay starts a RayJob again after Kueue has preempted it. That job would overwrite the first one's files."""
+    key, nonce = attempt_path(attempt, "started"), uuid.uuid4().hex.encode()
+    return run.store.create(key, nonce) or run.store.read(key) == nonce
+
+
 def main(run_uri: str, attempt: int) -> int:
     try:
         Run(run_uri, Access(outage_timeout=120)).exists()  # a wrong endpoint should fail sooner than an outage
@@ -182,6 +190,10 @@ def main(run_uri: str, attempt: int) -> int:
         return NO_STORAGE_EXIT_CODE
     if not run.journal.state.is_live(attempt):
         print(f"Attempt {attempt} ended before its job could start.")
+        return FENCED_EXIT_CODE
+    if not _is_first_start(run, attempt):
+        print(f"Attempt {attempt} has been started before. A retry of its task resumes the training.")
+        record_outcome(run, attempt, Outcome("preempted", "its cluster was taken away, and its job started again"))
         return FENCED_EXIT_CODE
     return Driver(run, attempt).run()
 

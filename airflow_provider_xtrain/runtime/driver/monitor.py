@@ -47,6 +47,8 @@ class StorageMonitor:
             self._next_heartbeat, self._phase = now + every, phase
         if read := now >= self._next_lease_read or now < self._alert_until:
             self._next_lease_read = now + pace(0, 180, self.age)
+        if self._run.journal.state.attempts[-1].stop_requested:
+            return Outcome("stopped", "its job was asked to stop")
         return self._leases.reason_to_stop(read)
 
     def write_heartbeat(self, log_chunks: int, spent: TimeSpent, **more: object) -> None:

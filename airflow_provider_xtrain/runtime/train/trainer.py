@@ -11,8 +11,8 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from ...run.checks import import_path
 from ...run.errors import InputError, suggest
+from ...run.resources import resource_demand
 from ...run.spec import Spec
-from ..common.resources import resource_demand
 from ..common.user_code import load
 from ..worker.context import AttemptContext
 from ..worker.train_function import run_function, run_on_worker

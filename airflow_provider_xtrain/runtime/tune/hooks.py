@@ -11,11 +11,11 @@ import ray
 from ...run.errors import InputError
 from ...run.folder import Run
 from ...run.outcome import Outcome
+from ...run.resources import how_many_fit
 from ...run.search_checks import MAX_TRIALS
 from ...run.spec import Sweep
 from ...run.values import Json
 from ..common.actor_deaths import outcome_of_death
-from ..common.resources import how_many_fit
 from ..coordinator.messages import TrialStart
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous

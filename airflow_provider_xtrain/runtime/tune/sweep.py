@@ -14,10 +14,10 @@ from ...checkpoint.ref import check_warm_start
 from ...run.errors import InputError
 from ...run.folder import Run, attempt_path
 from ...run.outcome import Outcome
+from ...run.resources import resource_demand
 from ...run.spec import Spec, Sweep
 from ...run.values import Json
 from ..common.process import ACCESS
-from ..common.resources import resource_demand
 from ..common.scratch import Scratch
 from ..common.user_code import check_without_importing
 from ..coordinator.sweeps import Sweeps

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ...run.spec import Spec
+from .spec import Spec
 
 
 def resource_demand(spec: Spec) -> tuple[int, dict[str, float]]:

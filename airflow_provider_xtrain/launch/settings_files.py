@@ -88,7 +88,10 @@ def _load_yaml(text: str) -> Any:
         if isinstance(token, yaml.ScalarToken) and token.style:
             start, inside = token.start_mark.index, text[token.start_mark.index : token.end_mark.index].rstrip()
             spaced[start : start + len(inside)] = inside
-    return yaml.load("".join(spaced), _Loader)
+    documents = [one for one in yaml.load_all("".join(spaced), _Loader) if one is not None]  # a file may end in ---
+    if len(documents) > 1:
+        raise ValueError(f"it holds {len(documents)} documents, separated by '---'. Keep one")
+    return documents[0] if documents else None
 
 
 def _dates_as_text(value: Any) -> Any:

@@ -1,0 +1,51 @@
+"""`xtrain check --kuberay`: the checks that a task makes before it creates its RayJob."""
+
+import argparse
+from pathlib import Path
+
+from ..launch.clusters.kuberay import manifests
+from ..launch.clusters.kuberay.ray_cluster import ray_cluster_of, read_kuberay
+from ..launch.request import JobRequest
+from ..launch.settings_files import read_assignment
+from ..run.errors import XTrainError
+from ..run.kuberay_checks import kuberay
+from ..run.spec import Spec
+from . import clusters
+from .probing import Finding
+
+_PASSED = {
+    "crd": "{host} has KubeRay's CRD for RayJobs.",
+    "permissions": "In the namespace {namespace}: {permissions}.",
+    "dry run": "Kubernetes accepts the RayJob, with strict validation.",
+    "quota": "No quota of the namespace is too small for a cluster with one worker, or for the manifest's.",
+}
+
+
+def check_kuberay(storage: str, options: argparse.Namespace) -> list[Finding]:
+    """Those after a failure are skipped, as each needs the ones before it."""
+    given = kuberay(read_assignment(f"kuberay={options.kuberay}", "--kuberay")["kuberay"], "--kuberay")
+    given = read_kuberay(given, Path())
+    spec = Spec("xtrain:check", use_gpu="gpus_per_pod" in given)
+    needs_s3 = options.forward_credentials or storage.startswith("s3://")
+    variables = clusters.storage_variables(options.forward_credentials) if needs_s3 else {}
+    ray_cluster = ray_cluster_of(given, spec, Path())
+    request = JobRequest(spec, storage_variables=variables, ray_cluster=ray_cluster)
+    namespace = clusters.kuberay().namespace_of(ray_cluster)
+
+    from ..launch.clusters.kuberay import preflight
+
+    ray_job = manifests.ray_job(request, f"{storage}/check/gen-1", 1, manifests.new_name(spec, 1))
+    permissions = ", ".join(map(" ".join, preflight.permissions_needed(options.forward_credentials)))
+    findings: list[Finding] = []
+    for name, check in preflight.checks_before(namespace, ray_job, options.forward_credentials).items():
+        if any(finding.status == "failed" for finding in findings):
+            findings.append(Finding(name, "skipped", ""))
+            continue
+        try:
+            check()
+        except XTrainError as error:
+            findings.append(Finding(name, "failed", str(error)))
+        else:
+            detail = _PASSED[name].format(host=namespace.host, namespace=namespace.name, permissions=permissions)
+            findings.append(Finding(name, "ok", detail))
+    return findings

@@ -1,0 +1,143 @@
+"""Why pods have not started, and why they were lost, from their manifests and from events."""
+
+import re
+from dataclasses import dataclass
+
+from ....run.outcome import Outcome
+from ....run.values import Json
+
+_NO_SUCH_IMAGE = re.compile(
+    r"not ?found|manifest unknown|does not exist|denied|unauthorized|forbidden|no match for platform", re.I
+)
+_IMAGE_ADVICE = "Check the image's name and tag. A private registry needs 'image_pull_secrets'."
+_DELETED_BY_KUBERAY = re.compile(r"Deleted (?:head|worker) Pod [^/]+/([^;]+); .*terminated status: (.*)", re.DOTALL)
+_PATIENCE = 300.0
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Why a cluster is not up."""
+
+    reason: str
+    failure: Outcome | None = None
+    """The attempt's outcome if the cluster stays like this for `patience` seconds, before its job has started."""
+
+    patience: float = 0.0
+
+
+def is_head(pod: Json) -> bool:
+    return bool(pod["metadata"].get("labels", {}).get("ray.io/node-type") == "head")
+
+
+def is_head_name(name: str) -> bool:
+    """For a pod that is gone."""
+    return bool(re.search(r"-head(-\w{5})?$", name))
+
+
+def has_ended(pod: Json) -> bool:
+    return pod["status"].get("phase") in ("Failed", "Succeeded") or "terminated" in _ray_container(pod).get("state", {})
+
+
+def unready(pods: list[Json]) -> list[Json]:
+    """Those that are on their way up. The head is first, as workers wait for it."""
+    coming = [pod for pod in pods if not (has_ended(pod) or pod["metadata"].get("deletionTimestamp"))]
+    return sorted((pod for pod in coming if not _condition(pod, "Ready", "True")), key=lambda pod: not is_head(pod))
+
+
+def wait_of_pods(pods: list[Json], events: list[Json], own_secret: str) -> Wait | None:
+    """The reason that tells most, of any pod."""
+    waits = [_wait_of(pod, _about(pod["metadata"]["name"], events), own_secret) for pod in unready(pods)]
+    telling = sorted(filter(None, waits), key=lambda wait: wait.patience if wait.failure else _PATIENCE + 1)
+    return telling[0] if telling else Wait("Ray is starting in the pods.") if waits else None
+
+
+def _wait_of(pod: Json, events: list[Json], own_secret: str) -> Wait | None:
+    who = "the head pod" if is_head(pod) else "a worker pod"
+    if unscheduled := _condition(pod, "PodScheduled", "False"):
+        return Wait(f"Kubernetes cannot place {who}: {unscheduled.get('message') or unscheduled.get('reason')}")
+    for container in (*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])):
+        waiting, image = container.get("state", {}).get("waiting", {}), container.get("image")
+        reason, message = waiting.get("reason"), waiting.get("message", "")
+        if reason in ("InvalidImageName", "ErrImageNeverPull", "ErrImagePull", "ImagePullBackOff"):
+            failures = [event["message"] for event in events if event["message"].startswith("Failed to pull")]
+            said = failures[-1] if failures else message
+            is_wrong = reason in ("InvalidImageName", "ErrImageNeverPull") or bool(_NO_SUCH_IMAGE.search(said))
+            text = f"The image {image} cannot be pulled: {said.rstrip('.')}. {_IMAGE_ADVICE}"
+            failure = Outcome("bad_input", text, permanent=is_wrong)
+            return Wait(text, failure, 0 if is_wrong else _PATIENCE)
+        if reason == "CreateContainerConfigError" and f'"{own_secret}"' in message:
+            return Wait("The pods wait for the Secret with the forwarded keys.")
+        if reason in ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "CrashLoopBackOff"):
+            text = f"The container {container['name']} of {who} cannot start ({reason}): {message}"
+            return Wait(text, Outcome("bad_input", text, permanent=reason == "CreateContainerConfigError"), 60)
+    if pod["status"].get("phase") == "Pending" and events:
+        if events[-1]["reason"] in ("FailedMount", "FailedAttachVolume"):
+            text = f"A volume of {who} cannot be mounted: {events[-1]['message']}"
+            return Wait(text, Outcome("bad_input", text, permanent="not found" in text), _PATIENCE)
+        if events[-1]["reason"] == "Pulling":
+            return Wait(f"{events[-1]['message']} for {who}.")
+    return None
+
+
+def wait_of_refused_pods(message: str) -> Wait:
+    """`message` is why Kubernetes did not let KubeRay create a pod."""
+    said = re.sub(r'(?s)^.*?[pP]ods? "[^"]*" is ', "", message).rstrip(".")  # the name differs with each try
+    if "exceeded quota" in said:
+        return Wait(f"The namespace's quota is used up for now: {said}.")
+    text = f"Kubernetes refuses the cluster's pods: {said}."
+    if said.startswith(("forbidden", "invalid")):
+        # KubeRay makes the autoscaler's service account a moment before it tries again.
+        return Wait(text, Outcome("bad_input", f"{text} Correct that in `kuberay`.", permanent=True), 15)
+    return Wait(text)
+
+
+def lost_pods(ray_cluster: str, pods: list[Json], events: list[Json]) -> dict[str, Outcome]:
+    """Those whose cause is known. KubeRay deletes a failed pod at once, and then only its event tells."""
+    lost = {}
+    for event in events:
+        if found := _DELETED_BY_KUBERAY.match(event["message"]):
+            code, reason = (re.search(rf"{key}:([\w-]*)", found[2]) for key in ("ExitCode", "Reason"))
+            lost[found[1]] = _exit(found[1], reason[1] if reason else "", int(code[1]) if code else None)
+    for pod in pods:
+        ended = _ray_container(pod).get("state", {}).get("terminated")
+        if ended and not pod["metadata"].get("deletionTimestamp"):  # the autoscaler deletes idle pods
+            lost[pod["metadata"]["name"]] = _exit(pod["metadata"]["name"], ended.get("reason", ""), ended["exitCode"])
+    for event in events:
+        name = event["involvedObject"].get("name", "")
+        if event["reason"] in ("Evicted", "Preempted") and name.startswith(ray_cluster):
+            lost[name] = _disruption(name, event["reason"], event["message"])
+    for pod in pods:
+        name, status = pod["metadata"]["name"], pod["status"]
+        if cause := _condition(pod, "DisruptionTarget", "True") or (status.get("reason") == "Evicted" and status):
+            lost[name] = _disruption(name, cause.get("reason", ""), cause.get("message", ""))
+    return lost
+
+
+def _exit(pod: str, reason: str, code: int | None) -> Outcome:
+    if reason == "OOMKilled":
+        setting = "head_memory" if is_head_name(pod) else "memory"
+        return Outcome("out_of_memory", f"the pod {pod} was OOMKilled. Raise kuberay[{setting!r}].")
+    if code in (126, 127) or reason == "StartError":
+        message = f"the pod {pod} could not run `ray start` (exit code {code}). Its image needs bash and ray[default]."
+        return Outcome("bad_input", message, permanent=True)
+    return Outcome("node_lost", f"the pod {pod} ended" + ("." if code is None else f" with exit code {code}."))
+
+
+def _disruption(pod: str, reason: str, message: str) -> Outcome:
+    return Outcome("preempted", f"the pod {pod} was {'preempted' if 'Preempt' in reason else 'evicted'}: {message}")
+
+
+def _about(name: str, events: list[Json]) -> list[Json]:
+    """Oldest first."""
+    own = [event for event in events if event["involvedObject"].get("name") == name]
+    return sorted(own, key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
+
+
+def _ray_container(pod: Json) -> Json:
+    name = pod["spec"]["containers"][0]["name"]
+    return next((one for one in pod["status"].get("containerStatuses", []) if one["name"] == name), {})
+
+
+def _condition(pod: Json, kind: str, status: str) -> Json | None:
+    conditions = pod["status"].get("conditions", [])
+    return next((one for one in conditions if (one["type"], one["status"]) == (kind, status)), None)

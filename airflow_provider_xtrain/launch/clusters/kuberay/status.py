@@ -1,0 +1,106 @@
+"""From what Kubernetes shows of a RayJob to the state of its attempt's job. It sends no request."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from ....run.outcome import Outcome
+from ....run.values import Json
+from ...jobs import Job
+from .pods import Wait, has_ended, is_head, is_head_name, lost_pods, wait_of_pods, wait_of_refused_pods
+from .ray_cluster import QUEUE_LABEL
+
+FINISHED = ("Complete", "Failed", "ValidationFailed")
+_MOST_PODS_LOST_AT_START = 3
+_NO_OPERATOR = "KubeRay's operator has not taken up the RayJob. Check that it runs, and watches this namespace."
+_OPERATOR_PATIENCE = 120.0
+
+
+def stage_of(ray_job: Json) -> str:
+    """Empty until KubeRay's operator has seen it."""
+    return str(ray_job.get("status", {}).get("jobDeploymentStatus", ""))
+
+
+class RayJobStatus:
+    """For one RayJob. It remembers lost pods, and for how long the cluster has been stuck."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._lost: dict[str, Outcome] = {}
+        self._stuck_since: float | None = None
+
+    def job(self, ray_job: Json, pods: list[Json], events: list[Json], has_trained: bool) -> Job:
+        """`has_trained`: the attempt's driver has started at some time."""
+        stage, status = stage_of(ray_job), ray_job.get("status", {})
+        if name := status.get("rayClusterName"):
+            self._lost |= lost_pods(name, [] if stage in FINISHED else pods, events)
+        if stage in FINISHED:
+            job = self._finished(status)
+        elif ray_job["metadata"].get("deletionTimestamp"):
+            job = _over(Outcome("lost", "its RayJob was deleted"))
+        elif stage == "Running":
+            job = self._running(ray_job, pods, events)
+        elif has_trained:
+            job = _over(Outcome("preempted", "its RayJob was suspended, as Kueue does to make room for another"))
+        else:
+            job = self._starting(ray_job, pods, events)
+        return replace(job, lost_pods=dict(self._lost))
+
+    def _finished(self, status: Json) -> Job:
+        reason, message = status.get("reason"), status.get("message", "")
+        if status["jobDeploymentStatus"] == "ValidationFailed":
+            return _over(
+                Outcome("bad_input", f"KubeRay refuses it: {message}. Correct that in `kuberay`.", permanent=True)
+            )
+        if reason == "PreRunningDeadlineExceeded":
+            return _over(Outcome("unschedulable", "its cluster was not up within schedule_timeout"))
+        if reason == "DeadlineExceeded":
+            return _over(Outcome("stopped", "KubeRay ended it, as the task's execution_timeout had passed"))
+        if status.get("jobStatus") in ("SUCCEEDED", "FAILED", "STOPPED"):
+            code = re.search(r"failed with exit code (-?\d+)", message)
+            return Job(status["jobStatus"], message, int(code[1]) if code else None)
+        return _over(self._lost_head() or Outcome("lost", f"KubeRay gave the cluster up ({reason}): {message}"))
+
+    def _running(self, ray_job: Json, pods: list[Json], events: list[Json]) -> Job:
+        if all(has_ended(pod) for pod in pods if is_head(pod)):  # KubeRay itself takes five minutes to give up
+            return _over(self._lost_head() or Outcome("lost", "its cluster's head pod is gone"))
+        wait, status = _wait(ray_job, pods, events), ray_job["status"]
+        is_pending = status.get("jobStatus", "") in ("", "PENDING")
+        starting = "The cluster is up, and Ray is setting up the job's runtime_env." if is_pending else ""
+        return Job("PENDING" if is_pending else "RUNNING", waiting_for=wait.reason if wait else starting)
+
+    def _starting(self, ray_job: Json, pods: list[Json], events: list[Json]) -> Job:
+        # KubeRay replaces a pod that fails as it starts, without end. Evictions are no sign of a wrong pod.
+        crashed = [outcome for outcome in self._lost.values() if outcome.cause != "preempted"]
+        if crashed and (crashed[-1].permanent or len(crashed) >= _MOST_PODS_LOST_AT_START * max(len(pods), 1)):
+            return _over(replace(crashed[-1], message=f"as the cluster started, {crashed[-1].message}"))
+        wait = _wait(ray_job, pods, events) or Wait("KubeRay is starting the cluster.")
+        if wait.failure is None:
+            self._stuck_since = None
+        else:
+            self._stuck_since = self._clock() if self._stuck_since is None else self._stuck_since
+            if self._clock() - self._stuck_since >= wait.patience:
+                return _over(wait.failure)
+        return Job("PENDING", waiting_for=wait.reason)
+
+    def _lost_head(self) -> Outcome | None:
+        return next((outcome for name, outcome in reversed(self._lost.items()) if is_head_name(name)), None)
+
+
+def _wait(ray_job: Json, pods: list[Json], events: list[Json]) -> Wait | None:
+    metadata = ray_job["metadata"]
+    if ray_job["spec"].get("suspend"):
+        queue = metadata.get("labels", {}).get(QUEUE_LABEL)
+        hint = f"`kubectl get workloads -n {metadata['namespace']}` says why."
+        return Wait(f"Queued in Kueue's queue {queue!r}. {hint}" if queue else "The RayJob is suspended.")
+    if not stage_of(ray_job):
+        return Wait("KubeRay is starting the cluster.", Outcome("unschedulable", _NO_OPERATOR), _OPERATOR_PATIENCE)
+    conditions = ray_job["status"].get("rayClusterStatus", {}).get("conditions", [])
+    refusals = [one["message"] for one in conditions if (one["type"], one["status"]) == ("ReplicaFailure", "True")]
+    of_pods = wait_of_pods(pods, events, own_secret=metadata["name"])
+    return wait_of_refused_pods(refusals[0]) if refusals and not (of_pods and of_pods.failure) else of_pods
+
+
+def _over(outcome: Outcome) -> Job:
+    return Job("FAILED", outcome=outcome)

@@ -1,0 +1,53 @@
+"""Asks Kubernetes about one RayJob, with few requests."""
+
+import time
+
+from ....run.folder import Run
+from ....run.heartbeat import read_heartbeat
+from ....run.state import Attempt
+from ....run.values import Json
+from ...jobs import Job
+from .api import Namespace
+from .pods import unready
+from .status import RayJobStatus, stage_of
+
+_PODS_EVERY = 5.0
+
+
+class RayJobWatch:
+    """Reads the RayJob at each call, its pods every few seconds, and events only when something is amiss."""
+
+    def __init__(self, namespace: Namespace, run: Run, attempt: Attempt) -> None:
+        self._namespace = namespace
+        self._run = run
+        self._attempt = attempt
+        self._status = RayJobStatus()
+        self._pod_names: set[str] = set()
+        self._last: tuple[str, float, Job] | None = None
+        """The RayJob's resourceVersion, the time, and the answer."""
+
+    def job(self) -> Job | None:
+        ray_job = self._namespace.ray_job(self._attempt.job_id)
+        while ray_job:
+            version = ray_job["metadata"]["resourceVersion"]
+            if self._last and self._last[0] == version and time.monotonic() - self._last[1] < _PODS_EVERY:
+                return self._last[2]
+            job = self._look_at(ray_job)
+            self._last = version, time.monotonic(), job
+            if job.live:
+                return job
+            # The pods were read later than the RayJob. If it has moved on since, they said nothing about that state.
+            ray_job = self._namespace.ray_job(self._attempt.job_id)
+        return None
+
+    def _look_at(self, ray_job: Json) -> Job:
+        stage, cluster = stage_of(ray_job), ray_job.get("status", {}).get("rayClusterName")
+        pods = self._namespace.pods(cluster) if cluster else []
+        selectors = [f"involvedObject.name={pod['metadata']['name']}" for pod in unready(pods)[:2]]
+        names = {pod["metadata"]["name"] for pod in pods}
+        if cluster and (selectors or names != self._pod_names or not names):
+            selectors += [f"involvedObject.name={cluster}", "reason=Evicted", "reason=Preempted"]
+        events = [{"reason": "", "message": "", **one} for each in selectors for one in self._namespace.events(each)]
+        self._pod_names = names
+        has_trained = stage != "Running" and bool(read_heartbeat(self._run.store, self._attempt.number))
+        return self._status.job(ray_job, pods, events, has_trained)

@@ -1,0 +1,57 @@
+"""A cluster that runs the jobs of many attempts, and is reached by Ray's Jobs API."""
+
+import logging
+import re
+import uuid
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import ClassVar
+
+from ...run.folder import Run
+from ...run.ray_versions import check_ray_version
+from ...run.state import Attempt
+from ..jobs import Job, Jobs, retry_while_unreachable
+from ..request import JobRequest
+from . import Destination
+
+log = logging.getLogger(__name__)
+
+
+class SharedCluster(ABC):
+    is_per_attempt = False
+    is_named: ClassVar[bool]
+
+    @abstractmethod
+    def connect(self) -> Jobs:
+        """Its Jobs API. An embedded Ray starts here."""
+
+    def find(self, run: Run, attempt: Attempt) -> Job | None:
+        return self.connect().find(attempt.job_id)
+
+    def stop(self, run: Run, attempt: Attempt) -> None:
+        self.connect().stop(attempt.job_id)
+
+    def clean_up(self, run: Run, attempt: Attempt) -> None:  # noqa: B027
+        """Ray removes a job's packages by itself."""
+
+    def prepare(self, run: Run, attempt: int, request: JobRequest) -> Destination:
+        jobs, timeout = self.connect(), run.access.outage_timeout
+        if warning := check_ray_version(retry_while_unreachable(jobs.version, timeout)["ray_version"]):
+            log.warning("%s", warning)
+        for package in request.packages:
+            retry_while_unreachable(partial(jobs.upload, package), timeout)
+        name = re.sub(r"[^A-Za-z0-9]+", "-", request.spec.program)[-40:].strip("-")
+        return Destination(jobs.address, f"xtrain-{name}-{attempt}-{uuid.uuid4().hex[:12]}", self.is_named)
+
+    def submit(self, run: Run, attempt: Attempt, request: JobRequest, secrets_pad: str, deadline: float | None) -> None:
+        body = request.body(run.uri, attempt.number, attempt.job_id, secrets_pad)
+        retry_while_unreachable(partial(self.connect().submit, body), run.access.outage_timeout)
+
+    def attach(self, run: Run, attempt: Attempt, request: JobRequest, deadline: float | None) -> None:  # noqa: B027
+        """The job takes its new deadline from the try's lease."""
+
+    def page(self, attempt: Attempt) -> str:
+        return self.connect().page(attempt.job_id)
+
+    def describe(self, attempt: Attempt) -> str:
+        return f"Ray job {self.page(attempt)}"
