@@ -159,6 +159,7 @@ class Launcher:
             fingerprint=self._try.fingerprint,
             try_number=self._try.number,
             named_cluster=destination.named_cluster,
+            task_path=self._try.task_path,
             label=self._request.label,
             hidden_stdlib_modules=list(self._request.code.hidden_stdlib_modules if self._request.code else ()),
         )

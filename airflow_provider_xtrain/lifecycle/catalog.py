@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+from ..run.entries import Checkpoint
 from ..run.errors import InputError
 from ..run.folder import Run
 from ..run.journal import DELETION_MARKER, entry_key
 from ..run.store import Access
+from ..run.values import Json
 
 _DEEPEST = 5
 """DAG, DAG run, task, map index, generation."""
@@ -41,17 +43,16 @@ class StoredRun:
 
     @property
     def finished(self) -> Run | None:
-        """The newest generation that has a result, unless all that it kept had diverged."""
-        for one in self.generations:
-            if (result := one.journal.state.result) is not None:
-                best = one.journal.state.checkpoint_at(result.get("best_checkpoint"))
-                if not (best and best.not_finite):
-                    return one
-        return None
+        """The newest generation that has finished with a model, or else the newest that finished with no checkpoint."""
+        models = [(one, model_of(one)) for one in self.generations if _result_of(one) is not None]
+        usable = [one for one, model in models if model and not model.not_finite]
+        return next(iter(usable or [one for one, model in models if model is None]), None)
 
     @property
     def finished_at(self) -> float:
-        return _last_change(one) if (one := self.finished) else 0.0
+        if (one := self.finished) is None:
+            return 0.0
+        return _last_change(one) if one.journal.state.result is not None else float(one.journal.state.withdrawn["time"])
 
     @property
     def changed_at(self) -> float:
@@ -70,7 +71,21 @@ def find_of_task(run: Run, task_path: str) -> Found:
 
 
 def newest_finished_first(runs: Sequence[StoredRun]) -> list[StoredRun]:
-    return sorted((one for one in runs if one.finished), key=lambda one: -one.finished_at)
+    """Of one task's runs. Those without a checkpoint count only if none has one, and a link to a run does not."""
+    finished = {last.journal.state.run_id: one for one in runs if (last := one.finished)}.values()
+    with_model = [one for one in finished if one.finished and model_of(one.finished)]
+    return sorted(with_model or finished, key=lambda one: -one.finished_at)
+
+
+def model_of(run: Run) -> Checkpoint | None:
+    """The best checkpoint of its result."""
+    return run.journal.state.checkpoint_at((_result_of(run) or {}).get("best_checkpoint"))
+
+
+def _result_of(run: Run) -> Json | None:
+    """A run that was reopened keeps the model that it had finished with."""
+    state = run.journal.state
+    return state.withdrawn or None if state.result is None else state.result
 
 
 def _find(level: list[str], depth: int, access: Access) -> Found:

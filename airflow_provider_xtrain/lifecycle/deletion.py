@@ -27,10 +27,13 @@ def beyond_count(runs: Sequence[StoredRun], keep: int) -> list[StoredRun]:
 def older_than(runs: Sequence[StoredRun], seconds: float) -> list[StoredRun]:
     """Without each task's newest finished run."""
     by_task = defaultdict(list)
-    for one in newest_finished_first(runs):
-        by_task[_task_of(one)].append(one.uri)
-    newest = {uris[0] for uris in by_task.values()}
-    return [one for one in _changed_before(runs, time.time() - seconds) if one.uri not in newest]
+    for one in runs:
+        by_task[_task_of(one)].append(one)
+    # By id, as a link makes a run appear under two URIs.
+    newest = {
+        run_id for some in by_task.values() for one in newest_finished_first(some)[:1] for run_id in _run_ids(one)
+    }
+    return [one for one in _changed_before(runs, time.time() - seconds) if newest.isdisjoint(_run_ids(one))]
 
 
 def reason_to_keep(run: StoredRun, release: bool = False) -> str | None:
@@ -50,6 +53,7 @@ def reason_to_keep(run: StoredRun, release: bool = False) -> str | None:
 def delete_run(run: StoredRun) -> str | None:
     """Returns why it stays, if it does. One that has trained or was reopened since it was found stays too."""
     seen = {one.uri: _activity(one) for one in run.generations}
+    levels = _depth_in_dag_run(run) + 1  # with its DAG run's folder
     with suppress(RunDeletedError):  # another process is deleting it
         if reason := reason_to_keep(run, release=True):
             return reason
@@ -57,7 +61,7 @@ def delete_run(run: StoredRun) -> str | None:
             if not _close(one, seen[one.uri]):
                 return "it is in use again"
             _delete_files(one)
-        run.generations[0].access.open(run.uri).remove_empty_folders(3)
+        run.generations[0].access.open(run.uri).remove_empty_folders(levels)
     return None
 
 
@@ -85,7 +89,8 @@ def _delete_files(run: Run) -> None:
 
 def _changed_before(runs: Sequence[StoredRun], cutoff: float) -> list[StoredRun]:
     """Newest first, so that a run goes before the one whose checkpoint it protects."""
-    return sorted((one for one in runs if one.changed_at < cutoff), key=lambda one: -one.changed_at)
+    once = {one.generations[0].journal.state.run_id or one.uri: one for one in reversed(runs)}  # without links to them
+    return sorted((one for one in once.values() if one.changed_at < cutoff), key=lambda one: -one.changed_at)
 
 
 def _may_be_tried_again(run: StoredRun) -> bool:
@@ -95,9 +100,21 @@ def _may_be_tried_again(run: StoredRun) -> bool:
 
 def _task_of(run: StoredRun) -> tuple[str, ...]:
     """In Airflow, its folder without the DAG run's id. For `xtrain run`, its storage and what it runs."""
-    assert run.finished is not None
-    state, names = run.finished.journal.state, run.uri.split("/")
-    if not state.delivered:
-        return *names[:-1], state.claimed_spec.program
-    dag_run = -3 if names[-1].isdigit() else -2
-    return *names[:dag_run], *names[dag_run + 1 :]
+    names = run.uri.split("/")
+    if depth := _depth_in_dag_run(run):
+        return *names[: -depth - 1], *names[-depth:]
+    return *names[:-1], *(spec.program for one in run.generations[:1] if (spec := one.journal.state.spec))
+
+
+def _depth_in_dag_run(run: StoredRun) -> int:
+    """1 for a task, 2 for a mapped one, and 0 outside Airflow."""
+    states = [one.journal.state for one in run.generations]
+    if paths := [attempt.task_path for state in states for attempt in state.attempts if attempt.task_path]:
+        return len(paths[0].split("/"))
+    if any(state.delivered for state in states):  # claims of format 1 have no task_path
+        return 2 if run.uri.rpartition("/")[2].isdigit() else 1
+    return 0
+
+
+def _run_ids(run: StoredRun) -> set[str]:
+    return {one.journal.state.run_id for one in run.generations}

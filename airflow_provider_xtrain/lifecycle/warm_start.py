@@ -13,7 +13,7 @@ from ..run.errors import InputError, XTrainError
 from ..run.folder import Run
 from ..run.spec import Spec
 from ..run.state import State
-from .catalog import StoredRun, find_of_task, find_under, newest_finished_first
+from .catalog import StoredRun, find_of_task, find_under, model_of, newest_finished_first
 
 
 class WarmStart:
@@ -47,9 +47,9 @@ class WarmStart:
                 return (uri := stored.resume_from_checkpoint) and CheckpointRef.find(uri, self._run.access).uri
         for earlier in newest_finished_first(self._earlier_runs(task_path)):
             assert earlier.finished is not None
-            if path := (earlier.finished.journal.state.result or {}).get("best_checkpoint"):
-                self._log_line(f"The best checkpoint of the previous run is {earlier.finished.uri_of(path)}")
-                return earlier.finished.uri_of(path)
+            if (model := model_of(earlier.finished)) and model not in earlier.finished.journal.state.abandoned:
+                self._log_line(f"The best checkpoint of the previous run is {earlier.finished.uri_of(model.path)}")
+                return earlier.finished.uri_of(model.path)
         self._log_line("No earlier run has finished with a checkpoint, so this one starts fresh.")
         return None
 

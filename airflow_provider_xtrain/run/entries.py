@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from .failures import Cause
-from .losses import first_not_finite
+from .losses import training_loss_not_finite
 from .outcome import Outcome
 from .spec import Spec
 from .values import Json, build
@@ -70,7 +70,8 @@ class Checkpoint:
     """The URI of `resume_from_checkpoint`, if the workers that saved it had loaded that."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "not_finite", self.not_finite or first_not_finite(self.metrics))
+        # For entries of format 1, which lack the field.
+        object.__setattr__(self, "not_finite", self.not_finite or training_loss_not_finite(self.metrics))
 
     @property
     def size(self) -> int:
@@ -130,6 +131,9 @@ class Claim(Entry, kind="claim"):
 
     hidden_stdlib_modules: list[str] = field(default_factory=list)
     """The files of `code_dir` that hide a module of Python's standard library."""
+
+    task_path: str = ""
+    """The task instance's folder inside that of its DAG run, such as "train/3". Empty outside Airflow."""
 
 
 @dataclass(frozen=True)

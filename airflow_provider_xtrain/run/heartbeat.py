@@ -19,5 +19,5 @@ def write_heartbeat(store: Store, attempt: int, seconds: float, log_chunks: int,
     store.write(attempt_path(attempt, "heartbeat.json"), encode(beat))
 
 
-def is_fresh(heartbeat: Json) -> bool:
-    return bool(time.time() - heartbeat.get("time", 0) < FRESH_FOR + heartbeat.get("every", 0))
+def is_fresh(heartbeat: Json, at: float | None = None) -> bool:
+    return bool((at or time.time()) - heartbeat.get("time", 0) < FRESH_FOR + heartbeat.get("every", 0))

@@ -37,10 +37,14 @@ def step_of(metrics: Json, index: int) -> int:
 
 
 def read_lines(run: Run) -> Iterator[Json]:
-    """Rows as they were written, with a `resumed` line wherever workers started."""
-    for attempt in run.journal.read().attempts:
+    """Rows as they were written, with a `resumed` line wherever workers started, or will after a rewind."""
+    for attempt in (state := run.journal.read()).attempts:
         for data in Chunks(run.store, attempt.number, "metrics").read_all():
             yield from map(json.loads, data.splitlines())
+    for last in state.reopenings[-1:]:
+        if last["rewound_to"] is not None and last["after_attempt"] == len(state.attempts) and state.kept(NO_TRIAL):
+            path = state.kept(NO_TRIAL)[-1].path
+            yield {"resumed": path, "trial": NO_TRIAL, "time": last["time"], "attempt": len(state.attempts)}
 
 
 def roll_back(saved: dict[str, P], resumed: str | None, start: P, end: P) -> P:

@@ -7,7 +7,7 @@ from .values import NOT_FINITE, Json, flatten
 
 _NEVER = re.compile(r"grad|scale|best|^(global_)?step$|^epoch$", re.IGNORECASE)
 """Mixed precision makes a gradient's norm infinite now and then, and a best value often starts as infinity."""
-_HELD_OUT = re.compile(r"val|test|dev", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(e?val(id(ation)?)?|test|dev)(?![a-z])|(e?val|test|dev)loss", re.IGNORECASE)
 
 
 @lru_cache(maxsize=4096)
@@ -29,6 +29,6 @@ def watched(metrics: Json) -> dict[str, bool]:
     return {name: is_finite for name, is_finite in numbers.items() if relevance(name) == most > 0}
 
 
-def first_not_finite(metrics: Json) -> str:
-    """Its name, or "" if all that are watched are finite."""
-    return next((name for name, is_finite in watched(metrics).items() if not is_finite), "")
+def training_loss_not_finite(metrics: Json) -> str:
+    """Its name, or "". Whether another metric counts depends on what else the training reports."""
+    return next((name for name, is_finite in watched(metrics).items() if not is_finite and relevance(name) == 3), "")

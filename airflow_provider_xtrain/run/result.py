@@ -7,7 +7,7 @@ from .entries import NO_TRIAL, Checkpoint, Delivered, Ended, GaveUp, Restart
 from .errors import FencedError, InputError, XTrainError
 from .failures import Cause, Remedy
 from .folder import Run, attempt_path
-from .heartbeat import read_heartbeat
+from .heartbeat import is_fresh, read_heartbeat
 from .outcome import Outcome
 from .secrets import delete_secrets
 from .state import Attempt, State
@@ -53,14 +53,20 @@ def cost_of(run: Run) -> Json:
     """`seconds` and `gpu_hours`, over all attempts. The second is None if a job with GPUs did not record it."""
     state = run.journal.state
     heartbeats = [read_heartbeat(run.store, one.number) for one in state.attempts]
-    ends = (one.ended or heartbeat.get("time", 0) for one, heartbeat in zip(state.attempts, heartbeats, strict=True))
-    seconds = sum(max(end - one.started, 0) for one, end in zip(state.attempts, ends, strict=True))
+    seconds = sum(map(_seconds_of, state.attempts, heartbeats))
     gpu_seconds = [heartbeat.get("time_spent", {}).get("gpu_seconds") for heartbeat in heartbeats if heartbeat]
     is_unknown = state.claimed_spec.use_gpu and None in gpu_seconds
     return {
         "seconds": round(seconds, 1),
         "gpu_hours": None if is_unknown else round(sum(filter(None, gpu_seconds)) / 3600, 6),
     }
+
+
+def _seconds_of(attempt: Attempt, heartbeat: Json) -> float:
+    """The end of a job that died is recorded only when someone notices, so its last heartbeat counts instead."""
+    last_sign = heartbeat.get("time", 0)
+    was_alive = attempt.ended and (not heartbeat or is_fresh(heartbeat, at=attempt.ended))
+    return float(max((attempt.ended if was_alive else last_sign) - attempt.started, 0))
 
 
 def deliver(run: Run, try_number: int, clears: int, dag_run: str = "") -> Json:

@@ -56,6 +56,7 @@ class Attempt:
     has_secrets: bool = False
     finish_requested: bool = False
     stop_requested: bool = False
+    task_path: str = ""
 
     def restarts_as_json(self) -> list[Json]:
         return [{"time": restart.time, **restart.own_fields()} for restart in self.restarts]
@@ -90,6 +91,9 @@ class State:
 
     earlier_results: list[str] = field(default_factory=list)
     """The checkpoints that a result named before the run was reopened. Other tasks may still use them."""
+
+    withdrawn: Json = field(default_factory=dict)
+    """Of the last result before it was reopened: the `time` of its attempt's end, and its `best_checkpoint`."""
 
     reopenings: list[Json] = field(default_factory=list)
     """For each: its `time`, the step that it was `rewound_to` or None, and `after_attempt`."""
@@ -183,6 +187,7 @@ class State:
             case Deleted():
                 self.closed = self.deleted = True
                 self.result, self.checkpoints, self.abandoned, self.earlier_results = None, {}, [], []
+                self.withdrawn = {}
             case Ended():
                 self._end(entry, entry.outcome)
             case Finished():
@@ -200,9 +205,13 @@ class State:
     def _reopen(self, entry: Reopened) -> None:
         named = ((self.result or {}).get(name) for name in ("checkpoint", "best_checkpoint"))
         self.earlier_results = list(dict.fromkeys([*self.earlier_results, *filter(None, named)]))
+        if self.result is not None:
+            self.withdrawn = {"time": self.attempts[-1].ended, "best_checkpoint": self.result.get("best_checkpoint")}
         self.result = self.delivered = self.gave_up = None
         self.abandoned += [one for one in self.kept(NO_TRIAL) if one.path in entry.abandoned]
         self._forget(NO_TRIAL, entry.abandoned)
+        if entry.rewound_to is not None and not any(one.not_finite for one in self.kept(NO_TRIAL)[-1:]):
+            self.diverged.pop(NO_TRIAL, None)
         self.reopenings.append(
             {"time": entry.time, "rewound_to": entry.rewound_to, "after_attempt": len(self.attempts)}
         )

@@ -1,8 +1,8 @@
 """Scripts in real processes, with the real journal and coordinator, and threads in place of Ray's workers."""
 
 import json
+import multiprocessing.connection
 import os
-import select
 import shutil
 import subprocess
 import sys
@@ -387,5 +387,5 @@ def test_a_script_that_is_stuck_in_native_code_ends_with_its_worker(tmp_path):
         time.sleep(0.5)
         worker.kill()
 
-    assert select.select([script], [], [], 10)[0]
+    assert multiprocessing.connection.wait([script], 10)  # select() cannot take a descriptor above 1023
     os.close(script)

@@ -11,6 +11,7 @@ import pytest
 
 from airflow_provider_xtrain.run.history import read_lines, surviving
 from tests.support.deployment import Deployment
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -47,6 +48,8 @@ def test_three_nights(airflow, s3, tmp_path):
         return [uri for run in xtrain("list", airflow.storage) for uri in run["protected"]]
 
     set_variable("nightly_keep_runs", "2")
+    wait_for(lambda: airflow.http.get("/api/v2/dags/nightly").is_success, 240, every=1)
+    airflow.api("PATCH", "dags/nightly", json={"is_paused": False})  # its schedule has no run before midnight
     (first := airflow.run("nightly")).finish()
     assert "this one starts fresh" in first.log()
     assert protected() == [first.xcom(key="best_checkpoint")]

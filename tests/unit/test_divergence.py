@@ -5,6 +5,9 @@ import math
 import pytest
 
 from airflow_provider_xtrain.checkpoint.retention import checkpoint_paths
+from airflow_provider_xtrain.lifecycle.finishing import finish_early
+from airflow_provider_xtrain.lifecycle.reopening import rewind
+from airflow_provider_xtrain.run.history import read_lines, surviving
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import advice, record_outcome
 from airflow_provider_xtrain.run.spec import Spec
@@ -130,3 +133,37 @@ def test_code_that_fails_as_it_loads_is_given_the_rewind_command(run, step, is_s
     record_outcome(run, Job(run).attempt, Outcome("user_error", "KeyError: 'model'", step=step))
 
     assert (f"xtrain rewind {run.uri} --step 2" in advice(run.journal.state, False, run.uri)) is is_suspect
+
+
+def test_a_side_metric_that_is_nan_does_not_mark_a_checkpoint_whose_loss_is_finite(run):
+    def function(session):
+        for step in range(1, 5):
+            session.report({"step": step, "loss": 1}, None)
+            report(session, {"step": step, "accuracy": step, "precision": NAN if step > 1 else 1}, weights=step)
+
+    Job(run, Spec("a:b", metric="accuracy", metric_mode="max")).train(function)
+    run.journal.read()
+    assert best_step(run) == 4
+
+
+def test_a_loss_that_was_nan_once_and_is_never_reported_again_marks_no_later_checkpoint(run):
+    _, log = train(run, [{"loss": 5, "warmup_loss": 1}, {"loss": 4, "warmup_loss": NAN}, 3, 2, 1])
+    assert (best_step(run), "WARNING" in log) == (5, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"), [("value_loss", True), ("retrieval_loss", True), ("eval/loss", False), ("valLoss", False)]
+)
+def test_only_a_whole_word_makes_a_loss_a_validation_loss(run, name, counts):
+    train(run, [{"loss": 1, name: NAN}] * 3)
+    assert bool(run.journal.state.diverged) == counts
+
+
+def test_a_rewind_takes_the_abandoned_steps_and_the_divergence_back_at_once(run):
+    train(run, [2, 1, NAN, NAN, NAN])
+    record_outcome(run, 1, Outcome("stopped", "by a person"))
+    rewind(run, 2)
+    finish_early(run)
+
+    assert [row.step for row in surviving(read_lines(run))[""]] == [1, 2]
+    assert run.journal.state.diverged == {}

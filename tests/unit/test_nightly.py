@@ -10,13 +10,15 @@ from airflow.providers.common.compat.sdk import AirflowFailException
 from airflow_provider_xtrain import XTrainOperator, cli, download_checkpoint, list_runs, protect_checkpoint
 from airflow_provider_xtrain.checkpoint.retention import training_result
 from airflow_provider_xtrain.operators.execution import Execution
-from airflow_provider_xtrain.run.entries import Checkpoint, Commit, Finished, Pin
+from airflow_provider_xtrain.run.entries import Checkpoint, Claim, Commit, Finished, Pin
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import record_outcome
+from airflow_provider_xtrain.run.result import cost_of, record_outcome
+from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store import Access
+from tests.support.runs import claim, store_entry
 from tests.unit.test_operator import Instance, defer
 
 
@@ -267,3 +269,69 @@ def test_openlineage_gets_the_data_the_source_and_the_model(nights):
     assert names(nights.task.get_openlineage_facets_on_start().inputs) == [data]
     assert names(complete.inputs) == [data, ("file", first["best_checkpoint"])]
     assert names(complete.outputs) == [("file", second["best_checkpoint"])]
+
+
+def prune(prefix):
+    assert cli.main(["prune", str(prefix), "--older-than=0s", "--yes"]) == 0
+
+
+def test_nights_that_save_nothing_do_not_push_out_the_last_model(nights):
+    model = nights.train("1")["best_checkpoint"]
+    for night in "23":
+        nights.train(night, losses=(), keep_runs=2)
+    prune(nights.storage)
+    nights.start("4", resume_from_checkpoint="previous")
+
+    assert (nights.left(), nights.source("4")) == (["1", "4"], model)
+
+
+def test_a_task_that_never_saves_still_has_its_old_runs_deleted(nights):
+    for night in "123":
+        nights.train(night, losses=(), keep_runs=2)
+    assert nights.left() == ["2", "3"]
+
+
+def test_a_continuation_that_fails_leaves_the_run_its_model(nights):
+    nights.train("1")
+    model = nights.train("2")["best_checkpoint"]
+    nights.train("2", losses=(), fails=True, on_finished="resume")
+    prune(nights.storage)
+    nights.start("3", resume_from_checkpoint="previous")
+
+    assert (nights.left(), nights.source("3")) == (["2", "3"], model)
+
+
+def test_a_link_to_the_newest_run_does_not_count_as_another(nights):
+    for night in "12":
+        nights.train(night)
+    (nights.storage / "dag/latest").symlink_to("2")
+    nights.train("3", keep_runs=3)
+    assert nights.left() == ["1", "2", "3", "latest"]
+
+    (nights.storage / "dag/newest").symlink_to("3")
+    prune(nights.storage)
+    assert nights.run("3").journal.state.result is not None
+
+
+def test_tasks_are_told_apart_by_their_claims_and_the_storages_own_folder_stays(tmp_path):
+    def finished(folder, task_path):
+        run = Run(str(tmp_path / folder / "gen-1"), Access())
+        run.journal.append(lambda _: Claim("job", "", Spec("a:b"), "", "", 1, task_path=task_path, attempt=1))
+        run.journal.append_as(1, lambda _: Finished({}))
+        time.sleep(0.002)
+        return run
+
+    runs = [finished(f"{dag}/{night}/2024", "2024") for dag, night in ("a1", "a2", "b2")]
+    claim(failed := Run(str(tmp_path / "team/runs/one/gen-1"), Access()))
+    record_outcome(failed, 1, Outcome("user_error", "no"))
+    prune(tmp_path)
+
+    assert [Path(run.uri).exists() for run in runs] == [False, True, True]
+    assert list((tmp_path / "team/runs").iterdir()) == []
+
+
+def test_the_time_for_which_a_dead_job_went_unnoticed_is_not_counted(tmp_path):
+    claim(run := Run(str(tmp_path / "gen-1"), Access()))
+    write_heartbeat(run.store, 1, 0, 0)
+    store_entry(run, kind="outcome", attempt=1, cause="lost", message="", time=time.time() + 86_400)
+    assert cost_of(run)["seconds"] < 60

@@ -82,7 +82,7 @@ def test_a_stored_run_that_was_continued_and_rewound_opens_and_resumes(tmp_path)
     state = run.journal.read()
     assert {entry["format"] for entry in stored_entries(run)} == {1, FORMAT}
     assert ([one.step for one in state.kept()], [one.step for one in state.abandoned]) == ([1, 2, 3], [5, 6])
-    assert (state.result, state.diverged) == (None, {"": {"metric": "loss", "step": 4}})
+    assert (state.result, state.diverged) == (None, {})  # it was rewound to before its divergence
     assert state.protected == {state.kept()[0].path: ["user"]}
     assert state.earlier_results[0] == state.kept()[1].path
 

@@ -15,6 +15,7 @@ from ...run.entries import Checkpoint, Manifest
 from ...run.errors import InputError, XTrainError
 from ...run.folder import attempt_path
 from ...run.history import Row, step_of
+from .divergence import not_finite_now
 from .files_left import check_what_is_kept
 from .messages import Assignment, RankInfo, RankReport, Report
 from .progress import Progress
@@ -60,7 +61,7 @@ class Commits:
                 folders,
                 set(uploaders),
                 self._rendezvous.time_account.trained(group.trial),
-                next(iter(group.steps_not_finite), ""),
+                not_finite_now(group),
             )
             if relay:
                 group.to_relay[call] = report

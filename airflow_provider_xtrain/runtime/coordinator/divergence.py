@@ -14,6 +14,12 @@ IN_A_ROW = 3
 IN_A_ROW_AT_THE_END = 2
 
 
+def not_finite_now(group: RankGroup) -> str:
+    """The name of such a loss, or "". One that was NaN at an earlier step, and has not been reported since, is none."""
+    losses = group.steps_not_finite.items()
+    return next((name for name, steps in losses if len(steps) >= IN_A_ROW or steps[-1] >= group.last_loss_step), "")
+
+
 class Divergence:
     def __init__(self, writer: RunWriter, log: ProgressLog) -> None:
         self._writer, self._log = writer, log
@@ -31,6 +37,8 @@ class Divergence:
     def look_at(self, group: RankGroup, row: Row) -> None:
         for name, is_finite in watched(row.metrics).items():
             self._relevance = max(self._relevance, relevance(name))
+            if relevance(name) == self._relevance:
+                group.last_loss_step = row.step
             if is_finite:
                 group.steps_not_finite.pop(name, None)
             elif row.step not in (steps := group.steps_not_finite.setdefault(name, []))[-1:] and len(steps) < IN_A_ROW:
@@ -44,8 +52,8 @@ class Divergence:
 
     def training_ended(self, group: RankGroup) -> None:
         self._record(group, IN_A_ROW_AT_THE_END)
-        if group.steps_not_finite and group.trial not in self._since:
-            self._log.add(f"WARNING: the last {next(iter(group.steps_not_finite))} was NaN or infinite.", group.trial)
+        if (name := not_finite_now(group)) and group.trial not in self._since:
+            self._log.add(f"WARNING: the last {name} was NaN or infinite.", group.trial)
         self.require_none(group)
 
     def require_none(self, group: RankGroup) -> None:

@@ -46,6 +46,7 @@ class RankGroup:
         self.transfers = TransferLog()
         self.has_reported = False
         self.last_row: Row | None = None
+        self.last_loss_step = -1
         self.steps_not_finite: dict[str, list[int]] = {}
         """For each loss whose last value was NaN or infinite: the first steps of that stretch."""
         self.source = ""
