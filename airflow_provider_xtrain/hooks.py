@@ -5,15 +5,16 @@ from __future__ import annotations
 import socket
 from dataclasses import dataclass
 
-from airflow.providers.common.compat.sdk import AirflowNotFoundException, conf
+from airflow.providers.common.compat.sdk import AirflowException, AirflowNotFoundException, conf
 from airflow.sdk import BaseHook, Connection
 from airflow.sdk.log import mask_secret
+from yaml import YAMLError
 
 from .aws import s3_access
 from .launch.address import clean_address
 from .launch.clusters import ClusterProvider
 from .launch.clusters.embedded import EmbeddedCluster
-from .launch.clusters.kuberay import importing_the_extra, own_namespace
+from .launch.clusters.kuberay import KUBECONFIG_ERRORS, importing_the_extra, own_namespace
 from .launch.clusters.local_ray import ray_is_installed
 from .launch.clusters.static import StaticCluster
 from .launch.jobs import Jobs, ProxyOptions
@@ -113,11 +114,12 @@ class KubeRayRef:
             api = hook.get_conn()
         except AirflowNotFoundException:
             raise ConnectionNotFoundError(self.kubernetes_conn_id, "It must be of type 'kubernetes'.") from None
-        except ConfigException as error:
+        except (AirflowException, ConfigException, *KUBECONFIG_ERRORS) as error:
             if self.kubernetes_conn_id == hook.default_conn_name and not hook.conn_extras:
                 advice = "Define it, or run Airflow inside the Kubernetes cluster."
                 raise ConnectionNotFoundError(self.kubernetes_conn_id, advice) from None
-            raise InputError(f"The connection {self.kubernetes_conn_id!r} has no usable kubeconfig: {error}") from None
+            said = "it is not valid YAML" if isinstance(error, YAMLError) else error  # that error quotes its secrets
+            raise InputError(f"The connection {self.kubernetes_conn_id!r} has no usable kubeconfig: {said}") from None
         return KubeRayCluster(api, hook.get_namespace() or (own_namespace() if hook.is_in_cluster else "default"))
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from ..launch.address import clean_address
 from ..launch.clusters.embedded import EmbeddedCluster
-from ..launch.clusters.kuberay import importing_the_extra, own_namespace
+from ..launch.clusters.kuberay import KUBECONFIG_ERRORS, importing_the_extra, own_namespace
 from ..launch.clusters.local_ray import ray_is_installed
 from ..launch.clusters.shared import SharedCluster
 from ..launch.clusters.static import StaticCluster
@@ -80,7 +80,7 @@ def kuberay() -> "KubeRayCluster":
     try:
         config.load_kube_config(file, client_configuration=configuration)
         namespace = config.list_kube_config_contexts(file)[1]["context"].get("namespace", "default")
-    except config.ConfigException as error:
+    except (config.ConfigException, *KUBECONFIG_ERRORS) as error:
         try:
             config.load_incluster_config(client_configuration=configuration)
         except config.ConfigException:

@@ -50,7 +50,8 @@ def _manifest(given: Json, name: str) -> Json:
             found, path = mapping(found, f"{name}: {path}").get(key), f"{path}.{key}"
         if not (containers := _dicts(found or [], f"{name}: {path}")):
             raise InputError(f"{name}: {path} must list the container that runs Ray.")
-        _dicts(containers[0].get("env") or [], f"{name}: {path}[0].env")
+        for key in ("env", "ports"):
+            _dicts(containers[0].get(key) or [], f"{name}: {path}[0].{key}")
     kept = {key: mapping(metadata.get(key), f"{name}: metadata.{key}") for key in ("labels", "annotations")}
     if metadata.get("namespace") is not None:
         kept["namespace"] = _namespace(metadata["namespace"], f"{name}: metadata.namespace")

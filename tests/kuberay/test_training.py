@@ -27,7 +27,7 @@ def pod(kubernetes, namespace):
 
 
 def waits_at(task, step):
-    return task.until(lambda: task.trace.events("waiting", step=step))
+    return task.until(lambda: task.trace.events("waiting", gate=step))
 
 
 def test_a_lost_worker_is_replaced_and_a_lost_head_resumes_on_a_new_cluster(

@@ -11,6 +11,7 @@ import yaml
 
 from airflow_provider_xtrain import XTrainOperator
 from airflow_provider_xtrain.cli import main
+from airflow_provider_xtrain.hooks import KubeRayRef
 from airflow_provider_xtrain.launch.bundle import module_package
 from airflow_provider_xtrain.launch.clusters.kuberay import manifests, preflight
 from airflow_provider_xtrain.launch.clusters.kuberay.ray_cluster import groups_of, ray_cluster_of
@@ -36,6 +37,7 @@ spec:
         containers:
           - name: head
             image: lm:1
+            ports: [{name: metrics, containerPort: 8080}]
             env: [{name: AWS_ENDPOINT_URL_S3, value: "http://minio"}]
         volumes: [{name: code, configMap: {name: code, defaultMode: 0755}}]
 """
@@ -111,6 +113,21 @@ def test_settings_reach_the_pods():
     assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "q"
 
 
+def test_a_pod_has_a_cpu_to_read_datasets_with():
+    (workers,) = ray_job(num_workers=2, datasets={"train": "data:load"})["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    assert (workers["replicas"], workers["resources"]["CPU"]) == (2, "2")
+
+
+@pytest.mark.parametrize(
+    "extra", [{"kube_config": "/a/path"}, {"kube_config": "token: [secret"}, {"kube_config_path": "/"}]
+)
+def test_a_kubeconfig_that_cannot_be_used_is_named_and_not_quoted(monkeypatch, extra):
+    monkeypatch.setenv("AIRFLOW_CONN_KUBE", json.dumps({"conn_type": "kubernetes", "extra": extra}))
+    with pytest.raises(InputError, match="'kube' has no usable kubeconfig") as raised:
+        KubeRayRef("kube").open()
+    assert "secret" not in str(raised.value)
+
+
 def test_kuberay_ends_the_cluster_without_airflow():
     spec = ray_job(schedule_timeout=600)["spec"]
     assert (spec["shutdownAfterJobFinishes"], spec["ttlSecondsAfterFinished"], spec["backoffLimit"]) == (True, 0, 0)
@@ -164,6 +181,7 @@ def test_a_whole_manifest_is_kept_but_for_what_the_promise_needs(tmp_path, encod
         "vision",
     )
     assert head["template"]["spec"]["restartPolicy"] == "Never"
+    assert [port["name"] for port in container(head)["ports"]] == ["metrics", "dashboard"]
     assert head["template"]["spec"]["volumes"][0]["configMap"]["defaultMode"] == 0o755
     assert [one["value"] for one in container(head)["env"]] == ["http://minio", "eu"]
 

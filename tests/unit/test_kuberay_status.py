@@ -34,8 +34,8 @@ def waiting(reason, message=""):
     return [pod(HEAD, "Pending", {"waiting": {"reason": reason, "message": message}})]
 
 
-def event(name, reason, message):
-    return {"involvedObject": {"name": name}, "reason": reason, "message": message}
+def event(name, reason, message, **more):
+    return {"involvedObject": {"name": name}, "reason": reason, "message": message, **more}
 
 
 def deleted_by_kuberay(name, reason="OOMKilled", code=137):
@@ -70,6 +70,11 @@ PREEMPTED = {"type": "DisruptionTarget", "status": "True", "reason": "Preemption
         (STARTING, waiting("ErrImagePull", "429 Too Many Requests"), [], "429", 300, False),
         (STARTING, waiting("ContainerCreating"), [event(HEAD, "FailedMount", '"c" not found')], "mounted", 300, True),
         (ray_job(""), [], [], "KubeRay", 120, False),
+        (refused('admission webhook "a" denied the request: no'), [], [], "pods: admission webhook", 15, True),
+        (STARTING, [], [event("job", "FailedToCreateRayCluster", "refused", type="Warning")], "refused", 300, False),
+        (STARTING, [pod(HEAD, conditions=[])], [event(HEAD, "Unhealthy", "probe failed")], "probe failed", 600, False),
+        (STARTING, waiting("ImagePullBackOff"), [event(HEAD, "Pulling", "Pulling again")], "again", None, None),
+        (STARTING, [pod(HEAD)], [deleted_by_kuberay(WORKER, "StartError", 128)], "KubeRay is starting", None, None),
     ],
 )
 def test_a_wait_has_a_reason_and_ends_only_if_nothing_will_change(job, pods, events, said, fails_after, permanent):
@@ -96,6 +101,7 @@ def test_a_wait_has_a_reason_and_ends_only_if_nothing_will_change(job, pods, eve
         ),
         (STARTING, [], [deleted_by_kuberay(HEAD, "Error", 127)], "bad_input", True),
         (STARTING, [], [deleted_by_kuberay(f"{WORKER}{number}") for number in range(3)], "out_of_memory", False),
+        (STARTING, [], [event("job-abcde", "AutoscalerServiceAccountNotFound", "", type="Warning")], "bad_input", True),
         (RUNNING, [pod(WORKER)], [], "lost", False),
         (RUNNING, [pod(WORKER)], [deleted_by_kuberay(HEAD)], "out_of_memory", False),
         (RUNNING, [], [deleted_by_kuberay(HEAD, "Error"), event(HEAD, "Evicted", "low on disk")], "preempted", False),

@@ -7,7 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import yaml
+
 from ....run.errors import InputError
+
+KUBECONFIG_ERRORS = (OSError, TypeError, ValueError, yaml.YAMLError)
+"""What Kubernetes' client raises, besides its ConfigException, for a kubeconfig that it cannot use."""
 
 
 @contextmanager

@@ -17,6 +17,9 @@ from .ray_cluster import groups_of
 
 OUR_LABEL = ("app.kubernetes.io/managed-by", "airflow-provider-xtrain")
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_DRAIN_VARIABLE, _DRAIN_SECONDS = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", 90
+"""Without a `stop_timeout`: how long Ray keeps a deleted worker pod's processes up for a last save."""
+
 _WATCHER_GOES_FIRST = 60
 """Seconds added to KubeRay's own deadline, so that a task that still watches can say what it waited for."""
 
@@ -102,14 +105,28 @@ def _cluster_spec(request: JobRequest, name: str) -> Json:
     spec: Json = json.loads(json.dumps(request.ray_cluster["spec"]))  # a copy in which no two pods share a list
     spec.setdefault("rayVersion", "{}.{}.0".format(*OLDEST))
     spec.setdefault("authOptions", {"mode": "token"})  # else any pod of the Kubernetes cluster could submit jobs
-    spec["headGroupSpec"]["template"]["spec"]["restartPolicy"] = "Never"
-    for group in groups_of(spec):
-        container = group["template"]["spec"]["containers"][0]
-        own = container.get("env") or []
-        taken = {variable.get("name") for variable in own}
-        if variables := own + [one for one in _variables(request, name) if one["name"] not in taken]:
-            container["env"] = variables
+    head, *workers = (group["template"]["spec"] for group in groups_of(spec))
+    head["restartPolicy"] = "Never"
+    _add_variables(head, _variables(request, name))
+    if (ports := head["containers"][0].get("ports")) and "dashboard" not in [port.get("name") for port in ports]:
+        # KubeRay finds the dashboard by this name, and adds its default ports only if there are none.
+        number = (spec["headGroupSpec"].get("rayStartParams") or {}).get("dashboard-port", 8265)
+        ports[:] = [port for port in ports if str(port.get("containerPort")) != str(number)]
+        ports.append({"name": "dashboard", "containerPort": int(number)})
+    drain = math.ceil(request.spec.stop_timeout or _DRAIN_SECONDS)
+    for pod in workers:
+        pod.setdefault("restartPolicy", "Never")  # so that KubeRay replaces a failed pod, and says why
+        pod.setdefault("terminationGracePeriodSeconds", drain + 30)
+        _add_variables(pod, [*_variables(request, name), {"name": _DRAIN_VARIABLE, "value": str(drain)}])
     return spec
+
+
+def _add_variables(pod: Json, variables: list[Json]) -> None:
+    """To its Ray container, whose own values stay."""
+    own = pod["containers"][0].get("env") or []
+    taken = {variable.get("name") for variable in own}
+    if merged := own + [variable for variable in variables if variable["name"] not in taken]:
+        pod["containers"][0]["env"] = merged
 
 
 def _variables(request: JobRequest, secret_name: str) -> list[Json]:

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from ....run.outcome import Outcome
+from ....run.outcome import Outcome, shorten
+from ....run.ray_versions import TESTED_RANGE
 from ....run.values import Json
 
 _NO_SUCH_IMAGE = re.compile(
@@ -63,6 +64,8 @@ def _wait_of(pod: Json, events: list[Json], own_secret: str) -> Wait | None:
             said = failures[-1] if failures else message
             is_wrong = reason in ("InvalidImageName", "ErrImageNeverPull") or bool(_NO_SUCH_IMAGE.search(said))
             text = f"The image {image} cannot be pulled: {said.rstrip('.')}. {_IMAGE_ADVICE}"
+            if not is_wrong and events and events[-1]["reason"] == "Pulling":  # the reason stays while it tries again
+                break
             failure = Outcome("bad_input", text, permanent=is_wrong)
             return Wait(text, failure, 0 if is_wrong else _PATIENCE)
         if reason == "CreateContainerConfigError" and f'"{own_secret}"' in message:
@@ -76,16 +79,37 @@ def _wait_of(pod: Json, events: list[Json], own_secret: str) -> Wait | None:
             return Wait(text, Outcome("bad_input", text, permanent="not found" in text), _PATIENCE)
         if events[-1]["reason"] == "Pulling":
             return Wait(f"{events[-1]['message']} for {who}.")
+    return _wait_of_running(pod, who, events) if pod["status"].get("phase") == "Running" else None
+
+
+def _wait_of_running(pod: Json, who: str, events: list[Json]) -> Wait | None:
+    for container in pod["status"].get("containerStatuses", []):
+        if ended := container.get("state", {}).get("terminated"):  # a sidecar, such as the autoscaler
+            text = f"The container {container['name']} of {who} has ended: {ended.get('reason')}."
+            return Wait(text, Outcome("crashed", text), 60)
+    if probes := [event["message"] for event in events if event["reason"] == "Unhealthy"]:
+        text = f"Ray is not ready in {who}: {shorten(probes[-1], 300).strip()}"
+        return Wait(text, Outcome("crashed", f"{text}. Check that the image has {TESTED_RANGE}."), 2 * _PATIENCE)
     return None
+
+
+def wait_of_warnings(events: list[Json]) -> Wait | None:
+    """From the events of a RayJob and its RayCluster, while there is no pod."""
+    if not (warnings := _oldest_first([event for event in events if event.get("type") == "Warning"])):
+        return None
+    reason, text = warnings[-1]["reason"], f"KubeRay cannot make the cluster: {warnings[-1]['message']}"
+    if reason == "AutoscalerServiceAccountNotFound" or reason.startswith("InvalidRayCluster"):
+        return Wait(text, Outcome("bad_input", text, permanent=True))
+    return Wait(text, Outcome("unschedulable", text), _PATIENCE)
 
 
 def wait_of_refused_pods(message: str) -> Wait:
     """`message` is why Kubernetes did not let KubeRay create a pod."""
-    said = re.sub(r'(?s)^.*?[pP]ods? "[^"]*" is ', "", message).rstrip(".")  # the name differs with each try
+    said = re.sub(r'(?s)^.*?[pP]ods? "[^"]*" is ', "", message.split("\n", 1)[-1]).rstrip(".")  # the name differs
     if "exceeded quota" in said:
         return Wait(f"The namespace's quota is used up for now: {said}.")
     text = f"Kubernetes refuses the cluster's pods: {said}."
-    if said.startswith(("forbidden", "invalid")):
+    if said.startswith(("forbidden", "invalid")) or "denied the request" in said:
         # KubeRay makes the autoscaler's service account a moment before it tries again.
         return Wait(text, Outcome("bad_input", f"{text} Correct that in `kuberay`.", permanent=True), 15)
     return Wait(text)
@@ -97,11 +121,14 @@ def lost_pods(ray_cluster: str, pods: list[Json], events: list[Json]) -> dict[st
     for event in events:
         if found := _DELETED_BY_KUBERAY.match(event["message"]):
             code, reason = (re.search(rf"{key}:([\w-]*)", found[2]) for key in ("ExitCode", "Reason"))
-            lost[found[1]] = _exit(found[1], reason[1] if reason else "", int(code[1]) if code else None)
+            ended = {"exitCode": code and int(code[1]), "reason": reason and reason[1]}
+            lost[found[1]] = _exit(
+                found[1], ended | {"message": found[2].partition("Message:")[2].partition(",StartedAt:")[0]}
+            )
     for pod in pods:
         ended = _ray_container(pod).get("state", {}).get("terminated")
         if ended and not pod["metadata"].get("deletionTimestamp"):  # the autoscaler deletes idle pods
-            lost[pod["metadata"]["name"]] = _exit(pod["metadata"]["name"], ended.get("reason", ""), ended["exitCode"])
+            lost[pod["metadata"]["name"]] = _exit(pod["metadata"]["name"], ended)
     for event in events:
         name = event["involvedObject"].get("name", "")
         if event["reason"] in ("Evicted", "Preempted") and name.startswith(ray_cluster):
@@ -113,14 +140,17 @@ def lost_pods(ray_cluster: str, pods: list[Json], events: list[Json]) -> dict[st
     return lost
 
 
-def _exit(pod: str, reason: str, code: int | None) -> Outcome:
+def _exit(pod: str, ended: Json) -> Outcome:
+    """`ended` is the state of its Ray container."""
+    code, reason, said = ended.get("exitCode"), ended.get("reason"), shorten(ended.get("message", ""), 500)
     if reason == "OOMKilled":
         setting = "head_memory" if is_head_name(pod) else "memory"
         return Outcome("out_of_memory", f"the pod {pod} was OOMKilled. Raise kuberay[{setting!r}].")
-    if code in (126, 127) or reason == "StartError":
+    if code in (126, 127) or "executable file not found" in said:
         message = f"the pod {pod} could not run `ray start` (exit code {code}). Its image needs bash and ray[default]."
         return Outcome("bad_input", message, permanent=True)
-    return Outcome("node_lost", f"the pod {pod} ended" + ("." if code is None else f" with exit code {code}."))
+    how = "" if code is None else f" with exit code {code}"
+    return Outcome("node_lost", f"the pod {pod} ended{how}. {said}".strip())
 
 
 def _disruption(pod: str, reason: str, message: str) -> Outcome:
@@ -128,9 +158,11 @@ def _disruption(pod: str, reason: str, message: str) -> Outcome:
 
 
 def _about(name: str, events: list[Json]) -> list[Json]:
-    """Oldest first."""
-    own = [event for event in events if event["involvedObject"].get("name") == name]
-    return sorted(own, key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
+    return _oldest_first([event for event in events if event["involvedObject"].get("name") == name])
+
+
+def _oldest_first(events: list[Json]) -> list[Json]:
+    return sorted(events, key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
 
 
 def _ray_container(pod: Json) -> Json:

@@ -71,7 +71,8 @@ def _demand(cluster_spec: Json) -> dict[str, Decimal]:
     """Of the pods that it starts with, under each name that a quota may use."""
     groups = [(cluster_spec["headGroupSpec"], 1)]
     for group in cluster_spec.get("workerGroupSpecs") or []:
-        groups.append((group, max(group.get("replicas", 0), group.get("minReplicas", 0)) * group.get("numOfHosts", 1)))
+        replicas = max(group.get("replicas") or 0, group.get("minReplicas") or 0)
+        groups.append((group, replicas * (group.get("numOfHosts") or 1)))
     total: dict[str, Decimal] = defaultdict(Decimal)
     for group, count in groups:
         for name in ("pods", "count/pods"):

@@ -21,8 +21,6 @@ _LEAST_CPUS = 2
 
 _GIB_PER_GPU, _GIB_PER_CPU = 16, 4
 _HEAD_MEMORY = "8Gi"
-_DRAIN_SECONDS = 90
-"""Without a `stop_timeout`: how long Ray keeps a deleted worker pod's processes up for a last save."""
 
 
 def ray_cluster_of(given: Json | str, spec: Spec, folder: Path) -> Json:
@@ -60,6 +58,8 @@ def _with_octal_modes(value: Any, key: str = "") -> Any:
 def _from_settings(settings: Json, spec: Spec) -> Json:
     count, each = resource_demand(spec)
     per_pod, resources = _pod_for(each, settings)
+    if spec.datasets and resources["CPU"] - per_pod * each.get("CPU", 0) < 1:
+        resources["CPU"] += 1  # else Ray Data's tasks would have none, and the workers would wait for their data
     fewest, most = math.ceil(count / per_pod), math.ceil(_most_workers(spec) / per_pod)
     scales = (bool(spec.sweep) or isinstance(spec.num_workers, list)) and "queue" not in settings
     if not scales:  # Kueue admits a cluster of one size, and refuses the autoscaler
@@ -69,12 +69,8 @@ def _from_settings(settings: Json, spec: Spec) -> Json:
         "memory": _worker_memory(settings, resources, per_pod * each.get("memory", 0)),
         **({"nvidia.com/gpu": str(resources["GPU"])} if resources["GPU"] else {}),
     }
-    drain = math.ceil(spec.stop_timeout or _DRAIN_SECONDS)
-    worker = _pod("ray-worker", settings, limits, {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(drain)})
-    worker |= {"terminationGracePeriodSeconds": drain + 30, **_present(nodeSelector=settings.get("node_selector"))}
-    head = _pod(
-        "ray-head", settings, {"cpu": str(_LEAST_CPUS), "memory": settings.get("head_memory", _HEAD_MEMORY)}, {}
-    )
+    worker = _pod("ray-worker", settings, limits) | _present(nodeSelector=settings.get("node_selector"))
+    head = _pod("ray-head", settings, {"cpu": str(_LEAST_CPUS), "memory": settings.get("head_memory", _HEAD_MEMORY)})
     workers = {
         "groupName": "workers",
         "replicas": fewest,
@@ -135,16 +131,15 @@ def _worker_memory(settings: Json, resources: dict[str, int], reserved: float) -
     return f"{max(usual, math.ceil(1.5 * reserved / 2**30))}Gi"  # Ray's object store takes up to 30%
 
 
-def _pod(name: str, settings: Json, limits: Json, variables: Json) -> Json:
+def _pod(name: str, settings: Json, limits: Json) -> Json:
     volumes, mounts = list(settings.get("volumes", [])), list(settings.get("volume_mounts", []))
     if not any(mount.get("mountPath") == "/dev/shm" for mount in mounts):
         # Data loaders and Ray's object store both use it, and a container gets 64 MB. Only what is used counts.
         volumes.append({"name": "xtrain-shm", "emptyDir": {"medium": "Memory", "sizeLimit": limits["memory"]}})
         mounts.append({"name": "xtrain-shm", "mountPath": "/dev/shm"})
     container = {"name": name, "image": settings["image"], "resources": {"requests": dict(limits), "limits": limits}}
-    container |= _present(env=[{"name": key, "value": value} for key, value in variables.items()], volumeMounts=mounts)
+    container |= _present(volumeMounts=mounts)
     return _present(
-        restartPolicy="Never",
         serviceAccountName=settings.get("service_account"),
         imagePullSecrets=[{"name": secret} for secret in settings.get("image_pull_secrets", [])],
         tolerations=settings.get("tolerations"),

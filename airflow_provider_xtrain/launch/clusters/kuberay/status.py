@@ -8,7 +8,16 @@ from dataclasses import replace
 from ....run.outcome import Outcome
 from ....run.values import Json
 from ...jobs import Job
-from .pods import Wait, has_ended, is_head, is_head_name, lost_pods, wait_of_pods, wait_of_refused_pods
+from .pods import (
+    Wait,
+    has_ended,
+    is_head,
+    is_head_name,
+    lost_pods,
+    wait_of_pods,
+    wait_of_refused_pods,
+    wait_of_warnings,
+)
 from .ray_cluster import QUEUE_LABEL
 
 FINISHED = ("Complete", "Failed", "ValidationFailed")
@@ -98,6 +107,9 @@ def _wait(ray_job: Json, pods: list[Json], events: list[Json]) -> Wait | None:
         return Wait("KubeRay is starting the cluster.", Outcome("unschedulable", _NO_OPERATOR), _OPERATOR_PATIENCE)
     conditions = ray_job["status"].get("rayClusterStatus", {}).get("conditions", [])
     refusals = [one["message"] for one in conditions if (one["type"], one["status"]) == ("ReplicaFailure", "True")]
+    if not pods and not refusals:
+        names = metadata["name"], ray_job["status"].get("rayClusterName")
+        return wait_of_warnings([event for event in events if event["involvedObject"].get("name") in names])
     of_pods = wait_of_pods(pods, events, own_secret=metadata["name"])
     return wait_of_refused_pods(refusals[0]) if refusals and not (of_pods and of_pods.failure) else of_pods
 

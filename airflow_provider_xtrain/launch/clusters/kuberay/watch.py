@@ -47,6 +47,8 @@ class RayJobWatch:
         names = {pod["metadata"]["name"] for pod in pods}
         if cluster and (selectors or names != self._pod_names or not names):
             selectors += [f"involvedObject.name={cluster}", "reason=Evicted", "reason=Preempted"]
+        if cluster and not pods:
+            selectors.append(f"involvedObject.name={self._attempt.job_id}")
         events = [{"reason": "", "message": "", **one} for each in selectors for one in self._namespace.events(each)]
         self._pod_names = names
         has_trained = stage != "Running" and bool(read_heartbeat(self._run.store, self._attempt.number))
