@@ -64,9 +64,10 @@ def cost_of(run: Run) -> Json:
 
 def _seconds_of(attempt: Attempt, heartbeat: Json) -> float:
     """The end of a job that died is recorded only when someone notices, so its last heartbeat counts instead."""
-    last_sign = heartbeat.get("time", 0)
-    was_alive = attempt.ended and (not heartbeat or is_fresh(heartbeat, at=attempt.ended))
-    return float(max((attempt.ended if was_alive else last_sign) - attempt.started, 0))
+    end: float = heartbeat.get("time", 0)
+    if attempt.ended and (not heartbeat or is_fresh(heartbeat, at=attempt.ended)):
+        end = attempt.ended
+    return max(end - attempt.started, 0)
 
 
 def deliver(run: Run, try_number: int, clears: int, dag_run: str = "") -> Json:
