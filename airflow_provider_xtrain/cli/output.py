@@ -32,8 +32,13 @@ def print_json(value: object) -> None:
     print(json.dumps(plain(value), indent=2))
 
 
+class _BlockDumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
 def print_yaml(value: object) -> None:
-    print(yaml.safe_dump(plain(value), sort_keys=False, width=120), end="")
+    print(yaml.dump(plain(value), Dumper=_BlockDumper, sort_keys=False, width=120), end="")
 
 
 def say(line: str = "") -> None:
