@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import yaml
 
 from airflow_provider_xtrain.launch import launcher
 from airflow_provider_xtrain.launch.clusters.kuberay.api import Namespace
+from airflow_provider_xtrain.launch.watcher import ExecutionTimeoutError
 from airflow_provider_xtrain.run.errors import InputError
 from tests.kuberay.kubelet import IMAGE, SLOW_IMAGE
 from tests.kuberay.stand_in import is_head, now
@@ -145,6 +147,22 @@ def test_without_airflow_the_pods_end_and_a_later_task_removes_the_rest(training
     wait_for(lambda: ray_jobs().keys() == {live.attempt.job_id, later.attempt.job_id})
     for one in (live, later):
         one._supervisor.release()
+
+
+def test_a_time_out_ends_the_pods_and_the_next_try_removes_the_ray_job(training, kubernetes, namespace):
+    task = training(config={"steps": 10_000, "pause": 0.5}).start()
+    task.until(task.trace.steps)
+    task.start(deadline=time.time() + 5)
+    with pytest.raises(ExecutionTimeoutError):
+        task.finish()
+    wait_for(lambda: not kubernetes.list("pods", namespace), every=1)
+    assert "execution_timeout" in task.state.attempt.outcome.message
+
+    task.start(kuberay={"image": SLOW_IMAGE})
+    wait_for(
+        lambda: [job["metadata"]["name"] for job in kubernetes.list("rayjobs", namespace)] == [task.attempt.job_id]
+    )
+    task._supervisor.release()
 
 
 def test_an_api_server_that_hangs_costs_nothing(training, kubernetes):
