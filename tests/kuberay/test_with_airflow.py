@@ -57,8 +57,7 @@ def test_a_clear_keeps_the_cluster_and_marking_the_task_failed_removes_it(trigge
     trace, run = Trace(tmp_path), trigger("kuberay_deferred", steps=10_000, pause=1)
     run.until(lambda: trace.steps() and run.task()["state"] == "deferred")
     run.clear()
-    run.until(lambda: "Attaching to attempt 1" in run.log() and run.task()["state"] == "deferred")
-    run.until(lambda: run.log().count("rank 0 is at step") > len(trace.steps()) - 3)
+    run.until(lambda: "rank 0 is at step" in run.log().partition("Attaching to attempt 1")[2])  # from the new trigger
     assert len(kubernetes.list("rayjobs", namespace)) == 1
 
     run.mark("failed")
