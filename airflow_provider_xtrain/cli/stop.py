@@ -17,8 +17,8 @@ from contextlib import suppress
 
 from ..launch.address import clean_address
 from ..launch.clusters import ClusterProvider
-from ..launch.stopping import clean_up, request_stop, stop_and_wait
-from ..lifecycle.finishing import finish_early, wait_for_the_job
+from ..launch.stopping import clean_up, stop_and_wait
+from ..lifecycle.finishing import finish_early, request_stop, wait_for_the_job
 from ..run.entries import IN_PROCESS, KUBERAY
 from ..run.errors import XTrainError
 from ..run.folder import Run

@@ -4,7 +4,6 @@ import logging
 import time
 from contextlib import suppress
 
-from ..run.entries import StopRequested
 from ..run.errors import XTrainError
 from ..run.folder import Run
 from ..run.heartbeat import is_fresh, read_heartbeat
@@ -38,10 +37,6 @@ def stop_and_wait(run: Run, cluster: WatchedCluster, attempt: Attempt, outage_ti
             if job is None or job.status != "RUNNING":  # Ray cannot stop a pending job. It exits when it is fenced.
                 return
             time.sleep(0.2 if time.monotonic() - began < STOP_WAIT else 2)
-
-
-def request_stop(run: Run, number: int) -> None:
-    run.journal.append(lambda state: StopRequested(attempt=number) if state.is_live(number) else None)
 
 
 def clean_up(run: Run, cluster: WatchedCluster, attempt: Attempt) -> None:

@@ -1,9 +1,9 @@
-"""Ends a training early, as a success."""
+"""Ends a training early, through the storage alone: as a success, or to be resumed."""
 
 import time
 
 from ..checkpoint.retention import early_result
-from ..run.entries import Finished, FinishRequested
+from ..run.entries import Finished, FinishRequested, StopRequested
 from ..run.errors import InputError
 from ..run.folder import Run
 from ..run.heartbeat import is_fresh, read_heartbeat
@@ -36,6 +36,10 @@ def finish_early(run: Run) -> None:
     run.journal.read()
     run.journal.append(make_entry)
     delete_secrets(run, len(run.journal.state.attempts))
+
+
+def request_stop(run: Run, number: int) -> None:
+    run.journal.append(lambda state: StopRequested(attempt=number) if state.is_live(number) else None)
 
 
 def wait_for_the_job(run: Run, number: int) -> None:

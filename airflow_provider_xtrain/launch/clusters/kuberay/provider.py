@@ -8,6 +8,7 @@ from functools import partial
 
 from kubernetes.client import ApiClient
 
+from ....lifecycle.finishing import request_stop
 from ....run.entries import KUBERAY
 from ....run.errors import XTrainError
 from ....run.folder import Run
@@ -15,7 +16,6 @@ from ....run.state import Attempt
 from ....run.values import Json
 from ...jobs import Job, retry_while_unreachable
 from ...request import JobRequest
-from ...stopping import request_stop
 from .. import Destination
 from . import manifests, preflight
 from .api import Namespace
