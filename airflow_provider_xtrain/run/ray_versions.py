@@ -8,9 +8,13 @@ OLDEST, NEWEST_TESTED = (2, 58), (2, 61)
 TESTED_RANGE = "Ray {}.{} to {}.{}".format(*OLDEST, *NEWEST_TESTED)
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def check_ray_version(version: str) -> str | None:
     """Raises for a Ray that cannot work. Returns a warning for one that is newer than the tested ones."""
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    release = release_of(version)
     if release < OLDEST:
         raise InputError(
             f"The cluster runs Ray {version}, and this provider needs {TESTED_RANGE}: it builds on parts of Ray "

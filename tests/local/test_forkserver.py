@@ -173,6 +173,11 @@ IN_SERVER = "import sys\nif sys.argv[0].endswith('server.py'): "
             "sys.modules['torch'] = types.SimpleNamespace(cuda=is_on)",
             "initialised CUDA",
         ),
+        (  # as Ray before 2.61 behaves once it has drawn an id
+            "import ray, types; same = ray.NodeID.from_random()\n"
+            "ray.NodeID = types.SimpleNamespace(from_random=lambda: same)",
+            "seeded Ray's random ids",
+        ),
         (IN_SERVER + "raise OSError('no driver')", "importing library raised OSError('no driver')"),
         (IN_SERVER + "os._exit(1)", "the fork server has ended"),
     ],
@@ -183,6 +188,15 @@ def test_nothing_is_forked_after_an_unsafe_import(node, code, reason):
 
     assert about["imported_in"] == about["pid"]
     assert reason in about["cold"]
+
+
+def test_a_real_jobs_imports_allow_forks_that_draw_ids_of_their_own(node):
+    modules = ",".join(["library", *job.modules_to_preload(Spec("a:b", sweep=Sweep()))])
+    started = [node.start(modules=modules) for _ in range(2)]
+    code = "import ray.tune; print(ray.NodeID.from_random().hex())"
+
+    assert [about["cold"] for _, about in started] == [None, None]
+    assert len({node.ask(process, code).stdout.readline() for process, _ in started}) == 2
 
 
 def test_nothing_is_forked_once_a_library_has_imported_the_users_code(node, tmp_path):

@@ -27,6 +27,7 @@ def test_tasks_resume_stop_and_survive_a_triggerer_restart(python, airflow, ray)
         "unit/test_operator.py": "not connection_form" if airflow < "3.3" else "test",
         "unit/test_sensors.py": "test",
         "unit/test_decorator.py": "test",
+        "local/test_forkserver.py": "ids_of_their_own",
         "cluster/test_sweeps.py": "fail_fast",
         "e2e/test_retries.py": "clearing or button",
         "faults/test_stopping.py": "marking or evicted" if airflow < "3.3" else "marking",
@@ -40,6 +41,7 @@ def test_the_oldest_ray_heals_torch_workers_and_restores_sweeps():
         "cluster/test_sweeps.py": "distributed",
         "cluster/test_lifecycle.py": "test",
         "faults/test_sweeps.py": "pbt",
+        "local/test_forkserver.py": "ids_of_their_own",
         "local/test_scripts.py": "ray_train_report",
         "local/test_run_locally.py": "same_weights",
     }

@@ -7,9 +7,11 @@ import sys
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ...run.ray_versions import release_of
 from ...run.spec import Spec
 from ..common.process import say
 
@@ -17,6 +19,8 @@ SWITCH = "XTRAIN_FAST_START"
 _RUNTIME = __name__.rsplit(".", 2)[0]
 _IMPORTED_LATER_BY_RAY = ("pydantic.v1", "starlette.datastructures", "pyarrow.json", "rich.console")
 """Each of its workers imports those that are installed."""
+_LIBRARIES_MAY_BE_PRELOADED_FROM = (2, 61)
+"""In an older Ray, importing Train, Tune or Data seeds its random ids, and forked workers would draw the same ones."""
 _REPLACE_PYTHON = ("py_executable", "container", "image_uri", "nsight", "_nsight", "rocprof_sys", "_rocprof_sys")
 
 
@@ -34,17 +38,17 @@ def fast_start_settings(spec: Spec, runtime_env: Mapping[str, Any], host: str) -
 
 
 def modules_to_preload(spec: Spec) -> list[str]:
-    modules = ["boto3", "ray", "ray.tune", *_IMPORTED_LATER_BY_RAY, f"{_RUNTIME}.coordinator.client"]
+    modules = ["boto3", "ray", *_IMPORTED_LATER_BY_RAY, f"{_RUNTIME}.coordinator.client"]
+    libraries = ["ray.tune"]
     if spec.num_workers:
-        modules += [f"{_RUNTIME}.train.workers"]
+        libraries += [f"{_RUNTIME}.train.workers"]
     if spec.sweep:
-        modules += [f"{_RUNTIME}.tune.trial"]
-    if spec.script:  # it runs in a new process
-        return modules
+        libraries += [f"{_RUNTIME}.tune.trial"]
     has_torch_trainer = spec.num_workers and "torch" in (spec.trainer or "torch").lower()
-    if has_torch_trainer or _mentions_torch(spec.entrypoint):
+    if not spec.script and (has_torch_trainer or _mentions_torch(spec.entrypoint)):  # a script runs in a new process
         modules += ["torch", "torch._dynamo"]  # the first optimizer imports the second
-    return modules + (["ray.train.torch"] if has_torch_trainer else [])
+        libraries += ["ray.train.torch"] if has_torch_trainer else []
+    return modules + (libraries if release_of(version("ray")) >= _LIBRARIES_MAY_BE_PRELOADED_FROM else [])
 
 
 def _mentions_torch(entrypoint: str) -> bool:

@@ -68,9 +68,9 @@ def _why_unsafe() -> str | None:
     torch = sys.modules.get("torch")
     if (torch and torch.cuda.is_initialized()) or any(path.startswith("/dev/nvidia") for path in _open_files()):
         return "an import has initialised CUDA"
-    if (child := os.fork()) == 0:  # OpenBLAS ends its threads before any fork, and starts them again when it is used
-        os._exit(0)
-    os.waitpid(child, 0)
+    # These forks come before the count of threads, because OpenBLAS ends its own before any fork.
+    if _id_in_a_child() == _id_in_a_child():
+        return "an import has seeded Ray's random ids, so tasks of two workers would get the same"
     if len(threads := list(Path("/proc/self/task").iterdir())) > 1:
         names = sorted({(thread / "comm").read_text().strip() for thread in threads})
         return f"an import has started threads ({', '.join(names)})"
@@ -78,6 +78,21 @@ def _why_unsafe() -> str | None:
         if "working_dir_files" in (getattr(module, "__dict__", {}).get("__file__") or ""):
             return f"a library imports {name}, which is in code_dir"
     return None
+
+
+def _id_in_a_child() -> bytes:
+    """An id that a forked process draws from the generator in Ray's C++ core, which cannot be seeded again."""
+    read_end, write_end = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            ray = sys.modules.get("ray")
+            os.write(write_end, ray.NodeID.from_random().binary() if ray else os.urandom(16))
+        finally:
+            os._exit(0)
+    os.close(write_end)
+    os.waitpid(child, 0)
+    with open(read_end, "rb") as pipe:
+        return pipe.read()
 
 
 def _open_files() -> list[str]:
