@@ -51,17 +51,31 @@ def logged_steps(task):
     return sorted({row.step for row in surviving(read_lines(task.run))[""] if "loss" in row.metrics})
 
 
+def assert_weights_of_an_undisturbed_run(task, folder):
+    model = torch.load(download(task, "artifacts", folder) / "out/model.pt")
+    task.result = task.succeed()  # a new generation, which is not paused
+    calm = torch.load(download(task, "artifacts", folder / "calm") / "out/model.pt")
+    assert all(torch.equal(model[name], calm[name]) for name in calm)
+
+
 def test_plain_ddp_ends_with_the_weights_of_an_undisturbed_run(killed_in_a_save, tmp_path):
     resuming = {"checkpoint_glob": "out/checkpoint-*", "resume_args": ["--resume", "{checkpoint}"]}
     task = killed_in_a_save("plain_ddp.py", "--output_dir out", **resuming)
 
     assert "rank 1 begins after step 4" in task.log
     assert {"state.pt", "rng-0.pt", "rng-1.pt"} < {*os.listdir(download(task, "checkpoint", tmp_path))}
-    model = torch.load(download(task, "artifacts", tmp_path) / "out/model.pt")
+    assert_weights_of_an_undisturbed_run(task, tmp_path)
 
-    task.result = task.succeed()  # a new generation, which is not paused
-    calm = torch.load(download(task, "artifacts", tmp_path / "calm") / "out/model.pt")
-    assert all(torch.equal(model[name], calm[name]) for name in calm)
+
+def test_accelerate_ends_with_the_weights_of_an_undisturbed_run(killed_in_a_save, tmp_path):
+    resuming = {"checkpoint_glob": "out/step_*", "resume_args": ["--resume", "{checkpoint}"]}
+    task = killed_in_a_save("with_accelerate.py", "", **resuming)
+
+    assert "rank 1 of 2 begins after step 4" in task.log
+    assert {"model.safetensors", "random_states_0.pkl", "random_states_1.pkl"} < {
+        *os.listdir(download(task, "checkpoint", tmp_path))
+    }
+    assert_weights_of_an_undisturbed_run(task, tmp_path)
 
 
 def test_a_transformers_trainer_that_keeps_one_checkpoint(killed_in_a_save, tmp_path):
