@@ -1,5 +1,7 @@
 """Tasks that leave what a training task leaves, without Ray."""
 
+import logging
+
 from airflow.sdk import DAG, Param, conf, task
 
 from airflow_provider_xtrain.run.location import task_uri
@@ -22,7 +24,8 @@ with DAG("digits", params={"fail_once_at_epoch": Param(0, type="integer", title=
                 raise RuntimeError("as asked")
             story.report(epoch, {"epoch": epoch, "loss": 1 / epoch}, seconds=0, save=True)
         story.append("result", result={})
-        print("Training finished.")
+        # A printed line can arrive late, inside the group "Post Execute", which the page shows closed.
+        logging.getLogger("airflow.task").info("Training finished.")
 
     train()
 
