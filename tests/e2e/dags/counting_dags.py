@@ -1,4 +1,7 @@
-"""DAGs around tests/training/counting.py. A run's `config` parameter is the function's config."""
+"""DAGs around tests/training/counting.py. A run's `config` parameter is the function's config.
+
+tests/faults/test_upgrade.py loads this file with the latest release, so it may use only what that has.
+"""
 
 import json
 from datetime import timedelta
@@ -52,22 +55,3 @@ for name, arguments in SWEEPS.items():
         XTuneOperator(
             task_id="train", entrypoint="sweeping:function", config="{{ params.config }}", metric="loss", **arguments
         )
-
-
-@task
-def read_model(artifacts):
-    return (download_checkpoint(artifacts, aws_conn_id="s3") / "out/model.txt").read_text()
-
-
-with DAG("script", default_args=DEFAULTS, params={"trace": ""}):
-    train = XTrainOperator(
-        task_id="train",
-        script="scripts/saver.py",
-        args=["--trace", "{{ params.trace }}", "--end-at", 3, "--end", "raise", "--print", "HUB_TOKEN"],
-        checkpoint_glob="out/step-*",
-        resume_args=["--resume", "{checkpoint}"],
-        secret_env={"HUB_TOKEN": "hub"},
-        keep_artifacts=True,
-        num_workers=2,
-    )
-    read_model(train.output["artifacts"])
