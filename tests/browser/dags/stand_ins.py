@@ -24,7 +24,7 @@ with DAG("digits", params={"fail_once_at_epoch": Param(0, type="integer", title=
                 raise RuntimeError("as asked")
             story.report(epoch, {"epoch": epoch, "loss": 1 / epoch}, seconds=0, save=True)
         story.append("result", result={})
-        # A printed line can arrive late, inside the group "Post Execute", which the page shows closed.
+        # Output of print() can land in the log group "Post Execute", which Airflow's UI shows collapsed.
         logging.getLogger("airflow.task").info("Training finished.")
 
     train()
