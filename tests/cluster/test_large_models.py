@@ -25,11 +25,11 @@ def test_a_sharded_model_on_a_stream_is_killed_ends_with_the_same_bits_and_is_ex
     for file in (ROOT / "dags/training/streamed_lm.py", CODE / "tiny_lm.py"):
         shutil.copy(file, code)
     config = {"lr": 0.01, "steps": 30, "save_every": 5}
-    calm, killed = (
+    undisturbed, killed = (
         training(entrypoint="tiny_lm:train", code_dir=str(code), num_workers=2, config=config | {"kill_at": step})
         for step in (0, 23)
     )
-    expected = calm.succeed()
+    expected = undisturbed.succeed()
     with Proxy(s3.endpoint) as proxy:
         killed.variables = {"AWS_ENDPOINT_URL_S3": proxy.endpoint}
         result = killed.succeed()
@@ -45,8 +45,8 @@ def test_a_sharded_model_on_a_stream_is_killed_ends_with_the_same_bits_and_is_ex
     assert read_metrics(result) == read_metrics(expected)
     (config_file := tmp_path / "config.json").write_text('{"model_type": "tiny"}')
     assert cli.main(["export", result["run_uri"], str(tmp_path / "out"), "--config", str(config_file)]) == 0
-    exported, undisturbed = load_file(tmp_path / "out/model.safetensors"), load_weights(expected)
-    torch.testing.assert_close(exported, dict(undisturbed), rtol=0, atol=0)
+    exported, expected_weights = load_file(tmp_path / "out/model.safetensors"), load_weights(expected)
+    torch.testing.assert_close(exported, dict(expected_weights), rtol=0, atol=0)
     TinyModel().load_state_dict(exported)
     assert json.loads((tmp_path / "out/config.json").read_text()) == {"model_type": "tiny"}
 

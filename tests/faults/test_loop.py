@@ -41,12 +41,12 @@ def test_a_loop_sweep_that_is_killed_goes_on_in_mid_epoch(sweep):
 def test_the_digits_example_ends_with_the_same_bits_after_a_kill(training):
     config = {"epochs": 30, "lr": 0.003, "every_steps": 40}
     arguments = {"entrypoint": "digits_loop:train", "code_dir": str(ROOT / "dags/training"), "num_workers": 2}
-    calm, killed = (training(**arguments, config=config, metric="accuracy") for _ in range(2))
+    undisturbed, killed = (training(**arguments, config=config, metric="accuracy") for _ in range(2))
     killed.start().until(lambda: killed.state.kept())
     killed.kill("driver")
     killed.finish()
 
-    assert killed.succeed()["metrics"] == calm.succeed()["metrics"]
+    assert killed.succeed()["metrics"] == undisturbed.succeed()["metrics"]
     assert "Loaded and verified" in killed.log
     assert killed.state.result["metrics"]["accuracy"] > 0.9
-    assert killed.state.kept()[-1].files["model.pt"] == calm.state.kept()[-1].files["model.pt"]
+    assert killed.state.kept()[-1].files["model.pt"] == undisturbed.state.kept()[-1].files["model.pt"]

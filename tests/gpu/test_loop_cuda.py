@@ -62,10 +62,10 @@ def test_dropout_on_the_device_resumes_exactly(tmp_path, point):
 )
 def test_ddp_and_fsdp_on_the_device_resume_exactly(tmp_path, wrap, ranks, backend):
     run = partial(on_device, wrap=wrap, length=40, accumulate=2, every_steps=1)
-    expected = succeeded(attempt_on(ranks, new_run(tmp_path / "calm"), run, backend=backend))
-    rough = new_run(tmp_path / "rough")
-    attempt_on(ranks, rough, partial(run, die_at=8, die=kill_after_commit), backend=backend)
-    weights, seen = succeeded(attempt_on(ranks, rough, run, backend=backend))[0]
+    expected = succeeded(attempt_on(ranks, new_run(tmp_path / "undisturbed"), run, backend=backend))
+    interrupted = new_run(tmp_path / "interrupted")
+    attempt_on(ranks, interrupted, partial(run, die_at=8, die=kill_after_commit), backend=backend)
+    weights, seen = succeeded(attempt_on(ranks, interrupted, run, backend=backend))[0]
     assert min(seen) == 7
     assert same(weights, expected[0][0])
 

@@ -22,12 +22,12 @@ def on_gpu(tmp_path_factory):
 
 
 def test_a_killed_gpu_worker_is_restarted_and_ends_with_the_same_bits(on_gpu):
-    calm, killed = on_gpu("train"), on_gpu("train", killed_at=13)
+    undisturbed, killed = on_gpu("train"), on_gpu("train", killed_at=13)
 
-    assert killed.succeed()["metrics"] == calm.succeed()["metrics"]
+    assert killed.succeed()["metrics"] == undisturbed.succeed()["metrics"]
     assert killed.state.result["metrics"]["on_gpu"]
     assert "Loaded and verified the checkpoint of step 10" in killed.log
-    assert killed.state.kept()[-1].files["model.pt"] == calm.state.kept()[-1].files["model.pt"]
+    assert killed.state.kept()[-1].files["model.pt"] == undisturbed.state.kept()[-1].files["model.pt"]
 
 
 @pytest.mark.parametrize(

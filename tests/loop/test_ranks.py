@@ -32,20 +32,22 @@ from tests.support.waiting import wait_for
 
 
 def test_two_killed_ranks_end_with_the_same_bits_and_history(tmp_path):
-    calm, rough = new_run(tmp_path / "calm"), new_run(tmp_path / "rough")
+    undisturbed, interrupted = new_run(tmp_path / "undisturbed"), new_run(tmp_path / "interrupted")
     run = partial(
         train, length=40, accumulate=2, every_steps=1, loader={"num_workers": 1, "multiprocessing_context": "fork"}
     )
-    expected = succeeded(attempt_on(2, calm, run))
+    expected = succeeded(attempt_on(2, undisturbed, run))
     for point in (4, 6, ("end", 1)):
-        assert attempt_on(2, rough, partial(run, die_at=point, die=kill_after_commit)) == [None, None]
-    for (weights, seen), (undisturbed, _) in zip(succeeded(attempt_on(2, rough, run)), expected, strict=True):
+        assert attempt_on(2, interrupted, partial(run, die_at=point, die=kill_after_commit)) == [None, None]
+    for (weights, seen), (expected_weights, _) in zip(
+        succeeded(attempt_on(2, interrupted, run)), expected, strict=True
+    ):
         assert min(seen) == 9
-        assert same(weights, undisturbed)
-    assert read_metrics(rough.uri) == read_metrics(calm.uri)
+        assert same(weights, expected_weights)
+    assert read_metrics(interrupted.uri) == read_metrics(undisturbed.uri)
 
-    assert "optimizer.part-1.pt" in checkpoints(rough)[-1].files
-    make_model().load_state_dict(torch.load(newest(rough) / "model.pt"))
+    assert "optimizer.part-1.pt" in checkpoints(interrupted)[-1].files
+    make_model().load_state_dict(torch.load(newest(interrupted) / "model.pt"))
 
 
 def test_another_worker_count_skips_and_repeats_no_sample(tmp_path):

@@ -40,14 +40,14 @@ def test_loader_workers_augment_the_same_after_a_kill(tmp_path, persistent):
 
 
 def test_many_kills_leave_one_history(tmp_path):
-    calm, rough = new_run(tmp_path / "calm"), new_run(tmp_path / "rough")
-    expected, _ = attempt(calm, partial(train, every_steps=4))
+    undisturbed, interrupted = new_run(tmp_path / "undisturbed"), new_run(tmp_path / "interrupted")
+    expected, _ = attempt(undisturbed, partial(train, every_steps=4))
     for point in (2, 6, ("end", 0), 11, 13, ("end", 2)):
-        assert "Killed" in attempt(rough, partial(train, die_at=point, every_steps=4)).message
-    weights, _ = attempt(rough, partial(train, every_steps=4))
+        assert "Killed" in attempt(interrupted, partial(train, die_at=point, every_steps=4)).message
+    weights, _ = attempt(interrupted, partial(train, every_steps=4))
     assert same(weights, expected)
-    assert read_metrics(rough.uri) == read_metrics(calm.uri)
-    assert [row["step"] for row in history(rough)] == list(range(1, 19))
+    assert read_metrics(interrupted.uri) == read_metrics(undisturbed.uri)
+    assert [row["step"] for row in history(interrupted)] == list(range(1, 19))
 
 
 def test_a_finished_run_has_its_final_state_and_trains_nothing_more(tmp_path):

@@ -54,8 +54,8 @@ def logged_steps(task):
 def assert_weights_of_an_undisturbed_run(task, folder):
     model = torch.load(download(task, "artifacts", folder) / "out/model.pt")
     task.result = task.succeed()  # a new generation, which is not paused
-    calm = torch.load(download(task, "artifacts", folder / "calm") / "out/model.pt")
-    assert all(torch.equal(model[name], calm[name]) for name in calm)
+    undisturbed = torch.load(download(task, "artifacts", folder / "undisturbed") / "out/model.pt")
+    assert all(torch.equal(model[name], undisturbed[name]) for name in undisturbed)
 
 
 def test_plain_ddp_ends_with_the_weights_of_an_undisturbed_run(killed_in_a_save, tmp_path):

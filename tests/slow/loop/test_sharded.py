@@ -30,13 +30,15 @@ def compiled(model):
 
 def _assert_a_kill_changes_nothing(tmp_path, ranks, points=(3, 6), **options):
     run = partial(train, length=20 * ranks, epochs=2, every_steps=1, **options)
-    expected = succeeded(attempt_on(ranks, new_run(tmp_path / "calm"), run))
-    rough = new_run(tmp_path / "rough")
+    expected = succeeded(attempt_on(ranks, new_run(tmp_path / "undisturbed"), run))
+    interrupted = new_run(tmp_path / "interrupted")
     for point in points:
-        assert attempt_on(ranks, rough, partial(run, die_at=point, die=kill_after_commit)) == [None] * ranks
-    for (weights, seen), (undisturbed, _) in zip(succeeded(attempt_on(ranks, rough, run)), expected, strict=True):
+        assert attempt_on(ranks, interrupted, partial(run, die_at=point, die=kill_after_commit)) == [None] * ranks
+    for (weights, seen), (expected_weights, _) in zip(
+        succeeded(attempt_on(ranks, interrupted, run)), expected, strict=True
+    ):
         assert min(seen) == points[-1]
-        assert same(weights, undisturbed)
+        assert same(weights, expected_weights)
 
 
 def test_fsdp_resumes_exactly(tmp_path):
