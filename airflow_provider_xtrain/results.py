@@ -33,10 +33,13 @@ def download_checkpoint(
     return folder
 
 
-def read_metrics(run: str | Mapping[str, Any], *, aws_conn_id: str | None = None) -> list[dict[str, Any]]:
+def read_metrics(
+    run: str | Mapping[str, Any], *, stage: int | None = None, aws_conn_id: str | None = None
+) -> list[dict[str, Any]]:
     """The metric history of a `run_uri` or a result, without the steps that were lost and trained again.
 
-    Each row holds the reported metrics and `step`; in a sweep, also `trial_id`.
+    Each row holds the reported metrics and `step`; in a sweep, also `trial_id`. `stage` is one of a Ray program's,
+    by default its last.
     """
     uri = clean_uri(run.get("run_uri") if isinstance(run, Mapping) else run, "run")
     found = Run.find(uri, _access(aws_conn_id))
@@ -44,7 +47,7 @@ def read_metrics(run: str | Mapping[str, Any], *, aws_conn_id: str | None = None
         raise InputError(f"There is no run at {uri}. Pass a task's result, or its `run_uri`.")
     return [
         {"step": row.step, **({"trial_id": trial} if trial else {}), **revive(row.metrics)}
-        for trial, rows in history.surviving(history.read_lines(found)).items()
+        for trial, rows in history.surviving(history.read_lines(found, stage)).items()
         for row in history.one_for_each_step(rows)
     ]
 

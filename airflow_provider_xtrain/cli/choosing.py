@@ -7,7 +7,7 @@ from ..checkpoint.ref import CheckpointRef
 from ..checkpoint.retention import best_checkpoint, ranked
 from ..run.entries import Checkpoint
 from ..run.errors import InputError, suggest
-from ..run.state import State
+from ..run.state import State, chosen_stage
 from ..run.store import Access
 from . import locations, output
 
@@ -18,20 +18,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     which.add_argument("--best", action="store_true", help="take the best by the run's metric")
     which.add_argument("--step", type=int, metavar="N", help="take that of this step")
     parser.add_argument("--trial", metavar="ID", help="in a sweep, take one of this trial's")
+    locations.add_stage(parser)
 
 
 def has_choice(options: argparse.Namespace) -> bool:
-    return bool(options.best or options.step is not None or options.trial)
+    return bool(options.best or options.step is not None or options.trial or options.stage)
 
 
 def find(options: argparse.Namespace, access: Access) -> CheckpointRef:
     uri = locations.locate(options.uri, "URI")
     if re.search(r"/gen-\d+/attempts/\d+/checkpoints/[^/]+$", uri):
         if has_choice(options):
-            raise InputError("--best, --step and --trial choose within a run, and this URI names one checkpoint.")
+            raise InputError(
+                "--best, --step, --trial and --stage choose within a run, and this URI names one checkpoint."
+            )
         return CheckpointRef.find(uri, access)
     found = locations.find_run(uri)
-    checkpoint = _choose(found.journal.read(), options)
+    checkpoint = _choose(chosen_stage(found.journal.read(), options.stage), options)
     return CheckpointRef.of(found, checkpoint)
 
 

@@ -41,3 +41,7 @@ def find_run(given: str) -> Run:
     if not run.exists():
         raise InputError(f"There is no run at {uri}. `xtrain list STORAGE` shows the runs of a storage.")
     return run
+
+
+def add_stage(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--stage", type=int, metavar="N", help="in a Ray program, this stage (default: the current)")

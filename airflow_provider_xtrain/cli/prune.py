@@ -86,7 +86,7 @@ def make_plan(state: State, folders: dict[str, int], keep: int | None, keep_pinn
             dropped = to_drop(kept, policy)
             needed.update({one.path for one in kept}.difference(dropped))
             reasons |= {path: "pinned" if path in state.pins else "surplus" for path in dropped}
-    committed = {one.path for kept in state.checkpoints.values() for one in kept}
+    committed = {checkpoint.path for checkpoint in state.committed}
     for path, attempt in folders.items():
         if path not in committed and not state.is_live(attempt):  # the live attempt may still be uploading its own
             reasons[path] = "damaged" if path in state.damaged else "left over"

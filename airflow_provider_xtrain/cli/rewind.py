@@ -13,12 +13,13 @@ from . import locations, output
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     locations.add_run_uri(parser)
     parser.add_argument("--step", type=int, metavar="N", required=True, help="a step that `xtrain show` lists")
+    locations.add_stage(parser)
     output.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     found = locations.find_run(options.uri)
-    abandoned = list(map(found.uri_of, rewind(found, options.step).abandoned))
+    abandoned = list(map(found.uri_of, rewind(found, options.step, options.stage).abandoned))
     checkpoint = found.journal.state.kept()[-1]
     if checkpoint.not_finite:
         output.remark(f"WARNING: {checkpoint.not_finite} was NaN or infinite at that step too.")

@@ -11,6 +11,7 @@ examples:
   xtrain run train:main --set lr=1e-3 --set epochs=20 --num-workers 2
   xtrain run train:main --config large.toml --with stall_timeout=600
   xtrain run train.py --with 'checkpoint_glob=out/checkpoint-*' -- --lr 3e-4
+  xtrain run --with ray_script=train_ray.py -- --epochs 20
   xtrain run sweep.yaml --ray-address head:8265 --storage s3://ml/runs
 """
 

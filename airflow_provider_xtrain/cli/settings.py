@@ -33,12 +33,16 @@ class Settings:
 
 def gather(options: argparse.Namespace) -> Settings:
     """Flags win over the file."""
-    if bool(options.what) == bool(options.module):
+    names_ray_script = any(argument.partition("=")[0].strip() == "ray_script" for argument in options.arguments)
+    is_named = options.what or options.module or names_ray_script
+    if not is_named or (options.what and options.module):
         raise InputError("Name one thing to run: train:main, train.py, -m package.module, or a file of arguments.")
     given: Json = {"entrypoint": options.what}
     folder = Path()
     file_name = None
-    if options.module or options.what.endswith(".py"):
+    if not options.what and not options.module:
+        given = {}
+    elif options.module or options.what.endswith(".py"):
         given = {"script": options.what or f"-m {options.module}"}
     elif Path(options.what).suffix.lower() in PARSERS and (":" not in options.what or os.path.exists(options.what)):
         file = Path(options.what).expanduser()
@@ -61,8 +65,9 @@ def gather(options: argparse.Namespace) -> Settings:
         name: value for name, value in check_arguments(with_defaults(given)).items() if name not in _AIRFLOW_ONLY
     }
     arguments["name"] = text(_name(arguments), "name")
-    if arguments["script"] and "working_dir" not in arguments["runtime_env"]:
-        arguments["script"], arguments["code_dir"] = _script_and_folder(arguments, Path(os.path.abspath(folder)))
+    if not arguments["entrypoint"] and "working_dir" not in arguments["runtime_env"]:
+        kind = "script" if arguments["script"] else "ray_script"
+        arguments[kind], arguments["code_dir"] = _script_and_folder(arguments, Path(os.path.abspath(folder)))
     elif "code_dir" not in given and "working_dir" not in arguments["runtime_env"]:
         arguments["code_dir"] = _folder_holding(arguments["entrypoint"], folder)
     return Settings(arguments, Path(arguments["code_dir"] or folder), is_default_name)
@@ -71,8 +76,9 @@ def gather(options: argparse.Namespace) -> Settings:
 def _name(arguments: Json) -> object:
     name = arguments.get("name")
     if name is None:
-        script = arguments["script"] and Path(arguments["script"]).name.removeprefix("-m ").removesuffix(".py")
-        return script or arguments["entrypoint"].replace(":", ".")
+        if arguments["entrypoint"]:
+            return arguments["entrypoint"].replace(":", ".")
+        return Path(arguments["script"] or arguments["ray_script"]).name.removeprefix("-m ").removesuffix(".py")
     return str(name) if type(name) is int else name
 
 
@@ -101,13 +107,14 @@ def _check_names(given: Json) -> None:
                 f"There is no argument {name!r}. {suggest(name, known)} "
                 "What the training function takes goes under `config`, or in a file given with --config."
             )
-    if "entrypoint" not in given and "script" not in given:
+    if given.keys().isdisjoint({"entrypoint", "script", "ray_script"}):
         raise InputError("The file names no entrypoint. Add one, as in `entrypoint: train:main` or `script: train.py`.")
 
 
 def _script_and_folder(arguments: Json, start: Path) -> tuple[str, str | None]:
     """As with `torchrun`, a script below the current folder runs in that folder."""
-    script, code_dir = arguments["script"], arguments["code_dir"] and Path(arguments["code_dir"])
+    script = arguments["script"] or arguments["ray_script"]
+    code_dir = arguments["code_dir"] and Path(arguments["code_dir"])
     if not script.startswith("-m ") and (file := Path(os.path.abspath(start / script))).is_file():
         is_below = file.is_relative_to(code_dir or start)
         script, code_dir = (str(file), code_dir or start) if is_below else (script, code_dir)

@@ -35,7 +35,7 @@ def print_result(result: Json) -> None:
 
 def _print_run(about: Json) -> None:
     output.say(f"{about['run_uri']}\n{about['kind'].capitalize()} of {about['function']}: {about['status']}")
-    key = "args" if about["spec"]["script"] else "config"
+    key = "config" if about["spec"]["entrypoint"] else "args"
     output.say(f"{key.title()}: {json.dumps(about['spec'][key], ensure_ascii=False)}\n")
     output.table(
         ("Attempt", "Try", "Started", "Took", "Useful", "Restarts", "Cause", "Message"),
@@ -52,6 +52,9 @@ def _print_run(about: Json) -> None:
         output.say(f"It diverged at step {diverged['step']}: {diverged['metric']} is NaN or infinite.")
     if abandoned := about["abandoned"]:
         output.say(f"Checkpoints that a rewind abandoned: steps {', '.join(str(one['step']) for one in abandoned)}.")
+    if about["stages"]:
+        output.say()
+        output.table(("Stage", "Class", "Status", "Trials", "Step", "Metrics"), map(_stage_row, about["stages"]))
     if trials := about["trials"]:
         output.say()
         output.table(("Trial", "Status", "Iterations", "Params", "Metrics"), map(_trial_row, trials))
@@ -73,6 +76,11 @@ def _attempt_row(one: Json) -> tuple[object, ...]:
     started = output.moment(one["started"])
     useful = one["time_spent"] and f"{one['time_spent']['useful_share']:.0%}"
     return one["number"], one["try_number"], started, took, useful, len(one["restarts"]), one["cause"], message
+
+
+def _stage_row(stage: Json) -> tuple[object, ...]:
+    metrics = describe(stage["metrics"], most=4)
+    return stage["number"], stage["name"], stage["status"], stage["trial_count"] or None, stage["step"], metrics
 
 
 def _trial_row(one: Json) -> tuple[object, ...]:

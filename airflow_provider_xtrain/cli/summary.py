@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from ..checkpoint.retention import best_checkpoint
-from ..lifecycle.summary import in_brief
+from ..lifecycle.summary import in_brief, stages_of
 from ..run.entries import NO_TRIAL
 from ..run.folder import Run
 from ..run.heartbeat import read_heartbeat
@@ -40,6 +40,7 @@ def in_full(run: Run) -> Json:
         "abandoned": [{"uri": run.uri_of(one.path), "step": one.step} for one in state.abandoned],
         "diverged": state.diverged.get(NO_TRIAL),
         "resumes": state.resumes,
+        "stages": stages_of(run),
         "trials": list(map(asdict, state.trials.values())),
         "result": None if state.result is None else result_of(run),
     }

@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _committed(run: Run) -> list[Checkpoint]:
     """Including Tune's state, which a sweep needs to resume."""
-    return [one for some in run.journal.read().checkpoints.values() for one in some]
+    return run.journal.read().committed
 
 
 def _check_journal(run: Run) -> str | None:

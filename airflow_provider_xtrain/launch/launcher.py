@@ -165,6 +165,8 @@ class Launcher:
             mapped=self._try.mapped,
             item_name=self._try.item_name,
             left_out=self._request.left_out,
+            on_change=self._try.on_change,
+            may_change=list(self._try.may_change),
             label=self._request.label,
             hidden_stdlib_modules=list(self._request.code.hidden_stdlib_modules if self._request.code else ()),
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from ..run.secrets import PAD_VARIABLE
-from ..run.spec import Spec
+from ..run.spec import Spec, Sweep
 from ..run.values import Json, digest
 from .bundle import Package, runtime_package
 
@@ -22,7 +22,7 @@ _FIELDS_OF_FORMAT_1 = frozenset(
     entrypoint config num_workers use_gpu resources_per_worker metric metric_mode keep_checkpoints keep_artifacts
     resume_from_checkpoint datasets max_failures schedule_timeout stall_timeout orphan_timeout trainer trainer_options
     background_upload sweep search_space num_samples searcher scheduler max_concurrent_trials resources_per_trial stop
-    time_budget fail_fast errored_trials resume_unfinished max_errored_trials
+    time_budget fail_fast errored_trials resume_unfinished
     """.split()  # noqa: SIM905
 )
 """Never add to these. A newer field counts in the fingerprint only when it is not at its default."""
@@ -115,4 +115,7 @@ def _fingerprinted(spec: Spec) -> Json:
     spec = replace(spec, keep_artifacts=bool(spec.keep_artifacts), metric_mode=spec.mode)
     if spec.on_nan == "warn":
         spec = replace(spec, on_nan=Spec.on_nan)
-    return {**fields(spec, type(spec)("")), "sweep": spec.sweep and fields(spec.sweep, type(spec.sweep)())}
+    values = fields(spec, type(spec)(""))
+    if spec.sweep:  # stored fingerprints have `max_errored_trials` among the sweep's fields
+        values["sweep"] = fields(spec.sweep, Sweep()) | {"max_errored_trials": values.pop("max_errored_trials", 0)}
+    return values

@@ -64,8 +64,8 @@ class Supervisor:
             self._log_line(f"Attempt {attempt.number} is {self._cluster.describe(attempt)}")
         self._log_line(f"The run is kept in {self.run.uri}")
         spec = request.spec
-        if spec.script:
-            self._log_line(f"Command: {spec.script} {shorten(shlex.join(spec.args), 2000)}")
+        if not spec.entrypoint:
+            self._log_line(f"Command: {spec.program} {shorten(shlex.join(spec.args), 2000)}")
         else:
             self._log_line(f"Config: {shorten(json.dumps(spec.config, ensure_ascii=False), 2000)}")
         return Watch(self.run.uri, attempt.number, poll_interval, self.run.access.outage_timeout, this.deadline)

@@ -130,7 +130,7 @@ def _has_work_to_resume(run: StoredRun) -> bool:
     state = run.generations[0].journal.state
     if state.closed or state.result is not None:
         return False
-    return bool(state.kept() or state.trials)
+    return state.has_work
 
 
 def _task_of(run: StoredRun) -> tuple[str, ...]:

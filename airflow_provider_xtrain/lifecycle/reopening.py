@@ -3,15 +3,16 @@
 from ..run.entries import NO_TRIAL, Reopened
 from ..run.errors import InputError
 from ..run.folder import Run
-from ..run.state import State
+from ..run.state import State, chosen_stage
 
 
-def rewind(run: Run, step: int) -> Reopened:
-    """No file is deleted."""
+def rewind(run: Run, step: int, stage: int | None = None) -> Reopened:
+    """No file is deleted. `stage` is one of a Ray program's, by default the current one."""
 
     def make_entry(state: State) -> Reopened:
         if state.closed:
             raise InputError(f"{run.uri} has been replaced or deleted. Only a run's newest generation can be rewound.")
+        state = chosen_stage(state, stage)
         if state.claimed_spec.sweep:
             raise InputError(
                 "A sweep cannot be rewound. Give a trial's checkpoint to a new run as resume_from_checkpoint."
@@ -24,7 +25,7 @@ def rewind(run: Run, step: int) -> Reopened:
             raise InputError(
                 f"No checkpoint of step {step} is kept. These steps are: {steps}. keep_every_steps keeps more."
             )
-        return Reopened(step, [one.path for one in kept[places[-1] + 1 :]])
+        return Reopened(step, [one.path for one in kept[places[-1] + 1 :]], stage)
 
     run.journal.read()
     entry = run.journal.append(make_entry)

@@ -3,9 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from ..checkpoint.retention import best_checkpoint, checkpoint_paths
-from ..run.entries import BY_USER, NO_TRIAL
+from ..run.entries import BY_USER, NO_TRIAL, Checkpoint
 from ..run.folder import Run
 from ..run.result import cost_of
+from ..run.state import State
 from ..run.status import read_status
 from ..run.store import Access
 from ..run.values import Json
@@ -21,10 +22,45 @@ def summaries_under(prefix: str, access: Access) -> list[Json]:
     return [*sorted(summaries, key=lambda about: -about["started"]), *unreadable]
 
 
+def stages_of(run: Run) -> list[Json]:
+    """A summary of each stage of a Ray program."""
+    state, stages = run.journal.state, []
+    for stage in state.stages:
+        at_stage = state.at_stage(stage.number)
+        checkpoint = _shown_checkpoint(at_stage)
+        if stage.result is not None:
+            status = "finished"
+        elif stage is state.stage and state.is_live(len(state.attempts)):
+            status = "running"
+        else:
+            status = "unfinished"
+        stages.append(
+            {
+                "number": stage.number,
+                "name": stage.name,
+                "kind": "sweep" if at_stage.claimed_spec.sweep else "training",
+                "status": status,
+                "settings": stage.settings,
+                "trial_count": len(stage.work.trials),
+                "step": checkpoint and checkpoint.step,
+                "metrics": (stage.result or {}).get("metrics") or (checkpoint.metrics if checkpoint else {}),
+                "checkpoint": checkpoint and run.uri_of(checkpoint.path),
+            }
+        )
+    return stages
+
+
+def _shown_checkpoint(state: State) -> Checkpoint | None:
+    """A sweep's best checkpoint, or a training's newest."""
+    if state.claimed_spec.sweep:
+        return best_checkpoint(state)
+    return next(reversed(state.kept()), None)
+
+
 def in_brief(run: Run) -> Json:
     state = run.journal.state
-    spec, kept, result = state.claimed_spec, state.kept(), state.result or {}
-    shown = best_checkpoint(state) if spec.sweep else next(reversed(kept), None)
+    spec, result = state.claimed_spec, state.result or {}
+    shown = _shown_checkpoint(state)
     paths = result or checkpoint_paths(state.kept(shown.trial if shown else NO_TRIAL), spec)
     best = state.checkpoint_at(paths.get("best_checkpoint"))
     return {

@@ -17,8 +17,10 @@ from ..run.secrets import delete_secrets
 
 def claim_attempt(run: Run, request: JobRequest, this: Try, log_line: Callable[[str], None]) -> Run:
     """Returns the generation that has the new attempt, or that already has a result."""
-    if request.spec.sweep or request.spec.datasets:
-        raise InputError("A sweep, or a training with `datasets`, needs Ray. `xtrain run` without --local starts one.")
+    if request.spec.sweep or request.spec.ray_script or request.spec.datasets:
+        raise InputError(
+            "A sweep, a ray_script, or a training with `datasets` needs Ray. `xtrain run` without --local starts one."
+        )
     while (state := run.journal.read()).closed:
         run = run.successor()
     before = len(state.attempts)

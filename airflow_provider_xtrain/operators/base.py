@@ -42,6 +42,7 @@ class TrainingOperator(TypedTemplates):
         *,
         entrypoint: Templated | None = None,
         script: os.PathLike[str] | Templated | None = None,
+        ray_script: os.PathLike[str] | Templated | None = None,
         args: Sequence[Any] | Templated = (),
         resume_args: Sequence[Any] | Templated = (),
         warm_start_args: Sequence[Any] | Templated = (),
@@ -73,6 +74,7 @@ class TrainingOperator(TypedTemplates):
         resume_from_checkpoint: Mapping[str, Any] | Templated | None = None,
         datasets: Mapping[str, Any] | Templated | None = None,
         max_failures: int | Templated | None = None,
+        max_errored_trials: int | Templated = 0,
         on_change: Templated = "fail",
         on_finished: Templated = "restart",
         on_nan: Templated = "fail_at_end",
@@ -94,6 +96,7 @@ class TrainingOperator(TypedTemplates):
         super().__init__(multiple_outputs=multiple_outputs, **kwargs)
         code_dir = os.fspath(code_dir) if isinstance(code_dir, os.PathLike) else code_dir
         script = os.fspath(script) if isinstance(script, os.PathLike) else script
+        ray_script = os.fspath(ray_script) if isinstance(ray_script, os.PathLike) else ray_script
         kuberay = os.fspath(kuberay) if isinstance(kuberay, os.PathLike) else kuberay
         storage = str(storage) if isinstance(storage, os.PathLike) else storage
         if deferrable is None:

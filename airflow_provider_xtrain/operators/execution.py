@@ -186,9 +186,9 @@ class Execution:
     def _job_request(self, spec: Spec, options: TaskOptions, storage: str) -> JobRequest:
         dag_folder, variables = Path(self._operator.dag.fileloc).parent if self._operator.has_dag() else Path(), {}
         folder = dag_folder / Path(options.code_dir).expanduser() if options.code_dir else None
-        if spec.script and "working_dir" not in options.runtime_env:
-            script, folder = locate_script(spec.script, folder, dag_folder)
-            spec = replace(spec, script=script)
+        if not spec.entrypoint and "working_dir" not in options.runtime_env:
+            script, folder = locate_script(spec.program, folder, dag_folder)
+            spec = replace(spec, ray_script=script) if spec.ray_script else replace(spec, script=script)
         code = code_package(folder, options.runtime_env.get("excludes", ())) if folder else None
         if options.aws_conn_id or options.forward_credentials or spec.uses_s3(storage):
             variables = storage_variables(options.aws_conn_id, options.forward_credentials)

@@ -4,7 +4,7 @@ from .base import TrainingOperator
 
 
 class XTrainOperator(TrainingOperator):
-    """Run a Ray Train function, or a `torchrun` script, on Ray. A retry or a clear resumes from its last checkpoint.
+    """Run a Ray Train function, a `torchrun` script or a Ray program. A retry or a clear resumes it.
 
     Returns a dict with `run_uri`, `checkpoint`, `best_checkpoint`, `best_metrics` and more, each also an XCom.
     """

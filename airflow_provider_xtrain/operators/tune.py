@@ -34,7 +34,6 @@ class XTuneOperator(TrainingOperator):
         fail_fast: bool | Templated = False,
         errored_trials: Templated = "resume",
         resume_unfinished: bool | Templated = True,
-        max_errored_trials: int | Templated = 0,
         callbacks: Sequence[Mapping[str, Any] | Templated] | None = None,
         **kwargs: Any,
     ) -> None:

@@ -94,9 +94,25 @@ _Conflict = tuple[str, Callable[..., object], str]
 
 _CONFLICTS: list[_Conflict] = [
     (
-        "entrypoint script",
-        lambda entrypoint, script: bool(entrypoint) == bool(script),
-        "Give either entrypoint='train:main' for a function, or script='train.py'.",
+        "entrypoint script ray_script",
+        lambda *programs: sum(map(bool, programs)) != 1,
+        "Give either entrypoint='train:main' for a function, script='train.py' for a torchrun script, or "
+        "ray_script='train.py' for a program that calls fit().",
+    ),
+    (
+        "ray_script config datasets trainer trainer_options",
+        lambda program, *for_functions: program and any(for_functions),
+        "A ray_script builds its own trainer, so it takes `args`, and no config, datasets, trainer or trainer_options.",
+    ),
+    (
+        "ray_script max_train_time",
+        lambda program, limit: program and limit,
+        "A ray_script decides itself when to end, so it takes no max_train_time. Use execution_timeout.",
+    ),
+    (
+        "script ray_script args",
+        lambda script, program, args: args and not (script or program),
+        "args apply to a `script` or a `ray_script`. A function takes `config`.",
     ),
     ("script config", lambda script, config: script and config, "A script takes `args`, and no `config`."),
     (
@@ -105,9 +121,9 @@ _CONFLICTS: list[_Conflict] = [
         "A script reads its own data and starts its own process group, so it takes no `datasets` or `trainer`.",
     ),
     (
-        "script args resume_args checkpoint_glob",
+        "script resume_args checkpoint_glob",
         lambda script, *for_scripts: not script and any(for_scripts),
-        "args, resume_args and checkpoint_glob apply to a `script`. A function takes `config`, and calls report().",
+        "resume_args and checkpoint_glob apply to a `script`. A training function calls report().",
     ),
     (
         "script warm_start_args exclude metric_patterns",
@@ -165,6 +181,7 @@ _CONFLICTS: list[_Conflict] = [
     ),
 ]
 _SWEEP_CONFLICTS: list[_Conflict] = [
+    ("ray_script", bool, "A ray_script has its own Tuner, so it needs no sweep's arguments. Use XTrainOperator."),
     (
         "script scheduler",
         lambda script, scheduler: script and _name(scheduler) == "pbt",

@@ -15,7 +15,7 @@ Action = Literal["start", "return", "new_generation", "refuse", "wait", "attach"
 JobStatus = Literal["live", "gone", "unreachable", "submitting"]
 """What is known of the newest attempt's job. A fresh heartbeat makes it live even if the cluster does not answer."""
 
-_IN_IDENTITY = ("entrypoint", "script", "args", "resume_from_checkpoint", "datasets", "inputs", "config")
+_IN_IDENTITY = ("entrypoint", "script", "ray_script", "args", "resume_from_checkpoint", "datasets", "inputs", "config")
 
 
 @dataclass(frozen=True)
@@ -121,21 +121,20 @@ def _lacks_a_mode(spec: Spec, stored: Spec | None) -> bool:
 def _has_work_to_protect(state: State, job: JobStatus) -> bool:
     """If the run has none, a changed `entrypoint` or `config` is accepted, so that a typo can be fixed."""
     running = state.is_live(len(state.attempts)) and job != "gone"
-    return running or state.result is not None or bool(state.trials) or any(state.checkpoints.values())
+    return running or state.result is not None or state.has_work
 
 
 def _decide_on_changes(stored: Spec, stored_mapped: dict[str, str], this: Try) -> Decision | None:
-    fixed = _differences(stored.search(), this.spec.search())
+    fixed = differences(stored.search(), this.spec.search())
     has_more_samples = stored.sweep and this.spec.sweep and this.spec.sweep.num_samples > stored.sweep.num_samples > 0
     if has_more_samples and this.on_finished == "resume":
         del fixed["num_samples"]
-    free = _differences(stored.identity(), this.spec.identity())
+    free = differences(stored.identity(), this.spec.identity())
     free |= _mapped_differences(stored_mapped, this.mapped)
-    free = {key: text for key, text in free.items() if not _is_exempt(key, this.may_change)}
+    free = {key: text for key, text in free.items() if not is_exempt(key, this.may_change)}
     if not fixed and (not free or this.on_change == "resume"):
         return None
-    changes = list({**fixed, **free}.values())
-    listed = "; ".join(changes[:10]) + (f"; and {len(changes) - 10} more" if len(changes) > 10 else "")
+    listed = list_changes({**fixed, **free})
     if this.on_change == "restart":
         return Decision("new_generation", f"Starting a new generation, as on_change='restart' asks: {listed}.")
     if fixed:
@@ -151,7 +150,14 @@ def _decide_on_changes(stored: Spec, stored_mapped: dict[str, str], this: Try) -
     )
 
 
-def _differences(old: Json, new: Json) -> dict[str, str]:
+def list_changes(changes: dict[str, str]) -> str:
+    texts = list(changes.values())
+    if len(texts) > 10:
+        texts[10:] = [f"and {len(texts) - 10} more"]
+    return "; ".join(texts)
+
+
+def differences(old: Json, new: Json) -> dict[str, str]:
     def show(values: Json, key: str) -> str:
         return json.dumps(_as_a_form_sends(values[key]), sort_keys=True) if key in values else "unset"
 
@@ -180,7 +186,7 @@ def _as_a_form_sends(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _is_exempt(key: str, may_change: Sequence[str]) -> bool:
+def is_exempt(key: str, may_change: Sequence[str]) -> bool:
     names = list(may_change)
     names += [f"config.{name}" for name in may_change]
     names += [f"{prefix}.{name}" for prefix in ("params", "task_group") for name in may_change]
@@ -189,6 +195,9 @@ def _is_exempt(key: str, may_change: Sequence[str]) -> bool:
 
 
 def _resuming(state: State) -> str:
+    if state.stages:
+        finished = sum(stage.result is not None for stage in state.stages)
+        return f"Running the program again, with {finished} of {len(state.stages)} started stages finished"
     if state.trials:
         finished = sum(trial.status == "finished" for trial in state.trials.values())
         return f"Resuming the sweep, with {finished} of {len(state.trials)} started trials finished"

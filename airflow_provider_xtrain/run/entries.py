@@ -163,6 +163,11 @@ class Claim(Entry, kind="claim"):
     left_out: list[Json] = field(default_factory=list)
     """The rules that left something out of the shipped `code_dir`."""
 
+    on_change: str = "fail"
+    """The job applies this and `may_change` to each stage of a Ray program."""
+
+    may_change: list[str] = field(default_factory=list)
+
 
 @dataclass(frozen=True)
 class Commit(Entry, kind="checkpoint"):
@@ -210,6 +215,37 @@ class TrialUpdate(Entry, kind="trial"):
 
 
 @dataclass(frozen=True)
+class StageEntered(Entry, kind="stage"):
+    """A Ray program has called `fit()`. Later checkpoints, trials and metrics belong to this stage."""
+
+    number: int
+    name: str
+    """The class of the trainer, or "Tuner"."""
+
+    location: str
+    """The program's own `storage_path` and run name, as one path."""
+
+    settings: Json
+    """The values that `on_change` guards."""
+
+    code: str
+    """A digest of the pickled training function, with all that it refers to."""
+
+    overrides: Json
+    """The fields of the spec that the program's own configuration replaces."""
+
+    reset: bool = False
+    """The stage starts over, and its earlier checkpoints are abandoned."""
+
+
+@dataclass(frozen=True)
+class StageFinished(Entry, kind="stage_result"):
+    """The current stage has finished, so its `fit()` will return at once from now on."""
+
+    result: Json
+
+
+@dataclass(frozen=True)
 class Restart(Entry, kind="restart"):
     """Workers are started again inside the attempt, which spends one of `max_failures`."""
 
@@ -218,6 +254,38 @@ class Restart(Entry, kind="restart"):
     message: str
     progress: int = 0
     """The step of the newest checkpoint. For a fault of a whole sweep, the sum over its trials."""
+
+    rank: int | None = None
+    step: int | None = None
+    """The last step that was reported before the failure."""
+
+    node: Json | None = None
+    """As in `Outcome`."""
+
+
+@dataclass(frozen=True)
+class NodeLeftOut(Entry, kind="node_left_out"):
+    """The run's workers avoid this node from now on, while the cluster can place them elsewhere."""
+
+    node: Json
+    """As in `Outcome`."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class StragglerFound(Entry, kind="straggler"):
+    """The other ranks wait for this one in most steps."""
+
+    trial: str
+    rank: int
+    node: Json
+    step: int | None
+    share: float
+    """The part of the training time in which the others wait for it."""
+
+    seconds: float
+    """How long they have waited, over the minutes in which it was measured."""
 
 
 @dataclass(frozen=True)
@@ -268,6 +336,9 @@ class Reopened(Entry, kind="reopened"):
     rewound_to: int | None = None
     abandoned: list[str] = field(default_factory=list)
     """The checkpoints after that step. Nothing resumes from them, and they stay until they are pruned."""
+
+    stage: int | None = None
+    """The stage of a Ray program that goes on, if it is not the current one."""
 
 
 @dataclass(frozen=True)

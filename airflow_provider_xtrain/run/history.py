@@ -11,6 +11,7 @@ from .entries import NO_TRIAL
 from .errors import DivergedError
 from .folder import Run
 from .losses import lasting_divergence
+from .state import chosen_stage
 from .values import Json, build
 
 STEP_METRICS = ("step", "global_step", "epoch")
@@ -38,11 +39,21 @@ def step_of(metrics: Json, index: int) -> int:
     return next((value for value in counters if type(value) is int), index)
 
 
-def read_lines(run: Run) -> Iterator[Json]:
-    """Rows as they were written, with a `resumed` line wherever workers started, or will after a rewind."""
-    for attempt in (state := run.journal.read()).attempts:
+def is_row_or_start(line: Json, stage_id: int) -> bool:
+    """The history also has the lines of other stages, and lines of system metrics."""
+    return line.get("stage", 0) == stage_id and "system" not in line
+
+
+def read_lines(run: Run, stage: int | None = None) -> Iterator[Json]:
+    """Rows as they were written, with a `resumed` line wherever workers started, or will after a rewind.
+
+    Those of a Ray program are one stage's, by default the current one's.
+    """
+    state = chosen_stage(run.journal.read(), stage)
+    for attempt in state.attempts:
         for data in Chunks(run.store, attempt.number, "metrics").read_all():
-            yield from map(json.loads, data.splitlines())
+            lines = map(json.loads, data.splitlines())
+            yield from (line for line in lines if is_row_or_start(line, state.stage_id))
     for last in state.reopenings[-1:]:
         if last["rewound_to"] is not None and last["after_attempt"] == len(state.attempts) and state.kept(NO_TRIAL):
             path = state.kept(NO_TRIAL)[-1].path
@@ -73,7 +84,8 @@ def rows_around(run: Run, checkpoint: str, most_before: int) -> tuple[list[Row],
 def _lines_newest_first(run: Run, attempt: int, most_chunks: int) -> Iterator[Json]:
     chunks = Chunks(run.store, attempt, "metrics")
     for number in range(chunks.count(), 0, -1)[:most_chunks]:
-        yield from map(json.loads, reversed((chunks.read(number) or b"").splitlines()))
+        lines = map(json.loads, reversed((chunks.read(number) or b"").splitlines()))
+        yield from (line for line in lines if is_row_or_start(line, run.journal.state.stage_id))
 
 
 def roll_back(saved: dict[str, P], resumed: str | None, start: P, end: P) -> P:

@@ -43,6 +43,9 @@ class Outcome:
     watcher: int | None = None
     """For a job that stopped itself: the number of the lease that was released or ran out."""
 
+    node: dict[str, str] | None = None
+    """Where `rank` ran: Ray's `id` of the node, its `host` name, and with KubeRay its `kubernetes_node`."""
+
     @classmethod
     def of(cls, error: BaseException, rank: int | None = None) -> Outcome:
         """An exception as data, so that no other process has to unpickle it."""

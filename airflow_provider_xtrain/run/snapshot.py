@@ -9,6 +9,7 @@ from contextlib import suppress
 from .entries import Checkpoint, Delivered, Restart, Trial
 from .outcome import Outcome
 from .spec import Spec
+from .stage import Stage, Work
 from .state import Attempt, State
 from .store import Store
 from .values import Json, build, encode
@@ -50,11 +51,19 @@ def _from_json(fields: Json) -> State:
     state = build(State, fields)
     state.spec = fields["spec"] and Spec.from_json(fields["spec"])
     state.attempts = list(map(attempt, fields["attempts"]))
-    state.checkpoints = {name: [build(Checkpoint, one) for one in kept] for name, kept in fields["checkpoints"].items()}
+    state.own_work = _work(fields["own_work"])
+    state.stages = [build(Stage, {**stage, "work": _work(stage["work"])}) for stage in fields["stages"]]
     state.abandoned = [build(Checkpoint, stored) for stored in fields["abandoned"]]
-    state.trials = {name: build(Trial, one) for name, one in fields["trials"].items()}
     state.delivered = fields["delivered"] and build(Delivered, fields["delivered"])
     return state
+
+
+def _work(fields: Json) -> Work:
+    work = Work(diverged=fields["diverged"])
+    for trial, kept in fields["checkpoints"].items():
+        work.checkpoints[trial] = [build(Checkpoint, checkpoint) for checkpoint in kept]
+    work.trials = {name: build(Trial, trial) for name, trial in fields["trials"].items()}
+    return work
 
 
 def _sha256(fields: Json) -> str:

@@ -64,7 +64,6 @@ class Sweep:
     fail_fast: Annotated[bool, checks.flag] = False
     errored_trials: Annotated[str, one_of("resume", "restart", "ignore")] = "resume"
     resume_unfinished: Annotated[bool, checks.flag] = True
-    max_errored_trials: Annotated[int, whole(0)] = 0
     callbacks: Annotated[list[Json], search_checks.callbacks] = field(default_factory=list)
 
     def trial_count(self) -> int | None:
@@ -83,7 +82,7 @@ class Spec:
     """The arguments that describe the training. The job reads them from the journal, so they hold no secret."""
 
     entrypoint: Annotated[str, optional(checks.import_path)]
-    """Empty if there is a `script`."""
+    """Empty if there is a `script` or a `ray_script`."""
 
     config: Annotated[Json, checks.mapping] = field(default_factory=dict)
     num_workers: Annotated[int | list[int] | None, optional(checks.workers)] = 1
@@ -123,18 +122,29 @@ class Spec:
     keep_every_steps: Annotated[int | None, optional(whole(1))] = None
     on_nan: Annotated[str, one_of("fail_at_end", "fail", "warn")] = "fail_at_end"
     max_train_time: Annotated[float | None, optional(checks.seconds)] = None
+    ray_script: Annotated[str | None, optional(script_checks.script)] = None
+    max_errored_trials: Annotated[int, whole(0)] = 0
     from_previous: bool = False
     """The argument `resume_from_checkpoint` was "previous". In a claim, that field has the URI that was chosen."""
+
+    retention_metric: str | None = None
+    """The `checkpoint_score_attribute` of a Ray program. Without it, retention goes by `metric`."""
+
+    retention_mode: str | None = None
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Spec":
         sweep = fields.get("sweep")
-        return build(cls, {**fields, "sweep": sweep and build(Sweep, sweep)})
+        if not sweep:
+            return build(cls, fields)
+        # Formats 1 and 2 have `max_errored_trials` inside `sweep`.
+        max_errored_trials = sweep.get("max_errored_trials", fields.get("max_errored_trials", 0))
+        return build(cls, {**fields, "sweep": build(Sweep, sweep), "max_errored_trials": max_errored_trials})
 
     @property
     def program(self) -> str:
         """What it runs, for people."""
-        return self.script or self.entrypoint
+        return self.script or self.ray_script or self.entrypoint
 
     @property
     def mode(self) -> str:
@@ -143,7 +153,9 @@ class Spec:
 
     @property
     def keeps_artifacts(self) -> bool:
-        return bool(self.script) if self.keep_artifacts is None else self.keep_artifacts
+        if self.keep_artifacts is None:
+            return bool(self.script or self.ray_script)
+        return self.keep_artifacts
 
     def keeps_artifacts_at_end(self, has_checkpoint: bool) -> bool:
         """If a training has made no checkpoint, its working folder may hold the only copy of its model."""
@@ -152,7 +164,7 @@ class Spec:
     @property
     def loads_its_source_again(self) -> bool:
         """Whether it still needs `resume_from_checkpoint` once it has a checkpoint: for new trials, or on a resume."""
-        return bool(self.sweep or self.warm_start_args)
+        return bool(self.sweep or self.ray_script or self.warm_start_args)
 
     @property
     def longest_stop(self) -> float:
@@ -169,6 +181,7 @@ class Spec:
         return {
             "entrypoint": self.entrypoint,
             **({"script": self.script, **options_by_name(self.args)} if self.script else {}),
+            **({"ray_script": self.ray_script, **options_by_name(self.args)} if self.ray_script else {}),
             "resume_from_checkpoint": checks.PREVIOUS if self.from_previous else self.resume_from_checkpoint,
             **{f"datasets.{key}": value for key, value in flatten(self.datasets, ".").items()},
             **{f"inputs.{path}": uri for path, uri in self.inputs.items()},

@@ -1,6 +1,8 @@
 """A run's state: what its journal's entries add up to."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
 
 from .entries import (
     FORMAT,
@@ -19,22 +21,28 @@ from .entries import (
     Finished,
     FinishRequested,
     GaveUp,
+    NodeLeftOut,
     Pin,
     Prune,
     Released,
     Reopened,
     Restart,
     ResumeChecked,
+    StageEntered,
+    StageFinished,
     StopRequested,
+    StragglerFound,
     Trial,
     TrialUpdate,
     Unprotected,
 )
+from .errors import InputError
 from .outcome import Outcome
 from .spec import Spec
+from .stage import Stage, Work
 from .values import Json, build
 
-_RESUMES_KEPT = 100
+_NOTES_KEPT = 100
 
 
 @dataclass
@@ -67,6 +75,8 @@ class Attempt:
     mapped: dict[str, str] = field(default_factory=dict)
     item_name: str = ""
     left_out: list[Json] = field(default_factory=list)
+    on_change: str = "fail"
+    may_change: list[str] = field(default_factory=list)
 
     def restarts_as_json(self) -> list[Json]:
         return [{"time": restart.time, **restart.own_fields()} for restart in self.restarts]
@@ -80,12 +90,15 @@ class State:
     run_id: str = ""
     spec: Spec | None = None
     attempts: list[Attempt] = field(default_factory=list)
-    checkpoints: dict[str, list[Checkpoint]] = field(default_factory=dict)
-    """The committed checkpoints that are still kept, by trial, oldest first."""
+    own_work: Work = field(default_factory=Work)
+    """What a run without stages has stored."""
+
+    stages: list[Stage] = field(default_factory=list)
+    stage_number: int = 0
+    """The current stage of a Ray program: the one that was last entered, or that gave the result."""
 
     pins: list[str] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
-    trials: dict[str, Trial] = field(default_factory=dict)
     result: Json | None = None
     delivered: Delivered | None = None
     gave_up: str | None = None
@@ -108,14 +121,17 @@ class State:
     reopenings: list[Json] = field(default_factory=list)
     """For each: its `time`, the step that it was `rewound_to` or None, and `after_attempt`."""
 
-    diverged: dict[str, Json] = field(default_factory=dict)
-    """For each trial whose loss is not finite: that `metric`, and since which `step`."""
-
     source: str = ""
     """The other checkpoint that its first weights were loaded from."""
 
     resumes: list[Json] = field(default_factory=list)
     """The verdicts on the latest resumes, each with its `attempt` and `trial`."""
+
+    left_out_nodes: list[Json] = field(default_factory=list)
+    """The fields of each `NodeLeftOut`, with its `attempt` and `time`."""
+
+    stragglers: list[Json] = field(default_factory=list)
+    """The fields of the latest `StragglerFound` entries, each with its `attempt`, `time` and `stage`."""
 
     @property
     def attempt(self) -> Attempt | None:
@@ -124,9 +140,48 @@ class State:
 
     @property
     def claimed_spec(self) -> Spec:
-        """`spec`, of a run that is known to have an attempt."""
+        """The spec of a run that has an attempt. In a Ray program, it has the current stage's own settings."""
         assert self.spec is not None
+        if self.stage:
+            return Spec.from_json(vars(self.spec) | self.stage.overrides)
         return self.spec
+
+    @property
+    def stage(self) -> Stage | None:
+        return self.stages[self.stage_number - 1] if self.stage_number else None
+
+    @property
+    def stage_id(self) -> int:
+        """The `stage` of the lines in the metric history that count now."""
+        return self.stage.id if self.stage else 0
+
+    @property
+    def work(self) -> Work:
+        return self.stage.work if self.stage else self.own_work
+
+    @property
+    def checkpoints(self) -> dict[str, list[Checkpoint]]:
+        return self.work.checkpoints
+
+    @property
+    def trials(self) -> dict[str, Trial]:
+        return self.work.trials
+
+    @property
+    def diverged(self) -> dict[str, Json]:
+        return self.work.diverged
+
+    @property
+    def has_work(self) -> bool:
+        """Whether starting over would lose something."""
+        has_finished_stage = any(stage.result is not None for stage in self.stages)
+        return has_finished_stage or any(work.trials or work.kept() for work in self._all_work())
+
+    @property
+    def committed(self) -> list[Checkpoint]:
+        """The checkpoints of all stages and trials that are still kept, with those of Tune's own state."""
+        by_trial = [kept for work in self._all_work() for kept in list(work.checkpoints.values())]
+        return [checkpoint for kept in by_trial for checkpoint in kept]
 
     @property
     def held(self) -> set[str]:
@@ -136,7 +191,7 @@ class State:
     @property
     def stored_paths(self) -> set[str]:
         """The paths of all checkpoints whose files must stay in storage."""
-        committed = [checkpoint.path for kept in list(self.checkpoints.values()) for checkpoint in kept]
+        committed = [checkpoint.path for checkpoint in self.committed]
         abandoned = [checkpoint.path for checkpoint in self.abandoned]
         return {*committed, *abandoned, *self.held, *self.damaged}
 
@@ -147,17 +202,19 @@ class State:
         return last if last and last["after_attempt"] == len(self.attempts) else None
 
     def checkpoint_at(self, path: str | None) -> Checkpoint | None:
-        return next((one for one in (*self.kept(), *self.abandoned) if one.path == path), None)
+        stored = (*self.committed, *self.abandoned)
+        return next((checkpoint for checkpoint in stored if checkpoint.path == path), None)
+
+    def at_stage(self, number: int) -> State:
+        """A view of the state in which another stage is the current one."""
+        return replace(self, stage_number=number)
 
     def is_live(self, attempt: int) -> bool:
         """Whether this attempt may still write: it is the newest, and has not ended."""
         return not self.closed and len(self.attempts) == attempt and self.attempts[-1].outcome is None
 
     def kept(self, trial: str | None = None) -> list[Checkpoint]:
-        """The training's checkpoints that exist: one trial's, oldest first, or all trials'."""
-        if trial is not None:
-            return list(self.checkpoints.get(trial, []))
-        return [one for name, some in list(self.checkpoints.items()) if name != SWEEP_STATE for one in some]
+        return self.work.kept(trial)
 
     def apply(self, entry: Entry) -> None:
         match entry:
@@ -168,11 +225,13 @@ class State:
                 derived = {"number": number, "started": entry.time, "has_secrets": bool(entry.spec.secret_env)}
                 self.attempts.append(build(Attempt, vars(entry) | derived))
             case Commit(checkpoint):
-                self._forget(checkpoint.trial, entry.dropped)
+                self.work.forget(checkpoint.trial, entry.dropped)
                 self.checkpoints.setdefault(checkpoint.trial, []).append(checkpoint)
                 self.source = checkpoint.source or self.source
+                if checkpoint.trial != SWEEP_STATE:
+                    self._note_change()
             case Damaged():
-                self._forget(entry.trial, entry.paths)
+                self.work.forget(entry.trial, entry.paths)
                 self.damaged += entry.paths
             case Pin() if entry.protected_by:
                 self.protected.setdefault(entry.path, []).append(entry.protected_by)
@@ -184,14 +243,30 @@ class State:
             case Prune():
                 self.pins = [path for path in self.pins if path not in entry.unpinned]
                 self.abandoned = [one for one in self.abandoned if one.path not in entry.dropped]
-                for name in list(self.checkpoints):
-                    self._forget(name, entry.dropped)
+                for work in self._all_work():
+                    for name in list(work.checkpoints):
+                        work.forget(name, entry.dropped)
             case TrialUpdate(trial):
                 self.trials[trial.id] = trial
                 if entry.reset:
-                    self.checkpoints.pop(trial.id, None)
+                    for name in (trial.id, *self.work.trainers_in(trial.id)):
+                        self.checkpoints.pop(name, None)
+                if trial.status == "finished":
+                    self._note_change()
+            case StageEntered():
+                self._enter_stage(entry)
+            case StageFinished() if self.stage:
+                self.stage.result = entry.result
+                if not self.kept():  # else the last commit was the change
+                    self._note_change()
             case Restart():
                 self.attempts[-1].restarts.append(Restart(**entry.own_fields(), time=entry.time))
+            case NodeLeftOut():
+                self.left_out_nodes.append({"attempt": entry.attempt, "time": entry.time, **entry.own_fields()})
+            case StragglerFound():
+                found = {"attempt": entry.attempt, "time": entry.time, "stage": self.stage_id, **entry.own_fields()}
+                self.stragglers.append(found)
+                del self.stragglers[:-_NOTES_KEPT]
             case Released():
                 self.attempts[-1].releases += 1
             case FinishRequested():
@@ -203,18 +278,21 @@ class State:
             case Diverged():
                 self.diverged[entry.trial] = {"metric": entry.metric, "step": entry.step}
             case ResumeChecked():
-                self.resumes.append({"attempt": entry.attempt, "trial": entry.trial, **entry.resume})
-                del self.resumes[:-_RESUMES_KEPT]
+                stage = {"stage": self.stage_id} if self.stage else {}
+                self.resumes.append({"attempt": entry.attempt, "trial": entry.trial, **stage, **entry.resume})
+                del self.resumes[:-_NOTES_KEPT]
             case Reopened():
                 self._reopen(entry)
             case Deleted():
                 self.closed = self.deleted = True
-                self.result, self.checkpoints, self.abandoned, self.earlier_results = None, {}, [], []
+                self.result, self.abandoned, self.earlier_results = None, [], []
+                self.own_work, self.stages, self.stage_number = Work(), [], 0
                 self.withdrawn = {}
             case Ended():
                 self._end(entry, entry.outcome)
             case Finished():
                 self.result = entry.result
+                self.stage_number = entry.result.get("stage", self.stage_number)
                 self._end(entry, Outcome("finished", "the training finished"))
             case Delivered():
                 self.delivered = Delivered(**entry.own_fields())
@@ -225,25 +303,51 @@ class State:
                 self._end(entry, Outcome("stopped", "a new generation began"))
         self.length += 1
 
+    def _all_work(self) -> list[Work]:
+        return [self.own_work, *(stage.work for stage in self.stages)]
+
+    def _note_change(self) -> None:
+        if self.stage:
+            self.stage.changed_at = self.length + 1
+
+    def _enter_stage(self, entry: StageEntered) -> None:
+        stage = build(Stage, entry.own_fields() | {"id": self.length + 1, "entered_at": self.length + 1})
+        if entry.number > len(self.stages):
+            self.stages.append(stage)
+        earlier = self.stages[entry.number - 1]
+        if entry.reset:
+            self.abandoned += earlier.work.kept()
+        else:
+            stage = replace(stage, id=earlier.id, changed_at=earlier.changed_at, work=earlier.work)
+        self.stages[entry.number - 1] = stage
+        self.stage_number = entry.number
+
     def _reopen(self, entry: Reopened) -> None:
+        self.stage_number = entry.stage or self.stage_number
+        if self.stage:
+            self.stage.result = None
         named = ((self.result or {}).get(name) for name in ("checkpoint", "best_checkpoint"))
         self.earlier_results = list(dict.fromkeys([*self.earlier_results, *filter(None, named)]))
         if self.result is not None:
             self.withdrawn = {"time": self.attempts[-1].ended, "best_checkpoint": self.result.get("best_checkpoint")}
         self.result = self.delivered = self.gave_up = None
         self.abandoned += [one for one in self.kept(NO_TRIAL) if one.path in entry.abandoned]
-        self._forget(NO_TRIAL, entry.abandoned)
+        self.work.forget(NO_TRIAL, entry.abandoned)
         if entry.rewound_to is not None and not any(one.not_finite for one in self.kept(NO_TRIAL)[-1:]):
             self.diverged.pop(NO_TRIAL, None)
         self.reopenings.append(
             {"time": entry.time, "rewound_to": entry.rewound_to, "after_attempt": len(self.attempts)}
         )
 
-    def _forget(self, trial: str, paths: list[str]) -> None:
-        if paths:
-            gone = set(paths)
-            self.checkpoints[trial] = [one for one in self.checkpoints.get(trial, []) if one.path not in gone]
-
     def _end(self, entry: Entry, outcome: Outcome) -> None:
         if self.attempt and self.attempt.outcome is None:
             self.attempt.outcome, self.attempt.ended = outcome, entry.time
+
+
+def chosen_stage(state: State, number: int | None) -> State:
+    """The state at a stage that a user has named. None stands for the current one."""
+    if number is None:
+        return state
+    if not 1 <= number <= len(state.stages):
+        raise InputError(f"The run has no stage {number}. It has {len(state.stages)}, which `xtrain show` lists.")
+    return state.at_stage(number)

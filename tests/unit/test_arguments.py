@@ -30,7 +30,12 @@ def test_templates_may_use_the_rendered_storage():
 
 def test_every_field_is_declared_with_a_check():
     names = {one.name for kind in (Spec, Sweep, TaskOptions) for one in fields(kind)}
-    assert names - {*COMMON_ARGUMENTS, *SWEEP_ARGUMENTS} == {"sweep", "from_previous"}
+    assert names - {*COMMON_ARGUMENTS, *SWEEP_ARGUMENTS} == {
+        "sweep",
+        "from_previous",
+        "retention_metric",
+        "retention_mode",
+    }
 
 
 def test_a_new_argument_changes_the_fingerprint_only_when_it_is_used():

@@ -10,6 +10,7 @@ from airflow_provider_xtrain.run.errors import FencedError, InputError, XTrainEr
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import failure_of, stopped_for_earlier_try
 from airflow_provider_xtrain.run.spec import Spec, Sweep
+from airflow_provider_xtrain.run.stage import Work
 from airflow_provider_xtrain.run.state import Attempt, State
 
 SPEC = Spec("train:main", {"lr": 0.1, "epochs": 3, "model": {"depth": 2, "betas": [1.0, 0.5]}})
@@ -26,7 +27,9 @@ def attempt(number, outcome, fingerprint="same"):
 
 def stored(outcome=None, spec=SPEC, steps=(7,), **fields):
     checkpoints = {"": [Checkpoint(f"c{step}", {}, {}, step, step) for step in steps]}
-    return State(spec=spec, attempts=[attempt(1, outcome)], checkpoints=checkpoints, **fields)
+    return State(
+        spec=spec, attempts=[attempt(1, outcome)], own_work=Work(checkpoints, fields.pop("trials", {})), **fields
+    )
 
 
 def changed(on_change="fail", may_change=(), **config):

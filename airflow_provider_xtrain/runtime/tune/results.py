@@ -14,7 +14,7 @@ from ...run.entries import Trial
 from ...run.folder import Run, attempt_path
 from ...run.history import lasting_divergences
 from ...run.outcome import Outcome, shorten
-from ...run.spec import Spec, Sweep
+from ...run.spec import Spec
 from ...run.values import Json, encode, flatten, merge, revive
 
 SUMMARY_ROWS = 20
@@ -62,19 +62,20 @@ def _diverged_trials(run: Run) -> set[str]:
     return set(lasting_divergences(run))
 
 
-def failure(run: Run, sweep: Sweep, outcomes: Mapping[str, Outcome], stopped_early: bool) -> Outcome | None:
+def failure(run: Run, spec: Spec, outcomes: Mapping[str, Outcome], stopped_early: bool) -> Outcome | None:
     """The trials' errors, grouped by message. None if `max_errored_trials` allows that many."""
+    assert spec.sweep is not None
     trials = run.journal.read().trials.values()
     groups = defaultdict(list)
     for trial in trials:
         if trial.status == "errored":
             groups[trial.error].append(trial.id)
     count = sum(map(len, groups.values()))
-    if count <= sweep.max_errored_trials and not stopped_early:
+    if count <= spec.max_errored_trials and not stopped_early:
         return None
     largest = sorted(groups.items(), key=lambda group: -len(group[1]))[:10]
     lines = [f"  {len(ids)} x {error} ({', '.join(ids[:5])}{', …' if len(ids) > 5 else ''})" for error, ids in largest]
-    limit = "fail_fast is on" if stopped_early else f"max_errored_trials is {sweep.max_errored_trials}"
+    limit = "fail_fast is on" if stopped_early else f"max_errored_trials is {spec.max_errored_trials}"
     examples = [next((outcomes[one] for one in ids if one in outcomes), None) for _, ids in largest]
     known = list(filter(None, examples))
     not_retried = {"ignore": count, "resume": sum(outcome.permanent for outcome in outcomes.values())}
@@ -83,7 +84,7 @@ def failure(run: Run, sweep: Sweep, outcomes: Mapping[str, Outcome], stopped_ear
         "\n".join([f"{count} of {len(trials)} trials failed, and {limit}:", *lines]),
         shorten("\n".join(outcome.detail for outcome in known[:3])),
         step=sum(trial.iterations for trial in trials),
-        permanent=not_retried.get(sweep.errored_trials, 0) > sweep.max_errored_trials,
+        permanent=not_retried.get(spec.sweep.errored_trials, 0) > spec.max_errored_trials,
     )
 
 

@@ -111,7 +111,7 @@ def run_sweep(run: Run, context: AttemptContext, sweep: Sweep, on_scheduling: Ca
             return interruption.outcome
     finally:
         scratch.close()
-    if failure := results.failure(run, sweep, hooks.failures, stopped_early=not hooks.finished):
+    if failure := results.failure(run, spec, hooks.failures, stopped_early=not hooks.finished):
         results.write_table(run, context.attempt, spec)
         spent = f"{failure.message}\nThe time_budget is spent. Raise it, or max_errored_trials."
         return failure if has_time else replace(failure, message=spent, permanent=True)

@@ -58,7 +58,8 @@ def _with_octal_modes(value: Any, key: str = "") -> Any:
 def _from_settings(settings: Json, spec: Spec) -> Json:
     count, each = resource_demand(spec)
     per_pod, resources = _pod_for(each, settings)
-    if spec.datasets and resources["CPU"] - per_pod * each.get("CPU", 0) < 1:
+    may_read_data = spec.datasets or spec.ray_script
+    if may_read_data and resources["CPU"] - per_pod * each.get("CPU", 0) < 1:
         resources["CPU"] += 1  # else Ray Data's tasks would have none, and the workers would wait for their data
     fewest, most = math.ceil(count / per_pod), math.ceil(_most_workers(spec) / per_pod)
     scales = (bool(spec.sweep) or isinstance(spec.num_workers, list)) and "queue" not in settings
