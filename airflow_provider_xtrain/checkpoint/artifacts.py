@@ -21,9 +21,10 @@ class Contents:
     links: dict[str, str] = field(default_factory=dict)
 
 
-def artifacts_path(attempt: int, trial: str) -> str:
-    path = attempt_path(attempt, "artifacts")
-    return f"{path}/{trial}" if trial else path
+def artifacts_path(attempt: int, trial: str = "", stage: int = 0) -> str:
+    """The folder for what workers leave. Each trial, and each stage of a Ray program, has one inside the attempt's."""
+    parts = [attempt_path(attempt, "artifacts"), f"stage-{stage}" if stage else "", trial]
+    return "/".join(filter(None, parts))
 
 
 def write_checksums(store: Store, path: str, contents: Contents) -> None:
@@ -46,15 +47,15 @@ def read_contents(store: Store, sizes: dict[str, int]) -> Contents:
     return contents
 
 
-def copy_earlier_trials(run: Run, attempt: int) -> None:
+def copy_earlier_trials(run: Run, attempt: int, stage: int = 0) -> None:
     """Add the artifacts of trials that ended in earlier attempts to this attempt's."""
-    present = set(run.store.names(artifacts_path(attempt, "")))
+    present = set(run.store.names(artifacts_path(attempt, stage=stage)))
     for earlier in range(attempt - 1, 0, -1):
-        for trial in set(run.store.names(artifacts_path(earlier, ""))) - present:
-            _copy_folder(run.store, artifacts_path(earlier, trial), artifacts_path(attempt, trial))
+        for trial in set(run.store.names(artifacts_path(earlier, stage=stage))) - present:
+            copy_folder(run.store, artifacts_path(earlier, trial, stage), artifacts_path(attempt, trial, stage))
             present.add(trial)
 
 
-def _copy_folder(store: Store, source: str, target: str) -> None:
+def copy_folder(store: Store, source: str, target: str) -> None:
     sizes = store.files(source)
     for_each_file(lambda name: store.copy(f"{source}/{name}", f"{target}/{name}", sizes[name]), sizes)

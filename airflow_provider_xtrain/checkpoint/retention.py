@@ -1,6 +1,7 @@
 """Which checkpoints are best, and which stay."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from ..run.entries import NO_TRIAL, Checkpoint
@@ -50,6 +51,9 @@ def to_drop(
     if spec.keep_checkpoints is None:
         kept = {*always, *newest[:2]}
     else:
+        if spec.retention_metric is not None:
+            by_own_score = replace(spec, metric=spec.retention_metric, metric_mode=spec.retention_mode)
+            best = [checkpoint.path for checkpoint in ranked(checkpoints, by_own_score)]
         by_priority = list(dict.fromkeys([*newest[:1], *best, *newest]))
         kept = {*always, *by_priority[: spec.keep_checkpoints]}
     return [path for path in reversed(newest) if path not in kept and path not in pins]
@@ -63,7 +67,7 @@ def best_checkpoint(state: State) -> Checkpoint | None:
     finished = {trial.id: trial.metrics for trial in state.trials.values() if trial.status == "finished"}
     last_metrics = finished or {one.trial: one.metrics for one in state.kept()}
     scores = {trial: value for trial, metrics in last_metrics.items() if (value := score(metrics, spec)) is not None}
-    return next(iter(ranked(state.kept(max(scores, key=scores.__getitem__)), spec)), None) if scores else None
+    return next(iter(ranked(state.work.kept_by(max(scores, key=scores.__getitem__)), spec)), None) if scores else None
 
 
 def checkpoint_paths(kept: Sequence[Checkpoint], spec: Spec) -> Json:

@@ -126,10 +126,14 @@ _CONFLICTS: list[_Conflict] = [
         "resume_args and checkpoint_glob apply to a `script`. A training function calls report().",
     ),
     (
-        "script warm_start_args exclude metric_patterns",
+        "script ray_script exclude",
+        lambda script, program, patterns: patterns and not (script or program),
+        "exclude applies to the working folder of a `script` or a `ray_script`.",
+    ),
+    (
+        "script warm_start_args metric_patterns",
         lambda script, *for_scripts: not script and any(for_scripts),
-        "warm_start_args, exclude and metric_patterns apply to a `script`. A function calls get_checkpoint() and "
-        "report().",
+        "warm_start_args and metric_patterns apply to a `script`. A function calls get_checkpoint() and report().",
     ),
     (
         "script resources_per_worker num_workers",

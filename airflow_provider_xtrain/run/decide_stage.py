@@ -29,7 +29,7 @@ def decide_stage(state: State, wanted: StageEntered) -> StageDecision:
         return StageDecision("start_over", f"{title} starts again, as no checkpoint was committed.")
 
     changes = differences(stage.settings, wanted.settings)
-    changed_stage = _changed_since(state, stage)
+    changed_stage = changed_since(state, stage)
     if changed_stage and (changes or stage.code != wanted.code):
         reason = f"{title} starts over, as it may depend on stage {changed_stage}, which has trained since."
         return StageDecision("start_over", reason)
@@ -56,7 +56,7 @@ def decide_stage(state: State, wanted: StageEntered) -> StageDecision:
     return StageDecision("resume", f"{title} resumes {_progress(stage)}.")
 
 
-def _changed_since(state: State, stage: Stage) -> int | None:
+def changed_since(state: State, stage: Stage) -> int | None:
     """The number of an earlier stage whose result has changed since this one was last entered."""
     earlier_stages = state.stages[: stage.number - 1]
     return next((earlier.number for earlier in earlier_stages if earlier.changed_at > stage.entered_at), None)

@@ -262,6 +262,9 @@ class Restart(Entry, kind="restart"):
     node: Json | None = None
     """As in `Outcome`."""
 
+    stage: int = 0
+    """The id of a Ray program's stage."""
+
 
 @dataclass(frozen=True)
 class NodeLeftOut(Entry, kind="node_left_out"):

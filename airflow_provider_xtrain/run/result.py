@@ -118,6 +118,8 @@ def advice(state: State, tries_left: bool | None, run_uri: str = "RUN_URI") -> s
         sentences.append(how_to_rewind(state, run_uri, before=kept[-1]))
     effect = f"resumes from step {kept[-1].step}" if kept else "starts again, as there is no checkpoint"
     effect = "goes on with the sweep" if state.trials else effect
+    if state.stage and state.stage.result is not None:
+        effect = "runs the program again, without training its finished stages"
     if tries_left is None:
         sentences.append(f"Running the same command again {effect}.")
     elif tries_left and not (stuck or attempt.outcome.permanent):
@@ -142,6 +144,8 @@ def how_to_rewind(state: State, run_uri: str, before: Checkpoint | None = None) 
 def _failed_on_resuming(state: State) -> bool:
     """Whether the code failed before it had trained anything beyond an earlier attempt's checkpoint."""
     attempt, kept = state.attempts[-1], state.kept(NO_TRIAL)
+    if state.stage and state.stage.result is not None:
+        return False
     if not kept or attempt.outcome is None or kept[-1].path.startswith(attempt_path(attempt.number, "")):
         return False
     return attempt.outcome.cause in ("user_error", "crashed") and attempt.outcome.step in (None, kept[-1].step)
@@ -178,17 +182,18 @@ def record_giving_up(run: Run, attempt: int, error: XTrainError) -> None:
     run.journal.append(make_entry)
 
 
-def record_restart(run: Run, attempt: int, outcome: Outcome, trial: str = NO_TRIAL) -> bool:
+def record_restart(run: Run, attempt: int, outcome: Outcome, max_failures: int | None, trial: str = NO_TRIAL) -> bool:
     """Spend one of the restarts that `max_failures` allows, if any is left for such an outcome."""
 
     def make_entry(state: State) -> Restart | None:
         in_scope = [kept for name, kept in state.checkpoints.items() if kept and trial in (NO_TRIAL, name)]
         progress = sum(kept[-1].step for kept in in_scope)
-        earlier = [restart.progress for restart in state.attempts[-1].restarts if restart.trial == trial]
+        restarts = [restart for restart in state.attempts[-1].restarts if restart.stage == state.stage_id]
+        earlier = [restart.progress for restart in restarts if restart.trial == trial]
         furthest = max([progress, *earlier])
         without_progress = len(earlier) - earlier.index(furthest) if furthest in earlier else 0
-        if not outcome.allows_restart(state.claimed_spec.max_failures, len(earlier), without_progress):
+        if not outcome.allows_restart(max_failures, len(earlier), without_progress):
             return None
-        return Restart(trial, outcome.cause, outcome.headline(), progress)
+        return Restart(trial, outcome.cause, outcome.headline(), progress, stage=state.stage_id)
 
     return run.journal.append_as(attempt, make_entry) is not None

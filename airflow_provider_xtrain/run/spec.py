@@ -128,7 +128,7 @@ class Spec:
     """The argument `resume_from_checkpoint` was "previous". In a claim, that field has the URI that was chosen."""
 
     retention_metric: str | None = None
-    """The `checkpoint_score_attribute` of a Ray program. Without it, retention goes by `metric`."""
+    """What retention ranks by, in place of `metric`: a Ray program's `checkpoint_score_attribute`, or "" for none."""
 
     retention_mode: str | None = None
 
@@ -153,9 +153,14 @@ class Spec:
 
     @property
     def keeps_artifacts(self) -> bool:
+        """Whether the workers' folders are kept."""
         if self.keep_artifacts is None:
-            return bool(self.script or self.ray_script)
+            return bool(self.script)
         return self.keep_artifacts
+
+    @property
+    def keeps_program_folder(self) -> bool:
+        return bool(self.ray_script) and self.keep_artifacts is not False
 
     def keeps_artifacts_at_end(self, has_checkpoint: bool) -> bool:
         """If a training has made no checkpoint, its working folder may hold the only copy of its model."""

@@ -6,6 +6,12 @@ from .entries import SWEEP_STATE, Checkpoint, Trial
 from .values import Json
 
 
+def parent_trial(trial: str) -> str | None:
+    """A trainer inside a Tune function trains under an id of its own: the trial's, a dot, and its place."""
+    parent, dot, _ = trial.rpartition(".")
+    return parent if dot else None
+
+
 @dataclass
 class Work:
     """What a training or a sweep has stored. In a Ray program, each stage has its own."""
@@ -26,7 +32,14 @@ class Work:
 
     def trainers_in(self, trial: str) -> list[str]:
         """The ids under which the trainers inside a Tune function have committed checkpoints, oldest first."""
-        return [name for name in list(self.checkpoints) if name.startswith(f"{trial}.")]
+        return [name for name in list(self.checkpoints) if parent_trial(name) == trial]
+
+    def kept_by(self, trial: str) -> list[Checkpoint]:
+        """A trial's own checkpoints. If it has none, those of the last trainer that its function ran."""
+        own, trainers = self.kept(trial), self.trainers_in(trial)
+        if own or not trainers:
+            return own
+        return self.kept(trainers[-1])
 
     def forget(self, trial: str, paths: list[str]) -> None:
         if paths:

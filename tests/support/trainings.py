@@ -76,7 +76,7 @@ class Training:
     def start(self, deadline=None, **changes):
         self.arguments |= changes
         given = check_arguments(with_defaults(({"num_samples": 1} if self.sweep else {}) | self.arguments))
-        if not given["script"]:
+        if given["entrypoint"]:
             given["config"]["trace"] = str(self.trace.folder)
         spec = spec_of(given)
         request = JobRequest(
@@ -94,6 +94,7 @@ class Training:
             request.fingerprint,
             self.tries,
             self.clears,
+            on_change=given["on_change"],
             may_change=given["may_change"],
             deadline=deadline,
             on_finished=given["on_finished"],

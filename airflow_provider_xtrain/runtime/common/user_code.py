@@ -5,10 +5,12 @@ import inspect
 import logging
 import os
 import re
+import runpy
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ...run.errors import InputError, suggest
@@ -16,6 +18,9 @@ from ...run.masking import MaskedOutput
 from ...run.secrets import PAD_VARIABLE, read_secrets
 from .process import ACCESS
 from .thread_count import use_rays_thread_count
+
+JOB_VARIABLE = "XTRAIN_JOB"
+"""For the workers of a Ray program: the attempt's number, a space, and the run's URI."""
 
 
 def prepare_for_user_code(run_uri: str, attempt: int) -> None:
@@ -25,9 +30,55 @@ def prepare_for_user_code(run_uri: str, attempt: int) -> None:
         os.environ["HOME"] = home
     if shipped := next((path for path in sys.path if "working_dir_files" in path), None):
         os.environ["XTRAIN_CODE_DIR"] = shipped
-    if PAD_VARIABLE in os.environ:
+    if PAD_VARIABLE in os.environ and not isinstance(sys.stdout, MaskedOutput):
         os.environ.update(read_secrets(ACCESS.open(run_uri), attempt))
         sys.stdout, sys.stderr = MaskedOutput(sys.stdout), MaskedOutput(sys.stderr)  # for Ray's log files on the node
+
+
+def prepare_worker_of_program() -> None:
+    """Ray calls this in each worker, so that a program's own tasks and actors have the task's secrets too."""
+    attempt, _, run_uri = os.environ[JOB_VARIABLE].partition(" ")
+    prepare_for_user_code(run_uri, int(attempt))
+
+
+def run_main_module(script: str, args: list[str]) -> None:
+    """Run a file, or `-m package.module`, as `python` would. `sys.exit(0)` counts as a return."""
+    sys.argv = [script, *args]
+    # runpy's public functions put `__main__` back as they return, and a thread could then not pickle its classes.
+    sys.modules["__main__"] = main = ModuleType("__main__")
+    try:
+        if script.startswith("-m "):
+            sys.path.insert(0, os.getcwd())
+            runpy._run_module_as_main(script.removeprefix("-m "))  # type: ignore[attr-defined]  # noqa: SLF001
+        else:
+            path = os.path.abspath(script)
+            sys.path.insert(0, os.path.dirname(path))
+            sys.argv[0] = main.__file__ = path
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    except SystemExit as error:
+        if error.code:
+            raise
+
+
+def error_behind(error: BaseException) -> BaseException | None:
+    """Hydra and argparse catch an exception and exit, so that one is the cause. None for a plain exit."""
+    while isinstance(error, SystemExit):
+        if error.__context__ is None:
+            return None
+        error = error.__context__
+    return error
+
+
+def check_script(script: str) -> None:
+    """Refuse a script that the shipped code rules out. One at an absolute path may be only on the workers' nodes."""
+    if script.startswith("-m "):
+        package = script.removeprefix("-m ").partition(".")[0]
+        if find_spec(package) is None:
+            raise InputError(
+                f"script {script!r}: the cluster has no module {package!r}. Set code_dir to its parent folder."
+            )
+    elif not os.path.isabs(script) and not Path(os.environ.get("XTRAIN_CODE_DIR", ""), script).is_file():
+        raise InputError(f"The script {script} did not reach the cluster. Check code_dir, .gitignore and .rayignore.")
 
 
 def load(path: str, argument: str) -> Any:
@@ -73,13 +124,14 @@ def as_function(function: Any, path: str, argument: str) -> Callable[[dict[str, 
     return function  # type: ignore[no-any-return]
 
 
-def call_function(function: Callable[[dict[str, Any]], Any], config: dict[str, Any]) -> None:
+def call_function(function: Callable[[dict[str, Any]], Any], config: dict[str, Any]) -> Any:
     """`sys.exit(0)` counts as a return."""
     try:
-        function(config)
+        return function(config)
     except SystemExit as error:
         if error.code:
             raise
+    return None
 
 
 def _module_advice(module_name: str) -> str:

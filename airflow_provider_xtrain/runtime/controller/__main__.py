@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -23,13 +24,14 @@ from ..common.process import ACCESS
 from ..common.scratch import scratch_root
 from ..common.script_folders import remove_job_files
 from ..common.user_code import prepare_for_user_code
+from ..connection import connect, runtime_env_for
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.commits import Commits
 from ..coordinator.rendezvous import Rendezvous
+from ..program.process import KILLED, ProgramSetup, run_program
 from ..ray_compat import names
 from ..worker.context import AttemptContext
 from .ending import Ending
-from .runtime_env import connect_to_ray
 from .watchdog import Watchdog
 
 LOG_DELAY = 0.6
@@ -39,17 +41,24 @@ LOG_DELAY = 0.6
 def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path) -> ExitReport:
     startup.defer_gc()
     run = Run(run_uri, ACCESS)
-    spec = run.journal.state.claimed_spec
-    connect_to_ray(spec)
+    spec = run.journal.state.spec
+    assert spec is not None
+    runtime_env = runtime_env_for(spec, run_uri, attempt, {})
+    connect(runtime_env)
     signal.signal(signal.SIGTERM, lambda *_: stop.set())  # ray.init has set its own
-    coordinator = CoordinatorClient.start(run_uri, attempt)  # first, so that its process starts during our imports
+    name = f"coordinator-{uuid.uuid4().hex}"
+    coordinator = CoordinatorClient.start(run_uri, attempt, name)  # first, so that it starts during our imports
     names.require(names.CORE)
     context = AttemptContext.of(run, attempt, coordinator)
     watchdog = Watchdog(
         spec, coordinator, partial(write_phase, phase_file), partial(write_time_spent, phase_file.with_name(TIME_FILE))
     )
     cancel_file = phase_file.with_name(f"cancel-{os.getpid()}")
-    work = _in_thread(lambda: _train(run, context, watchdog.on_scheduling, cancel_file))
+    if spec.ray_script:
+        setup = ProgramSetup(run_uri, attempt, name, runtime_env, str(cancel_file))
+        work = _in_thread(lambda: run_program(run, spec, setup))
+    else:
+        work = _in_thread(lambda: _train(run, context, cancel_file))
     try:
         result = Ending(work, context, coordinator, watchdog, phase_file.with_name(FINISH_FILE), cancel_file).wait(stop)
         coordinator.call(Commits.close, clean_up=work.done() and not isinstance(result, Outcome))
@@ -63,24 +72,22 @@ def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path)
         _cancel_resource_requests(watchdog)
     if isinstance(result, Outcome) and result.step is None:
         result = replace(result, step=watchdog.step)
-    return ExitReport(result)
+    program_crashed = bool(spec.ray_script) and isinstance(result, Outcome) and result.message.startswith(KILLED)
+    return ExitReport(result, crashed=program_crashed)
 
 
-def _train(run: Run, context: AttemptContext, on_scheduling: Callable[[], None], cancel_file: Path) -> Json | Outcome:
+def _train(run: Run, context: AttemptContext, cancel_file: Path) -> Json | Outcome:
     """Ray Train and Tune take seconds to import, so only the one that is needed is."""
-    try:
-        if context.spec.num_workers:
-            names.require(names.TRAIN)
-        if context.spec.sweep:
-            names.require(names.TUNE)
-            from ..tune.sweep import run_sweep
+    if context.spec.num_workers:
+        names.require(names.TRAIN)
+    if context.spec.sweep:
+        names.require(names.TUNE)
+        from ..tune.from_arguments import run_sweep_of_task
 
-            return run_sweep(run, context, context.spec.sweep, on_scheduling)
-        from ..train.run import run_training
+        return run_sweep_of_task(run, context, context.spec.sweep)
+    from ..train.run import run_training
 
-        return run_training(run, context, on_scheduling, cancel_file)
-    except BaseException as error:  # the user's module may call sys.exit() as it is imported
-        return Outcome.of(error)
+    return run_training(run, context, cancel_file)
 
 
 def _cancel_resource_requests(watchdog: Watchdog) -> None:
@@ -101,7 +108,14 @@ def _remove_scratch_on_other_nodes(context: AttemptContext) -> None:
 
 def _in_thread(work: Callable[[], Json | Outcome]) -> Future[Json | Outcome]:
     future: Future[Json | Outcome] = Future()
-    threading.Thread(target=lambda: future.set_result(work()), daemon=True, name="xtrain-work").start()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:  # the user's module may call sys.exit() as it is imported
+            future.set_result(Outcome.of(error))
+
+    threading.Thread(target=run, daemon=True, name="xtrain-work").start()
     return future
 
 

@@ -1,5 +1,6 @@
 """Waits for the training, and ends it sooner for a stop, `max_train_time` or `xtrain stop --finish`."""
 
+import math
 import threading
 import time
 from concurrent.futures import Future, wait
@@ -35,6 +36,12 @@ class Ending:
     """Creating it ends the workers."""
 
     def wait(self, stop: threading.Event) -> Json | Outcome:
+        result = self._wait(stop)
+        if self.context.spec.ray_script and not self.work.done():  # its folder is uploaded as it ends
+            self._cancel(math.inf)
+        return result
+
+    def _wait(self, stop: threading.Event) -> Json | Outcome:
         while not self.work.done():
             if stop.is_set():
                 self._save()
@@ -58,10 +65,7 @@ class Ending:
         self._save()
         was_asked = self.finish_file.exists()
         divergence = None if was_asked else self.coordinator.call(Progress.divergence_at_early_end)
-        self.cancel_file.touch()
-        give_up = time.monotonic() + (CANCEL_WAIT if self.watchdog.has_workers else 0)
-        while not wait([self.work], timeout=0.5).done and time.monotonic() < give_up:
-            self.watchdog.check_while_stopping()
+        self._cancel(CANCEL_WAIT if self.watchdog.has_workers else 0)
         ended = self.work.result() if self.work.done() else None
         if ended is not None and (not isinstance(ended, Outcome) or ended.permanent):  # it ended by itself meanwhile
             return ended
@@ -69,11 +73,18 @@ class Ending:
             return divergence
         if not self.coordinator.call(Commits.kept, NO_TRIAL):
             return Outcome("stopped", f"{reason}, and it has no checkpoint to finish with")
-        has_artifacts = self.context.spec.keeps_artifacts and ended is not None
+        spec = self.context.spec
+        has_artifacts = (spec.keeps_artifacts and ended is not None) or spec.keeps_program_folder
         return {
             "ended_early": True,
             **({"artifacts": attempt_path(self.context.attempt, "artifacts")} if has_artifacts else {}),
         }
+
+    def _cancel(self, timeout: float) -> None:
+        self.cancel_file.touch()
+        give_up = time.monotonic() + timeout
+        while not wait([self.work], timeout=0.5).done and time.monotonic() < give_up:
+            self.watchdog.check_while_stopping()
 
     def _save(self) -> None:
         saved = self.coordinator.submit(Stopping.save_before_stop, self.context.spec.stop_timeout)

@@ -10,7 +10,6 @@ from ...run.outcome import Outcome, shorten
 from ...run.resources import resource_demand
 from ...run.spec import Spec
 from ...run.time_spent import TimeSpent
-from ..common import startup
 from ..common.nodes import run_on_nodes
 from ..common.process import say
 from ..coordinator.client import CoordinatorClient
@@ -45,12 +44,7 @@ class Watchdog:
         self._began = time.monotonic()
         self._next_waiting_note = 15.0
         self._warned: set[str] = set()
-        self._scheduling_since: float | None = None
-
-    def on_scheduling(self) -> None:
-        """Imports and checks are over, and workers are being requested. `schedule_timeout` counts from here."""
-        startup.resume_gc()
-        self._scheduling_since = time.monotonic()
+        self._demand = resource_demand(spec)
 
     def check(self) -> Outcome | None:
         """Print the coordinator's log lines, and kill stalled workers. Returns an outcome if the job has to give up."""
@@ -58,12 +52,13 @@ class Watchdog:
         for trial, (silence, locations) in status.silences.items():
             if outcome := self._check_silence(trial, silence, locations):
                 return outcome
-        if self._scheduling_since is None:
+        if status.waiting is None and not self._spec.ray_script:
             return self._check_silence(NO_TRIAL, time.monotonic() - self._began, [])
-        waiting = min(status.waiting, time.monotonic() - self._scheduling_since)
+        waiting = status.waiting or 0
         if waiting > min(5, self._spec.schedule_timeout or 5) and self._record_placements():
             waiting = 0
-        phase = ("waiting", self._shortage()) if waiting > 5 else ("training" if status.is_training else "starting", "")
+        is_running = status.is_training or status.waiting is None
+        phase = ("waiting", self._shortage()) if waiting > 5 else ("training" if is_running else "starting", "")
         if phase != self._phase:
             self._on_phase(*phase)
             self._phase = phase
@@ -78,7 +73,7 @@ class Watchdog:
         status = self._coordinator.call(Progress.poll, draining_nodes(), self._phase[0] == "waiting")
         self._on_time_spent(status.time_spent)
         self.step, self.controllers, self.train_time = status.step, status.controllers, status.train_time
-        self.has_workers = status.is_training
+        self.has_workers, self._demand = status.is_training, status.demand
         for line in status.log_lines:
             say(line)
         return status
@@ -103,7 +98,7 @@ class Watchdog:
         return None
 
     def _shortage(self) -> str:
-        count, each = resource_demand(self._spec)
+        count, each = self._demand
         total, free = ray.cluster_resources(), ray.available_resources()
         asked = ", ".join(f"{amount:g} {name}" for name, amount in each.items())
         there = ", ".join(f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name in each)

@@ -12,6 +12,8 @@ import ray
 from ..common.nodes import on_node
 from .coordinator import Coordinator
 
+_NAMESPACE = "xtrain"
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -23,11 +25,16 @@ class CoordinatorClient:
     actor: Any
 
     @classmethod
-    def start(cls, run_uri: str, attempt: int) -> CoordinatorClient:
-        """On this node. It returns before the actor is up."""
+    def start(cls, run_uri: str, attempt: int, name: str) -> CoordinatorClient:
+        """Start the actor on this node. This returns before it is up."""
         here = on_node(ray.get_runtime_context().get_node_id())
         options = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": here}
-        return cls(ray.remote(**options)(Coordinator).remote(run_uri, attempt))
+        actor_class = ray.remote(**options)(Coordinator).options(name=name, namespace=_NAMESPACE)
+        return cls(actor_class.remote(run_uri, attempt))
+
+    @classmethod
+    def find(cls, name: str) -> CoordinatorClient:
+        return cls(ray.get_actor(name, _NAMESPACE))
 
     def call(self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
         """Wait for the answer. Raises what the method raised."""

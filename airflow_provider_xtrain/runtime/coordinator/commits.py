@@ -180,13 +180,15 @@ class Commits:
             await self._progress.divergence.training_ended(group)
             if not spec.sweep:
                 check_what_is_kept(spec, self._writer.state.kept(), group.files_left, self._progress.log)
-        if group.start and group.start.checkpoint is None and group.last_row is None and not spec.script:
+        is_warm = group.start and group.start.ref.uri == self._writer.task_spec.resume_from_checkpoint
+        if is_warm and group.start and not group.start.checkpoint and group.last_row is None and not spec.script:
             raise InputError(
                 "The function started from resume_from_checkpoint and returned without reporting anything. It "
                 "probably took the upstream's epoch count for its own. When os.environ['XTRAIN_START'] is 'warm', "
                 "load the weights only."
             )
-        if group.has_reported and not spec.sweep:  # another trial may still report it
+        # Another trial, or a later stage, may still report it.
+        if group.has_reported and not spec.sweep and not spec.ray_script:
             self._progress.metric.require()
             self._warn_if_none_is_ranked()
 

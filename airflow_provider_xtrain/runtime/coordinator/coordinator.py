@@ -3,10 +3,13 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ...run.entries import NO_TRIAL, StageEntered, StageFinished
 from ...run.folder import Run
+from ...run.values import Json
 from ..common.process import ACCESS
 from .commits import Commits
 from .progress import Progress
+from .progress_log import ProgressLog
 from .rendezvous import Rendezvous
 from .resume import Resume
 from .run_writer import RunWriter
@@ -16,18 +19,36 @@ from .sweeps import Sweeps
 
 class Coordinator:
     def __init__(self, run_uri: str, attempt: int) -> None:
-        writer = RunWriter(Run(run_uri, ACCESS), attempt)
+        self._writer = RunWriter(Run(run_uri, ACCESS), attempt)
         # Only what earlier attempts left. This attempt's controller may already have uploaded Tune's state.
-        writer.clean_up_later(include_own=False)
-        rendezvous = Rendezvous()
-        progress = Progress(writer, rendezvous)
-        sweeps = Sweeps(writer, progress, rendezvous.time_account) if writer.spec.sweep else None
-        resume = Resume(writer, rendezvous, progress, sweeps)
-        commits = Commits(writer, rendezvous, progress, resume)
-        parts = rendezvous, progress, commits, sweeps, resume, Stopping(rendezvous, progress)
-        self._parts = {type(part).__name__: part for part in parts}
+        self._writer.clean_up_later(include_own=False)
+        self._rendezvous = Rendezvous()
+        self._log = ProgressLog()
+        self._parts = self._make_parts()
 
     async def call(self, method: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
         """Run a method such as `Commits.report` on the part that is of its class."""
         class_name = method.__qualname__.partition(".")[0]
         return await method(self._parts[class_name], *args, **kwargs)
+
+    async def enter_stage(self, entry: StageEntered) -> None:
+        """A Ray program has called `fit()`. The parts that know a training's settings and progress are made anew."""
+        await self._writer.enter_stage(entry)
+        self._parts = await self._writer.in_order(self._make_parts)
+
+    async def leave_stage(self, result: Json | None) -> None:
+        """`result` is None if the stage has not finished."""
+        self._rendezvous.scheduling_since = None
+        await self._rendezvous.remove_trial(NO_TRIAL)
+        if result is not None:
+            await self._writer.append(StageFinished(result))
+        await self._writer.in_order(self._writer.flush)
+
+    def _make_parts(self) -> dict[str, Any]:
+        writer, rendezvous = self._writer, self._rendezvous
+        progress = Progress(writer, rendezvous, self._log)
+        sweeps = Sweeps(writer, progress, rendezvous.time_account) if writer.spec.sweep else None
+        resume = Resume(writer, rendezvous, progress, sweeps)
+        commits = Commits(writer, rendezvous, progress, resume)
+        parts = self, rendezvous, progress, commits, sweeps, resume, Stopping(rendezvous, progress)
+        return {type(part).__name__: part for part in parts}

@@ -134,8 +134,11 @@ class JobProgress:
     """What the watchdog needs to know."""
 
     log_lines: list[str]
-    waiting: float
-    """Seconds since any worker held resources."""
+    waiting: float | None
+    """Seconds since any worker held resources. None while the job asks for none."""
+
+    demand: tuple[int, dict[str, float]]
+    """How many processes it asks for, and what each needs."""
 
     silences: dict[str, tuple[float, list[WorkerLocation]]]
     """For each running trial, the seconds since it made progress, and where its ranks are."""

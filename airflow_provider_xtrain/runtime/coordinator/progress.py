@@ -8,7 +8,9 @@ from ...run.entries import NO_TRIAL
 from ...run.errors import DivergedError
 from ...run.history import Row
 from ...run.outcome import Outcome
+from ...run.resources import resource_demand
 from ...run.result import record_restart
+from ...run.stage import parent_trial
 from ...run.time_spent import Activity
 from ...run.values import Json
 from .divergence import Divergence
@@ -23,8 +25,8 @@ REPORT_WAIT_WARNING = 60.0
 
 
 class Progress:
-    def __init__(self, writer: RunWriter, rendezvous: Rendezvous) -> None:
-        self.log = ProgressLog()
+    def __init__(self, writer: RunWriter, rendezvous: Rendezvous, log: ProgressLog) -> None:
+        self.log = log
         self.metric = RankingMetric(writer.spec.metric, self.log)
         self.divergence = Divergence(writer, self.log)
         self.verdicts = Verdicts(writer, self.log)
@@ -103,7 +105,12 @@ class Progress:
     async def request_restart(self, trial: str, outcome: Outcome) -> bool:
         """Whether `max_failures` allows a restart after this failure. If so, it is recorded."""
         writer = self._writer
-        allowed = await writer.in_order(lambda: record_restart(writer.run, writer.attempt, outcome, trial))
+        if parent_trial(trial) and trial not in self._rendezvous.controllers:  # its trial was stopped
+            return False
+        max_failures = writer.spec_of(trial).max_failures
+        allowed = await writer.in_order(
+            lambda: record_restart(writer.run, writer.attempt, outcome, max_failures, trial)
+        )
         if allowed:
             if outcome.cause in ("user_error", "storage", "out_of_memory", "collective", "gpu_fault"):
                 self.log.add(outcome.detail)
@@ -134,9 +141,15 @@ class Progress:
             is_busy = not group.waits_for_relay and group.returned_count < group.world_size
             if is_busy and not (group.failure and group.failure.cause == "stall"):
                 silences[trial] = now - group.progressed_at, group.locations
+        for trial in {*placements, *self._rendezvous.controllers}:
+            parent = groups.get(parent_trial(trial) or trial)
+            if parent and parent.trial != trial:  # its function waits in fit()
+                parent.progressed_at = now
+        since = self._rendezvous.scheduling_since
         return JobProgress(
             self.log.take(),
-            now - self._busy_at,
+            None if since is None else now - max(since, self._busy_at),
+            resource_demand(self._writer.spec),
             silences,
             self._step,
             any(one.started for one in groups.values()),

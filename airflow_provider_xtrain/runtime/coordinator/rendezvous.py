@@ -9,6 +9,7 @@ from typing import TypeVar
 from ...run.errors import XTrainError
 from ...run.history import Row
 from ...run.outcome import Outcome
+from ...run.stage import parent_trial
 from .group import OtherRankFailedError, RankGroup
 from .messages import RankInfo, Relayed, TrainController
 from .time_account import TimeAccount
@@ -21,6 +22,8 @@ class Rendezvous:
         self.groups: dict[str, RankGroup] = {}
         self.placements: dict[str, float] = {}
         """For each trial that holds resources: since when."""
+        self.scheduling_since: float | None = None
+        """Since when the job has asked for workers. None while it imports, or a Ray program runs its own code."""
         self.time_account = TimeAccount()
         self.nodes: set[str] = set()
         """All on which workers have run."""
@@ -108,6 +111,14 @@ class Rendezvous:
             if earlier is None or (earlier.cause == "collective" and outcome.cause != "collective"):
                 group.failure = outcome
             group.abort("end", OtherRankFailedError(outcome.message))
+
+    async def scheduling_began(self) -> None:
+        """Imports and checks are over, and workers are being requested. `schedule_timeout` counts from here."""
+        self.scheduling_since = time.monotonic()
+
+    async def trainers_in(self, trial: str) -> list[str]:
+        """The ids of the running trainers that this trial's function has started."""
+        return [name for name in {*self.controllers, *self.placements} if parent_trial(name) == trial]
 
     async def record_placement(self, trial: str) -> None:
         """A trial does not wait for resources: its workers are starting, or Ray Train's controller is."""

@@ -99,7 +99,7 @@ class Resume:
             group.source = "" if group.start.checkpoint else group.start.ref.uri
         elif group.start and group.start.checkpoint:
             self._progress.verdicts.note_unloaded_checkpoint(group.trial)
-        elif group.start and saves:
+        elif group.start and saves and group.start.ref.uri == self._writer.task_spec.resume_from_checkpoint:
             fix = "Set warm_start_args" if self._writer.spec.script else "Call get_checkpoint() before training"
             raise InputError(
                 "The task has resume_from_checkpoint, but its code saved a checkpoint without having loaded that one. "

@@ -12,12 +12,13 @@ from ...checkpoint.deletion import delete_checkpoint
 from ...checkpoint.protection import unprotect
 from ...checkpoint.retention import to_drop
 from ...run.chunks import Chunks
-from ...run.entries import SWEEP_STATE, Checkpoint, Commit, Entry
+from ...run.entries import SWEEP_STATE, Checkpoint, Commit, Entry, StageEntered
 from ...run.errors import XTrainError
 from ...run.folder import Run
 from ...run.history import Row
+from ...run.spec import Spec
 from ...run.state import State
-from ...run.values import encode
+from ...run.values import Json, encode
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -28,7 +29,12 @@ class RunWriter:
     def __init__(self, run: Run, attempt: int) -> None:
         self.run = run
         self.attempt = attempt
-        self.spec = run.journal.state.claimed_spec
+        assert run.journal.state.spec is not None
+        self.task_spec = run.journal.state.spec
+        self.spec = self.task_spec
+        """In a Ray program, this becomes the current stage's."""
+        self.trainer_specs: dict[str, Spec] = {}
+        """For each trainer inside a Tune function, by the id under which it trains."""
         self.held: set[str] = set()
         """Checkpoints that retention must leave for now, as another trial may copy them."""
         self._metrics = Chunks(run.store, attempt, "metrics")
@@ -45,13 +51,25 @@ class RunWriter:
         """Run blocking storage work on the one writing thread, after all that was submitted before."""
         return await asyncio.wrap_future(self._writing.submit(work))
 
-    def add_row(self, row: Row) -> None:
+    def spec_of(self, trial: str) -> Spec:
+        return self.trainer_specs.get(trial, self.spec)
+
+    async def enter_stage(self, entry: StageEntered) -> None:
+        await self.append(entry)
+        self.spec, self.trainer_specs, self.held = self.state.claimed_spec, {}, set()
+
+    def add_line(self, line: Json) -> None:
         """Add to the metric history. It reaches storage with the next `flush`."""
-        self._lines.append(encode(row))
+        if self.state.stage:
+            line = {**line, "stage": self.state.stage_id}
+        self._lines.append(encode(line))
+
+    def add_row(self, row: Row) -> None:
+        self.add_line(vars(row))
 
     def add_start(self, trial: str, resumed: str | None) -> None:
         """Note in the metric history that workers started, and from which checkpoint."""
-        self._lines.append(encode({"resumed": resumed, "trial": trial, "time": time.time(), "attempt": self.attempt}))
+        self.add_line({"resumed": resumed, "trial": trial, "time": time.time(), "attempt": self.attempt})
 
     def flush_later(self) -> None:
         self._writing.submit(self.flush)
@@ -75,12 +93,14 @@ class RunWriter:
 
     def release_source_later(self) -> None:
         """If this job may not write there, whoever next prunes or deletes the source's run does it."""
-        if source := self.spec.resume_from_checkpoint:
+        if source := self.task_spec.resume_from_checkpoint:
             self._deleting.submit(unprotect, source, replace(self.run.access, outage_timeout=0), self.run.uri)
 
     def write_commit(self, checkpoint: Checkpoint) -> list[str]:
         """Write the journal entry that makes an uploaded checkpoint exist. Returns the paths that retention dropped."""
-        policy = replace(self.spec, metric=None, keep_checkpoints=2) if checkpoint.trial == SWEEP_STATE else self.spec
+        policy = self.spec_of(checkpoint.trial)
+        if checkpoint.trial == SWEEP_STATE:
+            policy = Spec("", keep_checkpoints=2)
 
         def make_entry(state: State) -> Commit:
             dropped = to_drop([*state.kept(checkpoint.trial), checkpoint], policy, state.held | self.held, self._scores)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from ...run.entries import Checkpoint, Trial, TrialStatus, TrialUpdate
 from ...run.heartbeat import read_heartbeat
-from ...run.history import read_lines, surviving
+from ...run.history import Row, read_lines, surviving
+from ...run.spec import Spec
 from ...run.values import Json, merge
 from .messages import Backlog, TrialStart
 from .progress import Progress
@@ -47,6 +48,12 @@ class Sweeps:
         saved = own[-1].index if (own := self._writer.state.kept(trial)) else 0
         return Backlog(self._progress.reports_up_to(trial, saved), seen, finished=False)
 
+    async def start_trainer(self, trial: str, spec: Spec) -> list[Row]:
+        """A Tune function has called a trainer's `fit()`. Returns the reports up to the checkpoint that it resumes."""
+        self._writer.trainer_specs[trial] = spec
+        kept = self._writer.state.kept(trial)
+        return self._progress.reports_up_to(trial, kept[-1].index if kept else 0)
+
     async def end_trial(self, trial: str, error: str | None = None, stopped: bool = False) -> None:
         """Record that a trial finished or failed. A finished trial stays finished."""
         if not error:
@@ -71,8 +78,8 @@ class Sweeps:
 
     def checkpoints_to_copy(self, trial: str) -> tuple[str | None, list[Checkpoint]]:
         """If population-based training told this trial to copy another: the copy's name, and where to start from."""
-        start = self._starts[trial]
-        if not (start.copies and self._must_copy(trial)):
+        start = self._starts.get(trial)
+        if not (start and start.copies and self._must_copy(trial)):
             return None, []
         source, path = start.copies
         # If retention has dropped the chosen checkpoint, a newer one of the same trial does as well.

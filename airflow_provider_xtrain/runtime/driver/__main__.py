@@ -96,13 +96,14 @@ class Driver:
         """The result, or why there is none. The controller is started again if it dies."""
         while True:
             report = self._run_controller()
+            max_failures = self._run.journal.state.claimed_spec.max_failures
             if self._fatal:
                 raise self._fatal
             if not isinstance(outcome := report.result, Outcome):
                 return report.result
             if self._stop:
                 return replace(self._stop, step=outcome.step)
-            if not report.crashed or not record_restart(self._run, self._attempt, outcome):
+            if not report.crashed or not record_restart(self._run, self._attempt, outcome, max_failures):
                 return outcome
             self._output.say(f"Restarting: {outcome.headline()}.")
 

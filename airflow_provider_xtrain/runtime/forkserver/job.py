@@ -43,20 +43,27 @@ def modules_to_preload(spec: Spec) -> list[str]:
     libraries = ["ray.tune"]
     if spec.num_workers:
         libraries += [f"{_RUNTIME}.train.workers"]
-    if spec.sweep:
+    if spec.sweep or spec.ray_script:
         libraries += [f"{_RUNTIME}.tune.trial"]
-    has_torch_trainer = spec.num_workers and "torch" in (spec.trainer or "torch").lower()
     if spec.script:
-        can_be_forked = any(begins_by_importing_torch(spec.script, Path(folder)) for folder in sys.path)
-        modules += ["torch", "torch._dynamo"] if can_be_forked else []
-    elif has_torch_trainer or _mentions_torch(spec.entrypoint):
+        has_torch_trainer = False
+        needs_torch = any(begins_by_importing_torch(spec.script, Path(folder)) for folder in sys.path)
+    elif spec.ray_script:
+        has_torch_trainer = needs_torch = _mentions_torch(spec.ray_script.removeprefix("-m ").removesuffix(".py"))
+    else:
+        has_torch_trainer = bool(spec.num_workers) and "torch" in (spec.trainer or "torch").lower()
+        needs_torch = has_torch_trainer or _mentions_torch(spec.entrypoint.partition(":")[0])
+    if needs_torch:
         modules += ["torch", "torch._dynamo"]  # the first optimizer imports the second
-        libraries += ["ray.train.torch"] if has_torch_trainer else []
-    return modules + (libraries if release_of(version("ray")) >= _LIBRARIES_MAY_BE_PRELOADED_FROM else [])
+    if has_torch_trainer:
+        libraries += ["ray.train.torch"]
+    if release_of(version("ray")) >= _LIBRARIES_MAY_BE_PRELOADED_FROM:
+        modules += libraries
+    return modules
 
 
-def _mentions_torch(entrypoint: str) -> bool:
-    relative = entrypoint.partition(":")[0].replace(".", "/") + ".py"
+def _mentions_torch(module: str) -> bool:
+    relative = module.replace(".", "/") + ".py"
     for folder in sys.path:
         with suppress(OSError):
             return b"torch" in Path(folder, relative).read_bytes()

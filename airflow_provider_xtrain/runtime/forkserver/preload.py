@@ -14,8 +14,8 @@ _DURING_IMPORTS = {
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # else `torch.cuda.is_available()` initialises CUDA
 }
-_MAY_DIFFER = ("AWS_", "PL_DISABLE_FORK")
-"""Tune sets these for its trials, and no import reads them. Any other variable may have been read."""
+_MAY_DIFFER = ("AWS_", "PL_DISABLE_FORK", "RAY_JOB_ID")
+"""Tune sets the first two for its trials, and a Ray program has a job id of its own. No import reads these."""
 
 
 class Preloaded:

@@ -18,9 +18,8 @@ def draining_nodes() -> list[str]:
 
 
 def placement_groups_of_actors() -> list[ActorsPlacementGroup]:
-    """Those that this job's actors have made and not removed. Ray's public table does not say who made one."""
+    """The placement groups that actors have made and not removed. Ray's public table does not say who made one."""
     table = ray._private.state.state._connect_and_get_accessor().get_placement_group_table()
-    job = ray.get_runtime_context().get_job_id()
     return [
         ActorsPlacementGroup(
             row.creator_actor_id.hex(),
@@ -28,7 +27,7 @@ def placement_groups_of_actors() -> list[ActorsPlacementGroup]:
             row.state == row.CREATED,
         )
         for row in map(PlacementGroupTableData.FromString, table)
-        if row.creator_job_id.hex() == job and row.state != row.REMOVED
+        if row.state != row.REMOVED
         if not ray.ActorID(row.creator_actor_id).is_nil()
     ]
 

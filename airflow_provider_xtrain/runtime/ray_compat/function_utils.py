@@ -1,12 +1,10 @@
-"""What we change in the process that runs the user's code: Ray Train's seam for `report()`, and two more names."""
+"""What we replace in the process that runs the user's code: where `report()` goes, and how devices are found."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
 from typing import Any
 
 from ray.train.v2._internal.execution import train_fn_utils
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from . import names
 
@@ -32,18 +30,6 @@ def using_devices(get_devices: Callable[[], list[Any]]) -> AbstractContextManage
 
     names.require(names.TORCH)
     return _replaced(train_loop_utils, "get_devices_distributed", get_devices)
-
-
-def on_new_trainer(notify: Callable[[Any], None]) -> AbstractContextManager[None]:
-    """`notify` gets the `train_loop_per_worker` of each trainer that is built meanwhile."""
-    original = DataParallelTrainer.__init__
-
-    @wraps(original)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        notify(self.train_loop_per_worker)
-
-    return _replaced(DataParallelTrainer, "__init__", init)
 
 
 @contextmanager

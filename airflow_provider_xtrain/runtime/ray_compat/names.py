@@ -18,7 +18,9 @@ CORE = {"ray._private.state:state": "_connect_and_get_accessor get_draining_node
 
 TRAIN = {
     "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator": "get_or_create_autoscaling_coordinator",
-    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer": "_create_default_callbacks train_loop_per_worker",
+    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer": """
+        _create_default_callbacks backend_config datasets run_config train_loop_config train_loop_per_worker
+        train_run_context""",
     f"{_INTERNAL}.callbacks.datasets": "DatasetsCallback",
     f"{_INTERNAL}.callbacks.placement_group_callback": "PlacementGroupCleanerCallback",
     f"{_INTERNAL}.exceptions": "WorkerGroupStartupFailedError WorkerGroupStartupTimeoutError",
@@ -32,12 +34,15 @@ TRAIN = {
         get_all_reported_checkpoints get_checkpoint get_dataset_shard report""",
     f"{_INTERNAL}.execution.worker_group:WorkerGroup": "get_workers",
     f"{_INTERNAL}.execution.worker_group.worker:RayTrainWorker": "execute",
+    f"{_INTERNAL}.util": "construct_train_func",
 }
 
 TORCH = {"ray.train.v2.torch.train_loop_utils": "get_devices_distributed"}
 
 TUNE = {
-    "ray.train._internal.checkpoint_manager:_CheckpointManager": "_latest_checkpoint_result",
+    "ray.train._internal.checkpoint_manager:_CheckpointManager": "_latest_checkpoint_result register_checkpoint",
+    "ray.train._internal.storage": "StorageContext",
+    "ray.tune.impl.tuner_internal": "run",
     "ray.train._internal.session": "_TrainingResult get_session",
     "ray.train._internal.session:_TrainSession": "loaded_checkpoint report",
     "ray.tune:Trainable": "_storage _trial_info",
@@ -46,7 +51,7 @@ TUNE = {
         _maybe_update_trial_queue _pending_trials _process_trial_failure _process_trial_result
         _requeue_restored_trials _running_trials _schedule_trial_pause _schedule_trial_restore _schedule_trial_save
         _schedule_trial_stop _scheduler_alg _search_alg _session_str _set_trial_status _stop_experiment_if_needed
-        _stopper _stopping_actors _storage _trial_to_actor _trials _wrapped add_trial checkpoint is_finished
+        _stopper _stopping_actors _storage _trial_to_actor _trials _wrapped add_trial checkpoint cleanup is_finished
         request_stop_experiment resume save_to_dir stop_trial update_max_pending_trials""",
     "ray.tune.experiment:Trial": "experiment_tag max_failures run_metadata stopping_criterion storage",
     "ray.tune.experiment.config_parser": "_make_parser",

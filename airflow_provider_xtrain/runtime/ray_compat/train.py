@@ -1,8 +1,11 @@
 """What we use of Ray Train's private parts: its controller's callbacks and its helper actors."""
 
+import copy
 import logging
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
@@ -12,6 +15,7 @@ from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, Wor
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.train.v2._internal.execution.controller.state import ReschedulingState, ResizingState, RestartingState
 from ray.train.v2._internal.execution.preemption import PreemptionWatcher
+from ray.train.v2._internal.util import construct_train_func
 
 # These print tracebacks of Ray's and our own code, among which the user's would be hard to find.
 for _name in ("util", "callbacks.backend_setup", "execution.callback_manager", "execution.controller.controller"):
@@ -72,7 +76,22 @@ class ControllerEvents(ControllerCallback, WorkerGroupCallback):  # type: ignore
                 self.on_failure(error, at_start=False)
 
 
-def drop_helper_actors(trainer: Any) -> None:
+def copy_of_trainer(trainer: Any, function: Callable[[], Any], run_config: Any) -> Any:
+    """The same trainer, with another function and `RunConfig`, and a run id of its own."""
+    copied = copy.copy(trainer)
+    copied.train_loop_per_worker = function
+    copied.run_config = run_config
+    copied.train_run_context = replace(trainer.train_run_context, run_config=run_config, train_loop_config=None)
+    _drop_helper_actors(copied)
+    return copied
+
+
+def with_one_config(function: Callable[..., Any]) -> Callable[[Any], Any]:
+    """As in Ray, a `train_loop_per_worker` gets the config only if it has a required parameter."""
+    return lambda config: construct_train_func(function, config, nullcontext)()
+
+
+def _drop_helper_actors(trainer: Any) -> None:
     """Ray's placement group cleaner is a detached actor, which stays for good if the job ends while it starts.
 
     The actor that hands out dataset shards is left out too, if there is no dataset.

@@ -38,6 +38,7 @@ class SweepInterrupted(BaseException):
     """Ends the sweep as it is. Tune would answer an `Exception` by starting over or by ending trials."""
 
     def __init__(self, error: BaseException | Outcome | None = None) -> None:
+        self.error = error if isinstance(error, BaseException) else None
         self.outcome = Outcome.of(error) if isinstance(error, BaseException) else error
 
 
@@ -72,11 +73,22 @@ class SweepHooks(Protocol):
     def show(self, trials: Iterable[TrialView], final: bool = False) -> None: ...
 
 
-def install(hooks: SweepHooks) -> None:
-    """Make the next `Tuner.fit()` of this process use our controller."""
-    Controller.hooks = hooks
+@contextmanager
+def installed(hooks: SweepHooks) -> Iterator[list[Any]]:
+    """Make `tune.run` use our controller. Yields a list that has Tune's `Trial` objects afterwards."""
+    Controller.hooks, Controller.latest = hooks, None
     ray.tune.tune.TuneController = Controller
     basic_variant._make_parser = _portable_parser
+    trials: list[Any] = []
+    try:
+        yield trials
+    except SweepInterrupted as interruption:
+        if Controller.latest and not interruption.outcome:  # Tune ends its trials only after an `Exception`
+            Controller.latest.cleanup()
+        raise
+    finally:
+        if Controller.latest:
+            trials += Controller.latest._trials
 
 
 def _portable_parser() -> Any:
@@ -88,6 +100,7 @@ def _portable_parser() -> Any:
 
 class Controller(TuneController):  # type: ignore[misc]
     hooks: ClassVar[SweepHooks]
+    latest: ClassVar[Any] = None
     _max_pending_trials: int
 
     def __init__(self, **options: Any) -> None:
@@ -97,6 +110,7 @@ class Controller(TuneController):  # type: ignore[misc]
         self._saved_at = self._saving_took = 0.0
         self._old_actors: dict[Any, float] = {}
         super().__init__(**options)
+        Controller.latest = self
 
     # Snapshots
 

@@ -1,10 +1,8 @@
 """The script's process, which a Ray worker starts. It reaches the coordinator through that worker."""
 
 import atexit
-import ctypes
 import functools
 import os
-import signal
 import sys
 import threading
 from contextlib import ExitStack, suppress
@@ -14,6 +12,8 @@ from typing import Any, cast
 
 from ...run.masking import start_masking
 from ...run.secrets import PAD_VARIABLE
+from ..common.process import end_with_the_parent
+from ..common.user_code import error_behind
 from ..worker.session import WorkerSession
 from .commits.events import ScriptEvents
 from .main import run_as_main
@@ -23,7 +23,6 @@ from .signals import record_signals, recorded_signal
 
 EXIT_GRACE = 10.0
 """For a script that has raised, whose threads or process group may never end."""
-_PR_SET_PDEATHSIG = 1
 
 
 class _ParentsEvents:
@@ -36,12 +35,6 @@ class _ParentsEvents:
         return functools.partial(self._parent.call, getattr(ScriptEvents, name))
 
 
-def _end_with_the_parent() -> None:
-    """`Caller` does so too, but its thread cannot run while native code is stuck with the GIL."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-
-
 def _take_connection() -> Connection:
     """It arrives as the standard input, where the script gets nothing to read."""
     connection = Connection(os.dup(0))
@@ -50,18 +43,9 @@ def _take_connection() -> Connection:
     return connection
 
 
-def _error_behind(error: BaseException) -> BaseException | None:
-    """Hydra and argparse catch an exception and exit, so that one is the cause. None for a plain exit."""
-    while isinstance(error, SystemExit):
-        if error.__context__ is None:
-            return None
-        error = error.__context__
-    return error
-
-
 def main() -> None:
     os.setpgid(0, 0)
-    _end_with_the_parent()
+    end_with_the_parent()  # `Caller` does so too, but its thread cannot run while native code is stuck with the GIL
     connection = _take_connection()
     setup: Setup = connection.recv()
     parent = Caller(connection)
@@ -76,7 +60,7 @@ def main() -> None:
         if not recorded_signal(setup.signals_file):
             session.flush()
     except BaseException as error:
-        cause = None if recorded_signal(setup.signals_file) else _error_behind(error)
+        cause = None if recorded_signal(setup.signals_file) else error_behind(error)
         if cause:
             parent.call(ScriptProcess.record_failure, session.fail(cause))
         else:

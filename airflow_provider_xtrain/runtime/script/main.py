@@ -1,14 +1,12 @@
 """Runs the script as `__main__` in this process."""
 
-import os
-import runpy
 import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 
 from ...run.values import Json
+from ..common.user_code import run_main_module
 from ..worker.learning_rate import checking_learning_rate
 from ..worker.session import WorkerSession
 from .commits.events import ScriptEvents
@@ -40,21 +38,8 @@ def run_as_main(command: Command, session: WorkerSession, events: ScriptEvents, 
     metrics = _install_hooks(command, session, events, until)
     if command.is_given_the_checkpoint:
         session.start_reader()
-    module = command.script.removeprefix("-m ") if command.script.startswith("-m ") else None
-    sys.argv = [command.script, *command.args]
-    sys.path.insert(0, os.getcwd() if module else os.path.dirname(os.path.abspath(command.script)))
-    # runpy's public functions put `__main__` back as they return, and a thread could then not pickle its classes.
     until.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
-    sys.modules["__main__"] = main = ModuleType("__main__")
-    try:
-        if module:  # as `python -m` does
-            runpy._run_module_as_main(module)  # type: ignore[attr-defined]  # noqa: SLF001
-        else:
-            sys.argv[0] = main.__file__ = path = os.path.abspath(command.script)
-            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
-    except SystemExit as error:
-        if error.code:
-            raise
+    run_main_module(command.script, command.args)
     metrics.send()
 
 

@@ -65,7 +65,8 @@ class Restarts(ControllerEvents):
         remove_placement_groups_of(ray.get_runtime_context().get_actor_id())
         if coordinator.call(Resume.falls_back, trial):
             return
-        if trial or not coordinator.call(Progress.request_restart, trial, outcome):  # Tune restarts a trial
+        is_restarted_by_tune = trial and not self._context.has_own_trainer
+        if is_restarted_by_tune or not coordinator.call(Progress.request_restart, trial, outcome):
             raise TrainingEndedError(outcome)
 
     def _explain(self, error: Exception, at_start: bool, recorded: Outcome | None) -> Outcome:
@@ -82,8 +83,13 @@ class Restarts(ControllerEvents):
         return recorded or outcome_of_ray_error(error)
 
 
+def was_ended_on_purpose(error: BaseException) -> bool:
+    """Whether `Restarts` made `trainer.fit()` raise this."""
+    return isinstance(getattr(error, "controller_failure", error), TrainingEndedError)
+
+
 def outcome_of_ray_error(error: BaseException) -> Outcome:
-    """For what `trainer.fit()` raises."""
+    """The outcome for an error that `trainer.fit()` has raised."""
     cause = getattr(error, "controller_failure", error)
     if isinstance(cause, TrainingEndedError):
         return cause.args[0]  # type: ignore[no-any-return]

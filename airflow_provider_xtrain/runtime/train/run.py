@@ -1,45 +1,51 @@
-"""Runs a training: checks its input, starts and restarts its workers, and returns its result."""
+"""Runs a trainer through the journal, whether it was built from the task's arguments or by the user's code."""
 
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ...checkpoint.ref import check_warm_start
 from ...checkpoint.retention import training_result
-from ...run.entries import NO_TRIAL
 from ...run.folder import Run
 from ...run.outcome import Outcome
 from ...run.values import Json
+from ..common import startup
 from ..common.process import ACCESS
-from ..common.user_code import check_without_importing
+from ..common.user_code import check_script, check_without_importing
 from ..coordinator.progress import Progress
+from ..coordinator.rendezvous import Rendezvous
 from ..data.datasets import read_datasets
 from ..worker.context import AttemptContext
 from ..worker.inputs import check_inputs
-from .script import check_script
+from ..worker.train_function import Work
+from .trainer import build_trainer, work_of
 from .workers import Workers
 
 
-def run_training(
-    run: Run, context: AttemptContext, on_scheduling: Callable[[], None], cancel_file: Path
-) -> Json | Outcome:
+def run_training(run: Run, context: AttemptContext, cancel_file: Path) -> Json | Outcome:
+    """Train the task's `entrypoint` or `script`. Bad input fails here, before any GPU is taken."""
     spec = context.spec
-    if spec.script:  # bad input fails here, before any GPU is taken
+    if spec.script:
         check_script(spec.script)
     else:
         check_without_importing(spec.entrypoint, "entrypoint")
     check_inputs(spec)
     if not run.journal.state.kept():
         check_warm_start(spec, ACCESS)
-    datasets = read_datasets(spec, context.config, check_rows=True)
-    while True:
-        workers = Workers(context, datasets, cancel_file)
-        on_scheduling()
-        deque(workers.run(), maxlen=0)
-        if workers.outcome is None:
-            break
-        # Failed workers are restarted inside `fit()`. This is for a failure of Ray's controller.
-        if cancel_file.exists() or not context.coordinator.call(Progress.request_restart, NO_TRIAL, workers.outcome):
-            return workers.outcome
+    trainer = build_trainer(context, read_datasets(spec, context.config, check_rows=True))
+    startup.resume_gc()
+    workers = fit(context, trainer, work_of(spec), cancel_file)
+    return workers.outcome or training_result(run.journal.read(), workers.last_row)
 
-    return training_result(run.journal.read(), workers.last_row)
+
+def fit(context: AttemptContext, trainer: Any, work: Work, cancel_file: Path | None = None) -> Workers:
+    """Returns the last workers, which tell how the training ended."""
+    while True:
+        workers = Workers(context, trainer, work, cancel_file)
+        context.coordinator.call(Rendezvous.scheduling_began)
+        deque(workers.run(), maxlen=0)
+        if not workers.lost_controller or workers.outcome is None:
+            return workers
+        # Failed workers are restarted inside Ray's `fit()`. This is for a failure of Ray's controller.
+        if not context.coordinator.call(Progress.request_restart, context.trial, workers.outcome):
+            return workers

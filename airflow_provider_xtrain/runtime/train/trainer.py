@@ -3,10 +3,9 @@
 import dataclasses
 import inspect
 import uuid
-from pathlib import Path
 from typing import Any
 
-from ray.train import DataConfig, FailureConfig, LoggingConfig, RunConfig, ScalingConfig, UserCallback
+from ray.train import DataConfig, RunConfig, ScalingConfig, UserCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from ...run.checks import import_path
@@ -15,15 +14,19 @@ from ...run.resources import resource_demand
 from ...run.spec import Spec
 from ..common.user_code import load
 from ..worker.context import AttemptContext
-from ..worker.train_function import run_function, run_on_worker
+from ..worker.train_function import Work, run_entrypoint
 from .script import ScriptConfig, run_script_on_worker
 
 DEFAULT_TRAINER = "ray.train.torch:TorchTrainer"
 _SCALING_OPTIONS = ("placement_strategy", "accelerator_type", "label_selector", "elastic_resize_monitor_interval_s")
 
 
-def build_trainer(context: AttemptContext, datasets: dict[str, Any], callbacks: list[Any], folder: Path) -> Any:
-    """`folder` is scratch space for Ray. Ray may restart workers without a limit, as a callback sets that."""
+def work_of(spec: Spec) -> Work:
+    return run_script_on_worker if spec.script else run_entrypoint
+
+
+def build_trainer(context: AttemptContext, datasets: dict[str, Any]) -> Any:
+    """`Workers` gives the trainer its function."""
     spec = context.spec
     options = {name: value for name, value in spec.trainer_options.items() if name != "callbacks"}
     workers = spec.num_workers or 1
@@ -37,20 +40,14 @@ def build_trainer(context: AttemptContext, datasets: dict[str, Any], callbacks: 
     except ValueError as error:
         raise InputError(f"Ray refuses these workers: {error}") from None
     split = [name for name, options in spec.datasets.items() if options.get("split", True)]
-    trainer = _trainer_class(spec)(
-        lambda: run_on_worker(context, folder, run_script_on_worker if spec.script else run_function),
-        **({"backend_config": ScriptConfig()} if spec.script else {}),
-        scaling_config=scaling,
-        datasets=datasets,
-        **({"dataset_config": DataConfig(datasets_to_split=split)} if len(split) < len(datasets) else {}),
-        run_config=RunConfig(
-            name=f"xtrain-{context.run_id[:8]}-{context.trial or context.attempt}-{uuid.uuid4().hex[:4]}",
-            storage_path=str(folder),
-            failure_config=FailureConfig(max_failures=-1, max_preemption_failures=-1),
-            logging_config=LoggingConfig(log_level="WARNING"),
-            callbacks=callbacks,
-        ),
-    )
+    arguments: dict[str, Any] = {}
+    if spec.script:
+        arguments["backend_config"] = ScriptConfig()
+    if len(split) < len(datasets):
+        arguments["dataset_config"] = DataConfig(datasets_to_split=split)
+    name = f"xtrain-{context.run_id[:8]}-{context.trial or context.attempt}-{uuid.uuid4().hex[:4]}"
+    run_config = RunConfig(name=name, callbacks=_load_callbacks(spec))
+    trainer = _trainer_class(spec)(None, scaling_config=scaling, datasets=datasets, run_config=run_config, **arguments)
     backend = trainer.backend_config
     settings = [field.name for field in dataclasses.fields(backend)] if dataclasses.is_dataclass(backend) else []
     for name, value in options.items():
@@ -61,7 +58,7 @@ def build_trainer(context: AttemptContext, datasets: dict[str, Any], callbacks: 
     return trainer
 
 
-def load_callbacks(spec: Spec) -> list[Any]:
+def _load_callbacks(spec: Spec) -> list[Any]:
     """Each is the import path of a `UserCallback`, or of a class or function that makes one."""
     paths = spec.trainer_options.get("callbacks", [])
     callbacks = []

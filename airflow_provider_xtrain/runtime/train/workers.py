@@ -11,6 +11,7 @@ from typing import Any
 import ray
 import ray.train
 from ray import cloudpickle
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from ...run.history import Row
 from ...run.outcome import Outcome
@@ -19,28 +20,46 @@ from ..common.scratch import Scratch
 from ..coordinator.messages import Report
 from ..coordinator.rendezvous import Rendezvous
 from ..ray_compat.core import remove_placement_groups_of
-from ..ray_compat.train import cancel_resource_request, drop_helper_actors
+from ..ray_compat.fit_calls import rays_own
+from ..ray_compat.train import cancel_resource_request, copy_of_trainer
 from ..worker.context import AttemptContext, CoordinatorCalls
-from ..worker.train_function import WorkerFailedError
-from .restarts import Restarts, outcome_of_ray_error
-from .trainer import build_trainer, load_callbacks
+from ..worker.failure import WorkerFailedError
+from ..worker.train_function import Work, run_on_worker
+from .restarts import Restarts, outcome_of_ray_error, was_ended_on_purpose
 
 
 class Workers:
-    def __init__(self, context: AttemptContext, datasets: dict[str, Any], cancel_file: Path | None = None) -> None:
-        """Creating `cancel_file` ends them."""
+    def __init__(self, context: AttemptContext, trainer: Any, work: Work, cancel_file: Path | None = None) -> None:
+        """The trainer is left as it is. Creating `cancel_file` ends the workers."""
         self.outcome: Outcome | None = None
         """Why they failed, once `run` is over."""
+        self.lost_controller = False
+        self.errors: dict[int, Exception] = {}
+        """What the ranks raised when they last failed."""
         self.last_row: Row | None = None
-        self._callbacks = load_callbacks(context.spec)
+        self.return_value: Any = None
+        callbacks = trainer.run_config.callbacks
+        self._callbacks = [callback for callback in callbacks if isinstance(callback, ray.train.UserCallback)]
         self._context = replace(context, relay=context.relay or bool(self._callbacks))
         self._coordinator = context.coordinator
         self._job_scratch = context.open_job_scratch()
         self._scratch = Scratch(uuid.uuid4().hex[:8], self._job_scratch.path / "ray")
         self._cancel_file = cancel_file or self._scratch.path / "cancel"
-        in_controller = [Restarts(context, self._cancel_file), *([_ExceptionRelay(context)] if self._callbacks else [])]
-        self._trainer = build_trainer(self._context, datasets, in_controller, self._scratch.path)
-        drop_helper_actors(self._trainer)
+        self._run_context = trainer.train_run_context
+        in_controller = [callback for callback in callbacks if not isinstance(callback, ray.train.UserCallback)]
+        in_controller += [Restarts(context, self._cancel_file), _ExceptionRelay(context)]
+        run_config = replace(
+            trainer.run_config,
+            storage_path=str(self._scratch.path),
+            storage_filesystem=None,
+            callbacks=in_controller,
+            checkpoint_config=None,
+            # `Restarts` decides whether Ray may start the workers again.
+            failure_config=ray.train.FailureConfig(max_failures=-1, max_preemption_failures=-1),
+            logging_config=ray.train.LoggingConfig(log_level="WARNING"),
+        )
+        worker_context, storage = self._context, self._scratch.path
+        self._trainer = copy_of_trainer(trainer, lambda: run_on_worker(worker_context, storage, work), run_config)
 
     def run(self) -> Generator[Report, None, None]:
         """Train, yielding each report if they are relayed. Closing the generator ends the workers."""
@@ -59,12 +78,15 @@ class Workers:
             release_resources(self._coordinator, self._context.trial, was_killed)
             self._scratch.close()
             self._job_scratch.release()
-        self.outcome = outcome_of_ray_error(error) if error else None
+        if error:
+            self.outcome = outcome_of_ray_error(error)
+            self.lost_controller = not was_ended_on_purpose(error)
 
     def _fit(self, fitted: Future[BaseException | None]) -> None:
         error = None
         try:
-            self._trainer.fit()
+            result = rays_own(DataParallelTrainer.fit)(self._trainer)
+            self.return_value = getattr(result, "return_value", None)
         except BaseException as raised:
             error = raised
         try:
@@ -73,14 +95,14 @@ class Workers:
             fitted.set_result(error)
 
     def _relay(self) -> Generator[Report, None, None]:
-        run_context, is_first = self._trainer.train_run_context, True
+        run_context, is_first = self._run_context, True
         while event := self._coordinator.call(Rendezvous.next_relayed, self._context.trial, not is_first):
             is_first = False
             if isinstance(event, bytes):
                 raised = cloudpickle.loads(event).items()
-                errors = {rank: one.unwrap() if isinstance(one, WorkerFailedError) else one for rank, one in raised}
+                self.errors = {rank: _users_exception(error) for rank, error in raised}
                 for callback in self._callbacks:
-                    callback.after_exception(run_context=run_context, worker_exceptions=errors)
+                    callback.after_exception(run_context=run_context, worker_exceptions=self.errors)
                 continue
             path = event.row.checkpoint
             checkpoint = ray.train.Checkpoint(f"{self._context.run_uri}/{path}") if path and self._callbacks else None
@@ -88,6 +110,10 @@ class Workers:
                 metrics = revive(event.metrics_by_rank)
                 callback.after_report(run_context=run_context, metrics=metrics, checkpoint=checkpoint)
             yield event
+
+
+def _users_exception(error: Exception) -> Exception:
+    return error.unwrap() if isinstance(error, WorkerFailedError) else error
 
 
 class _ExceptionRelay(ray.train.UserCallback):  # type: ignore[misc]

@@ -1,8 +1,10 @@
 """The user's `ray.tune.Callback`s, and the upload of the files that loggers among them write."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,7 @@ _ACCESS = Access(outage_timeout=10)
 """The sweep waits during an upload."""
 
 
-def make_callbacks(sweep: Sweep, run_uri: str, folder: str) -> list[Any]:
-    """`folder` is where in the run the loggers' files go."""
+def make_callbacks(sweep: Sweep) -> list[Any]:
     made = []
     for options in map(dict, sweep.callbacks):
         path = options.pop("name")
@@ -34,9 +35,20 @@ def make_callbacks(sweep: Sweep, run_uri: str, folder: str) -> list[Any]:
             raise InputError(
                 f"The callback {path!r} must be a ray.tune.Callback. A ray.train.UserCallback goes in trainer_options."
             )
-        for hook in (name for name in vars(tune.Callback) if name.startswith("on_")):
-            setattr(made[-1], hook, partial(_call_or_interrupt, getattr(made[-1], hook)))
-    return [*made, _LoggerFiles(run_uri, folder)] if made else []
+    return made
+
+
+@contextmanager
+def attached(callbacks: Sequence[Any], run_uri: str, folder: str) -> Iterator[list[Any]]:
+    """Yields the callbacks to give to Tune. `folder` is where in the run the loggers' files go."""
+    hooks = [name for name in vars(tune.Callback) if name.startswith("on_")]
+    for callback, hook in product(callbacks, hooks):
+        setattr(callback, hook, partial(_call_or_interrupt, getattr(callback, hook)))
+    try:
+        yield [*callbacks, _LoggerFiles(run_uri, folder)] if callbacks else []
+    finally:
+        for callback, hook in product(callbacks, hooks):
+            vars(callback).pop(hook, None)
 
 
 def _call_or_interrupt(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -10,6 +10,7 @@ import ray
 
 from ...run.errors import InputError
 from ...run.folder import Run
+from ...run.masking import mask_values
 from ...run.outcome import Outcome
 from ...run.resources import how_many_fit
 from ...run.search_checks import MAX_TRIALS
@@ -39,6 +40,9 @@ class JournalHooks:
 
     table: TrialTable
     failures: dict[str, Outcome] = field(default_factory=dict)
+    errors: dict[str, BaseException] = field(default_factory=dict)
+    """What each trial in `failures` raised."""
+
     finished: bool = False
     """Whether Tune ran out of trials, and was not stopped early."""
 
@@ -68,7 +72,7 @@ class JournalHooks:
 
     @interrupting()
     def start_trial(self, trial: str, params: Json, seen: int, copies: tuple[str, str] | None) -> None:
-        self.context.coordinator.call(Sweeps.start_trial, trial, TrialStart(params, seen, copies))
+        self.context.coordinator.call(Sweeps.start_trial, trial, TrialStart(mask_values(params), seen, copies))
 
     @interrupting()
     def actor_started(self, trial: str) -> None:
@@ -81,6 +85,7 @@ class JournalHooks:
     def actor_stopped(self, trial: str) -> None:
         if not self.context.spec.num_workers:
             self.context.coordinator.call(Rendezvous.remove_trial, trial)
+            self._end_trainers_in(trial)
 
     @interrupting()
     def hold_checkpoints(self, paths: set[str]) -> None:
@@ -94,6 +99,7 @@ class JournalHooks:
             raise SweepInterrupted(outcome)
         if not (allowed := self.context.coordinator.call(Progress.request_restart, trial, outcome)):
             self.failures[trial] = outcome
+            self.errors[trial] = _as_ray_gives_it(exception, outcome)
         return allowed
 
     def fail_trial(self, trial: str) -> None:
@@ -122,5 +128,23 @@ class JournalHooks:
         rank = outcome.rank if self.context.spec.num_workers else None
         return replace(outcome, rank=rank, step=last_row.step if last_row else outcome.step)
 
+    def _end_trainers_in(self, trial: str) -> None:
+        """The trial's process ends, and a trainer that its function has started would keep its resources."""
+        coordinator = self.context.coordinator
+        for trainer in coordinator.call(Rendezvous.trainers_in, trial):
+            from ..train.workers import release_resources
+
+            release_resources(coordinator, trainer, was_killed=True)
+            coordinator.call(Rendezvous.remove_trial, trainer)
+
     def show(self, trials: Iterable[TrialView], final: bool = False) -> None:
         self.table.show(trials, final)
+
+
+def _as_ray_gives_it(exception: Exception, outcome: Outcome) -> BaseException:
+    """The user's own exception, as a `RayTaskError` of its class."""
+    cause = getattr(exception, "cause", None)
+    if not isinstance(cause, TrialFailedError) or len(cause.args) < 2:
+        return exception
+    error = ray.exceptions.RayTaskError("train", outcome.detail, cause.args[1].unwrap())
+    return error.as_instanceof_cause()  # type: ignore[no-any-return]

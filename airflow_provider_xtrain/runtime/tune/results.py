@@ -43,7 +43,7 @@ def result(run: Run, attempt: int, spec: Spec) -> Json | Outcome:
     while len(encode(summary)) > SUMMARY_BYTES:
         summary.pop()
     if spec.keeps_artifacts:
-        copy_earlier_trials(run, attempt)
+        copy_earlier_trials(run, attempt, run.journal.state.stage_number)
     return {
         **_checkpoints(run, best, spec),
         "metrics": {**best.metrics, "training_iteration": best.iterations},
@@ -104,7 +104,8 @@ def write_table(run: Run, attempt: int, spec: Spec) -> str:
     names = dict.fromkeys(name for row in rows for name in row)
     sink = pyarrow.BufferOutputStream()
     pyarrow.parquet.write_table(pyarrow.table({name: _column([row.get(name) for row in rows]) for name in names}), sink)
-    path = attempt_path(attempt, "trials.parquet")
+    stage = run.journal.state.stage_number
+    path = attempt_path(attempt, f"stages/{stage}/trials.parquet" if stage else "trials.parquet")
     run.store.write(path, sink.getvalue().to_pybytes())
     return path
 
@@ -130,4 +131,4 @@ def _best_first(run: Run, spec: Spec) -> list[Trial]:
 
 
 def _checkpoints(run: Run, trial: Trial, spec: Spec) -> Json:
-    return checkpoint_paths(run.journal.state.kept(trial.id), spec)
+    return checkpoint_paths(run.journal.state.work.kept_by(trial.id), spec)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray import tune
 from ray.tune import schedulers
-from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, SearchAlgorithm, Searcher
+from ray.tune.search import BasicVariantGenerator, SearchAlgorithm, Searcher
 from ray.tune.search.sample import Domain
 
 from ...run.errors import InputError, suggest
@@ -70,8 +70,7 @@ def _typed_like(start: Any, mutation: Any) -> Any:
     return kind(start) if kind and type(start) in (int, float) and kind(start) == start else start
 
 
-def make_searcher(sweep: Sweep) -> tuple[Any, int | None]:
-    """The searcher, and the limit of its `ConcurrencyLimiter` if it has one."""
+def make_searcher(sweep: Sweep) -> Any:
     options = dict(sweep.searcher or {"name": "random"})
     name = options.pop("name")
     if name == "optuna":
@@ -84,15 +83,12 @@ def make_searcher(sweep: Sweep) -> tuple[Any, int | None]:
         from ray.tune.search.optuna import OptunaSearch
 
         optuna.logging.set_verbosity("WARNING")
-        return _construct(OptunaSearch, options, "searcher"), None
+        return _construct(OptunaSearch, options, "searcher")
     if name in ("random", "grid"):
         if "seed" in options:
             options["random_state"] = options.pop("seed")
-        return _construct(BasicVariantGenerator, options, "searcher"), None
-    searcher = _call(name, "searcher", options, (Searcher, SearchAlgorithm))
-    if isinstance(searcher, ConcurrencyLimiter):  # unwrapped: it drops the result of a trial that failed and resumed
-        return searcher.searcher, searcher.max_concurrent
-    return searcher, None
+        return _construct(BasicVariantGenerator, options, "searcher")
+    return _call(name, "searcher", options, (Searcher, SearchAlgorithm))
 
 
 def make_scheduler(sweep: Sweep) -> Any:

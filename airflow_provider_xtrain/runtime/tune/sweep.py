@@ -1,37 +1,29 @@
-"""Runs a sweep: checks its input, starts or restores Ray's `Tuner`, and returns its result."""
+"""Runs a sweep through the journal, whether it was built from the task's arguments or by a Ray program."""
 
 import logging
 import os
 import warnings
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
 from ray import tune
 
-from ...checkpoint.ref import check_warm_start
-from ...run.arguments import check_searched_values_are_used
-from ...run.errors import InputError
 from ...run.folder import Run, attempt_path
 from ...run.outcome import Outcome
-from ...run.resources import resource_demand
-from ...run.spec import Spec, Sweep
+from ...run.spec import Sweep
 from ...run.values import Json
-from ..common.process import ACCESS
 from ..common.scratch import Scratch
-from ..common.user_code import check_without_importing
+from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.sweeps import Sweeps
-from ..data.datasets import read_datasets
 from ..ray_compat import tune_controller
+from ..ray_compat.analysis import TrialRecord
+from ..ray_compat.fit_calls import rays_own
 from ..worker.context import AttemptContext
-from ..worker.inputs import check_inputs
-from . import results, search, snapshots
-from .callbacks import make_callbacks
+from . import callbacks, results, snapshots
 from .hooks import JournalHooks
 from .table import TrialTable
-from .trial import name_in_tune, names_in_tune, trial_class
-from .trial_runners import load_trainable
+from .trial import TrialDefinition, name_in_tune, trial_class
 
 _SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints even with verbose=0
@@ -40,116 +32,95 @@ _SETTINGS = {
     "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
     "TUNE_WARN_THRESHOLD_S": "30",
 }
-_DISTRIBUTED_TRIAL = {"memory": float(1 << 20)}
-"""A distributed trial's own process takes no CPU, so it can never hold one that its workers need."""
+_RESUME = tune.ResumeConfig.ResumeType
+_ERRORED_TRIALS = {"resume": _RESUME.RESUME, "restart": _RESUME.RESTART, "ignore": _RESUME.SKIP}
 
 
-def run_sweep(run: Run, context: AttemptContext, sweep: Sweep, on_scheduling: Callable[[], None]) -> Json | Outcome:
-    spec = context.spec
+@dataclass(frozen=True)
+class SweepEnd:
+    result: Json | Outcome
+    trials: list[TrialRecord] = field(default_factory=list)
+    error: BaseException | None = None
+    """What interrupted the sweep itself, such as a callback's exception."""
+
+    was_interrupted: bool = False
+
+
+def run_sweep(run: Run, context: AttemptContext, definition: TrialDefinition, options: Json) -> SweepEnd:
+    """`options` are arguments of `tune.run`: the search space, searcher, scheduler, stop, callbacks and more."""
+    spec, sweep = context.spec, context.spec.sweep
+    assert sweep is not None
+    _quieten_tune()
+    options, limit = dict(options), sweep.max_concurrent_trials
+    if isinstance(options["search_alg"], tune.search.ConcurrencyLimiter):
+        # It would drop the result of a trial that failed and resumed, so the hooks apply its limit.
+        limit = limit or options["search_alg"].max_concurrent
+        options["search_alg"] = options["search_alg"].searcher
+    seconds_left = sweep.time_budget and sweep.time_budget - context.coordinator.call(Sweeps.seconds_spent)
+    has_time = seconds_left is None or seconds_left > 0
+    criteria = options["stop"] if isinstance(options["stop"], dict) else {}
+    table = TrialTable(replace(spec, metric=spec.metric and name_in_tune(spec.metric, spec)))
+    hooks = JournalHooks(run, context, sweep, criteria, limit, seconds_left, table)
+
+    trials: list[Any] = []
+    try:
+        with tune_controller.installed(hooks) as trials:
+            _call_tune(run, context, trial_class(context, definition), options, _resume_config(sweep, has_time))
+    except tune_controller.SweepInterrupted as interruption:
+        if interruption.outcome:
+            return SweepEnd(interruption.outcome, error=interruption.error, was_interrupted=True)
+    records = [TrialRecord.of(trial, hooks.errors.get(trial.trial_id)) for trial in trials]
+
+    failure = results.failure(run, spec, hooks.failures, stopped_early=not hooks.finished)
+    if failure is None:
+        context.coordinator.call(Sweeps.require_metric)
+        return SweepEnd(results.result(run, context.attempt, spec), records)
+    results.write_table(run, context.attempt, spec)
+    if not has_time:
+        message = f"{failure.message}\nThe time_budget is spent. Raise it, or max_errored_trials."
+        failure = replace(failure, message=message, permanent=True)
+    return SweepEnd(failure, records)
+
+
+def _call_tune(run: Run, context: AttemptContext, trainable: Any, options: Json, resume_config: Any) -> None:
+    assert context.spec.sweep is not None
+    scratch = Scratch(f"tune-{os.getpid()}")  # Tune's folder is local and new
+    folder = scratch.path / f"xtrain-{context.run_id[:8]}-{os.getpid()}-{run.journal.state.length}"
+    try:
+        folder.mkdir()
+        has_state = snapshots.fetch(run, folder)
+        context.coordinator.call(Rendezvous.scheduling_began)
+        with callbacks.attached(options["callbacks"], run.uri, _loggers_path(run, context)) as attached:
+            rays_own(tune.run)(
+                trainable,
+                **options | {"callbacks": attached},
+                num_samples=context.spec.sweep.num_samples,
+                name=folder.name,
+                storage_path=str(scratch.path),
+                trial_dirname_creator=attrgetter("trial_id"),
+                resume_config=resume_config if has_state else None,
+                raise_on_failed_trial=False,
+                verbose=0,
+            )
+    finally:
+        scratch.close()
+
+
+def _resume_config(sweep: Sweep, has_time: bool) -> Any:
+    unfinished = _RESUME.RESUME if sweep.resume_unfinished else _RESUME.SKIP
+    errored = _ERRORED_TRIALS[sweep.errored_trials] if has_time else _RESUME.SKIP
+    return tune.ResumeConfig(unfinished=unfinished, errored=errored)
+
+
+def _loggers_path(run: Run, context: AttemptContext) -> str:
+    """A restarted controller's loggers begin new files."""
+    restarts = len(run.journal.state.attempts[context.attempt - 1].restarts)
+    return attempt_path(context.attempt, f"loggers-{restarts}" if restarts else "loggers")
+
+
+def _quieten_tune() -> None:
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
     for name in ("tune", "analysis.experiment_analysis"):  # their advice on files and restoring does not apply
         logging.getLogger(f"ray.tune.{name}").disabled = True
     warnings.filterwarnings("ignore", "Consider boosting PBT")
-    check_inputs(spec)
-    if not run.journal.state.trials:
-        check_warm_start(spec, ACCESS)
-    trainable = trial_class(context, _check_entrypoint(context))
-    space, stop = search.make_space(sweep), search.make_stop(sweep)
-    stop = names_in_tune(stop, spec) if isinstance(stop, dict) else stop
-    if spec.script:
-        check_searched_values_are_used(space, spec.args)
-    search.warn_of_ignored_config(spec, space)
-    metric = spec.metric and name_in_tune(spec.metric, spec)
-    searcher, searchers_limit = search.make_searcher(sweep)
-
-    restarts = len(run.journal.state.attempts[context.attempt - 1].restarts)
-    loggers = f"loggers-{restarts}" if restarts else "loggers"  # a restarted controller's loggers begin new files
-
-    # Tune's folder is local and new. Making a Tuner writes tuner.pkl there, with this attempt's own settings.
-    scratch = Scratch(f"tune-{os.getpid()}")
-    folder = scratch.path / f"xtrain-{context.run_id[:8]}-{os.getpid()}"
-    tuner = tune.Tuner(
-        trainable,
-        param_space=space,
-        tune_config=tune.TuneConfig(
-            metric=metric,
-            mode=spec.mode if spec.metric else None,
-            search_alg=searcher,
-            scheduler=search.make_scheduler(sweep),
-            num_samples=sweep.num_samples,
-            trial_dirname_creator=attrgetter("trial_id"),
-        ),
-        run_config=tune.RunConfig(
-            name=folder.name,
-            storage_path=str(scratch.path),
-            stop=stop,
-            verbose=0,
-            callbacks=make_callbacks(sweep, run.uri, attempt_path(context.attempt, loggers)),
-            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-        ),
-    )
-    seconds_left = sweep.time_budget and sweep.time_budget - context.coordinator.call(Sweeps.seconds_spent)
-    has_time = seconds_left is None or seconds_left > 0
-    if snapshots.fetch(run, folder):
-        tuner = tune.Tuner.restore(
-            str(folder),
-            trainable,
-            param_space=space,
-            resume_unfinished=sweep.resume_unfinished,
-            resume_errored=has_time and sweep.errored_trials == "resume",
-            restart_errored=has_time and sweep.errored_trials == "restart",
-        )
-    criteria, limit = stop if isinstance(stop, dict) else {}, sweep.max_concurrent_trials or searchers_limit
-    hooks = JournalHooks(run, context, sweep, criteria, limit, seconds_left, TrialTable(replace(spec, metric=metric)))
-    tune_controller.install(hooks)
-    on_scheduling()
-    try:
-        tuner.fit()
-    except tune_controller.SweepInterrupted as interruption:
-        if interruption.outcome:
-            return interruption.outcome
-    finally:
-        scratch.close()
-    if failure := results.failure(run, spec, hooks.failures, stopped_early=not hooks.finished):
-        results.write_table(run, context.attempt, spec)
-        spent = f"{failure.message}\nThe time_budget is spent. Raise it, or max_errored_trials."
-        return failure if has_time else replace(failure, message=spent, permanent=True)
-    context.coordinator.call(Sweeps.require_metric)
-    return results.result(run, context.attempt, spec)
-
-
-def _check_entrypoint(context: AttemptContext) -> Any:
-    """Fail before any trial starts if it cannot work. Returns what each trial's own process needs."""
-    spec = context.spec
-    if not spec.script:
-        check_without_importing(spec.entrypoint, "entrypoint")
-    if not spec.num_workers:
-        return _own_resources(spec) or resource_demand(spec)[1]
-    from ..train.script import check_script
-    from ..train.trainer import build_trainer, load_callbacks
-
-    if spec.script:
-        check_script(spec.script)
-    datasets = read_datasets(spec, context.config, check_rows=True)
-    scratch = Scratch(f"check-{os.getpid()}")
-    load_callbacks(spec)
-    build_trainer(context, datasets, [], scratch.path)
-    scratch.close()
-    return _DISTRIBUTED_TRIAL
-
-
-def _own_resources(spec: Spec) -> Any:
-    """What `tune.with_resources` or the class asks for, unless the task says otherwise. Only this needs an import."""
-    if spec.use_gpu or (spec.sweep and spec.sweep.resources_per_trial):
-        return None
-    trainable = load_trainable(spec)
-    try:
-        asked = trainable.default_resource_request(spec.config)
-    except KeyError:
-        raise InputError(
-            "Resources that depend on a trial's values are not supported. Set resources_per_trial."
-        ) from None
-    if isinstance(asked, dict):
-        return {name.upper() if name in ("cpu", "gpu") else name: amount for name, amount in asked.items()}
-    return asked

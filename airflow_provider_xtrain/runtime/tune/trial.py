@@ -1,9 +1,9 @@
 """Every trial's `Trainable`. It replays the reports that Tune missed, and then runs the user's code."""
 
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from ray import tune
@@ -26,14 +26,28 @@ _RESERVED = ("done", "should_checkpoint", "config", "trial_id", "experiment_tag"
 _WORST = 1e30  # finite, as an infinity would turn a scheduler's percentiles into NaN
 
 
+@dataclass(frozen=True)
+class TrialDefinition:
+    load_class: Callable[[], Any]
+    """Returns the user's function or class, as a `Trainable` class. It is called in the trial's process."""
+
+    resources: Callable[[Json], Any]
+    """Returns what a trial with this config needs: as `Trainable.default_resource_request` does."""
+
+    changed_config: Json = field(default_factory=dict)
+    """Values that replace those in Tune's stored state."""
+
+
 class JournalledTrial(tune.Trainable):  # type: ignore[misc]
     context: ClassVar[AttemptContext]
+    definition: ClassVar[TrialDefinition]
 
     def setup(self, config: Json) -> None:
         prepare_for_user_code(self.context.run_uri, self.context.attempt)
         self._drawn = config
         # `config` is merged here and not stored in Tune's state, so that a retry can change what `may_change` allows.
-        self._context = replace(self.context, trial=self.trial_id, config=merge(self.context.config, config))
+        config = merge(merge(self.context.config, config), self.definition.changed_config)
+        self._context = replace(self.context, trial=self.trial_id, config=config)
         sweep = self.context.spec.sweep
         assert sweep is not None
         most = (sweep.scheduler or {}).get("max_t") if "time_attr" not in (sweep.scheduler or {}) else None
@@ -92,12 +106,12 @@ class JournalledTrial(tune.Trainable):  # type: ignore[misc]
         if self._context.spec.num_workers:
             yield from trial_runners.distributed(replace(self._context, relay=True))
         else:
-            yield from trial_runners.single_process(self._context, self)
+            yield from trial_runners.single_process(self._context, self, self.definition.load_class)
 
     def _result(self, row: Row, metrics: Json) -> Json:
         spec = self._context.spec
         result: Json = {"done": False, **names_in_tune(revive(metrics), spec)}
-        result |= {"training_iteration": row.index, "time_total_s": row.seconds}
+        result |= {"training_iteration": row.index, "time_total_s": row.seconds, "trial_id": self.trial_id}
         names = flatten(result)
         if self._metric in names and finite(result, self._metric) is None:
             result = {**names, self._metric: _WORST if spec.mode == "min" else -_WORST}
@@ -113,9 +127,8 @@ def names_in_tune(metrics: Mapping[str, Any], spec: Spec) -> Json:
     return {name_in_tune(name, spec): value for name, value in metrics.items()}
 
 
-def trial_class(context: AttemptContext, resources: Any) -> Any:
-    """`resources` is one bundle as a dict, or Tune's `PlacementGroupFactory`."""
-    bundles = tune.PlacementGroupFactory([resources]) if isinstance(resources, dict) else resources
-    return type(
-        "trial", (JournalledTrial,), {"context": context, "default_resource_request": classmethod(lambda *_: bundles)}
-    )
+def trial_class(context: AttemptContext, definition: TrialDefinition) -> Any:
+    """Tune's stored state has this class's name."""
+    resources = classmethod(lambda _, config: definition.resources(config))
+    members = {"context": context, "definition": definition, "default_resource_request": resources}
+    return type("trial", (JournalledTrial,), members)

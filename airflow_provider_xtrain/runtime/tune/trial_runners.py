@@ -3,9 +3,9 @@
 import inspect
 import tempfile
 import uuid
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ from ..common import startup
 from ..common.user_code import load
 from ..coordinator.messages import RankInfo
 from ..ray_compat import trainables
+from ..ray_compat.fit_calls import replacing_trainer_fit
 from ..worker.context import AttemptContext
+from ..worker.failure import WorkerFailedError
 from ..worker.ray_checkpoints import CheckpointReporter, latest_checkpoint
 from ..worker.session import WorkerSession
 
@@ -28,37 +30,44 @@ TrialRunner = Generator[Row, None, None]
 
 
 class TrialFailedError(Exception):
-    """Carries an `Outcome` to Tune's controller."""
+    """Carries an `Outcome` to Tune's controller, and then the user's exception as a `WorkerFailedError`."""
 
 
 def load_trainable(spec: Spec) -> Any:
     """The Tune function or class, as a class."""
     found = load(spec.entrypoint, "entrypoint")
-    if inspect.isclass(found) and issubclass(found, tune.Trainable):
-        return found
     try:
-        if not inspect.isclass(found):
-            return trainables.class_of_function(found)
+        return as_class(found)
     except (TypeError, ValueError):
-        pass
-    raise InputError(f"entrypoint {spec.entrypoint!r} must be a function of one config, or a ray.tune.Trainable class.")
+        message = f"entrypoint {spec.entrypoint!r} must be a function of one config, or a ray.tune.Trainable class."
+        raise InputError(message) from None
+
+
+def as_class(trainable: Any) -> Any:
+    if not inspect.isclass(trainable):
+        return trainables.class_of_function(trainable)
+    if not issubclass(trainable, tune.Trainable):
+        raise TypeError(f"{trainable.__name__} is not a ray.tune.Trainable.")
+    return trainable
 
 
 def distributed(context: AttemptContext) -> TrialRunner:
     from ..data.datasets import read_datasets
+    from ..train.trainer import build_trainer, work_of
     from ..train.workers import Workers
 
-    workers = Workers(context, read_datasets(context.spec, context.config))
+    trainer = build_trainer(context, read_datasets(context.spec, context.config))
+    workers = Workers(context, trainer, work_of(context.spec))
     with closing(workers.run()) as reports:
         yield from (report.row for report in reports)
     if workers.outcome:
         raise TrialFailedError(workers.outcome)
 
 
-def single_process(context: AttemptContext, outer: Any) -> TrialRunner:
-    with _session(context) as session:
+def single_process(context: AttemptContext, outer: Any, load_class: Callable[[], Any]) -> TrialRunner:
+    with _session(context) as session, replacing_trainer_fit(_trainer_fit(session)):
         session.use_working_folder(Path.cwd())
-        kind = load_trainable(context.spec)
+        kind = load_class()
         startup.resume_gc()
         session.stopwatch.count_the_rest_as("starting")
         trainable = trainables.make_inside(outer, kind, context.config)
@@ -66,6 +75,18 @@ def single_process(context: AttemptContext, outer: Any) -> TrialRunner:
             yield from (_function if trainables.is_function(trainable) else _class)(trainable, session)
         finally:
             trainable.stop()
+
+
+def _trainer_fit(session: WorkerSession) -> Callable[[Any], Any]:
+    """Ray Train is imported only if the function calls a trainer's `fit()`."""
+
+    @cache
+    def trainers() -> Any:
+        from .trainers_in_trials import TrainersInTrial
+
+        return TrainersInTrial(session)
+
+    return lambda trainer: trainers().fit(trainer)
 
 
 @contextmanager
@@ -83,7 +104,8 @@ def _session(context: AttemptContext) -> Iterator[WorkerSession]:
     except BaseException as error:
         wrapper = error if isinstance(error, trainables.FunctionRaisedError) else error.__cause__
         cause = wrapper.args[0] if isinstance(wrapper, trainables.FunctionRaisedError) else error
-        raise TrialFailedError(session.fail(cause)) from None
+        outcome = session.fail(cause)
+        raise TrialFailedError(outcome, WorkerFailedError.wrap(outcome.headline(), cause)) from None
     finally:
         session.close()
 

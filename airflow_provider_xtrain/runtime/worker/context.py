@@ -40,12 +40,18 @@ class AttemptContext:
     run_began: float = 0.0
     """When the first attempt was claimed, in Unix seconds."""
 
+    stage: int = 0
+    """The number of a Ray program's stage."""
+
+    has_own_trainer: bool = False
+    """Whether the user's code has built the trainer."""
+
     @classmethod
     def of(cls, run: Run, attempt: int, coordinator: CoordinatorCalls) -> AttemptContext:
         state = run.journal.state
         spec, has_changed = state.claimed_spec, len({one.fingerprint for one in state.attempts}) > 1
         context = cls(run.uri, state.run_id, attempt, spec, coordinator, config=spec.config, has_changed=has_changed)
-        return replace(context, run_began=state.attempts[0].started)
+        return replace(context, run_began=state.attempts[0].started, stage=state.stage_number)
 
     def open_job_scratch(self) -> Scratch:
         """On this node. Release it without closing it: it is removed when the job ends."""

@@ -1,13 +1,15 @@
 """Redirects `ray.train.report()` and its siblings to the worker's session."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import ray.train
 
 from ...run.errors import InputError
+from ...run.spec import Spec
 from ...run.values import revive
-from ..coordinator.progress import Progress
+from ..ray_compat.fit_calls import replacing_trainer_fit, replacing_tune_run
 from .ray_checkpoints import CheckpointReporter, latest_checkpoint
 from .session import WorkerSession
 
@@ -63,21 +65,21 @@ class SessionFunctionUtils:
 
     def get_dataset_shard(self, dataset_info: Any) -> Any:
         known = list(self._session.context.spec.datasets)
-        if dataset_info.dataset_name not in known:
+        if dataset_info.dataset_name not in known and not self._session.context.has_own_trainer:
             raise KeyError(f"There is no dataset {dataset_info.dataset_name!r}. The task's `datasets` has {known}.")
         return self._original.get_dataset_shard(dataset_info)
 
 
-def warn_of_own_trainer(session: WorkerSession, function: Any) -> None:
-    """The user's code is building a Ray trainer around `function`."""
-    module = getattr(function, "__module__", "module")
-    if module == "__main__":
-        module = (session.context.spec.script or "").removeprefix("-m ").removesuffix(".py").replace("/", ".")
-    name = getattr(function, "__qualname__", "<unknown>")
-    path = f"{module}:{'function' if '<' in name else name}"
-    session.context.coordinator.call(
-        Progress.warn,
-        f"{session.context.spec.program} builds its own Ray trainer, which trains outside the journal: its checkpoints "
-        f"are not committed, and a retry starts from zero. Name its train_loop_per_worker instead, at the top level of "
-        f"a module, as in entrypoint={path!r}. Its ScalingConfig becomes num_workers and use_gpu.",
-    )
+@contextmanager
+def refusing_fit(spec: Spec) -> Iterator[None]:
+    """A training that the user's code starts from inside a worker would be outside the journal."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        program = spec.script or spec.entrypoint.partition(":")[0].replace(".", "/") + ".py"
+        raise InputError(
+            f"{spec.program} calls fit() on a Ray trainer or Tuner of its own. Inside a worker, a retry could not "
+            f"resume that. Run the program as it is with ray_script={program!r}."
+        )
+
+    with replacing_trainer_fit(refuse), replacing_tune_run(refuse):
+        yield

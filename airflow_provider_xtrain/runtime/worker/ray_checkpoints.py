@@ -3,9 +3,11 @@
 import copy
 import os
 import shutil
+import tempfile
 import traceback
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,12 @@ from typing import Any
 import pyarrow.fs
 
 from ...checkpoint.reader import CheckpointReader
+from ...checkpoint.ref import CheckpointRef
 from ...checkpoint.transfer import OnBytes
 from ...checkpoint.writer import empty_folders, files_in
 from ...run.errors import FileChangedError, StorageError, XTrainError
 from ...run.failures import classify
+from ..common.process import ACCESS
 from .session import WorkerSession
 from .staging import stage
 from .stored import StoredFolder
@@ -151,3 +155,37 @@ def _upload(upload: UploadFunction, checkpoint: Any, name: str) -> Any:
     if not hasattr(uploaded := upload(checkpoint, name), "filesystem"):
         raise TypeError(f"checkpoint_upload_fn must return a ray.train.Checkpoint, not a {type(uploaded).__name__}.")
     return uploaded
+
+
+def stored_checkpoint(kind: type, ref: CheckpointRef) -> Any:
+    """A committed checkpoint, for a `Result`. `kind` is Ray Train's or Ray Tune's `Checkpoint`."""
+    return _verified(kind)(ref)
+
+
+@cache
+def _verified(kind: type) -> type:
+    class VerifiedCheckpoint(kind):  # type: ignore[misc]
+        """Its files are checked against their commit as they are fetched."""
+
+        def __init__(self, ref: CheckpointRef) -> None:
+            super().__init__(ref.uri)
+            self._ref = ref
+
+        def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
+            folder = Path(path or tempfile.mkdtemp(prefix="checkpoint-")).expanduser()
+            self._ref.download(ACCESS, folder)
+            return str(folder)
+
+        @contextmanager
+        def as_directory(self) -> Iterator[str]:
+            if _is_local(self):  # as in Ray, whose users may keep the path
+                self._ref.download(ACCESS, None)
+                yield self.path
+                return
+            with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
+                yield self.to_directory(folder)
+
+        def __reduce__(self) -> Any:
+            return stored_checkpoint, (kind, self._ref)
+
+    return VerifiedCheckpoint

@@ -314,7 +314,7 @@ class WorkerSession:
     def _upload_working_folder(self) -> None:
         with suppress(FileExistsError):
             (self._scratch.path / "artifacts-taken").mkdir()
-            path = artifacts_path(self.context.attempt, self.rank_info.trial)
+            path = artifacts_path(self.context.attempt, self.rank_info.trial, self.context.stage)
             files = self.working_folder.artifacts()
             with self.busy("Uploading the artifacts", total_size(files)) as on_bytes:
                 upload(self.store, path, files, on_bytes)

@@ -4,47 +4,30 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import ray
 import ray.train
-from ray import cloudpickle
 
 from ...run.resources import resource_demand
 from ..common import startup
 from ..common.scratch import Scratch
 from ..common.user_code import call_function, load_function, prepare_for_user_code
 from ..coordinator.messages import RankInfo
-from ..ray_compat.function_utils import on_new_trainer, replace_function_utils
+from ..ray_compat.function_utils import replace_function_utils
 from .context import AttemptContext
-from .function_utils import SessionFunctionUtils, warn_of_own_trainer
+from .failure import WorkerFailedError
+from .function_utils import SessionFunctionUtils, refusing_fit
 from .learning_rate import checking_learning_rate
 from .ray_checkpoints import CheckpointReporter
 from .session import WorkerSession, current_session
 
-
-class WorkerFailedError(Exception):
-    """Carries the user's exception as bytes, since one that cannot be unpickled would hide the failure from Ray."""
-
-    def __init__(self, headline: str, pickled: bytes = b"") -> None:
-        super().__init__(headline)
-        self.pickled = pickled
-
-    @classmethod
-    def wrap(cls, headline: str, error: BaseException) -> "WorkerFailedError":
-        with suppress(Exception):
-            return cls(headline, cloudpickle.dumps(error))
-        return cls(headline)
-
-    def unwrap(self) -> Exception:
-        with suppress(Exception):
-            return cloudpickle.loads(self.pickled)  # type: ignore[no-any-return]
-        return self
+Work = Callable[[WorkerSession, Path], Any]
+"""What a worker does. It gets its session, which it finishes, and the folder that Ray has as its `storage_path`."""
 
 
-def run_on_worker(context: AttemptContext, storage: Path, work: Callable[[WorkerSession, Path], None]) -> None:
-    """`storage` is the scratch folder that Ray was given as its `storage_path`. `work` finishes the session."""
+def run_on_worker(context: AttemptContext, storage: Path, work: Work) -> Any:
     prepare_for_user_code(context.run_uri, context.attempt)
     train = ray.train.get_context()
     group_id = ray.util.get_current_placement_group().id.hex()
@@ -55,7 +38,7 @@ def run_on_worker(context: AttemptContext, storage: Path, work: Callable[[Worker
     try:
         _forget_earlier_workers(storage, train.get_experiment_name(), group_id)
         session.begin()
-        work(session, storage)
+        return work(session, storage)
     except BaseException as error:
         raise WorkerFailedError.wrap(session.fail(error).headline(), error) from None
     finally:
@@ -63,22 +46,29 @@ def run_on_worker(context: AttemptContext, storage: Path, work: Callable[[Worker
         session.close()
 
 
-def run_function(session: WorkerSession, storage: Path) -> None:
+def run_entrypoint(session: WorkerSession, storage: Path) -> None:
+    context = session.context
+    run_function(lambda: (load_function(context.spec.entrypoint, "entrypoint"), context.config), session, storage)
+
+
+def run_function(load: Callable[[], tuple[Any, Any]], session: WorkerSession, storage: Path) -> Any:
+    """`load` returns a function of one config, and that config. Returns what the function does."""
     session.use_working_folder(Path.cwd())
     reporter = CheckpointReporter(session, storage)
     replace_function_utils(lambda original: SessionFunctionUtils(original, session, reporter))
-    with on_new_trainer(partial(warn_of_own_trainer, session)), checking_learning_rate(session):
-        function = load_function(session.context.spec.entrypoint, "entrypoint")
+    with refusing_fit(session.context.spec), checking_learning_rate(session):
+        function, config = load()
         startup.resume_gc()
         session.stopwatch.count_the_rest_as("starting")
-        call_function(function, session.context.config)
+        value = call_function(function, config)
     session.finish()
     reporter.delete_earlier()
+    return value
 
 
 def _forget_earlier_workers(storage: Path, experiment: str, group_id: str) -> None:
     """Ray gives restarted workers the same working folder and storage, with all that the failed ones left there."""
-    if Path.cwd().name == experiment:
+    if os.getcwd().endswith(f"/{experiment}"):
         os.makedirs(group_id, exist_ok=True)
         os.chdir(group_id)
     for path in (storage / experiment).glob("[!.]*"):  # no rank runs the user's code before all have joined

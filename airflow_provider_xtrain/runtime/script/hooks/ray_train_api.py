@@ -11,8 +11,8 @@ from ray import cloudpickle
 from ....run.errors import InputError
 from ...common.after_import import after_import
 from ...coordinator.rendezvous import Rendezvous
-from ...ray_compat.function_utils import on_new_trainer, using_devices, using_function_utils
-from ...worker.function_utils import SessionFunctionUtils, warn_of_own_trainer
+from ...ray_compat.function_utils import using_devices, using_function_utils
+from ...worker.function_utils import SessionFunctionUtils, refusing_fit
 from ...worker.ray_checkpoints import CheckpointReporter
 from ...worker.session import WorkerSession
 from .reports import ScriptReports
@@ -20,7 +20,7 @@ from .reports import ScriptReports
 
 def serve_ray_train(session: WorkerSession, reports: ScriptReports | None, until: ExitStack) -> None:
     until.enter_context(using_function_utils(_FunctionUtils(session, reports)))
-    until.enter_context(on_new_trainer(partial(warn_of_own_trainer, session)))
+    until.enter_context(refusing_fit(session.context.spec))
     devices = partial(_devices, session.context.spec.use_gpu)
     until.enter_context(after_import("ray.train.torch", lambda: until.enter_context(using_devices(devices))))
 

@@ -1,0 +1,24 @@
+"""The exception with which a worker fails."""
+
+from contextlib import suppress
+
+from ray import cloudpickle
+
+
+class WorkerFailedError(Exception):
+    """Carries the user's exception as bytes, since one that cannot be unpickled would hide the failure from Ray."""
+
+    def __init__(self, headline: str, pickled: bytes = b"") -> None:
+        super().__init__(headline)
+        self.pickled = pickled
+
+    @classmethod
+    def wrap(cls, headline: str, error: BaseException) -> "WorkerFailedError":
+        with suppress(Exception):
+            return cls(headline, cloudpickle.dumps(error))
+        return cls(headline)
+
+    def unwrap(self) -> Exception:
+        with suppress(Exception):
+            return cloudpickle.loads(self.pickled)  # type: ignore[no-any-return]
+        return self
