@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install demo lint unit test chaos bench test-pipeline test-slow test-scripts test-frameworks test-browser test-deploy test-install test-kuberay test-versions
+.PHONY: install demo lint unit test chaos bench test-pipeline test-slow test-scripts test-frameworks test-ray-examples test-browser test-deploy test-install test-kuberay test-versions
 
 install: .venv/installed
 
@@ -55,6 +55,14 @@ test-frameworks: install .venv-frameworks/installed
 	$(PYTHON) -m venv .venv-frameworks
 	.venv-frameworks/bin/pip install --quiet --requirement $<
 	.venv-frameworks/bin/hf download distilbert/distilgpt2 config.json tokenizer.json tokenizer_config.json model.safetensors
+	touch $@
+
+test-ray-examples: install .venv-ray-examples/installed
+	$(PYTEST) tests/ray_examples $(ARGS)
+
+.venv-ray-examples/installed: tests/ray_examples/requirements.txt
+	$(PYTHON) -m venv .venv-ray-examples
+	.venv-ray-examples/bin/pip install --quiet --requirement $<
 	touch $@
 
 test-browser: install

@@ -13,7 +13,7 @@ from tests.support.waiting import wait_for
 
 def start_and_restart(rig, repeats=3):
     starts, restarts = defaultdict(list), defaultdict(list)
-    for side in (SIDES[1], *SIDES * repeats):
+    for side in (SIDES[2], *SIDES * repeats):
         with rig.job(side, "restart") as job:
             first = wait_for(lambda: job.trace.events("step", rank=1))[0]
             time.sleep(4)
@@ -75,7 +75,7 @@ def _account(events, submitted, useful):
 
 def sweeps(rig, trials=200):
     whole, each = {}, {}
-    for side in SIDES[:2]:  # the tuned script's settings are Ray Train's, and do nothing for Tune
+    for side in SIDES[:3]:  # the tuned script's settings are Ray Train's, and do nothing for Tune
         with rig.job(side, "short_trial", trials) as job:
             rig.finish(job)
             whole[side] = time.time() - job.at

@@ -19,7 +19,8 @@ from tests.support.trainings import Trace, Training, is_idle
 from tests.support.waiting import wait_for
 
 CODE = Path(__file__).with_name("code")
-SIDES = ("ours", "Ray's defaults", "Ray tuned")
+RAY_SCRIPT = "ray_script"
+SIDES = ("ours", RAY_SCRIPT, "Ray's defaults", "Ray tuned")
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Rig(ExitStack):
 
     def job(self, side, function, trials=0):
         """Runs until it ends or is stopped. The provider's side is watched as a task would watch it."""
+        if side == RAY_SCRIPT:
+            return self._running(partial(self._as_ray_script, function, trials=trials))
         if side != "ours":
             return self._running(partial(self._by_hand, function, trials=trials, tuned=side == "Ray tuned"))
         sweep = {"search_space": {"x": {"uniform": [0, 1]}}, "num_samples": trials, "metric": "loss"}
@@ -86,6 +89,10 @@ class Rig(ExitStack):
         task.start(code_dir=str(CODE), **arguments)
         threading.Thread(target=_watch, args=(task,), daemon=True).start()
         return task.attempt.job_id
+
+    def _as_ray_script(self, function, storage, trace, trials):
+        config = json.dumps({"trace": str(trace.folder), "async": False, "trials": trials})
+        return self._through_the_provider(storage, trace, ray_script="by_hand.py", args=[function, storage, config])
 
     def _by_hand(self, function, storage, trace, trials, tuned):
         package, job_id = code_package(CODE), f"by-hand-{trace.folder.name}"

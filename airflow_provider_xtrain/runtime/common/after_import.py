@@ -25,13 +25,17 @@ class _Finder:
         self._name, self._action = name, action
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self._name or (spec := PathFinder.find_spec(name, path, target)) is None or spec.loader is None:
+        if name != self._name:
+            return None
+        later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]  # another may act on the same module
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later_finders)), None)
+        if spec is None or spec.loader is None:
             return None
         loader: Any = spec.loader  # each spec has one of its own
         execute = loader.exec_module
 
         def execute_and_act(module: ModuleType) -> None:
-            del loader.exec_module
+            vars(loader).pop("exec_module", None)
             execute(module)
             if "." in name:  # Python would do this only after the action, whose own imports may need it
                 parent, _, child = name.rpartition(".")

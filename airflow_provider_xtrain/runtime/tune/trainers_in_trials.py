@@ -10,7 +10,6 @@ import ray.train
 from ray import tune
 from ray.tune.integration.ray_train import CHECKPOINT_PATH_KEY, TuneReportCallback
 
-from ...run.spec import Spec
 from ...run.values import Json, revive
 from ..coordinator.commits import Commits
 from ..coordinator.sweeps import Sweeps
@@ -27,7 +26,7 @@ class TrainersInTrial:
     def fit(self, trainer: Any) -> Any:
         """Each call has checkpoints of its own, which it finds again when the trial is restarted."""
         context = self._session.context
-        spec = Spec.from_json(vars(context.spec) | overrides_of_trainer(trainer, context.spec))
+        spec = replace(context.spec, **overrides_of_trainer(trainer, context.spec))
         context = replace(context, trial=self._next_id(), spec=spec)
         earlier_rows = context.coordinator.call(Sweeps.start_trainer, context.trial, spec)
         callbacks = trainer.run_config.callbacks
