@@ -113,6 +113,8 @@ def _fingerprinted(spec: Spec) -> Json:
 
     # Stored fingerprints have the values that these defaults had in format 2.
     spec = replace(spec, keep_artifacts=bool(spec.keep_artifacts), metric_mode=spec.mode)
+    if spec.stall_timeout == Spec.stall_timeout:
+        spec = replace(spec, stall_timeout=None)
     if spec.on_nan == "warn":
         spec = replace(spec, on_nan=Spec.on_nan)
     values = fields(spec, type(spec)(""))

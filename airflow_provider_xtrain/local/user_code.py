@@ -24,7 +24,7 @@ from ..runtime.script.main import Command, run_as_main
 from ..runtime.script.rank import run_script
 from ..runtime.script.signals import record_signals, recorded_signal, signals_file_of
 from ..runtime.script.torchrun import torchrun_variables
-from ..runtime.worker.learning_rate import checking_learning_rate
+from ..runtime.worker.rank_monitor import monitoring
 from ..runtime.worker.session import WorkerSession
 
 Function = Callable[..., Any]
@@ -109,7 +109,7 @@ def _run_function(session: WorkerSession, function: Function | None) -> None:
             if function
             else load_function(spec.entrypoint, "entrypoint")
         )
-        with checking_learning_rate(session):
+        with monitoring(session.context, session.rank_info):
             call_function(train, copy.deepcopy(spec.config))
         session.finish()
 

@@ -81,7 +81,7 @@ class TrainingOperator(TypedTemplates):
         max_train_time: Seconds | None = None,
         may_change: Sequence[str] = (),
         schedule_timeout: Seconds | None = 3600,
-        stall_timeout: Seconds | None = None,
+        stall_timeout: Seconds | None = AUTO,
         orphan_timeout: Seconds | None = AUTO,
         stop_timeout: Seconds | None = None,
         trainer: Templated | None = None,

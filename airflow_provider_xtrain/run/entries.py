@@ -277,6 +277,13 @@ class NodeLeftOut(Entry, kind="node_left_out"):
 
 
 @dataclass(frozen=True)
+class GapSeen(Entry, kind="gap"):
+    """Workers showed no sign of progress or work for this long, and then went on."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
 class StragglerFound(Entry, kind="straggler"):
     """The other ranks wait for this one in most steps."""
 

@@ -12,9 +12,6 @@ from .errors import DamagedCheckpointError, FencedError, FileChangedError, Input
 from .failures import Cause, Remedy, Verdict, classify, message_for_users
 from .masking import mask
 
-DEFAULT_RESTARTS = 3
-MOST_DEFAULT_RESTARTS = 50
-"""Code that reports no `step` seems to get further with every save, even if it repeats its work."""
 NO_STORAGE_EXIT_CODE = 78
 """The exit code of a driver that cannot reach the journal, and so cannot record an outcome."""
 NO_CREDENTIALS_EXIT_CODE = 77
@@ -22,8 +19,8 @@ NO_CREDENTIALS_EXIT_CODE = 77
 
 _MAX_MESSAGE_LENGTH = 4_000
 _MAX_DETAIL_LENGTH = 30_000
-_SHIPPED_TO = re.compile(r'(?<=File ")[^"]*/runtime_resources/\w+_files/[^/"]+/')
-"""The folder into which Ray unpacks code. It is cut from tracebacks, so that paths start at `code_dir`."""
+_SHIPPED_TO = re.compile(r'(?<=File ")[^"]*/(runtime_resources/\w+_files/[^/"]+|xtrain-\d+-scripts/[^/"]+/work)/')
+"""The folder in which shipped code runs. It is cut from tracebacks, so that paths start at `code_dir`."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ class Outcome:
         return cls(
             verdict.cause,
             shorten(message, _MAX_MESSAGE_LENGTH),
-            shorten(_SHIPPED_TO.sub("", detail)),
+            shorten(without_shipped_folder(detail)),
             rank,
             permanent=verdict.permanent,
         )
@@ -77,19 +74,13 @@ class Outcome:
 
     def summary(self) -> str:
         rank = "" if self.rank is None else f" on rank {self.rank}"
+        if rank and self.node:
+            rank += f" ({self.node['host']})"
         step = "" if self.step is None else f" after step {self.step}"
         return f"{self.cause.replace('_', ' ')}{rank}{step}: {self.message.strip()}"
 
     def headline(self) -> str:
-        return self.summary().splitlines()[0][:300].rstrip(".:")
-
-    def allows_restart(self, max_failures: int | None, restarts: int, without_progress: int) -> bool:
-        """Whether to start workers again in the job. `without_progress`: restarts since a new step was committed."""
-        if self.permanent or self.cause in ("finished", "stopped", "unschedulable"):
-            return False
-        if max_failures is None:
-            return self.remedy == "restart" and without_progress < DEFAULT_RESTARTS and restarts < MOST_DEFAULT_RESTARTS
-        return max_failures < 0 or restarts < max_failures
+        return first_line(self.summary()).rstrip(".:")
 
 
 class KnownFailureError(Exception):
@@ -101,6 +92,15 @@ class KnownFailureError(Exception):
 
 
 STOPPED_THROUGH_RAY = Outcome("stopped", "its job was stopped through Ray")
+
+
+def first_line(message: str) -> str:
+    """A line that ends with a colon is joined to the next, which says what went wrong."""
+    return message.strip().replace(":\n", ": ", 1).partition("\n")[0][:300]
+
+
+def without_shipped_folder(traceback_text: str) -> str:
+    return _SHIPPED_TO.sub("", traceback_text)
 
 
 def shorten(text: str, most: int = _MAX_DETAIL_LENGTH) -> str:

@@ -3,8 +3,16 @@
 import shlex
 from collections.abc import Sequence
 
-from .entries import NO_TRIAL, Checkpoint, Delivered, Ended, GaveUp, Restart
+from .entries import NO_TRIAL, Checkpoint, Delivered, Ended, GaveUp, NodeLeftOut, Restart
 from .errors import FencedError, InputError, XTrainError
+from .failure_policy import (
+    REPEATABLE,
+    STUCK,
+    FailureDecision,
+    committed_progress,
+    decide_on_ended_attempt,
+    decide_on_failure,
+)
 from .failures import Cause, Remedy
 from .folder import Run, attempt_path
 from .heartbeat import is_fresh, read_heartbeat
@@ -14,14 +22,12 @@ from .secrets import delete_secrets
 from .state import Attempt, State
 from .values import Json
 
-SAME_FAILURE_LIMIT = 3
-_REPEATABLE: tuple[Cause, ...] = ("user_error", "out_of_memory", "bad_input")
 _PATHS = ("checkpoint", "best_checkpoint", "trials_table", "artifacts")
 
 _ADVICE: dict[Cause, str] = {
     "user_error": "Fix the code if need be.",
     "out_of_memory": "Ask for more memory or use less.",
-    "stall": "Look at the stacks, or raise stall_timeout.",
+    "stall": "Look at the stacks. If it was only waiting, set stall_timeout to a longer time, or to None.",
     "unschedulable": "Ask for less, add nodes, or raise schedule_timeout.",
     "credentials": "Forwarded keys are renewed only by a new attempt, so give the cluster an identity of its own.",
 }
@@ -94,20 +100,19 @@ def failure_of(state: State, number: int, tries_left: bool | None = None, run_ur
     message = (
         f"Attempt {number} did not finish.{detail}\nCause: {outcome.summary()}\n{advice(state, tries_left, run_uri)}"
     )
-    return InputError(message) if outcome.permanent or _is_stuck(state.attempts) else XTrainError(message)
+    if decide_on_ended_attempt(state).action == "fail_for_good":
+        return InputError(message)
+    return XTrainError(message)
 
 
 def advice(state: State, tries_left: bool | None, run_uri: str = "RUN_URI") -> str:
     """What to do after the newest attempt failed, for the log and the tab. `tries_left` is None outside Airflow."""
     attempt, kept = state.attempts[-1], state.kept(NO_TRIAL)
     assert attempt.outcome is not None
-    cause, stuck = attempt.outcome.cause, _is_stuck(state.attempts)
+    cause, decision = attempt.outcome.cause, decide_on_ended_attempt(state)
     sentences = [_VERDICTS[attempt.outcome.remedy], _ADVICE.get(cause, "")]
-    if stuck:
-        sentences = [
-            f"That is {SAME_FAILURE_LIMIT} attempts in a row with this error at this step, so no more retries are "
-            "spent on it. Fix the cause first."
-        ]
+    if decision.reason == STUCK:
+        sentences = [f"{STUCK}, so no more retries are spent on it. Fix the cause first."]
     sentences.append(explain_missing_file(attempt.outcome, attempt.left_out))
     if attempt.hidden_stdlib_modules and attempt.outcome.step is None:
         sentences.append(hidden_modules_warning(attempt.hidden_stdlib_modules))
@@ -122,11 +127,11 @@ def advice(state: State, tries_left: bool | None, run_uri: str = "RUN_URI") -> s
         effect = "runs the program again, without training its finished stages"
     if tries_left is None:
         sentences.append(f"Running the same command again {effect}.")
-    elif tries_left and not (stuck or attempt.outcome.permanent):
+    elif tries_left and decision.action != "fail_for_good":
         sentences.append(f"Airflow will retry, and that {effect}.")
     else:
         sentences.append(f"No try is left. Clearing the task {effect}.")
-        if cause in _REPEATABLE:
+        if cause in REPEATABLE:
             sentences.append("A clear keeps the DAG run's params: to change one, trigger a new run.")
     return " ".join(filter(None, sentences))
 
@@ -156,15 +161,6 @@ def hidden_modules_warning(files: Sequence[str]) -> str:
     return f"Rename {names} in code_dir: hiding a module of Python's standard library can crash Ray."
 
 
-def _is_stuck(attempts: list[Attempt]) -> bool:
-    def signature(attempt: Attempt) -> tuple[object, ...]:
-        outcome = attempt.outcome or Outcome("lost", "")
-        return outcome.cause, outcome.message, outcome.step, attempt.fingerprint
-
-    last = [signature(attempt) for attempt in attempts[-SAME_FAILURE_LIMIT:]]
-    return len(last) == SAME_FAILURE_LIMIT and len(set(last)) == 1 and last[0][0] in _REPEATABLE
-
-
 def record_outcome(run: Run, attempt: int, outcome: Outcome) -> None:
     """End an attempt, which also fences its job. The first outcome stands."""
     run.journal.append(lambda state: Ended(outcome, attempt=attempt) if state.is_live(attempt) else None)
@@ -182,18 +178,19 @@ def record_giving_up(run: Run, attempt: int, error: XTrainError) -> None:
     run.journal.append(make_entry)
 
 
-def record_restart(run: Run, attempt: int, outcome: Outcome, max_failures: int | None, trial: str = NO_TRIAL) -> bool:
-    """Spend one of the restarts that `max_failures` allows, if any is left for such an outcome."""
+def record_failure(
+    run: Run, attempt: int, outcome: Outcome, max_failures: int | None, trial: str = NO_TRIAL
+) -> FailureDecision:
+    """Decide what follows a failure inside the attempt, and record the restart or the bad node."""
+    decision = decide_on_failure(run.journal.read(), outcome, max_failures, trial)
 
-    def make_entry(state: State) -> Restart | None:
-        in_scope = [kept for name, kept in state.checkpoints.items() if kept and trial in (NO_TRIAL, name)]
-        progress = sum(kept[-1].step for kept in in_scope)
-        restarts = [restart for restart in state.attempts[-1].restarts if restart.stage == state.stage_id]
-        earlier = [restart.progress for restart in restarts if restart.trial == trial]
-        furthest = max([progress, *earlier])
-        without_progress = len(earlier) - earlier.index(furthest) if furthest in earlier else 0
-        if not outcome.allows_restart(max_failures, len(earlier), without_progress):
-            return None
-        return Restart(trial, outcome.cause, outcome.headline(), progress, stage=state.stage_id)
+    def restart(state: State) -> Restart:
+        where = outcome.rank, outcome.step, outcome.node, state.stage_id
+        return Restart(trial, outcome.cause, outcome.headline(), committed_progress(state, trial), *where)
 
-    return run.journal.append_as(attempt, make_entry) is not None
+    if decision.bad_node:
+        left_out = NodeLeftOut(decision.bad_node, decision.node_reason)
+        run.journal.append_as(attempt, lambda _: left_out)
+    if decision.action == "restart":
+        run.journal.append_as(attempt, restart)
+    return decision

@@ -100,7 +100,9 @@ class Spec:
     datasets: Annotated[dict[str, Json], checks.datasets] = field(default_factory=dict)
     max_failures: Annotated[int | None, optional(whole(-1))] = None
     schedule_timeout: Annotated[float | None, optional(checks.seconds)] = 3600.0
-    stall_timeout: Annotated[float | None, optional(checks.seconds)] = None
+    stall_timeout: Annotated[float | str | None, checks.or_auto(optional(checks.seconds))] = checks.AUTO
+    """With "auto", the limit is learned from the run, and a job that is still working is left alone."""
+
     orphan_timeout: Annotated[float | None, checks.or_auto(optional(checks.seconds))] = ORPHAN_TIMEOUT
     stop_timeout: Annotated[float | None, optional(checks.seconds)] = None
     trainer: Annotated[str | None, optional(checks.import_path)] = None

@@ -20,6 +20,7 @@ from .entries import (
     Entry,
     Finished,
     FinishRequested,
+    GapSeen,
     GaveUp,
     NodeLeftOut,
     Pin,
@@ -126,6 +127,9 @@ class State:
 
     resumes: list[Json] = field(default_factory=list)
     """The verdicts on the latest resumes, each with its `attempt` and `trial`."""
+
+    longest_gap: float = 0.0
+    """The longest `GapSeen`, from which the limit for hangs follows."""
 
     left_out_nodes: list[Json] = field(default_factory=list)
     """The fields of each `NodeLeftOut`, with its `attempt` and `time`."""
@@ -261,6 +265,8 @@ class State:
                     self._note_change()
             case Restart():
                 self.attempts[-1].restarts.append(Restart(**entry.own_fields(), time=entry.time))
+            case GapSeen():
+                self.longest_gap = max(self.longest_gap, entry.seconds)
             case NodeLeftOut():
                 self.left_out_nodes.append({"attempt": entry.attempt, "time": entry.time, **entry.own_fields()})
             case StragglerFound():

@@ -63,16 +63,6 @@ def test_a_finished_run_is_rewound_to_the_middle_of_an_epoch_and_goes_on_at_a_ne
     assert download_checkpoint(first, tmp_path / "first")
 
 
-@pytest.mark.parametrize(("lr", "is_restored"), [(0.01, True), (0.1, False)])
-@pytest.mark.parametrize("is_warm", [True, False])
-def test_a_function_that_restores_the_learning_rate_is_told_so(tmp_path, capsys, lr, is_restored, is_warm):
-    first = run_locally(by_hand, {"lr": 0.1}, storage=tmp_path)
-    same_run = {"storage": tmp_path, "on_finished": "resume", "on_change": "resume"}
-    run_locally(by_hand, {"lr": lr}, **({"resume_from_checkpoint": first} if is_warm else same_run))
-
-    assert ("but the optimizer steps with 0.1." in capsys.readouterr().out) is is_restored
-
-
 def test_a_loop_keeps_the_codes_learning_rate_when_its_warm_start_loads_the_optimizer():
     first = run_locally(with_loop, {"epochs": 1})
     second = run_locally(

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import ray.train
@@ -48,3 +49,10 @@ def builds_a_trainer():
 def diverges(config):
     for step in range(1, 6):
         tune.report({"step": step, "loss": float("nan") if config["x"] == 2 and step > 1 else 1})
+
+
+def needs_a_good_gpu(config):
+    if os.environ.get("BAD_GPU"):
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+    time.sleep(3)
+    return {"loss": config["x"]}

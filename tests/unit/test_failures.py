@@ -17,8 +17,7 @@ from airflow_provider_xtrain.run.errors import (
 )
 from airflow_provider_xtrain.run.failures import classify
 from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import advice, failure_of, record_outcome, record_restart
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.result import advice, failure_of, record_outcome
 from airflow_provider_xtrain.runtime.coordinator.rendezvous import Rendezvous
 from tests.support.contracts import commit
 from tests.support.runs import Job, claim, new_run
@@ -112,32 +111,6 @@ def test_the_table(failure, cause, remedy):
     assert (verdict.cause, verdict.remedy) == (cause, remedy)
 
 
-PREEMPTED = Outcome("preempted", "its node was drained")
-
-
-def test_by_default_only_faults_with_no_commit_between_them_add_up(tmp_path):
-    claim(run := new_run(tmp_path))
-    for step in range(1, 11):
-        commit(run, 1, step)
-        assert record_restart(run, 1, PREEMPTED)
-    assert [record_restart(run, 1, PREEMPTED) for _ in range(3)] == [True, True, False]
-
-
-def test_saving_the_same_steps_again_is_no_progress(tmp_path):
-    claim(run := new_run(tmp_path))
-    allowed = [commit(run, 1, step) and record_restart(run, 1, PREEMPTED) for step in (3, 2, 3, 3)]
-    assert allowed == [True, True, True, False]
-
-
-def test_the_default_restarts_end_however_the_steps_rise():
-    assert [PREEMPTED.allows_restart(None, restarts, 0) for restarts in (49, 50)] == [True, False]
-
-
-def test_a_given_max_failures_counts_every_fault(tmp_path):
-    claim(run := new_run(tmp_path), Spec("a:b", max_failures=2))
-    assert [commit(run, 1, step) and record_restart(run, 1, PREEMPTED) for step in (1, 2, 3)] == [True, True, False]
-
-
 def test_the_rank_that_failed_is_named_and_not_a_peer_that_lost_it_first(tmp_path):
     job = Job(new_run(tmp_path))
 
@@ -156,7 +129,7 @@ def test_the_rank_that_failed_is_named_and_not_a_peer_that_lost_it_first(tmp_pat
     ("outcome", "steps", "tries_left", "said"),
     [
         (
-            PREEMPTED,
+            Outcome("preempted", "its node was drained"),
             [7],
             True,
             "infrastructure, and new workers may get past it. Airflow will retry, and that resumes from step 7.",

@@ -6,22 +6,18 @@ from collections.abc import Callable
 import ray
 
 from ...run.entries import NO_TRIAL
-from ...run.outcome import Outcome, shorten
+from ...run.outcome import Outcome
 from ...run.resources import resource_demand
 from ...run.spec import Spec
 from ...run.time_spent import TimeSpent
-from ..common.nodes import run_on_nodes
 from ..common.process import say
 from ..coordinator.client import CoordinatorClient
-from ..coordinator.messages import JobProgress, TrainController, WorkerLocation
+from ..coordinator.messages import JobProgress, Silence, TrainController
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..ray_compat.core import draining_nodes, placement_groups_of_actors
-from ..worker.stacks import read_stacks
-
-WARN_OF_SILENCE = 3600.0
-START_ALLOWANCE = 300.0
-"""Added to stall_timeout for workers that are still importing and connecting."""
+from .gpu_metrics import GpuMetrics
+from .hangs import Hangs
 
 
 class Watchdog:
@@ -43,17 +39,21 @@ class Watchdog:
         self._coordinator = coordinator
         self._began = time.monotonic()
         self._next_waiting_note = 15.0
-        self._warned: set[str] = set()
+        self._hangs = Hangs(spec.stall_timeout, coordinator)
+        self._gpu_metrics = GpuMetrics(coordinator)
         self._demand = resource_demand(spec)
 
     def check(self) -> Outcome | None:
         """Print the coordinator's log lines, and kill stalled workers. Returns an outcome if the job has to give up."""
         status = self._poll()
-        for trial, (silence, locations) in status.silences.items():
-            if outcome := self._check_silence(trial, silence, locations):
+        self._gpu_metrics.read_if_due(status.trials_with_gpus)
+        for trial, silence in status.silences.items():
+            outcome = self._hangs.check(trial, silence, status.learned_limit)
+            if outcome:
                 return outcome
         if status.waiting is None and not self._spec.ray_script:
-            return self._check_silence(NO_TRIAL, time.monotonic() - self._began, [])
+            seconds = time.monotonic() - self._began
+            return self._hangs.check(NO_TRIAL, Silence(seconds, seconds, has_joined=False), status.learned_limit)
         waiting = status.waiting or 0
         if waiting > min(5, self._spec.schedule_timeout or 5) and self._record_placements():
             waiting = 0
@@ -103,28 +103,3 @@ class Watchdog:
         asked = ", ".join(f"{amount:g} {name}" for name, amount in each.items())
         there = ", ".join(f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name in each)
         return f"Asked for {count} x ({asked}); the cluster has {there}."
-
-    def _check_silence(self, trial: str, silence: float, locations: list[WorkerLocation]) -> Outcome | None:
-        limit = self._spec.stall_timeout
-        if limit is None:
-            if silence < WARN_OF_SILENCE:
-                self._warned.discard(trial)
-            elif trial not in self._warned:
-                self._warned.add(trial)
-                say(f"No report for an hour. If that is a hang, set stall_timeout.\n{_stacks(locations, kill=False)}")
-        elif not locations and silence > limit + START_ALLOWANCE:
-            return Outcome("stall", f"imports, the datasets or the workers' start hung for {silence:.0f} s")
-        elif locations and silence > limit:
-            message = f"no progress for {limit:g} s (stall_timeout)"
-            outcome = Outcome("stall", message, shorten(_stacks(locations, kill=False)))
-            say(f"Stall: {message}.\n{outcome.detail}")
-            # Recorded before the kill, which would otherwise be taken for the cause.
-            self._coordinator.call(Rendezvous.record_failure, trial, outcome)
-            _stacks(locations, kill=True)
-        return None
-
-
-def _stacks(locations: list[WorkerLocation], kill: bool) -> str:
-    answers = run_on_nodes(read_stacks, [(one.node, (one.pid, one.stacks_file, kill)) for one in locations], 30)
-    texts = ("Its node did not answer." if isinstance(answer, Exception) else answer for answer in answers)
-    return "\n".join(f"--- Rank {rank}\n{text}" for rank, text in enumerate(texts))

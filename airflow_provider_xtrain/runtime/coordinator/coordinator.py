@@ -8,6 +8,7 @@ from ...run.folder import Run
 from ...run.values import Json
 from ..common.process import ACCESS
 from .commits import Commits
+from .health import Health
 from .progress import Progress
 from .progress_log import ProgressLog
 from .rendezvous import Rendezvous
@@ -24,6 +25,7 @@ class Coordinator:
         self._writer.clean_up_later(include_own=False)
         self._rendezvous = Rendezvous()
         self._log = ProgressLog()
+        self._health = Health(self._writer, self._rendezvous, self._log)
         self._parts = self._make_parts()
 
     async def call(self, method: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
@@ -46,9 +48,9 @@ class Coordinator:
 
     def _make_parts(self) -> dict[str, Any]:
         writer, rendezvous = self._writer, self._rendezvous
-        progress = Progress(writer, rendezvous, self._log)
+        progress = Progress(writer, rendezvous, self._log, self._health)
         sweeps = Sweeps(writer, progress, rendezvous.time_account) if writer.spec.sweep else None
         resume = Resume(writer, rendezvous, progress, sweeps)
         commits = Commits(writer, rendezvous, progress, resume)
-        parts = self, rendezvous, progress, commits, sweeps, resume, Stopping(rendezvous, progress)
+        parts = self, self._health, rendezvous, progress, commits, sweeps, resume, Stopping(rendezvous, progress)
         return {type(part).__name__: part for part in parts}

@@ -102,6 +102,19 @@ class RankGroup:
             if isinstance(key, tuple) and key[0] == "report" and (waited := time.monotonic() - barrier.since) > after:
                 yield [rank for rank in range(self.world_size) if rank not in barrier.values], waited
 
+    @property
+    def step(self) -> int | None:
+        """The last step that these workers have reported, or else that of the checkpoint that they started from."""
+        latest = self.last_row or self.checkpoint
+        return latest.step if latest else None
+
+    @property
+    def returned_ranks(self) -> set[int]:
+        return set(self._returned)
+
+    def note_progress(self) -> None:
+        self.progressed_at = time.monotonic()
+
     def returned(self, rank: int) -> None:
         self._returned.add(rank)
         self._fail_barriers_of_returned_ranks()

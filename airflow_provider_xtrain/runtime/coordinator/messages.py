@@ -1,5 +1,6 @@
 """The values that other processes exchange with the coordinator."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -33,6 +34,67 @@ class WorkerLocation:
     """Why its process could not be forked."""
 
     gpus: float = 0
+    gpu_ids: Sequence[str] = ()
+    host: str = ""
+    kubernetes_node: str = ""
+
+    @property
+    def described_node(self) -> dict[str, str]:
+        """The node as the journal names it."""
+        described = {"id": self.node, "host": self.host or self.node[:8]}
+        if self.kubernetes_node:
+            described["kubernetes_node"] = self.kubernetes_node
+        return described
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    """What a rank has done since its last status."""
+
+    steps: int
+    """Its optimizer steps since its process started."""
+
+    has_stepped: bool
+    is_working: bool
+    """Whether it computes or moves data without stepping, as in an evaluation, a compile or a download."""
+
+    is_waiting: bool
+    """Whether it waits for other ranks right now."""
+
+    waiting_shares: list[float]
+    """For each step that was sampled, the part of it in which the rank waited for other ranks."""
+
+    learning_rate: float | None = None
+
+
+@dataclass(frozen=True)
+class RankStack:
+    text: str
+    """Empty if the rank did not answer."""
+
+    is_busy: bool = False
+
+
+@dataclass(frozen=True)
+class RanksView:
+    """What is known of a group's ranks, for finding the one that hangs."""
+
+    group_id: str
+    locations: list[WorkerLocation]
+    waiting: set[int]
+    sending_status: set[int]
+    returned: set[int]
+    silence: float
+
+
+@dataclass(frozen=True)
+class Silence:
+    without_progress: float
+    without_work: float
+    """Seconds without progress, and without any rank being seen at work."""
+
+    has_joined: bool = True
+    """False while the workers are starting."""
 
 
 @dataclass(frozen=True)
@@ -140,8 +202,8 @@ class JobProgress:
     demand: tuple[int, dict[str, float]]
     """How many processes it asks for, and what each needs."""
 
-    silences: dict[str, tuple[float, list[WorkerLocation]]]
-    """For each running trial, the seconds since it made progress, and where its ranks are."""
+    silences: dict[str, Silence]
+    """By trial."""
 
     step: int | None
     is_training: bool = True
@@ -153,6 +215,11 @@ class JobProgress:
 
     train_time: float | None = None
     """Over all attempts, without lost work. None while ending early would leave no checkpoint."""
+
+    learned_limit: float = math.inf
+    """The seconds without progress or work that are a hang, if `stall_timeout` is "auto"."""
+
+    trials_with_gpus: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

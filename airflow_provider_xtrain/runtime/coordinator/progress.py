@@ -1,5 +1,6 @@
 """How the workers are doing: their metric history, their restarts, their silence, and the lines for the task's log."""
 
+import logging
 import time
 from dataclasses import replace
 
@@ -9,24 +10,28 @@ from ...run.errors import DivergedError
 from ...run.history import Row
 from ...run.outcome import Outcome
 from ...run.resources import resource_demand
-from ...run.result import record_restart
+from ...run.result import record_failure
 from ...run.stage import parent_trial
 from ...run.time_spent import Activity
 from ...run.values import Json
 from .divergence import Divergence
 from .group import RankGroup
-from .messages import JobProgress, RankInfo, Transfer, WorkerLocation
+from .health import Health
+from .messages import JobProgress, RankInfo, Silence, Transfer
 from .progress_log import ProgressLog, RankingMetric
 from .rendezvous import Rendezvous
 from .run_writer import RunWriter
 from .verdicts import Verdicts
 
+log = logging.getLogger(__name__)
+
 REPORT_WAIT_WARNING = 60.0
 
 
 class Progress:
-    def __init__(self, writer: RunWriter, rendezvous: Rendezvous, log: ProgressLog) -> None:
-        self.log = log
+    def __init__(self, writer: RunWriter, rendezvous: Rendezvous, progress_log: ProgressLog, health: Health) -> None:
+        self.log = progress_log
+        self._health = health
         self.metric = RankingMetric(writer.spec.metric, self.log)
         self.divergence = Divergence(writer, self.log)
         self.verdicts = Verdicts(writer, self.log)
@@ -91,6 +96,9 @@ class Progress:
         """Once, however many ranks say it."""
         self.log.warn_once(line, line)
 
+    async def tell(self, line: str) -> None:
+        self.log.add_once(line)
+
     async def transferring(self, caller: RankInfo, transfer: Transfer) -> None:
         group = self._rendezvous.group_of(caller)
         group.progressed_at = time.monotonic()
@@ -103,60 +111,75 @@ class Progress:
         self._rendezvous.time_account.was_not_training(caller.trial, activity, seconds)
 
     async def request_restart(self, trial: str, outcome: Outcome) -> bool:
-        """Whether `max_failures` allows a restart after this failure. If so, it is recorded."""
-        writer = self._writer
+        """Whether the failure policy allows a restart after this failure. If so, it is recorded."""
         if parent_trial(trial) and trial not in self._rendezvous.controllers:  # its trial was stopped
             return False
+        writer = self._writer
         max_failures = writer.spec_of(trial).max_failures
-        allowed = await writer.in_order(
-            lambda: record_restart(writer.run, writer.attempt, outcome, max_failures, trial)
+        kept = writer.state.kept(trial)
+        if outcome.step is None and kept:
+            outcome = replace(outcome, step=kept[-1].step)
+        decision = await writer.in_order(
+            lambda: record_failure(writer.run, writer.attempt, outcome, max_failures, trial)
         )
-        if allowed:
-            if outcome.cause in ("user_error", "storage", "out_of_memory", "collective", "gpu_fault"):
-                self.log.add(outcome.detail)
-            why = "a fault of the infrastructure" if outcome.remedy == "restart" else "as max_failures allows"
-            self.log.add(f"Restarting {f'trial {trial}' if trial else 'the workers'}: {outcome.headline()} ({why}).")
-        return allowed
+        log.debug("After %s: %s", outcome.headline(), decision)
+        if decision.bad_node:
+            self.log.add(f"The node {decision.bad_node['host']} is left out from now on: {decision.node_reason}.")
+        if decision.action != "restart":
+            return False
+        if outcome.cause in ("user_error", "storage", "out_of_memory", "collective", "gpu_fault"):
+            self.log.add(outcome.detail)
+        whom = f"trial {trial}" if trial else "the workers"
+        self.log.add(f"Restarting {whom}: {outcome.headline()} ({decision.reason}).")
+        return True
 
     async def poll(self, draining_nodes: list[str], waits_for_resources: bool = False) -> JobProgress:
-        """For the watchdog. It also flushes the metric history, and asks workers on draining nodes to save."""
-        now, groups, placements = time.monotonic(), self._rendezvous.groups, self._rendezvous.placements
+        """Answer the watchdog. This also flushes the metric history, and asks workers on draining nodes to save."""
+        now, groups = time.monotonic(), self._rendezvous.groups
         if now - self._flushed_at > flush_interval(now - self._began):
             self._flushed_at = now
             self._writer.flush_later()
-        if placements:
+        if self._rendezvous.placements:
             self._busy_at = now
-        silences: dict[str, tuple[float, list[WorkerLocation]]] = {
-            trial: (now - since, []) for trial, since in placements.items() if trial not in groups
-        }
-        for trial, group in groups.items():
-            if any(location.node in draining_nodes for location in group.locations):
+        for group in groups.values():
+            if draining_nodes and any(location.node in draining_nodes for location in group.locations):
                 group.request_save("drain")
-            for absent, waited in group.absent_ranks(REPORT_WAIT_WARNING):
-                self.log.warn_once(
-                    f"{group.id} {absent}",
-                    f"{f'in trial {trial}, ' if trial else ''}other ranks have waited {waited:.0f} s in report() for "
-                    f"ranks {absent[:20]}, which have not reported. Every rank must call it the same number of times.",
-                )
-            is_busy = not group.waits_for_relay and group.returned_count < group.world_size
-            if is_busy and not (group.failure and group.failure.cause == "stall"):
-                silences[trial] = now - group.progressed_at, group.locations
-        for trial in {*placements, *self._rendezvous.controllers}:
-            parent = groups.get(parent_trial(trial) or trial)
-            if parent and parent.trial != trial:  # its function waits in fit()
-                parent.progressed_at = now
+            self._warn_of_absent_ranks(group)
         since = self._rendezvous.scheduling_since
         return JobProgress(
             self.log.take(),
             None if since is None else now - max(since, self._busy_at),
             resource_demand(self._writer.spec),
-            silences,
+            self._silences(now),
             self._step,
-            any(one.started for one in groups.values()),
+            any(group.started for group in groups.values()),
             self._rendezvous.time_account.read(waits_for_resources),
             dict(self._rendezvous.controllers),
             self._train_time(),
+            self._health.learned_limit,
+            [trial for trial, group in groups.items() if group.locations and group.locations[0].gpu_ids],
         )
+
+    def _warn_of_absent_ranks(self, group: RankGroup) -> None:
+        for absent, waited in group.absent_ranks(REPORT_WAIT_WARNING):
+            where = f"in trial {group.trial}, " if group.trial else ""
+            self.log.warn_once(
+                f"{group.id} {absent}",
+                f"{where}other ranks have waited {waited:.0f} s in report() for ranks {absent[:20]}, which have not "
+                "reported. Every rank must call it the same number of times.",
+            )
+
+    def _silences(self, now: float) -> dict[str, Silence]:
+        groups, placements = self._rendezvous.groups, self._rendezvous.placements
+        starting = {trial: now - since for trial, since in placements.items() if trial not in groups}
+        silences = {trial: Silence(seconds, seconds, has_joined=False) for trial, seconds in starting.items()}
+        waiting_in_fit = set(map(parent_trial, (*placements, *self._rendezvous.controllers)))
+        for trial, group in groups.items():
+            if group.waits_for_relay or trial in waiting_in_fit:
+                self._health.excuse(group)
+            elif group.returned_count < group.world_size and not (group.failure and group.failure.cause == "stall"):
+                silences[trial] = self._health.silence_of(group, now)
+        return silences
 
     def _train_time(self) -> float | None:
         group, kept = self._rendezvous.groups.get(NO_TRIAL), self._writer.state.kept(NO_TRIAL)

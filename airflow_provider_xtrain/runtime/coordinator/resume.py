@@ -5,6 +5,7 @@ Ranks verify only what they read, when they read it. If one finds damage, the wo
 
 import time
 from collections import defaultdict
+from dataclasses import replace
 
 from ...checkpoint.ref import CheckpointRef
 from ...run.entries import Damaged
@@ -53,7 +54,8 @@ class Resume:
     async def move(self, caller: RankInfo, location: WorkerLocation) -> StartingPoint | None:
         """As `join`, for a rank that has joined and goes on in another process."""
         group = self._rendezvous.group_of(caller)
-        group.locations[caller.rank] = location
+        joined = group.locations[caller.rank]
+        group.locations[caller.rank] = replace(joined, pid=location.pid, stacks_file=location.stacks_file)
         return group.start
 
     async def record_load(self, caller: RankInfo) -> None:

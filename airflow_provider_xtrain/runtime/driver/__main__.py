@@ -22,7 +22,7 @@ from ...run.folder import Run, attempt_path
 from ...run.heartbeat import is_fresh, read_heartbeat
 from ...run.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome
 from ...run.pod_status import explain_by_lost_pod
-from ...run.result import record_outcome, record_restart
+from ...run.result import record_failure, record_outcome
 from ...run.secrets import delete_secrets, read_secrets
 from ...run.state import State
 from ...run.store import Access
@@ -103,7 +103,9 @@ class Driver:
                 return report.result
             if self._stop:
                 return replace(self._stop, step=outcome.step)
-            if not report.crashed or not record_restart(self._run, self._attempt, outcome, max_failures):
+            if not report.crashed:
+                return outcome
+            if record_failure(self._run, self._attempt, outcome, max_failures).action != "restart":
                 return outcome
             self._output.say(f"Restarting: {outcome.headline()}.")
 

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 import sys
 from contextlib import ExitStack
 from functools import partial
@@ -49,6 +50,7 @@ def _init(stages: Stages, address: str | None = None, *, runtime_env: Any = None
 def main(setup: ProgramSetup) -> None:
     end_with_the_parent()
     startup.defer_gc()
+    os.environ.setdefault("RAY_DATA_DISABLE_PROGRESS_BARS", "1")  # they would fill the task's log
     prepare_for_user_code(setup.run_uri, setup.attempt)
     stages = Stages(Run(setup.run_uri, ACCESS), setup)
     hooks = ExitStack()

@@ -27,11 +27,18 @@ class ControllerEvents(ControllerCallback, WorkerGroupCallback):  # type: ignore
 
     _watcher: Any = None
 
+    _scaling_config: Any = None
+    _own_selector: Any = None
+
     def on_start(self, run_id: str) -> None:
         pass
 
-    def on_workers_created(self, ranks: list[tuple[Any, str]]) -> None:
-        """With each rank's actor and node, before they connect to each other."""
+    def label_selector(self, has_waited: bool) -> dict[str, str]:
+        """What the next workers' nodes must match. `has_waited` says that the last ones found no room in time."""
+        return {}
+
+    def on_workers_created(self, ranks: list[tuple[Any, dict[str, str]]]) -> None:
+        """Gets each rank's actor and its node's `id` and `host`, before the ranks connect to each other."""
 
     def on_poll(self) -> None:
         pass
@@ -43,10 +50,14 @@ class ControllerEvents(ControllerCallback, WorkerGroupCallback):  # type: ignore
         """Ray starts new workers once this returns."""
 
     def after_controller_start(self, train_run_context: Any) -> None:
+        self._scaling_config = train_run_context.scaling_config
+        self._own_selector = self._scaling_config.label_selector
+        self._select_nodes(has_waited=False)
         self.on_start(train_run_context.run_id)
 
     def before_init_train_context(self, workers: list[Any]) -> dict[str, Any]:
-        self.on_workers_created([(worker.actor, worker.metadata.node_id) for worker in workers])
+        nodes = [{"id": worker.metadata.node_id, "host": worker.metadata.hostname} for worker in workers]
+        self.on_workers_created([(worker.actor, node) for worker, node in zip(workers, nodes, strict=True)])
         return {}
 
     def after_worker_group_start(self, worker_group: Any) -> None:
@@ -70,10 +81,20 @@ class ControllerEvents(ControllerCallback, WorkerGroupCallback):  # type: ignore
         elif isinstance(current_state, (RestartingState, ReschedulingState)) and current_state is not previous_state:
             error = current_state.training_failed_error
             cause = getattr(error, "controller_failure", None)
+            has_waited = isinstance(cause, WorkerGroupStartupTimeoutError)
             if isinstance(cause, WorkerGroupStartupFailedError):
                 self.on_failure(cause.__cause__ or cause, at_start=True)
-            elif not isinstance(cause, WorkerGroupStartupTimeoutError):  # it has only waited for resources
+            elif not has_waited:
                 self.on_failure(error, at_start=False)
+            self._select_nodes(has_waited)
+
+    def _select_nodes(self, has_waited: bool) -> None:
+        """Ray reads the selector of its own copy of the `ScalingConfig` at each start of workers."""
+        added, own = self.label_selector(has_waited), self._own_selector
+        if isinstance(own, list):
+            self._scaling_config.label_selector = [added | selector for selector in own]
+        else:
+            self._scaling_config.label_selector = (added | (own or {})) or None
 
 
 def copy_of_trainer(trainer: Any, function: Callable[[], Any], run_config: Any) -> Any:

@@ -49,6 +49,11 @@ def is_function(trainable: Any) -> bool:
     return isinstance(trainable, FunctionTrainable)
 
 
+def thread_of_function() -> Any:
+    """The thread in which Tune runs this process's function. None for a class."""
+    return getattr(get_session(), "training_thread", None)
+
+
 def make_inside(outer: Any, kind: Any, config: Json) -> Any:
     """An instance of `kind` that belongs to the same trial as `outer`."""
     trainable = kind(config={**config, TRIAL_INFO: outer._trial_info}, storage=outer._storage)

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import ray.tune.tune
 from ray.train._internal.session import _TrainingResult
-from ray.tune import Checkpoint, ResumeConfig
+from ray.tune import Checkpoint, PlacementGroupFactory, ResumeConfig
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 from ray.tune.experiment.config_parser import _make_parser
@@ -56,12 +56,14 @@ class SweepHooks(Protocol):
     stop_criteria: Json
     finished: bool
 
-    def save_state(self, files: Iterable[Path], scheduler: Any, trial_ids: Iterable[str]) -> None: ...
+    def save_state(self, files: Iterable[Path], scheduler: Any, configs: Json) -> None: ...
+    def stored_configs(self, folder: Path) -> Json: ...
     def restore_scheduler(self, scheduler: Any, folder: Path, trials: Mapping[str, Any]) -> None: ...
     def trial_statuses(self) -> dict[str, str]: ...
     def check_trial_count(self, created: int, planned: int) -> None: ...
     def max_running(self) -> int | None: ...
     def is_budget_spent(self, created: int) -> bool: ...
+    def label_selector(self, bundles: list[dict[str, float]]) -> dict[str, str]: ...
     def start_trial(self, trial: str, params: Json, seen: int, copies: tuple[str, str] | None) -> None: ...
     def actor_started(self, trial: str) -> None: ...
     def actor_stopped(self, trial: str) -> None: ...
@@ -140,7 +142,8 @@ class Controller(TuneController):  # type: ignore[misc]
             self.save_to_dir()
             files = Path(self._storage.experiment_driver_staging_path).glob(f"*{self._session_str}*")
             tags = {trial.trial_id: trial.experiment_tag for trial in self._trials}
-            self.hooks.save_state(filter(Path.is_file, files), self._scheduler_alg, tags)
+            configs = {trial.trial_id: trial._Trial__unresolved_config for trial in self._trials}
+            self.hooks.save_state(filter(Path.is_file, files), self._scheduler_alg, configs)
         self._saved_tags, self._trial_has_stopped, self._has_new_results = tags, False, False
         self._saved_at = time.monotonic()
         self._saving_took = self._saved_at - began
@@ -157,6 +160,7 @@ class Controller(TuneController):  # type: ignore[misc]
     def _requeue_restored_trials(self, trials: list[Any], resume_config: Any) -> None:
         """The journal is newer than any snapshot, so it says which trials failed."""
         statuses = self.hooks.trial_statuses()
+        configs = self.hooks.stored_configs(Path(self._storage.experiment_fs_path))
         resumed, failed = [], []
         for trial in sorted(trials, key=lambda trial: int(trial.experiment_tag.split("@")[0].split("_")[0])):
             status = statuses.get(trial.trial_id)
@@ -176,7 +180,7 @@ class Controller(TuneController):  # type: ignore[misc]
                 resumed.append(trial)
             if trial in resumed[-1:] or trial.status == Trial.RUNNING:
                 trial.set_status(Trial.PENDING)
-            self._add_restored(trial)
+            self._add_restored(trial, configs.get(trial.trial_id))
         by_id = {trial.trial_id: trial for trial in trials}
         self.hooks.restore_scheduler(self._scheduler_alg, Path(self._storage.experiment_fs_path), by_id)
         for trial in resumed:
@@ -186,8 +190,10 @@ class Controller(TuneController):  # type: ignore[misc]
             self._search_alg.on_trial_complete(trial.trial_id, error=True)
             self._set_trial_status(trial, Trial.ERROR)
 
-    def _add_restored(self, trial: Any) -> None:
+    def _add_restored(self, trial: Any, drawn_config: Json | None) -> None:
         mutated = _plain_leaves(trial.config) if "@perturbed" in trial.experiment_tag else {}
+        if drawn_config is not None:
+            trial.config = trial._Trial__unresolved_config = drawn_config
         self.add_trial(trial)  # this rebuilds the config from the search space, which would undo PBT's changes
         trial.set_config(merge(trial.config, mutated))
 
@@ -224,6 +230,21 @@ class Controller(TuneController):  # type: ignore[misc]
             )
         super()._maybe_add_actors()
         self._max_pending_trials = usual
+
+    def _schedule_trial_actor(self, trial: Any) -> None:
+        """The selector is only for this request, so that no snapshot has it."""
+        own = trial.placement_group_factory
+        selector = self.hooks.label_selector(own.bundles)
+        if selector:
+            bundles = [{}] * own.head_bundle_is_empty + own.bundles
+            selectors = [selector] * len(own.bundles)
+            trial.placement_group_factory = PlacementGroupFactory(
+                bundles, own.strategy, bundle_label_selector=selectors
+            )
+        try:
+            super()._schedule_trial_actor(trial)
+        finally:
+            trial.placement_group_factory = own
 
     def _actor_started(self, tracked_actor: Any, log: str = "STARTED") -> None:
         trial = self._actor_to_trial[tracked_actor]

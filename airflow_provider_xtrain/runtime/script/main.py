@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...run.values import Json
 from ..common.user_code import run_main_module
-from ..worker.learning_rate import checking_learning_rate
+from ..worker.rank_monitor import monitoring
 from ..worker.session import WorkerSession
 from .commits.events import ScriptEvents
 from .commits.gate import StepCounter
@@ -51,7 +51,7 @@ def _install_hooks(command: Command, session: WorkerSession, events: ScriptEvent
     reports = ScriptReports(events, metrics, command.reports_itself)
     session.before_loop = reports.before_own_checkpoint
     until.enter_context(serving_ray_train(session, reports))
-    until.enter_context(checking_learning_rate(session))
+    until.enter_context(monitoring(session.context, session.rank_info))
     until.enter_context(optimizer.installed())
     until.enter_context(hooking_transformers(frameworks))
     until.enter_context(hooking_lightning(frameworks, session.scratch))

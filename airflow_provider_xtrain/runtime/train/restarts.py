@@ -10,16 +10,24 @@ import ray
 import ray.train
 
 from ...run.outcome import Outcome, shorten
+from ...run.resources import resource_demand
 from ..common.actor_deaths import NODE_DEATH_WAIT, outcome_of_death
 from ..common.nodes import get_all
-from ..coordinator.messages import TrainController
+from ..coordinator.health import Health
+from ..coordinator.messages import RanksView, TrainController
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.resume import Resume
 from ..ray_compat.core import remove_placement_groups_of
 from ..ray_compat.train import ControllerEvents, call
 from ..worker.context import AttemptContext
+from ..worker.hang_report import stacks_of, with_hung_rank
+from ..worker.placement import label_selector
 from ..worker.train_function import keep_artifacts
+
+_SHORTEST_TIMEOUT = 5.0
+_SHORTEST_NCCL_TIMEOUT = 60.0
+"""Seconds without progress after which the failure of a waiting rank is taken for its collective's time-out."""
 
 _CONNECTION_ERROR = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe", re.I)
 
@@ -34,13 +42,17 @@ class Restarts(ControllerEvents):
     def __init__(self, context: AttemptContext, cancel_file: Path) -> None:
         self._context = context
         self._cancel_file = cancel_file
-        self._ranks: list[tuple[Any, str]] = []
+        self._ranks: list[tuple[Any, dict[str, str]]] = []
 
     def on_start(self, run_id: str) -> None:
         controller = TrainController(ray.get_runtime_context().get_actor_id(), run_id)
         self._context.coordinator.call(Rendezvous.record_controller, self._context.trial, controller)
 
-    def on_workers_created(self, ranks: list[tuple[Any, str]]) -> None:
+    def label_selector(self, has_waited: bool) -> dict[str, str]:
+        count, each = resource_demand(self._context.spec)
+        return label_selector(self._context.coordinator, [each] * count, has_waited)
+
+    def on_workers_created(self, ranks: list[tuple[Any, dict[str, str]]]) -> None:
         self._ranks = ranks
         self._context.coordinator.call(Rendezvous.record_placement, self._context.trial)
 
@@ -56,8 +68,10 @@ class Restarts(ControllerEvents):
 
     def on_failure(self, error: Exception, at_start: bool) -> None:
         coordinator, trial = self._context.coordinator, self._context.trial
+        view = coordinator.call(Health.view, trial)
         recorded, last_row = coordinator.call(Rendezvous.remove_workers, trial)
-        outcome = replace(self._explain(error, at_start, recorded), step=last_row.step if last_row else None)
+        outcome = self._with_node(self._explain(error, at_start, recorded), view)
+        outcome = replace(outcome, step=last_row.step if last_row else None)
         for actor, _ in self._ranks:  # else Ray waits up to 30 s for ranks that are stuck in a collective
             ray.kill(actor)
         self._ranks = []
@@ -74,13 +88,36 @@ class Restarts(ControllerEvents):
             ranks = error.preemption_info.preempted_ranks
             return Outcome("preempted", f"the node of ranks {ranks} was drained", rank=min(ranks, default=None))
         if at_start:
-            death = outcome_of_death(error)
+            death = _first_death(self._ranks, 1) or outcome_of_death(error)
             return replace(death, message=f"as the workers started, {death.message}")
         # A rank that reports a broken connection may only have lost a peer that died.
         lost_a_peer = recorded and (recorded.cause == "collective" or _CONNECTION_ERROR.search(recorded.message))
         if recorded is None or lost_a_peer:
             recorded = _first_death(self._ranks, NODE_DEATH_WAIT if lost_a_peer else 5) or recorded
         return recorded or outcome_of_ray_error(error)
+
+    def _with_node(self, outcome: Outcome, view: RanksView | None) -> Outcome:
+        """A collective that times out fails the ranks that wait in it, so the rank that is missing is named."""
+        if outcome.node or outcome.rank is None:
+            return outcome
+        if view and _has_timed_out(outcome, view):
+            timed_out = replace(outcome, cause="collective", rank=None)
+            return with_hung_rank(timed_out, view, stacks_of(view.locations))
+        if outcome.cause == "collective":  # the rank that saw the error need not be its cause
+            return outcome
+        if view:
+            return replace(outcome, node=view.locations[outcome.rank].described_node)
+        return replace(outcome, node=self._ranks[outcome.rank][1]) if self._ranks else outcome
+
+
+def _has_timed_out(outcome: Outcome, view: RanksView) -> bool:
+    """NCCL ends a rank whose collective has timed out, and so that looks like a crash."""
+    is_absent = len(view.waiting | view.returned) < len(view.locations)
+    if outcome.rank not in view.waiting or not is_absent:
+        return False
+    if outcome.cause == "crashed":
+        return view.silence > _SHORTEST_NCCL_TIMEOUT
+    return outcome.cause == "collective" and view.silence > _SHORTEST_TIMEOUT
 
 
 def was_ended_on_purpose(error: BaseException) -> bool:
@@ -100,8 +137,8 @@ def outcome_of_ray_error(error: BaseException) -> Outcome:
     return replace(Outcome.of(cause), cause="crashed", message=shorten(str(error), 2000))
 
 
-def _first_death(ranks: list[tuple[Any, str]], timeout: float) -> Outcome | None:
+def _first_death(ranks: list[tuple[Any, dict[str, str]]], timeout: float) -> Outcome | None:
     for rank, answer in enumerate(get_all([call(actor, os.getpid) for actor, _ in ranks], timeout)):
         if isinstance(answer, Exception) and not isinstance(answer, ray.exceptions.GetTimeoutError):
-            return outcome_of_death(answer, rank, ranks[rank][1])
+            return outcome_of_death(answer, rank, ranks[rank][1]["id"])
     return None

@@ -11,18 +11,20 @@ import ray
 from ...run.errors import InputError
 from ...run.folder import Run
 from ...run.masking import mask_values
-from ...run.outcome import Outcome
+from ...run.outcome import Outcome, first_line
 from ...run.resources import how_many_fit
 from ...run.search_checks import MAX_TRIALS
 from ...run.spec import Sweep
 from ...run.values import Json
 from ..common.actor_deaths import outcome_of_death
+from ..coordinator.health import Health
 from ..coordinator.messages import TrialStart
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.sweeps import Sweeps
 from ..ray_compat.tune_controller import SweepInterrupted, TrialView, interrupting
 from ..worker.context import AttemptContext
+from ..worker.placement import label_selector
 from . import snapshots
 from .table import TrialTable
 from .trial_runners import TrialFailedError
@@ -48,9 +50,10 @@ class JournalHooks:
 
     _first_start: float | None = None
     restore_scheduler = staticmethod(snapshots.restore_scheduler)
+    stored_configs = staticmethod(snapshots.stored_configs)
 
-    def save_state(self, files: Iterable[Path], scheduler: Any, trial_ids: Iterable[str]) -> None:
-        snapshots.save(self.run, self.context, files, scheduler, trial_ids)
+    def save_state(self, files: Iterable[Path], scheduler: Any, configs: Json) -> None:
+        snapshots.save(self.run, self.context, files, scheduler, configs)
 
     def trial_statuses(self) -> dict[str, str]:
         return {trial.id: trial.status for trial in self.run.journal.read().trials.values()}
@@ -69,6 +72,11 @@ class JournalHooks:
     def is_budget_spent(self, created: int) -> bool:
         spent = time.monotonic() - (self._first_start or time.monotonic())
         return self.seconds_left is not None and (spent >= self.seconds_left or created >= MAX_TRIALS)
+
+    @interrupting()
+    def label_selector(self, bundles: list[dict[str, float]]) -> dict[str, str]:
+        """A distributed trial's workers are placed by its trainer."""
+        return {} if self.context.spec.num_workers else label_selector(self.context.coordinator, bundles)
 
     @interrupting()
     def start_trial(self, trial: str, params: Json, seen: int, copies: tuple[str, str] | None) -> None:
@@ -103,7 +111,7 @@ class JournalHooks:
         return allowed
 
     def fail_trial(self, trial: str) -> None:
-        self.end_trial(trial, self.failures[trial].message.strip().splitlines()[0][:300])
+        self.end_trial(trial, first_line(self.failures[trial].message))
         self.table.failed(trial, self.failures[trial])
 
     @interrupting()
@@ -116,6 +124,7 @@ class JournalHooks:
 
     def _outcome_of(self, trial: str, exception: Exception) -> Outcome:
         coordinator = self.context.coordinator
+        view = coordinator.call(Health.view, trial)
         recorded, last_row = coordinator.call(Rendezvous.remove_trial, trial)
         if self.context.spec.num_workers:
             from ..train.workers import release_resources
@@ -125,8 +134,9 @@ class JournalHooks:
         outcome: Outcome = (
             cause.args[0] if isinstance(cause, TrialFailedError) else recorded or outcome_of_death(exception)
         )
-        rank = outcome.rank if self.context.spec.num_workers else None
-        return replace(outcome, rank=rank, step=last_row.step if last_row else outcome.step)
+        if not self.context.spec.num_workers:
+            outcome = replace(outcome, rank=None, node=view.locations[0].described_node if view else None)
+        return replace(outcome, step=last_row.step if last_row else outcome.step)
 
     def _end_trainers_in(self, trial: str) -> None:
         """The trial's process ends, and a trainer that its function has started would keep its resources."""

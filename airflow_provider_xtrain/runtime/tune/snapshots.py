@@ -16,21 +16,25 @@ from ...checkpoint.writer import upload
 from ...run.entries import SWEEP_STATE, Checkpoint
 from ...run.errors import DamagedCheckpointError
 from ...run.folder import Run, attempt_path
+from ...run.values import Json
 from ..common.process import ACCESS, say
 from ..coordinator.commits import Commits
 from ..worker.context import AttemptContext
 
 SCHEDULER_FILE = "scheduler.state"
+_CONFIGS_FILE = "configs.pkl"
 _COPIES = ("state.zip", "state-copy.zip")
 
 
-def save(run: Run, context: AttemptContext, files: Iterable[Path], scheduler: Any, trial_ids: Iterable[str]) -> None:
+def save(run: Run, context: AttemptContext, files: Iterable[Path], scheduler: Any, configs: Json) -> None:
+    """`configs` has each trial's. Tune stores them as JSON, which would turn tuples into lists and keys into text."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for file in files:
             archive.write(file, file.name)
         archive.writestr(SCHEDULER_FILE, _dump_scheduler(scheduler))
-        archive.writestr("trial-ids.txt", "\n".join(trial_ids))
+        archive.writestr("trial-ids.txt", "\n".join(configs))
+        archive.writestr(_CONFIGS_FILE, cloudpickle.dumps(configs))
     data = buffer.getvalue()
     path = attempt_path(context.attempt, f"checkpoints/{SWEEP_STATE}-{uuid.uuid4().hex[:8]}")
     manifest = upload(run.store, path, dict.fromkeys(_COPIES, (lambda: io.BytesIO(data), len(data))))
@@ -58,6 +62,12 @@ def fetch(run: Run, folder: Path) -> bool:
         f"No valid copy of Tune's state knows all {len(state.trials)} trials, and the sweep will not start over by "
         "itself. Restore the files, or trigger a new DAG run. The trials' checkpoints are untouched."
     )
+
+
+def stored_configs(folder: Path) -> Json:
+    """Formats 1 and 2 lack the file."""
+    file = folder / _CONFIGS_FILE
+    return dict(pickle.loads(file.read_bytes())) if file.exists() else {}
 
 
 def _dump_scheduler(scheduler: Any) -> bytes:

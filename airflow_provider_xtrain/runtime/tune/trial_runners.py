@@ -22,6 +22,7 @@ from ..ray_compat import trainables
 from ..ray_compat.fit_calls import replacing_trainer_fit
 from ..worker.context import AttemptContext
 from ..worker.failure import WorkerFailedError
+from ..worker.rank_monitor import monitoring
 from ..worker.ray_checkpoints import CheckpointReporter, latest_checkpoint
 from ..worker.session import WorkerSession
 
@@ -93,10 +94,13 @@ def _trainer_fit(session: WorkerSession) -> Callable[[Any], Any]:
 def _session(context: AttemptContext) -> Iterator[WorkerSession]:
     actor = ray.get_runtime_context()
     gpus = sum(bundle.get("GPU", 0) for bundle in ray.util.get_current_placement_group().bundle_specs)
-    session = WorkerSession(context, RankInfo(context.trial, uuid.uuid4().hex), actor.get_node_id(), gpus)
+    session = WorkerSession(
+        context, RankInfo(context.trial, uuid.uuid4().hex), actor.get_node_id(), gpus, ray.get_gpu_ids()
+    )
     try:
         session.begin(load_now=True)
-        yield session
+        with monitoring(context, session.rank_info, trainables.thread_of_function):
+            yield session
         session.finish()
     except GeneratorExit:  # Tune has stopped or paused the trial
         session.keep_artifacts()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import socket
 import threading
 import time
 from collections import deque
@@ -56,7 +57,9 @@ def current_session() -> WorkerSession | None:
 
 
 class WorkerSession:
-    def __init__(self, context: AttemptContext, rank_info: RankInfo, node: str, gpus: float = 0) -> None:
+    def __init__(
+        self, context: AttemptContext, rank_info: RankInfo, node: str, gpus: float = 0, gpu_ids: Sequence[object] = ()
+    ) -> None:
         self.context = context
         self.rank_info = rank_info
         self._call = context.coordinator.call
@@ -73,6 +76,7 @@ class WorkerSession:
         self.stopwatch = Stopwatch(context, rank_info)
         self.node = node
         self._gpus = gpus
+        self._gpu_ids = list(map(str, gpu_ids))
         self.store = ACCESS.open(context.run_uri)
         self._job_scratch = context.open_job_scratch()
         self._scratch = Scratch(rank_info.group_id, self._job_scratch.path / "workers")
@@ -94,7 +98,16 @@ class WorkerSession:
         """
         global _current
         stacks_file = dump_stacks_on_signal(self._scratch.path / f"stacks-{self.rank_info.rank}")
-        location = WorkerLocation(self.node, os.getpid(), stacks_file, os.environ.get(COLD_START_VARIABLE), self._gpus)
+        location = WorkerLocation(
+            self.node,
+            os.getpid(),
+            stacks_file,
+            os.environ.get(COLD_START_VARIABLE),
+            self._gpus,
+            self._gpu_ids,
+            socket.gethostname(),
+            os.environ.get("XTRAIN_KUBERNETES_NODE", ""),
+        )
         start = self._call(Resume.move if has_joined else Resume.join, self.rank_info, location)
         self.stopwatch.start()
         if self.store.read(entry_key(1)) is None:

@@ -1,4 +1,4 @@
-"""Reading a stuck worker's Python stacks. It uses a signal, which works even while C code holds the GIL."""
+"""Reads stuck workers' Python stacks. It uses a signal, which works even while C code holds the GIL."""
 
 import faulthandler
 import os
@@ -7,8 +7,24 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from ...run.outcome import without_shipped_folder
+from ..common.usage import descendants_of, usage_of
+from ..coordinator.messages import RankStack, WorkerLocation
+
 _SIGNAL = signal.SIGUSR2
-_IDLE = ("threading.py", "thread.py", "queue.py", "selectors.py", "<no Python frame>")
+_NOT_THE_USERS = (
+    "/threading.py",
+    "/thread.py",
+    "/queue.py",
+    "/selectors.py",
+    "/asyncio/",
+    "/multiprocessing/connection.py",
+    "/contextlib.py",
+    "<no Python frame>",
+    "<frozen ",
+    "/ray/",
+    f"/{__name__.partition('.')[0]}/runtime/",
+)
 
 
 def dump_stacks_on_signal(path: Path) -> str:
@@ -16,21 +32,41 @@ def dump_stacks_on_signal(path: Path) -> str:
     return str(path)
 
 
-def read_stacks(pid: int, stacks_file: str, kill: bool) -> str:
-    """The stacks of a process on this node, without its idle threads."""
-    text = ""
-    with suppress(OSError):
-        before = os.path.getsize(stacks_file)
-        os.kill(pid, _SIGNAL)
-        time.sleep(0.5)
-        text = Path(stacks_file).read_bytes()[before:].decode(errors="replace")
-    if kill:
+def read_stacks(locations: list[WorkerLocation]) -> list[RankStack]:
+    """The stacks of these ranks, which must be on this node."""
+    families = [[location.pid, *descendants_of(location.pid)] for location in locations]
+    before = list(map(usage_of, families))
+    sizes = []
+    for location in locations:
+        sizes.append(len(_read(location)))
         with suppress(OSError):
-            os.kill(pid, signal.SIGKILL)
-    threads = [thread for thread in text.strip().split("\n\n") if not _is_idle(thread)]
-    return "\n\n".join(threads) or "It did not answer: it is paused or gone."
+            os.kill(location.pid, _SIGNAL)
+    time.sleep(1)
+    stacks = []
+    for location, size, family, earlier in zip(locations, sizes, families, before, strict=True):
+        text = _users_threads(_read(location)[size:].decode(errors="replace"))
+        stacks.append(RankStack(text, usage_of(family).is_busy_since(earlier)))
+    return stacks
 
 
-def _is_idle(thread: str) -> bool:
-    frames = thread.splitlines()[1:]
-    return all(any(name in frame for name in _IDLE) or "/ray/" in frame for frame in frames)
+def kill_ranks(locations: list[WorkerLocation]) -> None:
+    for location in locations:
+        with suppress(OSError):
+            os.kill(location.pid, signal.SIGKILL)
+
+
+def _read(location: WorkerLocation) -> bytes:
+    with suppress(OSError):
+        return Path(location.stacks_file).read_bytes()
+    return b""
+
+
+def _users_threads(dump: str) -> str:
+    """The user's frames, innermost first. Threads' ids are left out, so that ranks at one place have one text."""
+    threads = set()
+    for thread in dump.strip().split("\n\n"):
+        frames = [frame for frame in thread.splitlines()[1:] if not any(part in frame for part in _NOT_THE_USERS)]
+        threads.add(without_shipped_folder("\n".join(frames)))
+    if dump.strip() and threads == {""}:
+        return "  It runs none of the user's code."
+    return "\n\n".join(sorted(filter(None, threads), key=len, reverse=True))

@@ -19,7 +19,7 @@ from ..ray_compat.function_utils import replace_function_utils
 from .context import AttemptContext
 from .failure import WorkerFailedError
 from .function_utils import SessionFunctionUtils, refusing_fit
-from .learning_rate import checking_learning_rate
+from .rank_monitor import monitoring
 from .ray_checkpoints import CheckpointReporter
 from .session import WorkerSession, current_session
 
@@ -33,7 +33,7 @@ def run_on_worker(context: AttemptContext, storage: Path, work: Work) -> Any:
     group_id = ray.util.get_current_placement_group().id.hex()
     rank_info = RankInfo(context.trial, group_id, train.get_world_rank(), train.get_world_size())
     gpus = resource_demand(context.spec)[1].get("GPU", 0)
-    session = WorkerSession(context, rank_info, ray.get_runtime_context().get_node_id(), gpus)
+    session = WorkerSession(context, rank_info, ray.get_runtime_context().get_node_id(), gpus, ray.get_gpu_ids())
     held_storage = Scratch(storage.name, storage.parent)
     try:
         _forget_earlier_workers(storage, train.get_experiment_name(), group_id)
@@ -56,7 +56,7 @@ def run_function(load: Callable[[], tuple[Any, Any]], session: WorkerSession, st
     session.use_working_folder(Path.cwd())
     reporter = CheckpointReporter(session, storage)
     replace_function_utils(lambda original: SessionFunctionUtils(original, session, reporter))
-    with refusing_fit(session.context.spec), checking_learning_rate(session):
+    with refusing_fit(session.context.spec), monitoring(session.context, session.rank_info):
         function, config = load()
         startup.resume_gc()
         session.stopwatch.count_the_rest_as("starting")

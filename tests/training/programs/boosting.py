@@ -44,7 +44,7 @@ def with_lightgbm():
     from ray.train.lightgbm import RayTrainReportCallback, get_network_params
 
     frame, checkpoint = _frame(), ray.train.get_checkpoint()
-    data = lightgbm.Dataset(frame[["x"]], frame["y"])
+    data = lightgbm.Dataset(frame[["x"]].to_numpy(float), frame["y"].to_numpy(float))
     model = checkpoint and RayTrainReportCallback.get_model(checkpoint)
     left = ROUNDS - (model.current_iteration() if model else 0)
     print(f"Rounds left: {left}")

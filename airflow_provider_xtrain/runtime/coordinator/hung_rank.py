@@ -1,0 +1,59 @@
+"""Finds the rank that the others wait for, and describes all ranks' stacks in a few lines. Both are pure functions."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from itertools import groupby
+
+from .messages import RankStack
+
+_MOST_STACKS = 6
+_MOST_RANGES = 10
+_NO_ANSWER = "  It did not answer: it is paused, or its node is gone."
+
+
+def hung_rank(stacks: Sequence[RankStack], waiting: Collection[int], returned: Collection[int]) -> int | None:
+    """`waiting` are the ranks that were last seen waiting for others. None if no rank stands out."""
+    running = [rank for rank in range(len(stacks)) if rank not in returned]
+    silent = [rank for rank in running if not stacks[rank].text and rank not in waiting]
+    absent = [rank for rank in running if rank not in waiting]
+    paused = [rank for rank in running if not stacks[rank].text]
+    if len(running) == 1:
+        return running[0]
+    suspects = silent or absent or paused
+    if len(suspects) < len(running) and len(suspects) == 1:
+        return suspects[0]
+    by_stack = sorted(_by_stack(stacks, suspects or running).values(), key=len)
+    is_unique = len(by_stack) > 1 and len(by_stack[0]) < len(by_stack[1])
+    if is_unique or 0 < len(suspects) < len(running):
+        return by_stack[0][0]
+    return None
+
+
+def describe_stacks(stacks: Sequence[RankStack], hung: int | None) -> str:
+    """Ranks with the same stack are shown once. The hung rank comes first, then the rarest stacks."""
+    groups = sorted(
+        _by_stack(stacks, range(len(stacks))).items(), key=lambda group: (hung not in group[1], len(group[1]))
+    )
+    if len(groups) > _MOST_STACKS:
+        left_out = groups[_MOST_STACKS - 1 : -1]
+        others = sorted(rank for _, ranks in left_out for rank in ranks)
+        groups[_MOST_STACKS - 1 : -1] = [(f"  They are at {len(left_out)} other places.", others)]
+    return "\n".join(f"--- {_name(ranks)}, most recent call first\n{text or _NO_ANSWER}" for text, ranks in groups)
+
+
+def _by_stack(stacks: Sequence[RankStack], ranks: Collection[int]) -> dict[str, list[int]]:
+    groups = defaultdict(list)
+    for rank in ranks:
+        groups[stacks[rank].text].append(rank)
+    return groups
+
+
+def _name(ranks: list[int]) -> str:
+    """As in "Ranks 0-6, 8"."""
+    ranges = []
+    for _, run in groupby(enumerate(ranks), key=lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in run)
+        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
+    if len(ranges) > _MOST_RANGES:
+        ranges[_MOST_RANGES:] = [f"… ({len(ranks)} in all)"]
+    return f"{'Ranks' if len(ranks) > 1 else 'Rank'} {', '.join(ranges)}"
