@@ -28,19 +28,20 @@ class CheckpointBackend:
     """Whether retention or a sweep ranks checkpoints by their metrics."""
 
     def loaded(self) -> None:
-        """All ranks have loaded `start`."""
+        """Record that all ranks have loaded `start`."""
 
     def save_requests(self) -> int:
+        """How often the job has asked for a save, because it is stopping or a node is being drained."""
         return 0
 
     def note_step(self, seconds: float) -> None:
-        """This long has passed since the last moment at which a save was possible."""
+        """Record the time that has passed since the last moment at which a save was possible."""
 
-    def is_busy(self) -> bool:
+    def is_uploading(self) -> bool:
         return False
 
     def keep_alive(self) -> AbstractContextManager[OnBytes]:
-        """For long work between steps. It is not a stall while it calls the function that this yields."""
+        """Yields a function that long work between two steps calls, so that it is not taken for a stall."""
         return nullcontext(ignore_progress)
 
     def log(self, step: int, metrics: Metrics) -> None:
@@ -60,14 +61,15 @@ class CheckpointBackend:
 
 
 class RunBackend(CheckpointBackend):
-    """Under an operator: checkpoints and metrics go to the run."""
+    """Sends checkpoints and metrics to the run. It is used under an operator."""
 
     def __init__(self, session: WorkerSession, at_return: Callable[[], None]) -> None:
         # A generator cannot tell a `break` from an exception, so the last save waits for the function's return.
         session.attach_loop(at_return)
         self._session = session
         session.stopwatch.count_the_rest_as("starting")
-        self.start, self.is_warm = session.start_reader(), session.is_warm
+        self.start = session.start_reader()
+        self.is_warm = session.is_warm
         self.compares_checkpoints = bool(session.rank_info.trial or session.context.spec.metric)
 
     def loaded(self) -> None:
@@ -79,7 +81,7 @@ class RunBackend(CheckpointBackend):
     def note_step(self, seconds: float) -> None:
         self._session.longest_step = max(self._session.longest_step, seconds)
 
-    def is_busy(self) -> bool:
+    def is_uploading(self) -> bool:
         return self._session.is_uploading
 
     def keep_alive(self) -> AbstractContextManager[OnBytes]:
@@ -100,7 +102,7 @@ class RunBackend(CheckpointBackend):
 
 
 class FolderBackend(CheckpointBackend):
-    """In a plain process: keeps the two newest checkpoints in a folder. A rename commits each."""
+    """Keeps the two newest checkpoints of a plain process in a folder. A rename commits each."""
 
     def __init__(self, folder: str | os.PathLike[str], ranks: Ranks) -> None:
         if "://" in os.fspath(folder):
@@ -108,7 +110,9 @@ class FolderBackend(CheckpointBackend):
         self._folder = Path(folder).expanduser().absolute()
         self._folder.mkdir(parents=True, exist_ok=True)
         self._ranks = ranks
-        self.start = FolderReader(found[-1]) if (found := self._checkpoints()) else None
+        checkpoints = self._checkpoints()
+        if checkpoints:
+            self.start = FolderReader(checkpoints[-1])
 
     def save(self, metrics: Metrics, snapshot: Callable[[], LazyFiles], older: Sequence[str]) -> None:
         draft = self._folder / ".checkpoint-draft"
@@ -119,7 +123,8 @@ class FolderBackend(CheckpointBackend):
         self._ranks.barrier()
         if self._ranks.rank == 0:
             earlier = self._checkpoints()
-            draft.rename(self._folder / f"checkpoint-{_number(earlier[-1]) + 1 if earlier else 1:06d}")
+            number = max(map(_number, earlier), default=0) + 1
+            draft.rename(self._folder / f"checkpoint-{number:06d}")
             for path in earlier[:-1]:
                 shutil.rmtree(path)
         self._ranks.barrier()

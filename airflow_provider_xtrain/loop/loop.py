@@ -14,8 +14,8 @@ from ..run.errors import InputError
 from ..runtime.worker.session import current_session
 from .backends import CheckpointBackend, FolderBackend, RunBackend
 from .map_data import MapDataSource, is_map_style
-from .modules import fix_ddp_buckets, least_distinct_batches
 from .objects import Objects
+from .parallelism import fix_ddp_buckets, least_distinct_batches
 from .position import TrainingPosition
 from .randomness import derive_seed
 from .ranks import Ranks
@@ -64,9 +64,12 @@ class Loop:
         folder: str | os.PathLike[str] | None = None,
         shared_stream: bool = False,
     ) -> None:
-        intervals = check_intervals(every_steps, every_seconds)
+        if isinstance(every_seconds, timedelta):
+            every_seconds = every_seconds.total_seconds()
+        check_intervals(every_steps, every_seconds)
         session = current_session()
-        self._ranks = ranks = Ranks(session)
+        ranks = Ranks(session)
+        self._ranks = ranks
         self._objects = Objects(objects, ranks)
         warm_names = self._objects.choose(warm_start)
         self._least_distinct_streams = 1
@@ -74,34 +77,36 @@ class Loop:
             self._least_distinct_streams = least_distinct_batches(self._objects.modules.values(), ranks.size)
         self._source: DataSource | None = None
         self._stream_state: Any = None
-        """From the checkpoint, until the source that it is for exists."""
+        """The stream's state from the checkpoint, until the next pass begins."""
         self._paused: Iterator[tuple[Cursor, Any]] | None = None
         """The rest of the pass in which `steps()` reached its count."""
         self._phase = _Phase.BETWEEN_EPOCHS
         self._counts: str | None = None
         """Either "epochs" or "steps", once one of them has been iterated."""
         self._logged_at: dict[str, int] = {}
-        seed = ranks.from_rank_zero(derive_seed(torch.initial_seed()))
-        self._position = TrainingPosition(seed, ranks.size, rates=self._objects.learning_rates())
+        seeds = ranks.gather(derive_seed(torch.initial_seed()))
+        self._position = TrainingPosition(seeds[0], ranks.size, rates=self._objects.learning_rates())
         self._position.settings = as_text(settings_of(self._objects))
         self._resuming: Resuming | None = None
 
+        self._backend = CheckpointBackend()
         if session:
-            self._backend: CheckpointBackend = RunBackend(session, self.finish)
-        else:
-            self._backend = CheckpointBackend() if folder is None else FolderBackend(folder, ranks)
+            self._backend = RunBackend(session, self.finish)
+        elif folder is not None:
+            self._backend = FolderBackend(folder, ranks)
         for module in self._objects.modules.values():
             fix_ddp_buckets(module)
-        if start := self._backend.start:
+        start = self._backend.start
+        if start:
             if self._backend.is_warm:
-                start_warm(start, self._objects, warm_names)
+                start_warm(start, self._objects, ranks, warm_names)
             else:
                 self._resuming = Resuming(start, self._objects, ranks)
                 self._position = self._resuming.position
             start.loaded()
             ranks.barrier()  # nothing may be logged until every rank has verified its share
             self._backend.loaded()
-        self._saver = Saver(self._backend, self._objects, self._position, ranks, intervals)
+        self._saver = Saver(self._backend, self._objects, self._position, ranks, every_steps, every_seconds)
 
     @property
     def step(self) -> int:
@@ -136,13 +141,20 @@ class Loop:
         values = map_leaves(_copied, metrics)
         if self._ranks.rank or self._resuming:
             return
-        self._position.metrics.update(values)
-        step = self._position.step + (self._phase in (_Phase.EPOCH_BEGUN, _Phase.BATCHES_REQUESTED))
+        position = self._position
+        position.metrics.update(values)
+        step = position.step
+        if self._phase in (_Phase.EPOCH_BEGUN, _Phase.BATCHES_REQUESTED):  # it belongs to the epoch's first step
+            step += 1
         self._logged_at.update(dict.fromkeys(values, step))
         if self._in_epoch:
-            self._backend.log(step, {**values, "step": step, "epoch": self._position.epoch})
-        else:  # it may be the run's last row, which is its result
-            self._backend.log(step, self._row(max(self._position.epoch - (not self._position.cursor.taken), 0)))
+            self._backend.log(step, {**values, "step": step, "epoch": position.epoch})
+            return
+        # This may be the run's last row, which is its result, so it has the latest value of everything.
+        last_epoch = position.epoch
+        if last_epoch and not position.cursor.taken:
+            last_epoch -= 1
+        self._backend.log(step, self._row(last_epoch))
 
     def finish(self) -> None:
         """End the training early with a checkpoint, after which a resume trains nothing. Every rank calls it.
@@ -168,7 +180,7 @@ class Loop:
         self._counts = "epochs"
         while position.epoch < count and not position.ended_early:
             self._phase = _Phase.EPOCH_BEGUN
-            self._saver.look_ahead()
+            self._saver.announce()
             yield position.epoch
             if self._in_epoch:
                 self._end_epoch(last=position.epoch + 1 == count)
@@ -176,8 +188,10 @@ class Loop:
     def _steps(self, loader: Iterable[Any], count: int) -> Iterator[Any]:
         position = self._position
         if position.ended_early or position.step <= count:
-            if self._source and self._source.loader is not loader and position.cursor.taken and not self._resuming:
-                position.epoch, position.cursor, self._paused = position.epoch + 1, Cursor(), None
+            has_new_loader = self._source and self._source.loader is not loader
+            if has_new_loader and position.cursor.taken and not self._resuming:
+                position.begin_next_epoch()
+                self._paused = None
             self._use(loader)
             self._end_resume(reload=bool(self._counts))  # code between two calls of steps() ran a second time
         self._counts = "steps"
@@ -185,61 +199,71 @@ class Loop:
             self._saver.every_seconds = STEPS_SAVE_SECONDS
         while position.step < count and not position.ended_early:
             self._phase = _Phase.BATCHES_REQUESTED
-            self._saver.look_ahead()
-            rest, self._paused = self._paused or self._begin_pass(), None
+            self._saver.announce()
+            rest = self._paused or self._begin_pass()
+            self._paused = None
             yield from self._batches(rest, until_step=count)
             if position.step == count and self._in_epoch:
-                self._phase, self._paused = _Phase.BETWEEN_EPOCHS, rest
+                self._phase = _Phase.BETWEEN_EPOCHS
+                self._paused = rest
                 self._save(position.epoch)
                 self._backend.wait()
             elif self._in_epoch:
                 self._end_epoch(last=False)
 
     def _use(self, loader: Any) -> None:
-        if self._source is None or self._source.loader is not loader:
-            if self._source:
-                self._stream_state = None
-            if is_map_style(loader):
-                self._source = MapDataSource(loader, self._ranks.rank, self._ranks.size)
-            else:
-                is_first = self._source is None
-                self._source = StreamSource(
-                    loader, self._ranks, self._backend.keep_alive, is_first, self._least_distinct_streams
-                )
+        if self._source and self._source.loader is loader:
+            return
+        is_first = self._source is None
+        if not is_first:
+            self._stream_state = None
+        if is_map_style(loader):
+            self._source = MapDataSource(loader, self._ranks.rank, self._ranks.size)
+        else:
+            keep_alive = self._backend.keep_alive
+            self._source = StreamSource(loader, self._ranks, keep_alive, is_first, self._least_distinct_streams)
 
     def _begin_pass(self) -> Iterator[tuple[Cursor, Any]]:
         assert self._source is not None
-        self._source.load_state_dict(self._stream_state)
+        position = self._position
+        batches = self._source.batches(position.seed, position.epoch, position.cursor, self._stream_state)
         self._stream_state = None
-        return self._source.batches(self._position.seed, self._position.epoch, self._position.cursor)
+        return batches
 
     def _batches(self, rest: Iterator[tuple[Cursor, Any]], until_step: int | None = None) -> Iterator[Any]:
-        position, device, source = self._position, self._objects.device, self._source
+        position = self._position
+        device = self._objects.device
+        source = self._source
         assert source is not None
         while self._in_epoch and position.step != until_step:
             saves = self._phase is _Phase.IN_BATCHES and self._saver.is_due() and not self._objects.accumulating
             if saves or position.step + 1 == until_step:
                 source.mark()
             # A save comes after the next batch is read, so none falls between an epoch's last batch and its validation.
-            if (read := next(rest, None)) is None:
+            cursor, batch = next(rest, (None, None))
+            if cursor is None:
                 return
             if saves:
                 self._save(position.epoch)
             if self._phase is _Phase.IN_BATCHES:
-                self._saver.look_ahead()
-            position.step, position.cursor, self._phase = position.step + 1, read[0], _Phase.IN_BATCHES
+                self._saver.announce()
+            position.step += 1
+            position.cursor = cursor
+            self._phase = _Phase.IN_BATCHES
             self._objects.stepped.clear()
-            yield to_device(read[1], device)
+            yield to_device(batch, device)
 
     def _end_epoch(self, last: bool) -> None:
-        position, counts_epochs = self._position, self._counts == "epochs"
+        position = self._position
+        counts_epochs = self._counts == "epochs"
         self._end_resume(reload=False)
         had_batches = self._phase is _Phase.IN_BATCHES
-        if counts_epochs and not had_batches:  # an epoch without batches from us counts as one step
+        if counts_epochs and not had_batches:  # an epoch that does not use batches() counts as one step
             position.step += 1
         if self._phase is _Phase.EPOCH_BEGUN:  # its last gradients may be unapplied, so they are saved
             self._objects.stepped.clear()
-        position.epoch, position.cursor, self._phase = position.epoch + 1, Cursor(), _Phase.BETWEEN_EPOCHS
+        position.begin_next_epoch()
+        self._phase = _Phase.BETWEEN_EPOCHS
         is_due = self._saver.is_due()
         if not counts_epochs:
             # Without a batch, this is the step of the save before, and only code between two phases has run since.
@@ -257,17 +281,19 @@ class Loop:
         return self._phase is not _Phase.BETWEEN_EPOCHS
 
     def _end_resume(self, reload: bool) -> None:
-        """The user's code is back where the checkpoint was saved."""
+        """Call this when the user's code is back at the point where the checkpoint was saved."""
         if self._resuming:
-            self._stream_state, self._resuming = self._resuming.end(reload), None
+            self._stream_state = self._resuming.end(reload)
+            self._resuming = None
 
     def _row(self, epoch: int) -> dict[str, Any]:
         return {**self._position.metrics, "step": self._position.step, "epoch": epoch}
 
     def _save(self, epoch: int, ends_epoch: bool = False) -> None:
-        """In mid-epoch, values such as the last validation's were of other weights, and are not the checkpoint's."""
-        logged = set() if ends_epoch else self._position.metrics.keys() - {"step", "epoch"}
-        older = [name for name in logged if self._logged_at.get(name) != self._position.step]
+        older = []
+        if not ends_epoch:  # values from earlier steps, such as the last validation's, describe other weights
+            logged = self._position.metrics.keys() - {"step", "epoch"}
+            older = [name for name in logged if self._logged_at.get(name) != self._position.step]
         stream = self._stream_state
         if not stream and self._source:
             stream = self._source.state_dict(self._position.cursor)
@@ -275,9 +301,11 @@ class Loop:
 
 
 def _copied(where: TreePath, value: Any) -> Any:
-    """Values are read later, on another thread, and by then the training may have changed them in place."""
+    """Copy a metric. Another thread reads it later, when the training may have changed it in place."""
     if isinstance(value, torch.Tensor):
         if is_sharded(value):
             raise InputError(f"The metric {where[0]!r} is a DTensor. Log its .full_tensor(), on every rank.")
         return value.detach().clone()
-    return value.copy() if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return value

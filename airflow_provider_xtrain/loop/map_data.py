@@ -30,35 +30,35 @@ def is_map_style(loader: Any) -> bool:
     """Whether `Loop` shards and orders it. A loader that keeps its own state does both itself."""
     if not isinstance(loader, DataLoader) or type(loader).__name__ == "_WrappedDataLoader":
         return False
-    return not isinstance(loader.dataset, IterableDataset) and not (
-        has_state(loader) and type(loader).__iter__ is not DataLoader.__iter__
-    )
+    if isinstance(loader.dataset, IterableDataset):
+        return False
+    return not (has_state(loader) and _has_own_iter(loader))
 
 
 class MapDataSource(DataSource):
     def __init__(self, loader: DataLoader[Any], rank: int, size: int) -> None:
         _check(loader)
         super().__init__(loader)
-        self._rank, self._size = rank, size
-        batches = loader.batch_sampler
-        self._batch_sampler = batches if type(batches) is BatchSampler else None
-        self._sampler: Any = (
-            loader.sampler
-            if batches is None
-            else self._batch_sampler.sampler
-            if self._batch_sampler is not None
-            else batches
-        )
+        self._rank = rank
+        self._size = size
+        self._batch_sampler: BatchSampler | None = None
+        """Torch's own batch sampler. Its batches are made here, from the samples of the sampler inside it."""
+        self._sampler: Any = loader.sampler
+        if type(loader.batch_sampler) is BatchSampler:
+            self._batch_sampler = loader.batch_sampler
+            self._sampler = loader.batch_sampler.sampler
+        elif loader.batch_sampler is not None:
+            self._sampler = loader.batch_sampler
         if not isinstance(self._sampler, Sized):
             raise InputError(f"The loader's {type(self._sampler).__name__} has no length. Give it a __len__.")
-        self._plan = _EpochSampler()
-        reader = _BatchDataset(loader)
+        self._epoch_sampler = _EpochSampler()
+        dataset = _BatchDataset(loader)
         self._inner: DataLoader[Any] = DataLoader(
-            reader,
+            dataset,
             batch_size=None,
-            sampler=self._plan,
+            sampler=self._epoch_sampler,
             collate_fn=_unchanged,
-            worker_init_fn=reader.start_worker,
+            worker_init_fn=dataset.start_worker,
             generator=torch.Generator(),  # or each epoch's start would draw from the global RNG
             num_workers=loader.num_workers,
             pin_memory=loader.pin_memory,
@@ -68,10 +68,10 @@ class MapDataSource(DataSource):
             persistent_workers=loader.persistent_workers,
         )
 
-    def batches(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[tuple[Cursor, Any]]:
+    def batches(self, seed: int, epoch: int, cursor: Cursor, saved: Any = None) -> Iterator[tuple[Cursor, Any]]:
         order = self._order(derive_seed(seed, epoch), epoch)
         length = len(order)
-        if cursor.taken and 0 < cursor.length < length and self._orders_all_rows():
+        if cursor.taken and 0 < cursor.length < length and self._orders_all_rows():  # the new rows come last
             length = cursor.length
             order = [*self._earlier_order(derive_seed(seed, epoch), length), *range(length, len(order))]
         elif cursor.taken and cursor.length != length:
@@ -80,22 +80,26 @@ class MapDataSource(DataSource):
                 "The rest of this epoch may skip or repeat samples.",
                 stacklevel=3,
             )
-        stride = self._size * (self._batch_sampler.batch_size if self._batch_sampler is not None else 1)
-        whole_only = self._batch_sampler is not None and self._batch_sampler.drop_last
-        starts = range(cursor.taken, len(order) - (stride - 1 if whole_only else 0), stride)
+        stride = self._size
+        last_start = len(order) - 1
+        if self._batch_sampler is not None:
+            stride *= self._batch_sampler.batch_size
+            if self._batch_sampler.drop_last:
+                last_start = len(order) - stride
+        starts = range(cursor.taken, last_start + 1, stride)
         if not starts and not cursor.taken:
             raise InputError(
                 f"The loader gives no batch: it has {len(order)} items, and one step of all workers takes {stride}. "
                 "Check the data set, lower batch_size, or turn drop_last off."
             )
-        self._plan.tasks = (
+        self._epoch_sampler.tasks = (
             (derive_seed(seed, epoch, start, self._rank), self._share(order, start, stride)) for start in starts
         )
         for batch, start in zip(self._inner, starts, strict=True):
             yield Cursor(min(start + stride, len(order)), length), batch
 
     def _order(self, seed: int, epoch: int) -> list[Any]:
-        for sampler in nested_samplers(self._sampler):
+        for sampler in _nested_samplers(self._sampler):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
         return _order_of(self._sampler, seed)
@@ -114,15 +118,20 @@ class MapDataSource(DataSource):
         return _order_of(sampler, seed)
 
     def _share(self, order: list[Any], start: int, stride: int) -> Any:
+        """This rank's indices for one step. The epoch's last step is padded from its start, so each rank has some."""
         items = order[start : start + stride]
-        items += [order[index % len(order)] for index in range(-len(items) % self._size)]
-        return items[self._rank :: self._size] if self._batch_sampler is not None else items[self._rank]
+        padding = -len(items) % self._size
+        items += [order[index % len(order)] for index in range(padding)]
+        if self._batch_sampler is None:
+            return items[self._rank]
+        return items[self._rank :: self._size]
 
 
 class _EpochSampler:
     """A sampler whose content is replaced each epoch, so that persistent workers can stay."""
 
     tasks: Iterator[tuple[int, Any]]
+    """The seed and the indices of each batch."""
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         yield from self.tasks
@@ -142,8 +151,8 @@ class _BatchDataset(Dataset[Any]):
         with seeded(seed):
             if not self._batched:
                 return self._collate(self._dataset[indices])
-            if read_many := getattr(self._dataset, "__getitems__", None):
-                return self._collate(read_many(indices))
+            if getattr(self._dataset, "__getitems__", None):
+                return self._collate(self._dataset.__getitems__(indices))
             return self._collate([self._dataset[index] for index in indices])
 
     def start_worker(self, worker: int) -> None:
@@ -153,7 +162,7 @@ class _BatchDataset(Dataset[Any]):
 
 
 def _order_of(sampler: Any, seed: int) -> list[Any]:
-    for nested in nested_samplers(sampler):
+    for nested in _nested_samplers(sampler):
         generator = getattr(nested, "generator", None)
         if isinstance(generator, torch.Generator):
             generator.manual_seed(seed)
@@ -165,16 +174,24 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def nested_samplers(sampler: Any) -> Iterator[Any]:
+def _nested_samplers(sampler: Any) -> Iterator[Any]:
     while sampler is not None:
         yield sampler
         sampler = getattr(sampler, "sampler", None)
 
 
+def samplers_of(loader: Any) -> Iterator[Any]:
+    for name in ("sampler", "batch_sampler"):
+        yield from _nested_samplers(getattr(loader, name, None))
+
+
+def _has_own_iter(loader: DataLoader[Any]) -> bool:
+    return type(loader).__iter__ is not DataLoader.__iter__
+
+
 def _check(loader: Any) -> None:
     kind = type(loader).__name__
-    if type(loader).__iter__ is not DataLoader.__iter__:
+    if _has_own_iter(loader):
         raise InputError(f"{kind} has an __iter__ of its own, which Loop would bypass. Pass a plain DataLoader.")
-    samplers = (*nested_samplers(loader.sampler), *nested_samplers(loader.batch_sampler))
-    if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
+    if any(isinstance(sampler, DistributedSampler) for sampler in samplers_of(loader)):
         raise InputError("loop.batches() shards the loader itself. Replace its DistributedSampler with shuffle=True.")

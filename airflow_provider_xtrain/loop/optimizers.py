@@ -7,13 +7,20 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .trees import tensors_of
+from .trees import TreePath, tensors_of
 
 _TORCH_CAST = "_process_value_according_to_param_policy"
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def parameter_index(where: TreePath) -> int | None:
+    """The number of the parameter that a tensor in an optimizer's state dict belongs to, if it belongs to one."""
+    if len(where) > 2 and where[0] == "state" and isinstance(where[1], int):
+        return where[1]
+    return None
 
 
 def replaceable_optimizers(owner: Any) -> list[Optimizer]:

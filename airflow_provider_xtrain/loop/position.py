@@ -28,18 +28,25 @@ class TrainingPosition:
     """The latest value of everything logged."""
 
     rates: dict[str, list[float]] = field(default_factory=dict)
-    """The learning rates that the code had set when it made the `Loop`. Early checkpoints lack them."""
+    """The learning rates that the code had set when it made the `Loop`. Older releases stored none."""
 
     settings: dict[str, str] | None = None
-    """The other settings of optimizers and schedulers at that moment, as text. Early checkpoints lack them."""
+    """The other settings of optimizers and schedulers at that moment, as text. Older releases stored none."""
+
+    def begin_next_epoch(self) -> None:
+        self.epoch += 1
+        self.cursor = Cursor()
 
     def encode(self) -> bytes:
         return encode({"format": LOOP_FORMAT, **vars(self), "metrics": plain_metrics(self.metrics)})
 
     @classmethod
     def read(cls, reader: CheckpointReader) -> TrainingPosition:
+        content = b""
+        if FILE in reader.sizes:
+            content = reader.file(FILE).read_bytes()
         try:
-            fields = json.loads(reader.file(FILE).read_bytes() if FILE in reader.sizes else b"")
+            fields = json.loads(content)
         except ValueError:
             raise InputError(
                 f"The checkpoint to resume from has no readable {FILE}, so Loop did not write it. Start a new run. "
@@ -47,4 +54,6 @@ class TrainingPosition:
             ) from None
         if fields["format"] > LOOP_FORMAT:
             raise InputError("The checkpoint was written by a newer Loop. Upgrade airflow-provider-xtrain.")
-        return build(cls, {**fields, "cursor": build(Cursor, fields["cursor"]), "metrics": revive(fields["metrics"])})
+        fields["cursor"] = build(Cursor, fields["cursor"])
+        fields["metrics"] = revive(fields["metrics"])
+        return build(cls, fields)

@@ -54,19 +54,20 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def draw_seeds() -> list[int]:
-    """One from each global RNG, so that two ranks get the same seed exactly where their RNGs are in step."""
+    """Draw a seed from each global RNG, so that two ranks get the same seed exactly if that RNG's state is equal."""
     return [random.getrandbits(32), int(np.random.randint(2**31)), int(torch.randint(2**31, (), device="cpu"))]
 
 
 class ForkedRng:
-    """Inside `with`, the CPU's global RNGs have this state of their own, which goes on from the last time."""
+    """A second state for the CPU's global RNGs. It applies inside `with`, and each block goes on from the last."""
 
     def __init__(self, seeds: list[int]) -> None:
         self._outer = capture()
         random.seed(seeds[0])
         np.random.seed(seeds[1])
         torch.default_generator.manual_seed(seeds[2])
-        self.__exit__()
+        self.state = capture()
+        restore(self._outer)
 
     def __enter__(self) -> None:
         self._outer = capture()

@@ -16,30 +16,28 @@ from ..runtime.worker.session import WorkerSession
 
 class Ranks:
     def __init__(self, session: WorkerSession | None) -> None:
-        joined = dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        if session and (self.rank, self.size) != (session.rank_info.rank, session.rank_info.world_size):
-            fix = (
-                "Call init_process_group() first" if session.context.spec.script else "Leave `trainer` at TorchTrainer"
-            )
-            raise InputError(f"Loop needs torch's process group to span the workers. {fix}.")
-        timeout = session.context.spec.trainer_options.get("timeout_s") if session else None
-        self._group = _gloo_group(timeout and timedelta(seconds=timeout)) if self.size > 1 else None
+        self.rank = 0
+        self.size = 1
+        if dist.is_available() and dist.is_initialized():
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
+        timeout = None
+        if session:
+            self._check_against(session)
+            seconds = session.context.spec.trainer_options.get("timeout_s")
+            if seconds:
+                timeout = timedelta(seconds=seconds)
+        if self.size > 1:
+            self._group = _gloo_group(timeout)
         self._flag = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._broadcast: Any = None
 
-    def from_rank_zero(self, number: int) -> int:
-        tensor = torch.tensor([number], device="cpu")
-        if self.size > 1:
-            dist.broadcast(tensor, 0, self._group)
-        return int(tensor)
+    def count(self, condition: bool) -> int:
+        """The number of ranks on which the condition holds."""
+        return sum(self.gather(int(condition)))
 
-    def count(self, holds: bool) -> int:
-        """On how many ranks it holds."""
-        tensor = torch.tensor([int(holds)], device="cpu")
-        if self.size > 1:
-            dist.all_reduce(tensor, group=self._group)
-        return int(tensor)
+    def all(self, condition: bool) -> bool:
+        return self.count(condition) == self.size
 
     def gather(self, number: int) -> list[int]:
         """Each rank's number, in the order of the ranks."""
@@ -50,7 +48,7 @@ class Ranks:
         return tensor.tolist()
 
     def say(self, message: str) -> None:
-        """Once, and not on each rank."""
+        """Log a message once for all ranks."""
         if self.rank == 0:
             say(message)
 
@@ -67,21 +65,30 @@ class Ranks:
 
     def decision(self, decide: Callable[[], bool]) -> bool:
         """The decision that was last announced, or False if it was already read. A single rank decides now."""
-        return self._receive() if self.size > 1 else decide()
+        if self.size == 1:
+            return decide()
+        return self._receive()
 
     def _receive(self) -> bool:
-        broadcast, self._broadcast = self._broadcast, None
-        if broadcast is None:
+        if self._broadcast is None:
             return False
-        broadcast.wait()
+        self._broadcast.wait()
+        self._broadcast = None
         return bool(self._flag)
+
+    def _check_against(self, session: WorkerSession) -> None:
+        if (self.rank, self.size) == (session.rank_info.rank, session.rank_info.world_size):
+            return
+        fix = "Call init_process_group() first" if session.context.spec.script else "Leave `trainer` at TorchTrainer"
+        raise InputError(f"Loop needs torch's process group to span the workers. {fix}.")
 
 
 def _gloo_group(timeout: timedelta | None) -> Any:
     """Gloo picks its interface by the host's name, which may be one that other nodes cannot reach, though NCCL can."""
     interfaces = {name for _, name in socket.if_nameindex()}
-    if (nccl := os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")) in interfaces:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", nccl)
+    nccl_interface = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")
+    if nccl_interface in interfaces:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", nccl_interface)
     try:
         return dist.new_group(backend="gloo", timeout=timeout)
     except RuntimeError as error:

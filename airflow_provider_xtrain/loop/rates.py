@@ -6,7 +6,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 Rates = dict[str, list[float]]
-"""For each optimizer: each group's rate before any scheduler has changed it, and under NAME.peaks its `peak_rates`."""
+"""Maps an optimizer's NAME to its groups' rates before any scheduler changed them, and NAME.peaks to its peak rates.
+
+The peak rates are those between which `OneCycleLR` and `CyclicLR` move. The code sets them apart from the base rate.
+"""
 
 PEAKS = ".peaks"
 _IN_GROUPS = ("lr", "initial_lr")
@@ -17,7 +20,7 @@ def rates_of(optimizers: Mapping[str, Optimizer], objects: Collection[Any]) -> R
     rates = {}
     for name, optimizer in optimizers.items():
         rates[name] = [float(group.get("initial_lr", group.get("lr")) or 0) for group in optimizer.param_groups]
-        rates[name + PEAKS] = peak_rates(optimizer, objects)
+        rates[name + PEAKS] = [float(holder[key]) for holder, key in _peaks(optimizer, objects)]
     return rates
 
 
@@ -27,20 +30,19 @@ def rescale(optimizer: Optimizer, objects: Iterable[Any], old: list[float], new:
     def scaled(rate: Any, index: int) -> Any:
         if index >= min(len(old), len(new)) or old[index] == new[index]:
             return rate
-        # From a rate of 0 there is no ratio. The product keeps a tensor a tensor.
-        return rate * 0 + new[index] if old[index] in (0, rate) else rate * (new[index] / old[index])
+        if old[index] in (0, rate):  # from 0 there is no ratio, and from the old rate it would only add rounding
+            return rate * 0 + new[index]  # keeps a tensor a tensor
+        return rate * (new[index] / old[index])
 
     for index, group in enumerate(optimizer.param_groups):
-        group.update({key: scaled(group[key], index) for key in _IN_GROUPS if group.get(key) is not None})
+        for key in _IN_GROUPS:
+            if group.get(key) is not None:
+                group[key] = scaled(group[key], index)
     for scheduler in schedulers_of(optimizer, objects):
         for name in _IN_SCHEDULERS:
-            if rates := getattr(scheduler, name, None):
+            rates = getattr(scheduler, name, None)
+            if rates:
                 setattr(scheduler, name, [scaled(rate, index) for index, rate in enumerate(rates)])
-
-
-def peak_rates(optimizer: Optimizer, objects: Iterable[Any]) -> list[float]:
-    """The rates between which `OneCycleLR` and `CyclicLR` move. The code sets these apart from the base rate."""
-    return [float(holder[key]) for holder, key in _peaks(optimizer, objects)]
 
 
 def set_peak_rates(optimizer: Optimizer, objects: Iterable[Any], rates: list[float]) -> None:
@@ -49,17 +51,22 @@ def set_peak_rates(optimizer: Optimizer, objects: Iterable[Any], rates: list[flo
 
 
 def _peaks(optimizer: Optimizer, objects: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """The dict or list that holds each peak rate, and its key there."""
     for group in optimizer.param_groups:
-        yield from ((group, key) for key in ("max_lr", "min_lr") if isinstance(group.get(key), (int, float)))
+        for key in ("max_lr", "min_lr"):
+            if isinstance(group.get(key), (int, float)):
+                yield group, key
     for scheduler in schedulers_of(optimizer, objects):
-        yield from ((scheduler.max_lrs, index) for index in range(len(getattr(scheduler, "max_lrs", ()))))
+        for index in range(len(getattr(scheduler, "max_lrs", ()))):
+            yield scheduler.max_lrs, index
 
 
-def schedulers_of(optimizer: Optimizer, objects: Iterable[Any]) -> Iterable[Any]:
-    def nested(some: Iterable[Any]) -> Iterator[Any]:
-        for one in some:
-            if getattr(one, "optimizer", None) is optimizer and not isinstance(one, Optimizer):
-                yield one
-                yield from nested(getattr(one, "_schedulers", ()))
-
-    return {id(one): one for one in nested(objects)}.values()
+def schedulers_of(optimizer: Optimizer, objects: Iterable[Any]) -> list[Any]:
+    """The objects that schedule this optimizer, and the schedulers inside them, each once."""
+    schedulers = []
+    for candidate in objects:
+        if getattr(candidate, "optimizer", None) is optimizer and not isinstance(candidate, Optimizer):
+            schedulers.append(candidate)
+            schedulers += schedulers_of(optimizer, getattr(candidate, "_schedulers", ()))
+    by_id = {id(scheduler): scheduler for scheduler in schedulers}
+    return list(by_id.values())

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from ..checkpoint.writer import LazyFiles
 from ..run.errors import InputError
 from .backends import CheckpointBackend
+from .contents import contents_of
 from .objects import Objects
 from .position import FILE, TrainingPosition
 from .ranks import Ranks
@@ -20,14 +20,11 @@ def is_number(value: object, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
-def check_intervals(every_steps: Any, every_seconds: Any) -> tuple[int | None, float | None]:
-    if isinstance(every_seconds, timedelta):
-        every_seconds = every_seconds.total_seconds()
+def check_intervals(every_steps: Any, every_seconds: Any) -> None:
     if every_steps is not None and not (is_number(every_steps, Integral) and every_steps > 0):
         raise InputError(f"every_steps must be a whole number above 0, or None, not {every_steps!r}.")
     if every_seconds is not None and not (is_number(every_seconds, Real) and every_seconds > 0):
         raise InputError(f"every_seconds must be a number above 0, or None, not {every_seconds!r}.")
-    return every_steps, every_seconds
 
 
 class Saver:
@@ -37,48 +34,60 @@ class Saver:
         objects: Objects,
         position: TrainingPosition,
         ranks: Ranks,
-        intervals: tuple[int | None, float | None],
+        every_steps: int | None,
+        every_seconds: float | None,
     ) -> None:
-        self.every_steps, self.every_seconds = intervals
-        self._backend, self._objects, self._position, self._ranks = backend, objects, position, ranks
+        self.every_steps = every_steps
+        self.every_seconds = every_seconds
+        self._backend = backend
+        self._objects = objects
+        self._position = position
+        self._ranks = ranks
         self._snapshots: dict[str, Snapshot] = {}
         self._requests_served = 0
         self._was_time = False
         self._could_save_at = time.monotonic()
-        self._saved_step, self._saved_at = position.step, time.monotonic()
+        self._saved_step = position.step
+        self._saved_at = time.monotonic()
 
     @property
     def has_interval(self) -> bool:
         return bool(self.every_steps or self.every_seconds)
 
-    def look_ahead(self) -> None:
-        """Call this before each step, so that `is_due` after it need not wait for rank 0."""
+    def announce(self) -> None:
+        """Send rank 0's decision before each step, so that `is_due` after the step need not wait for it."""
         self._ranks.announce(self._is_time)
 
     def is_due(self) -> bool:
-        """Every rank gets the same answer. Once true, it stays so until the save."""
+        """Whether to save. Every rank gets the same answer. Once true, it stays so until the save."""
         if not self._objects.accumulating:
             self._backend.note_step(time.monotonic() - self._could_save_at)
             self._could_save_at = time.monotonic()
         self._was_time |= self._ranks.decision(self._is_time)
-        every = self.every_steps
-        return self._was_time or bool(every and self._position.step // every > self._saved_step // every)
+        if self._was_time:
+            return True
+        if not self.every_steps:
+            return False
+        return self._position.step // self.every_steps > self._saved_step // self.every_steps
 
     def save(self, metrics: Mapping[str, Any], stream: Any, older: Sequence[str]) -> None:
         self._requests_served = self._backend.save_requests()
         differing = self._objects.differing()
         self._backend.save(metrics, partial(self._snapshot, stream, differing), older)
-        self._saved_step, self._saved_at, self._was_time = self._position.step, time.monotonic(), False
+        self._saved_step = self._position.step
+        self._saved_at = time.monotonic()
+        self._was_time = False
 
     def _is_time(self) -> bool:
         """Whether the clock or the coordinator asks for a save. Only rank 0's answer counts."""
         if self._backend.save_requests() > self._requests_served:
             return True
-        every = self.every_seconds
-        return bool(every and time.monotonic() - self._saved_at >= every and not self._backend.is_busy())
+        if not self.every_seconds:
+            return False
+        return time.monotonic() - self._saved_at >= self.every_seconds and not self._backend.is_uploading()
 
     def _snapshot(self, stream: Any, differing: set[str]) -> LazyFiles:
-        contents = self._objects.contents(stream, differing)
+        contents = contents_of(self._objects, self._ranks, stream, differing)
         self._snapshots = {name: self._snapshots.get(name) or Snapshot() for name in contents}
         files: dict[str, Any] = {name: self._snapshots[name].take(content).file for name, content in contents.items()}
         if self._ranks.rank == 0:

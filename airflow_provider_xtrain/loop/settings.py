@@ -20,7 +20,7 @@ Settings = dict[str, Any]
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr", "base_lrs", "max_lrs", "_last_lr"}
 _NOT_SETTINGS = {"params", "param_names", "last_epoch", "_step_count", "_is_initial", "_get_lr_called_within_step"}
 _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
-"""They stay as saved, because the saved state is laid out for them."""
+"""These options stay as saved, because the saved state is laid out for them."""
 
 
 def settings_of(objects: Objects) -> Settings:
@@ -63,7 +63,7 @@ def schedulers_with_formula(objects: Objects) -> list[Any]:
 
 
 def set_rates_from_formula(scheduler: Any) -> None:
-    """Torch derives each rate from the one before. A cosine that had reached 0 would stay there, whatever `T_max`."""
+    """Recompute the rates. Torch derives each from the one before, so a cosine at 0 would stay 0, whatever `T_max`."""
     groups = scheduler.optimizer.param_groups
     for group, rate in zip(groups, scheduler._get_closed_form_lr(), strict=False):
         group["lr"] = group["lr"] * 0 + rate  # keeps a tensor a tensor
@@ -111,7 +111,7 @@ def _as_python(_: object, value: Any) -> Any:
 
 
 def _add_missing_state(optimizer: Optimizer) -> None:
-    """Torch makes the state for these settings only in a parameter's first step."""
+    """Add the state that a changed setting needs. Torch makes it only in a parameter's first step."""
     needs = {"amsgrad": ("max_exp_avg_sq", "exp_avg_sq")}
     if isinstance(optimizer, RMSprop):
         needs = {"momentum": ("momentum_buffer", "square_avg"), "centered": ("grad_avg", "square_avg")}

@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,8 +17,29 @@ from ..run.errors import InputError
 from .files import PartFile, Shards
 from .trees import TreePath
 
-Block = tuple[Sequence[int], Sequence[int]]
-"""A part of a tensor: where it begins in each dimension, and its shape."""
+
+class Block(NamedTuple):
+    """A part of a tensor: where it begins in each dimension, and its shape."""
+
+    offset: Sequence[int]
+    shape: Sequence[int]
+
+    def overlap(self, other: "Block") -> "Block | None":
+        offset = []
+        shape = []
+        for start, size, other_start, other_size in zip(*self, *other, strict=True):
+            low = max(start, other_start)
+            high = min(start + size, other_start + other_size)
+            if high <= low:
+                return None
+            offset.append(low)
+            shape.append(high - low)
+        return Block(offset, shape)
+
+    def slices_in(self, outer_offset: Sequence[int]) -> tuple[slice, ...]:
+        """The index of this block in a larger one that begins at `outer_offset`."""
+        dimensions = zip(self.offset, self.shape, outer_offset, strict=True)
+        return tuple(slice(start - origin, start - origin + size) for start, size, origin in dimensions)
 
 
 def is_sharded(tensor: object) -> bool:
@@ -39,11 +60,13 @@ def shard_of(where: TreePath, tensor: Any) -> Shards:
     if any(placement.is_partial() for placement in tensor.placements):
         raise InputError(f"{name_of(where)} is a partial DTensor. Redistribute it in state_dict().")
     coordinate = tensor.device_mesh.get_coordinate()
-    if coordinate is None or any(
-        at and how.is_replicate() for at, how in zip(coordinate, tensor.placements, strict=True)
-    ):
+    if coordinate is None:
         return {}
-    return {name_of(where): (list(tensor.__create_chunk_list__()[0].offsets), tensor.detach().to_local())}
+    for index, placement in zip(coordinate, tensor.placements, strict=True):
+        if index > 0 and placement.is_replicate():
+            return {}
+    offset = list(tensor.__create_chunk_list__()[0].offsets)
+    return {name_of(where): (offset, tensor.detach().to_local())}
 
 
 class ShardReader:
@@ -51,28 +74,32 @@ class ShardReader:
 
     def __init__(self, reader: CheckpointReader, name: str, place: float = 0.0) -> None:
         """`place` says where this rank is among all, from 0 to 1. The parts of the ranks near it are opened first."""
-        found = (re.fullmatch(rf"{re.escape(name)}\.part-(\d+)\.pt", file) for file in reader.sizes)
-        ranks = {match[0]: int(match[1]) for match in found if match}
-        middle = place * (max(ranks.values(), default=0) + 1) - 0.5
+        matches = (re.fullmatch(rf"{re.escape(name)}\.part-(\d+)\.pt", file) for file in reader.sizes)
+        rank_of_file = {match[0]: int(match[1]) for match in matches if match}
+        saved_ranks = max(rank_of_file.values(), default=0) + 1
+        nearest_rank = place * saved_ranks - 0.5
         self._reader = reader
-        self._unopened = sorted(ranks, key=lambda file: abs(ranks[file] - middle))
+        self._unopened = sorted(rank_of_file, key=lambda file: abs(rank_of_file[file] - nearest_rank))
         self._parts: list[PartFile] = []
-        self._pieces: dict[str, dict[tuple[int, ...], PartFile]] = defaultdict(dict)
+        self._shard_files: dict[str, dict[tuple[int, ...], PartFile]] = defaultdict(dict)
+        """The open file that has each shard, by the tensor's name and the shard's offset."""
 
     def fetch(self, tensors: Iterable[tuple[TreePath, torch.Tensor, Any]]) -> None:
         """Call this before `restore`, with the arguments of all its calls."""
         blocks = {name_of(where): _block_for(saved, like) for where, saved, like in tensors if saved.is_meta}
         for name, block in blocks.items():
-            while sum(view.numel() for _, view, _ in self._overlaps(name, block)) < math.prod(block[1]):
+            while sum(view.numel() for _, view, _ in self._overlaps(name, block)) < math.prod(block.shape):
                 self._open_more(name)
-        wanted: dict[str, list[Range] | None] = {}
+        wanted: dict[str, list[Range]] = defaultdict(list)
+        whole_files: dict[str, None] = {}
         for name, block in blocks.items():
             for part, view, _ in self._overlaps(name, block):
-                if (ranges := part.ranges_of(view)) is None:
-                    wanted[part.name] = None
-                elif (so_far := wanted.setdefault(part.name, [])) is not None:
-                    so_far += ranges
-        self._reader.fetch(wanted)
+                ranges = part.ranges_of(view)
+                if ranges is None:
+                    whole_files[part.name] = None
+                else:
+                    wanted[part.name] += ranges
+        self._reader.fetch({**wanted, **whole_files})
         for part in self._parts:
             part.reload()
 
@@ -81,7 +108,10 @@ class ShardReader:
         if not saved.is_meta and not (is_sharded(like) and like.shape == saved.shape):
             return saved
         block = _block_for(saved, like)
-        values = self._assemble(name_of(where), block, saved.dtype) if saved.is_meta else saved[_slices(block)]
+        if saved.is_meta:
+            values = self._assemble(name_of(where), block, saved.dtype)
+        else:
+            values = saved[block.slices_in([0] * saved.dim())]
         if not is_sharded(like):
             return values
         from torch.distributed.tensor import DTensor, Replicate
@@ -93,33 +123,33 @@ class ShardReader:
         ).to(like.device)
 
     def _open_more(self, lacking: str) -> None:
-        """As many again as are open, so that a rank that needs hundreds does not open them one by one."""
+        """Double the number of open files, so that a rank that needs hundreds does not open them one by one."""
         if not self._unopened:
             raise InputError(f"The checkpoint lacks some of {lacking}. Copy its folder with all its .part- files.")
         count = max(len(self._parts), 1)
-        names, self._unopened = self._unopened[:count], self._unopened[count:]
-        for part in for_each_file(partial(PartFile, self._reader), names):
+        files = self._unopened[:count]
+        del self._unopened[:count]
+        for part in for_each_file(partial(PartFile, self._reader), files):
             self._parts.append(part)
             for name, (offset, _) in part.shards.items():
-                self._pieces[name].setdefault(tuple(offset), part)
+                self._shard_files[name].setdefault(tuple(offset), part)
 
     def _overlaps(self, name: str, block: Block) -> Iterator[tuple[PartFile, torch.Tensor, Block]]:
-        """For each shard that has some of the block: its file, those values, and their place in the block."""
-        for start, part in self._pieces[name].items():
-            values = part.shards[name][1]
-            lows = [max(wanted, held) for wanted, held in zip(block[0], start, strict=True)]
-            highs = map(min, map(sum, zip(*block, strict=True)), map(sum, zip(start, values.shape, strict=True)))
-            shape = [high - low for low, high in zip(lows, highs, strict=True)]
-            if all(size > 0 for size in shape):
-                yield part, values[_slices((_minus(lows, start), shape))], (_minus(lows, block[0]), shape)
+        """Yields the file of each shard that has some of the block, those values, and their place in the tensor."""
+        for offset, part in self._shard_files[name].items():
+            _, values = part.shards[name]
+            overlap = block.overlap(Block(offset, values.shape))
+            if overlap is not None:
+                yield part, values[overlap.slices_in(offset)], overlap
 
     def _assemble(self, name: str, block: Block, dtype: torch.dtype) -> torch.Tensor:
         overlaps = list(self._overlaps(name, block))
         if len(overlaps) == 1:
-            return overlaps[0][1]
-        whole = torch.empty(tuple(block[1]), dtype=dtype, device="cpu")
-        for _, values, place in overlaps:
-            whole[_slices(place)] = values
+            _, values, _ = overlaps[0]
+            return values
+        whole = torch.empty(tuple(block.shape), dtype=dtype, device="cpu")
+        for _, values, overlap in overlaps:
+            whole[overlap.slices_in(block.offset)] = values
         return whole
 
 
@@ -127,13 +157,5 @@ def _block_for(saved: torch.Tensor, like: Any) -> Block:
     """The part of the saved tensor that this rank needs."""
     if is_sharded(like) and like.shape == saved.shape:
         chunk = like.__create_chunk_list__()[0]
-        return chunk.offsets, chunk.sizes
-    return [0] * saved.dim(), saved.shape
-
-
-def _slices(block: Block) -> tuple[slice, ...]:
-    return tuple(slice(start, start + size) for start, size in zip(*block, strict=True))
-
-
-def _minus(offset: Sequence[int], origin: Sequence[int]) -> list[int]:
-    return [one - other for one, other in zip(offset, origin, strict=True)]
+        return Block(chunk.offsets, chunk.sizes)
+    return Block([0] * saved.dim(), saved.shape)

@@ -28,20 +28,24 @@ class Snapshot:
         self._rest = io.BytesIO()
 
     def take(self, state: Any) -> Snapshot:
+        """Copy the state's tensors, and pickle the rest with a reference to a buffer in place of each."""
         spare: dict[object, list[_Buffer]] = defaultdict(list)
         for buffer in reversed(self._buffers):
             spare[buffer.form].append(buffer)
-        places: dict[object, int] = {}
+        indices: dict[object, int] = {}
         pairs: list[tuple[torch.Tensor, _Buffer]] = []  # holds each source, so its address is not reused
 
         class Pickler(pickle.Pickler):
             def reducer_override(self, value: Any) -> Any:
                 if type(value) is not torch.Tensor or not _is_dense(value):
                     return NotImplemented
-                if (place := places.setdefault(_identity(value), len(pairs))) == len(pairs):
-                    like = spare[_form(value)]
-                    pairs.append((value, like.pop() if like else _Buffer(value)))
-                return _Buffer, (place,)
+                identity = _identity(value)
+                if identity not in indices:
+                    indices[identity] = len(pairs)
+                    fitting = spare[_form(value)]
+                    buffer = fitting.pop() if fitting else _Buffer(value)
+                    pairs.append((value, buffer))
+                return _Buffer, (indices[identity],)  # `_unpickled` reads this as "the buffer with this index"
 
         self._rest = io.BytesIO()
         Pickler(self._rest).dump(state)
@@ -51,8 +55,9 @@ class Snapshot:
 
     def file(self) -> tuple[Source, int]:
         """The state from `take`, as `torch.save` would have written it. Any thread may call this."""
-        state, known = self._unpickled(), {_identity(buffer.tensor): buffer for buffer in self._buffers}
-        met: dict[_Buffer | None, None] = {}  # in the order of their gaps
+        state = self._unpickled()
+        buffers = {_identity(buffer.tensor): buffer for buffer in self._buffers}
+        in_file: dict[_Buffer | None, None] = {}  # in the order of their gaps; None is a tensor that has no buffer
 
         class Pickler(pickle.Pickler):
             def reducer_override(self, value: Any) -> Any:
@@ -61,18 +66,21 @@ class Snapshot:
                 if value.is_meta:  # as torch would, without its warning that there is no data to skip
                     arguments = value.dtype, tuple(value.shape), value.stride(), False
                     return torch._utils._rebuild_meta_tensor_no_storage, arguments
-                buffer = known.get(_identity(value)) if _is_dense(value) else None
-                met[buffer] = None
-                return buffer.reduced if buffer else NotImplemented
+                buffer = buffers.get(_identity(value)) if _is_dense(value) else None
+                in_file[buffer] = None
+                if buffer is None:
+                    return NotImplemented
+                return buffer.reduced
 
         layout = _Layout()
         pickling: Any = SimpleNamespace(__name__="pickle", Pickler=Pickler)
         with torch.serialization.skip_data():
             torch.save(state, layout, pickle_module=pickling)  # type: ignore[arg-type]
-        contents = [buffer.bytes for buffer in met if buffer and buffer.bytes.nbytes]
-        if None in met or (blocks := layout.filled(contents)) is None:
+        blocks = layout.filled([buffer.bytes for buffer in in_file if buffer and buffer.bytes.nbytes])
+        if None in in_file or blocks is None:
             # Sparse and quantized tensors and some subclasses hand torch their storage directly.
-            torch.save(state, whole := io.BytesIO())
+            whole = io.BytesIO()
+            torch.save(state, whole)
             blocks = [whole.getbuffer()]
         return file_of(blocks)
 
@@ -83,7 +91,9 @@ class Snapshot:
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, name: str) -> Any:
                 found = super().find_class(module, name)
-                return (lambda place: buffers[place].tensor) if found is _Buffer else found
+                if found is _Buffer:
+                    return lambda index: buffers[index].tensor
+                return found
 
         return Unpickler(io.BytesIO(self._rest.getvalue())).load()
 
@@ -96,13 +106,14 @@ def file_of(blocks: list[memoryview]) -> tuple[Source, int]:
 
 
 class _Buffer:
+    """Host memory for the copy of one tensor."""
+
     def __init__(self, like: torch.Tensor) -> None:
         self.form = _form(like)
         with torch.inference_mode(False):
             self.tensor = torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
-            self.bytes = (
-                torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.tensor.untyped_storage()).numpy().data
-            )
+            as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.tensor.untyped_storage())
+            self.bytes = as_bytes.numpy().data
         self.reduced = self.tensor.__reduce_ex__(2)
 
 
@@ -111,7 +122,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _identity(tensor: torch.Tensor) -> object:
-    """The same for tied weights, which are stored once."""
+    """A key that is equal for tied weights, so that they are stored once."""
     return tensor.data_ptr(), tensor.is_conj(), tensor.is_neg(), _form(tensor)
 
 
@@ -149,17 +160,20 @@ class _Layout:
             self._parts.append(distance)
 
     def flush(self) -> None:
-        """torch.save calls it."""
+        """There is nothing to flush, but `torch.save` calls this."""
 
     def filled(self, contents: list[memoryview]) -> list[memoryview] | None:
-        """None if the contents do not fit the gaps."""
-        if [part for part in self._parts if isinstance(part, int)] != [content.nbytes for content in contents]:
+        """The file's blocks, with the contents in its gaps. None if they do not fit."""
+        gaps = [part for part in self._parts if isinstance(part, int)]
+        if gaps != [content.nbytes for content in contents]:
             return None
         rest = iter(contents)
         return [next(rest) if isinstance(part, int) else memoryview(part) for part in self._parts]
 
 
 class _Blocks(io.RawIOBase):
+    """Reads blocks of memory as one file, without joining them first."""
+
     def __init__(self, blocks: Iterable[memoryview]) -> None:
         self._blocks = deque(block for block in blocks if block.nbytes)
 

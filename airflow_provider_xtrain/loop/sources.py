@@ -23,8 +23,11 @@ class DataSource(ABC):
         self.loader = loader
 
     @abstractmethod
-    def batches(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[tuple[Cursor, Any]]:
-        """This rank's batches after the cursor, each with the cursor after it. All ranks get equally many."""
+    def batches(self, seed: int, epoch: int, cursor: Cursor, saved: Any = None) -> Iterator[tuple[Cursor, Any]]:
+        """This rank's batches after the cursor, each with the cursor after it. All ranks get equally many.
+
+        :param saved: On a resume, what `state_dict` returned for the checkpoint.
+        """
 
     def mark(self) -> None:  # noqa: B027
         """Remember the place before the next batch. A resume goes there first, and checks that batch."""
@@ -33,9 +36,6 @@ class DataSource(ABC):
         """What this rank needs besides the cursor to go on."""
         return None
 
-    def load_state_dict(self, state: Any) -> None:  # noqa: B027
-        """It takes effect in the next call of `batches`."""
 
-
-def has_state(one: Any) -> bool:
-    return all(callable(getattr(one, method, None)) for method in ("state_dict", "load_state_dict"))
+def has_state(value: Any) -> bool:
+    return all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict"))

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,10 +19,12 @@ from ..run.errors import InputError
 from ..run.values import build
 from ..runtime.common.process import say
 from .fingerprints import fingerprint, whole_fingerprint
-from .map_data import nested_samplers
+from .map_data import samplers_of
 from .randomness import ForkedRng, draw_seeds
 from .ranks import Ranks
 from .sources import Cursor, DataSource, has_state
+
+log = logging.getLogger(__name__)
 
 _END = object()
 _FAILED = object()
@@ -44,7 +47,7 @@ class _Place:
 
 
 class StreamSource(DataSource):
-    """Reading uses RNGs of its own, so that it draws the same numbers whatever the training draws in between."""
+    """Reads a stream with RNGs of its own, so that it draws the same numbers whatever the training draws in between."""
 
     def __init__(
         self,
@@ -60,7 +63,9 @@ class StreamSource(DataSource):
         """
         _check(loader)
         super().__init__(loader)
-        self._ranks, self._keep_alive, self._is_reused = ranks, keep_alive, is_reused
+        self._ranks = ranks
+        self._keep_alive = keep_alive
+        self._is_reused = is_reused
         self._least_distinct = least_distinct
         self._stateful = _state_holder(loader)
         self._seeds: list[int] = []
@@ -71,14 +76,14 @@ class StreamSource(DataSource):
         self._marked: _Place | None = None
         """The latest place that is known in this pass."""
         self._marks_next_batch = False
-        self._saved: dict[str, Any] | None = None
         self._is_exhausted = False
         self._passes = 0
 
-    def batches(self, seed: int, epoch: int, cursor: Cursor) -> Iterator[tuple[Cursor, Any]]:
-        saved, self._saved = self._saved, None
-        self._passes, self._is_exhausted = self._passes + 1, False
-        self._is_reused = saved["is_reused"] if saved else self._is_reused
+    def batches(self, seed: int, epoch: int, cursor: Cursor, saved: Any = None) -> Iterator[tuple[Cursor, Any]]:
+        self._passes += 1
+        self._is_exhausted = False
+        if saved:
+            self._is_reused = saved["is_reused"]
         this_pass = self._passes
         _set_epoch(self.loader, epoch)
         if cursor.taken and not cursor.length:
@@ -89,11 +94,15 @@ class StreamSource(DataSource):
                 self._ranks.say("The checkpoint's loader was not a stream, so this stream begins at its first batch.")
             elif saved:
                 self._say_what_is_assumed(saved)
-            taken, batch = 0, self._begin_pass(saved)
+            taken = 0
+            batch = self._begin_pass(saved)
             self._refuse_empty_stream(batch, after_resume=saved is not None)
             if self._passes == 1 and saved is None:
                 self._refuse_same_stream(batch)
-        while (ended := self._ranks.count(batch is _END)) == 0:
+        while True:
+            ended = self._ranks.count(batch is _END)
+            if ended:
+                break
             taken += 1
             self._marks_next_batch = False
             try:
@@ -126,9 +135,6 @@ class StreamSource(DataSource):
             "is_exhausted": self._is_exhausted,
             "is_reused": self._is_reused or self._passes > 1,
         }
-
-    def load_state_dict(self, state: Any) -> None:
-        self._saved = state
 
     def _next_batch(self, taken: int) -> Any:
         if self._read_ahead or not self._marks_next_batch:
@@ -166,6 +172,7 @@ class StreamSource(DataSource):
         try:
             own = self._own_state()
         except Exception:  # some streams have a state only once they have given a batch
+            log.debug("The stream has no state before its first batch.", exc_info=True)
             own = False
         self._start = self._marked = self._place(0, own)
         batch = self._read()
@@ -173,7 +180,7 @@ class StreamSource(DataSource):
         return batch
 
     def _say_what_is_assumed(self, saved: dict[str, Any]) -> None:
-        """No batch was read ahead at the end of a pass, so there is none to compare."""
+        """Log the conditions of a resume at the end of a pass, where there is no next batch to compare."""
         was_cut = self._ranks.count(not saved["is_exhausted"])
         if not (saved["is_reused"] and self._fits(saved)):
             condition = "it gives the same batches for the same epoch"
@@ -187,7 +194,7 @@ class StreamSource(DataSource):
         """Returns how many batches lie behind, and the next batch."""
         self._seeds = saved["seeds"]
         place = build(_Place, {"taken": taken, **saved})
-        if self._on_all_ranks(self._fits(saved)):
+        if self._ranks.all(self._fits(saved)):
             batch, how = self._resume_with_state(place, saved.get("start"))
         else:
             if saved["workers"] != self._ranks.size:
@@ -202,7 +209,7 @@ class StreamSource(DataSource):
         """Returns the batch at `place`, and how it was reached. A state that leaves out a buffer does not reach it."""
         if start:
             self._start = build(_Place, start)
-        else:  # an early checkpoint
+        else:  # older releases did not save the start of the pass
             self._read_first()
         from_state = f"The stream goes on from its own state, after {place.taken:,} batches."
         if place.taken == 0:
@@ -224,7 +231,7 @@ class StreamSource(DataSource):
         """Go back to the start of the pass, and return the first batch."""
         assert self._start is not None
         batch = self._try_reading_at(self._start)
-        if self._is_due(batch, self._start) and self._on_all_ranks(batch is not _END):
+        if self._is_due(batch, self._start) and self._ranks.all(batch is not _END):
             return batch
         # That state did not load, or was from the end of the pass before.
         if isinstance(self._stateful, DataLoader) and self._stateful.persistent_workers:
@@ -276,12 +283,10 @@ class StreamSource(DataSource):
     def _is_due(self, batch: Any, place: _Place) -> bool:
         """Whether every rank's batch is the one that followed its `place`, as far as that is known."""
         matches = place.next_batch is None or place.next_batch == fingerprint(batch)
-        return self._on_all_ranks(matches and batch is not _FAILED)
-
-    def _on_all_ranks(self, holds: bool) -> bool:
-        return self._ranks.count(holds) == self._ranks.size
+        return self._ranks.all(matches and batch is not _FAILED)
 
     def _fits(self, saved: dict[str, Any]) -> bool:
+        """Whether the checkpoint has a state of this kind of stream, from equally many ranks."""
         kind = type(self._stateful).__name__
         return bool(saved["own"]) and (saved["kind"], saved["workers"]) == (kind, self._ranks.size)
 
@@ -309,19 +314,16 @@ class StreamSource(DataSource):
             ranks.say(f"{how} The resume is exact: every rank's next batch is the one that was due.")
 
     def _refuse_empty_stream(self, batch: Any, after_resume: bool) -> None:
-        ranks = self._ranks
-        if empty := ranks.count(batch is _END):
-            raise InputError(
-                f"The stream gives no batch on {empty} of {ranks.size} ranks. "
-                + (
-                    "It must start again on each iter(): pass a loader or a data set, and not a used-up iterator."
-                    if self._passes > 1 or after_resume
-                    else "Check the data, and that it has at least one shard and one batch for each rank."
-                )
-            )
+        empty = self._ranks.count(batch is _END)
+        if not empty:
+            return
+        advice = "Check the data, and that it has at least one shard and one batch for each rank."
+        if self._passes > 1 or after_resume:
+            advice = "It must start again on each iter(): pass a loader or a data set, and not a used-up iterator."
+        raise InputError(f"The stream gives no batch on {empty} of {self._ranks.size} ranks. {advice}")
 
     def _refuse_same_stream(self, batch: Any) -> None:
-        """Reads ahead only for as long as the ranks' batches are equal."""
+        """Raise if ranks have the same stream. It reads ahead only for as long as their batches are equal."""
         if self._least_distinct == 1 or isinstance(self.loader, (range, itertools.count)):  # a counter holds no data
             return
         compared: list[list[int]] = []
@@ -367,7 +369,7 @@ class StreamSource(DataSource):
 
 
 def _state_holder(loader: Any) -> Any:
-    """A plain DataLoader's workers each have a copy of the data set, so only without them is its state the real one."""
+    """The object that has the stream's state. A DataLoader's workers read copies, so its data set then has none."""
     if has_state(loader):
         return loader
     if isinstance(loader, DataLoader) and loader.num_workers == 0 and has_state(loader.dataset):
@@ -376,10 +378,10 @@ def _state_holder(loader: Any) -> Any:
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:
-    samplers = (one for name in ("sampler", "batch_sampler") for one in nested_samplers(getattr(loader, name, None)))
-    for one in (loader, getattr(loader, "dataset", None), *samplers):
-        if callable(getattr(one, "set_epoch", None)):
-            one.set_epoch(epoch)  # type: ignore[union-attr]
+    parts: list[Any] = [loader, getattr(loader, "dataset", None), *samplers_of(loader)]
+    for part in parts:
+        if callable(getattr(part, "set_epoch", None)):
+            part.set_epoch(epoch)
 
 
 def _check(loader: Any) -> None:

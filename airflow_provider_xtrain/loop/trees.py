@@ -11,16 +11,18 @@ TreePath = tuple[Any, ...]
 
 
 def map_leaves(change: Callable[[TreePath, Any], Any], tree: Any, where: TreePath = ()) -> Any:
-    """Containers are copied with their types and attributes, since a module's state dict has a `_metadata`."""
+    """Copy a tree with each leaf changed. Containers keep their types and attributes, such as torch's `_metadata`."""
     if isinstance(tree, MutableMapping):
         changed = copy.copy(tree)
         for key, value in tree.items():
             changed[key] = map_leaves(change, value, (*where, key))
         return changed
-    is_record = isinstance(tree, tuple) and hasattr(tree, "_make") and not hasattr(tree, "to")  # no PackedSequence
-    if type(tree) in (list, tuple) or is_record:
+    # A PackedSequence is a named tuple too, but must be moved by its own `to`.
+    is_named_tuple = isinstance(tree, tuple) and hasattr(tree, "_make") and not hasattr(tree, "to")
+    if type(tree) in (list, tuple) or is_named_tuple:
         items = [map_leaves(change, value, (*where, index)) for index, value in enumerate(tree)]
-        return getattr(tree, "_make", type(tree))(items)
+        make = tree._make if is_named_tuple else type(tree)
+        return make(items)
     return change(where, tree)
 
 
@@ -38,6 +40,10 @@ def to_device(batch: Any, device: torch.device) -> Any:
     def move(_: object, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return leaf.to(device, non_blocking=True)
-        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+        if callable(getattr(leaf, "to", None)):
+            return leaf.to(device)
+        return leaf
 
-    return batch if device.type == "cpu" else map_leaves(move, batch)
+    if device.type == "cpu":
+        return batch
+    return map_leaves(move, batch)

@@ -19,8 +19,7 @@ from ..run.checks import checkpoint_uri
 from ..run.errors import InputError, suggest
 from ..run.folder import block_hashes_path
 from ..run.store import Access
-from .files import load
-from .objects import object_names
+from .files import load, object_names
 from .shards import ShardReader
 from .trees import map_tensors, tensors_of
 
@@ -52,13 +51,17 @@ def export_weights(
         from safetensors.torch import save_file
     except ImportError:
         raise InputError("An export needs the package safetensors. Install it with pip.") from None
-    target, config_text = Path(folder).expanduser(), None if config is None else _config_text(config)
+    target = Path(folder).expanduser()
+    config_text = None
+    if config is not None:
+        config_text = _config_text(config)
     with empty_folder(target), _open(checkpoint) as reader:
         state, shards = _read(reader, name)
         tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
         if not tensors:
             raise InputError(f"{name!r} is not a model: its state dict has no tensors. Name the model's object.")
-        if others := sorted(state.keys() - tensors.keys()):
+        others = sorted(state.keys() - tensors.keys())
+        if others:
             warnings.warn(f"safetensors holds only tensors, so the export leaves out {others}.", stacklevel=2)
         total = sum(tensor.nbytes for tensor in tensors.values())
         require_space(target, total, "Export to a larger disk.")
@@ -80,12 +83,14 @@ def export_weights(
 
 @contextmanager
 def _open(checkpoint: Any) -> Iterator[CheckpointReader]:
-    if isinstance(reader := getattr(checkpoint, "reader", checkpoint), CheckpointReader):
+    reader = getattr(checkpoint, "reader", checkpoint)
+    if isinstance(reader, CheckpointReader):
         yield reader
         return
     if hasattr(checkpoint, "filesystem"):  # Ray's Checkpoint
         scheme = checkpoint.filesystem.type_name
-        checkpoint = checkpoint.path if scheme == "local" else f"{scheme}://{checkpoint.path}"
+        prefix = "" if scheme == "local" else f"{scheme}://"
+        checkpoint = prefix + checkpoint.path
     if isinstance(checkpoint, (str, os.PathLike)) and "://" not in str(checkpoint):
         checkpoint = Path(checkpoint).expanduser().absolute()
     uri = checkpoint_uri(checkpoint, "checkpoint")
@@ -113,7 +118,7 @@ def _read(reader: CheckpointReader, name: str) -> tuple[Any, ShardReader]:
 
 
 def _files_for(tensors: Mapping[str, torch.Tensor]) -> dict[str, list[str]]:
-    """Named as Transformers names them."""
+    """Divide the tensors' keys among files, which are named as Transformers names them."""
     groups: list[list[str]] = []
     room = 0
     for key, tensor in tensors.items():
@@ -131,7 +136,9 @@ def _config_text(config: str | os.PathLike[str] | Mapping[str, Any]) -> str:
     try:
         if not isinstance(config, Mapping):
             path = Path(config).expanduser()
-            config = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
+            if path.is_dir():
+                path /= "config.json"
+            config = json.loads(path.read_bytes())
         if not isinstance(config, Mapping):
             raise ValueError("it is not a JSON object")
         return json.dumps(dict(config), indent=2)
