@@ -59,7 +59,7 @@ def run_as_main(command: Command, session: WorkerSession, events: ScriptEvents, 
 
 
 def _install_hooks(command: Command, session: WorkerSession, events: ScriptEvents, until: ExitStack) -> MetricLog:
-    rules, counter = command.rules, StepCounter(command.counter_file)
+    rules, counter = command.rules, StepCounter.in_file(command.counter_file)
     metrics = MetricLog(session, events, counter)
     optimizer = OptimizerSteps(rules, events, counter, metrics)
     frameworks = Frameworks(session, rules, events, counter, metrics, optimizer, command.trainers)
@@ -69,7 +69,7 @@ def _install_hooks(command: Command, session: WorkerSession, events: ScriptEvent
     until.enter_context(checking_learning_rate(session))
     until.enter_context(optimizer.installed())
     until.enter_context(hooking_transformers(frameworks))
-    until.enter_context(hooking_lightning(frameworks, session.scratch))
+    until.enter_context(hooking_lightning(frameworks))
     if session.rank_info.rank == 0:
         until.enter_context(reading_tensorboard(metrics, events))
         until.enter_context(reading_printed_lines(metrics, session.context.spec.metric_patterns))

@@ -17,7 +17,7 @@ from ..worker.session import WorkerSession
 from ..worker.working_folder import WorkingFolder
 from .commits.committer import Committer
 from .commits.events import ScriptEvents
-from .commits.looks import Looks
+from .commits.scans import FolderScans
 from .commits.writers import LONGEST_BACKGROUND_WAIT
 from .folder.changes import NodeFolder
 from .folder.rules import FolderRules
@@ -108,7 +108,7 @@ def _run_and_commit(
     kill: Callable[[], None],
 ) -> None:
     with ThreadPoolExecutor(1, thread_name_prefix="xtrain-commit") as thread:
-        committing = thread.submit(Looks(session, events, committer).run)
+        committing = thread.submit(FolderScans(session, events, committer).run)
         committing.add_done_callback(lambda done: kill() if done.exception() else None)
         try:
             run()

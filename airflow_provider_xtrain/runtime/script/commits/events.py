@@ -21,6 +21,8 @@ LOADED_BY_STEP = 3
 
 @dataclass(frozen=True)
 class FrameworkSave:
+    """What Transformers or Lightning says about a save that it has finished."""
+
     metrics: Json
     trainers: list[Json]
     best: list[str]
@@ -31,27 +33,30 @@ class FrameworkSave:
 class PauseBudget:
     """Keeps pauses to a hundredth of the time in the long run, should a script rewrite some file at every step."""
 
-    MOST_SAVED_UP = 2.0
+    LIMIT = 2.0
+    """The most seconds that the budget can hold, or be short of."""
     LEAST_COST = 0.05
 
     def __init__(self) -> None:
-        self._seconds = self.MOST_SAVED_UP
+        self._seconds = self.LIMIT
         self._counted_at = time.monotonic()
 
     def left(self) -> float:
         now = time.monotonic()
-        self._seconds = min(self._seconds + (now - self._counted_at) / 100, self.MOST_SAVED_UP)
+        earned = (now - self._counted_at) / 100
+        self._seconds = min(self._seconds + earned, self.LIMIT)
         self._counted_at = now
         return self._seconds
 
     def spend(self, seconds: float) -> None:
-        self._seconds = max(self.left() - max(seconds, self.LEAST_COST), -self.MOST_SAVED_UP)
+        cost = max(seconds, self.LEAST_COST)
+        self._seconds = max(self.left() - cost, -self.LIMIT)
 
 
 class ScriptEvents:
     def __init__(self, session: WorkerSession, rules: FolderRules, start: Start) -> None:
         self.counter_file = session.scratch / f"steps-{session.rank_info.rank}"
-        self.counter = StepCounter(self.counter_file)
+        self.counter = StepCounter.in_file(self.counter_file)
         self.counter.step = start.listing.optimizer_steps
         if session.started_from and not start.listing.items:
             self.counter.step = session.started_from.step
@@ -62,8 +67,8 @@ class ScriptEvents:
         self._session = session
         self._start = start
 
-        self.look_number = 1
-        """The look at the folder that is under way or comes next. All ranks count alike."""
+        self.scan_number = 1
+        """The number of the scan of the folder that is under way or comes next. All ranks count alike."""
         self.failure: BaseException | None = None
         """Why nothing can be committed any more."""
 
@@ -80,7 +85,7 @@ class ScriptEvents:
         self.has_metric_source = False
         self.has_framework = False
         self.framework_save: FrameworkSave | None = None
-        """It stays until a commit takes it, as the framework may write its files in the background."""
+        """The framework's last save. It stays until its commit, as its files may be written in the background."""
         self.framework_should_save = False
         self.reports_itself = start.reports_itself
 
@@ -95,11 +100,12 @@ class ScriptEvents:
         if has_written:
             self.notice_save()
         wants_pause = self.must_pause() or (has_written and self._can_commit_soon())
-        self.gate.wait_at_step(wants_pause, self.ask_for_look)
+        self.gate.wait_at_step(wants_pause, self.ask_for_scan)
         self._raise_failure()
         if self.saved_at_step is None or not wants_pause:
             self.metrics.send()
-        should_save, self.framework_should_save = self.framework_should_save, False
+        should_save = self.framework_should_save
+        self.framework_should_save = False
         return should_save
 
     def log(self, lines: list[LoggedMetrics]) -> None:
@@ -111,7 +117,8 @@ class ScriptEvents:
         self.has_metric_source = True
 
     def framework_began(self) -> None:
-        self.has_framework = self.has_metric_source = True
+        self.has_framework = True
+        self.has_metric_source = True
 
     def framework_saved(self, save: FrameworkSave) -> None:
         """Returns once the files are copied, so the script may then overwrite them."""
@@ -137,10 +144,10 @@ class ScriptEvents:
             self._wait_at("before a change")
 
     def script_ended(self, by_itself: bool) -> None:
-        """The worker calls this itself."""
+        """Unlike the other events, this one comes from the worker."""
         self.gate.script_ended(by_itself)
-        with suppress(Exception):  # the looks then fail too, and say why
-            self.ask_for_look()
+        with suppress(Exception):  # the scans then fail too, and say why
+            self.ask_for_scan()
 
     def warn(self, line: str) -> None:
         self._session.context.coordinator.call(Progress.warn, line)
@@ -155,28 +162,29 @@ class ScriptEvents:
         is_check_due = self.must_check_loading and self.counter.begun >= LOADED_BY_STEP
         return is_check_due or self.metrics.tune_is_waiting
 
-    def ask_for_look(self) -> None:
-        self._session.context.coordinator.call(Rendezvous.ask_for_look, self._session.rank_info, self.look_number)
+    def ask_for_scan(self) -> None:
+        self._session.context.coordinator.call(Rendezvous.ask_for_look, self._session.rank_info, self.scan_number)
 
     def _time_on_disk(self) -> int:
-        """A file system's clock lags behind `time.time()`, so only a file's time can be compared with another's."""
+        """The present time by the file system's clock, which lags behind `time.time()`."""
         self.counter_file.touch()
         return self.counter_file.stat().st_mtime_ns
 
     def _can_commit_soon(self) -> bool:
-        """If saves come faster than uploads, the script goes on, and its newest save is committed later."""
+        """Whether a pause is worth it. If saves come faster than uploads, the newest one is committed later."""
         if self.reports_itself:
             return False
         if self._session.rank_info.trial:  # Tune compares trials by their number of reports
             return True
-        began, seconds = time.monotonic(), self.budget.left()
+        began = time.monotonic()
+        seconds = self.budget.left()
         if seconds > 0 and self._session.is_uploading:
             self._session.wait_for_upload(seconds / 4)
             self.budget.spend(time.monotonic() - began)
         return seconds > 0 and not self._session.is_uploading
 
     def _wait_at(self, place: Place) -> None:
-        self.gate.wait_at(place, self.ask_for_look)
+        self.gate.wait_at(place, self.ask_for_scan)
         self._raise_failure()
 
     def _raise_failure(self) -> None:

@@ -1,5 +1,6 @@
 """Where one rank's script is, and making it wait there while the working folder is copied."""
 
+import ctypes
 import mmap
 import sys
 import threading
@@ -18,40 +19,23 @@ files. It has `ended` if it exited by itself with code 0."""
 _WAITING: tuple[Place, ...] = ("at a step", "after a save", "before a change")
 
 
-class StepCounter:
+class StepCounter(ctypes.Structure):
     """Three numbers in memory that the script's process shares with its worker, so that a step needs no call."""
 
-    def __init__(self, file: Path) -> None:
+    _fields_ = (("begun", ctypes.c_int64), ("pause_at", ctypes.c_int64), ("step", ctypes.c_int64))
+
+    begun: int
+    """How many optimizer steps this process has begun."""
+    pause_at: int
+    """The script waits at a step once `begun` has reached this."""
+    step: int
+    """How far the training is: the framework's step, or else the optimizer steps of all attempts."""
+
+    @classmethod
+    def in_file(cls, file: Path) -> "StepCounter":
         with file.open("a+b") as opened:
-            opened.truncate(24)
-            self._numbers = memoryview(mmap.mmap(opened.fileno(), 24)).cast("q")
-
-    @property
-    def begun(self) -> int:
-        """How many optimizer steps this process has begun."""
-        return self._numbers[0]
-
-    @begun.setter
-    def begun(self, count: int) -> None:
-        self._numbers[0] = count
-
-    @property
-    def pause_at(self) -> int:
-        """The script waits at a step once `begun` has reached this."""
-        return self._numbers[1]
-
-    @pause_at.setter
-    def pause_at(self, count: int) -> None:
-        self._numbers[1] = count
-
-    @property
-    def step(self) -> int:
-        """How far the training is: the framework's step, or else the optimizer steps of all attempts."""
-        return self._numbers[2]
-
-    @step.setter
-    def step(self, step: int) -> None:
-        self._numbers[2] = step
+            opened.truncate(ctypes.sizeof(cls))
+            return cls.from_buffer(mmap.mmap(opened.fileno(), 0))
 
 
 @dataclass(frozen=True)
@@ -62,34 +46,39 @@ class Position:
 
     has_stepped: bool
     waited: float
-    visit: int
-    """How often it has begun to wait."""
+    """The seconds for which it has waited at this step."""
+    moves: int
+    """How often its place has changed. It tells two waits at the same place apart."""
 
     @property
     def next_step(self) -> int:
         """The first step at which it can pause."""
-        return self.steps if self.place == "at a step" else self.steps + 1
+        if self.place == "at a step":
+            return self.steps
+        return self.steps + 1
 
     @property
-    def holds_still(self) -> bool:
-        """A rank that has never stepped an optimizer has no place to pause at, so nobody waits for it."""
+    def is_paused(self) -> bool:
+        """Whether the others need not wait for it. A rank that has never stepped an optimizer cannot pause."""
         return self.place != "running" or not self.has_stepped
 
 
 class Gate:
+    """The script's calls wait in `wait_at_step` and `wait_at`. The worker's scanning thread calls the rest."""
+
     def __init__(self, counter: StepCounter) -> None:
         self._counter = counter
         counter.pause_at = NEVER
         self._place: Place = "running"
         self._since = 0.0
-        self._visit = 0
+        self._moves = 0
         self._steps_not_counted = 0
         self._is_open_for_good = False
         self._changed = threading.Condition()
         self._one_waiter = threading.Lock()
 
     def wait_at_step(self, wants_pause: bool, tell_others: Callable[[], None]) -> None:
-        """The script's side. It waits if a pause is due at this step. With `wants_pause`, it begins one."""
+        """Wait if a pause is due at this step. With `wants_pause`, begin one."""
         with self._one_waiter:
             with self._changed:
                 if wants_pause and self._counter.pause_at == NEVER:
@@ -100,7 +89,7 @@ class Gate:
             self._wait(tell_others)
 
     def wait_at(self, place: Place, tell_others: Callable[[], None]) -> None:
-        """The script's side. It waits until the folder has been looked at."""
+        """Wait until the folder has been scanned."""
         with self._one_waiter:
             with self._changed:
                 self._enter(place)
@@ -111,12 +100,14 @@ class Gate:
             self._enter("ended" if by_itself else "failed")
 
     def position(self, timeout: float = 0.0) -> Position:
-        """After waiting so long for the script to hold still."""
+        """Where the script is. If it is running, this first waits up to `timeout` seconds for it to stop."""
         with self._changed:
             self._changed.wait_for(lambda: self._place != "running", timeout)
-            waited = time.monotonic() - self._since if self._place == "at a step" else 0.0
+            waited = 0.0
+            if self._place == "at a step":
+                waited = time.monotonic() - self._since
             begun = self._counter.begun
-            return Position(self._place, begun - self._steps_not_counted, begun > 0, waited, self._visit)
+            return Position(self._place, begun - self._steps_not_counted, begun > 0, waited, self._moves)
 
     def pause_at_next_step(self) -> None:
         with self._changed:
@@ -137,11 +128,14 @@ class Gate:
         with self._changed:
             if ends_pause:
                 self._counter.pause_at = NEVER
-            was_seen = seen.visit == self._visit and (ends_pause or seen.place == "before a change")
-            if self._place in _WAITING and (was_seen or (ends_pause and self._place == "at a step")):
+                may_go_on = seen.moves == self._moves or self._place == "at a step"
+            else:
+                may_go_on = seen.moves == self._moves and seen.place == "before a change"
+            if may_go_on and self._place in _WAITING:
                 self._enter("running")
 
     def open_for_good(self, call_at_each_step: bool) -> None:
+        """Never make the script wait again. With `call_at_each_step`, each step calls the worker, which may raise."""
         with self._changed:
             self._is_open_for_good = True
             self._counter.pause_at = 0 if call_at_each_step else NEVER
@@ -149,8 +143,9 @@ class Gate:
 
     def _enter(self, place: Place) -> None:
         if self._place not in ("ended", "failed"):
-            self._place, self._since = place, time.monotonic()
-            self._visit += 1
+            self._place = place
+            self._since = time.monotonic()
+            self._moves += 1
             self._changed.notify_all()
 
     def _wait(self, tell_others: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""The metrics that rank 0's script has logged: on their way to the history, to checkpoints, and to Tune."""
+"""Holds the metrics that rank 0's script has logged, until they go to the history, to a checkpoint, or to Tune."""
 
 import threading
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _STEPS_REMEMBERED = 1000
 class LoggedMetrics:
     step: int
     metrics: Json
-    describes: int | None
+    step_of_weights: int | None
     """The step of the weights that they were measured on. It differs from `step` if the script counts in epochs."""
 
 
@@ -32,31 +32,37 @@ class ScriptMetrics:
             for line in lines:
                 self.has_any = True
                 self._unsent.append(line)
-                if line.describes is not None:
-                    self._by_step.setdefault(line.describes, {}).update(line.metrics)
+                if line.step_of_weights is not None:
+                    self._by_step.setdefault(line.step_of_weights, {}).update(line.metrics)
                 if self._ranked_by in line.metrics:
                     self._for_tune.append(line)
             for step in list(self._by_step)[:-_STEPS_REMEMBERED]:
                 del self._by_step[step]
 
     def send(self, up_to_step: int | None = None) -> None:
-        """Later lines wait, as a resume from the checkpoint of `up_to_step` must find them after it in the history."""
+        """Add lines to the history. Those after `up_to_step` wait, as they must follow that step's checkpoint there."""
         with self._lock:
-            while self._unsent and (up_to_step is None or (self._unsent[0].describes or 0) <= up_to_step):
-                line = self._unsent.pop(0)
+            while self._unsent:
+                line = self._unsent[0]
+                if up_to_step is not None and (line.step_of_weights or 0) > up_to_step:
+                    break
+                del self._unsent[0]
                 self._session.log(line.step, line.metrics)
         self._session.send_lines()
 
     def of_step(self, step: int | None) -> Json:
+        if step is None:
+            return {}
         with self._lock:
-            return {} if step is None else dict(self._by_step.get(step, {}))
+            return dict(self._by_step.get(step, {}))
 
     @property
     def tune_is_waiting(self) -> bool:
         return bool(self._for_tune)
 
     def take_for_tune(self) -> list[LoggedMetrics]:
-        """In a sweep, the lines that have its `metric`. Each is one iteration of the trial."""
+        """Take the lines that have a sweep's `metric`. Each is one iteration of the trial."""
         with self._lock:
-            lines, self._for_tune = self._for_tune, []
+            lines = self._for_tune
+            self._for_tune = []
         return lines

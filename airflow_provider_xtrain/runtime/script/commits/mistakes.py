@@ -31,7 +31,7 @@ class Mistakes:
     def check(
         self, moment: Moment, positions: list[Position], plan: Plan | NoCommit, has_read: list[bool | None]
     ) -> None:
-        """`has_read` has each node's answer."""
+        """Raise if the script has not used its checkpoint as it should. `has_read` has an answer from each node."""
         has_stepped = any(position.has_stepped for position in positions)
         last_step = 1 if moment == "ended" else LOADED_BY_STEP
         has_trained = any(position.steps >= last_step for position in positions)
@@ -48,14 +48,17 @@ class Mistakes:
                 )
 
     def after_commit(self, plan: Plan) -> None:
-        is_first, self._has_committed = not self._has_committed, True
-        if self._spec.checkpoint_glob and not plan.listing.matches and is_first:
+        """Check the first commit against `checkpoint_glob` and `metric`."""
+        if self._has_committed:
+            return
+        self._has_committed = True
+        if self._spec.checkpoint_glob and not plan.listing.matches:
             names = ", ".join(sorted(plan.saved)[:5])
             self._events.warn(
                 f"the script saved {names}, and checkpoint_glob={self._spec.checkpoint_glob!r} matches nothing yet. "
                 "Until it does, a retry gets no resume_args, and the task fails at the end."
             )
-        if is_first and self._spec.metric and self._session.rank_info.rank == 0 and not self._can_log_metrics():
+        if self._spec.metric and self._session.rank_info.rank == 0 and not self._can_log_metrics():
             self._session.wait()
             raise InputError(
                 f"metric is {self._spec.metric!r}, but the script logs nothing that could hold it. Have it read from "
@@ -79,6 +82,6 @@ class Mistakes:
         code_dir = os.environ.get("XTRAIN_CODE_DIR")
         if not code_dir or not Path(code_dir, self._spec.script or "").is_relative_to(code_dir):
             return True
-        # Its first report may come only after its first save.
+        # A script that uses ray.train may make its first report only after its first save.
         sources = (file.read_bytes() for file in Path(code_dir).rglob("*.py"))
         return any(b"ray.train" in source or b"from ray " in source for source in sources)

@@ -1,5 +1,6 @@
 """Reads from /proc whether a script's processes are still writing a save. Without /proc, they never seem to be."""
 
+import logging
 import os
 import re
 import time
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from ..folder.changes import LARGEST_UNNAMED_LOG, status_of
 from ..folder.rules import FolderRules
+
+log = logging.getLogger(__name__)
 
 LONGEST_BACKGROUND_WAIT = 60.0
 """Seconds for which a thread, a child process or a small open file can put off a save's commit."""
@@ -23,7 +26,7 @@ class ScriptWriters:
         self._open_since: dict[str, float] = {}
 
     def training_began(self) -> None:
-        """What is open or running now, such as a log or a data loader's worker, is taken to be no part of a save."""
+        """Take what is open or running now, such as a log or a data loader's worker, to be no part of a save."""
         self._lasting_files = self.open_files()
         self.ignore_running_children()
 
@@ -36,10 +39,12 @@ class ScriptWriters:
         for pid in (self.pid, *self._children()):
             with suppress(OSError):  # it has ended
                 for descriptor in os.scandir(f"/proc/{pid}/fd"):
-                    names.update(self._name_if_written(descriptor))
+                    name = self._name_if_written(descriptor)
+                    if name:
+                        names.add(name)
         return names
 
-    def kept_open(self, open_files: set[str]) -> set[str]:
+    def open_logs(self, open_files: set[str]) -> set[str]:
         """Returns the open files that count as logs: those open since training began, and small ones long open."""
         now = time.monotonic()
         self._open_since = {name: self._open_since.get(name, now) for name in open_files}
@@ -51,11 +56,11 @@ class ScriptWriters:
         return {name for name in self._lasting_files if self._rules.match_of(name) is None}
 
     def has_writing_child(self) -> bool:
-        """A data loader starts new workers after each save, so a child counts only once it has written."""
+        """Whether a new child has written to disk. A data loader's new workers after each save have not."""
         return any(map(_has_written_to_disk, self._children() - self._lasting_children))
 
     def has_child_after_exit(self) -> bool:
-        """A child that has not written yet may be about to, so any new one counts."""
+        """Whether the script has left a new child or an open save. A child that has not written yet may be about to."""
         if self.pid == os.getpid():  # without a cluster, the script was only a part of this process
             return False
         return bool(self._children() - self._lasting_children) or self.has_save_open()
@@ -63,34 +68,37 @@ class ScriptWriters:
     def has_save_open(self) -> bool:
         return any(map(self._rules.may_be_save, self.open_files() - self._lasting_files))
 
-    def _name_if_written(self, descriptor: os.DirEntry[str]) -> list[str]:
+    def _name_if_written(self, descriptor: os.DirEntry[str]) -> str | None:
         with suppress(OSError):  # it was closed just now
             path = os.readlink(descriptor.path)
             is_writable = descriptor.stat(follow_symlinks=False).st_mode & 0o200  # the link's mode tells how it is open
-            name = self._rules.name_of(path) if is_writable and os.path.isabs(path) else None
-            if name:
-                return [name]
-        return []
+            if is_writable and os.path.isabs(path):
+                return self._rules.name_of(path)
+        return None
 
     def _children(self) -> set[int]:
         """The script's live descendants, and the processes of its group whose parent has ended."""
-        parents: dict[int, list[int]] = {}
-        for entry in os.listdir("/proc") if os.path.isdir("/proc") else ():
+        if not os.path.isdir("/proc"):
+            return set()
+        children_of: dict[int, list[int]] = {}
+        for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
             with suppress(OSError, ValueError):
-                pid = int(entry)
-                state, parent, group = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:3]
+                after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2]
+                state, parent, group = after_name.split()[:3]
                 if state != "Z" and pid != self.pid:
-                    parents.setdefault(self.pid if int(group) == self.pid else int(parent), []).append(pid)
-        found = list(parents.get(self.pid, []))
-        for pid in found:
-            found.extend(parents.get(pid, []))
-        return set(found)
+                    owner = self.pid if int(group) == self.pid else int(parent)
+                    children_of.setdefault(owner, []).append(pid)
+        descendants = list(children_of.get(self.pid, []))
+        for pid in descendants:  # the list grows meanwhile
+            descendants.extend(children_of.get(pid, []))
+        return set(descendants)
 
 
 def _has_written_to_disk(pid: int) -> bool:
-    """Pipes, sockets and shared memory do not count."""
+    """Whether the process has written to a file. Pipes, sockets and shared memory do not count."""
     try:
         counters = Path(f"/proc/{pid}/io").read_text()
-    except OSError:
+    except OSError as error:
+        log.debug("Cannot tell whether process %d has written: %s", pid, error)
         return False
     return re.search(r"^write_bytes: [1-9]", counters, re.MULTILINE) is not None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import hashlib
+import logging
 import os
 import posixpath
 import stat
@@ -16,6 +17,8 @@ from typing import NamedTuple
 from ....checkpoint.listing import Item, Listing
 from .rules import FolderRules, is_inside
 
+log = logging.getLogger(__name__)
+
 LARGEST_UNNAMED_LOG = 16 << 20
 """A larger file is not read to see whether it has only grown."""
 
@@ -27,13 +30,13 @@ class FileStatus(NamedTuple):
     inode: int
 
     @classmethod
-    def of(cls, about: os.stat_result) -> FileStatus:
-        return cls(about.st_mode, about.st_size, about.st_mtime_ns, about.st_ino)
+    def of(cls, status: os.stat_result) -> FileStatus:
+        return cls(status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino)
 
 
 @dataclass
 class Changes:
-    """What one rank has found, or all ranks together."""
+    """What a scan has found on one node, or on all together. A match is a path that `checkpoint_glob` matches."""
 
     written: dict[str, Item] = field(default_factory=dict)
     """New and changed items. A file that was only renamed still says where it is stored."""
@@ -49,7 +52,7 @@ class Changes:
     """Files from before the first optimizer step, such as a data set that the script downloaded."""
 
     steps: dict[str, int] = field(default_factory=dict)
-    """For each written name, the optimizer step that came next, if the script has an optimizer."""
+    """The optimizer step that came after each name was written, if the script has an optimizer."""
 
     open_files: set[str] = field(default_factory=set)
     """Files that a process has open for writing."""
@@ -58,10 +61,10 @@ class Changes:
     """Matches that got their name by a rename, or that the script is about to delete."""
 
     identities: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """On one node, the inode and the modification time of each match. A rename changes neither."""
+    """The inode and the modification time of each match on one node. A rename changes neither."""
 
     matches_so_far: set[str] = field(default_factory=set)
-    """On one node, all matches that the script has written to since it started."""
+    """All matches that the script has written to on one node since it started."""
 
     pointers: dict[str, str] = field(default_factory=dict)
     """Links and small files, such as `latest`, with the last part of the path that each holds."""
@@ -71,7 +74,7 @@ class Changes:
 
     @classmethod
     def of_all(cls, parts: Sequence[Changes]) -> Changes:
-        """`parts` has one for each node. If several have written the same name, the lowest rank's counts."""
+        """Merge the changes of all nodes. If several have written the same name, the lowest rank's counts."""
         merged = cls()
         for part in reversed(parts):
             merged.written |= part.written
@@ -84,8 +87,13 @@ class Changes:
             merged.signalled_at = max(merged.signalled_at, part.signalled_at)
         return merged
 
+    def saved_names(self, rules: FolderRules) -> set[str]:
+        """The written files and links that may be part of a save."""
+        names = {name for name, item in self.written.items() if item.kind != "folder" and rules.may_be_save(name)}
+        return names - self.logs - self.early
+
     def upload_again_what_is_not_in(self, listing: Listing) -> None:
-        """Retention may have deleted the stored bytes of a file that was only renamed."""
+        """Treat a renamed file as new, if retention may have deleted its stored bytes."""
         stored = {item.stored for item in listing.items.values()}
         for name, item in self.written.items():
             if item.stored not in stored:
@@ -93,7 +101,7 @@ class Changes:
 
 
 class NodeFolder:
-    """One node's working folder. Of the ranks that share it, one has this object."""
+    """One node's working folder. Only one of the ranks that share it has this object."""
 
     def __init__(self, rules: FolderRules, rank: int, given: dict[str, FileStatus], listed: Collection[str]) -> None:
         """`given` is what the script starts with: its code, its inputs, and the `listed` names that were restored."""
@@ -111,7 +119,7 @@ class NodeFolder:
         self._steps.append(step)
         self._step_times.append(time_on_disk)
 
-    def look(self, listing: Listing) -> Changes:
+    def find_changes(self, listing: Listing) -> Changes:
         self._on_disk = scan(self._rules)
         changes = Changes(deleted=self._committed.keys() - self._on_disk.keys())
         names_by_inode = {status.inode: name for name, status in self._committed.items()}
@@ -119,9 +127,8 @@ class NodeFolder:
             if status == self._committed.get(name):
                 continue
             with suppress(FileNotFoundError):  # it was deleted just now
-                changes.written[name] = self._item(
-                    name, status, listing.items.get(names_by_inode.get(status.inode, ""))
-                )
+                committed_name = names_by_inode.get(status.inode, "")
+                changes.written[name] = self._item(name, status, listing.items.get(committed_name))
                 changes.writers[name] = self._rank
                 if self._rules.is_log(name) or self._has_only_grown(name, status, listing.items.get(name)):
                     changes.logs.add(name)
@@ -136,6 +143,7 @@ class NodeFolder:
         return changes
 
     def pointers(self, changes: Changes) -> dict[str, str]:
+        """The value for `Changes.pointers`."""
         pointers = {}
         for name, item in changes.written.items():
             if item.kind == "link":
@@ -147,7 +155,7 @@ class NodeFolder:
         return pointers
 
     def is_unchanged(self, name: str) -> bool:
-        """Whether a file is as the last look found it."""
+        """Whether a file is as the last scan found it."""
         return status_of(self._rules, name) == self._on_disk.get(name)
 
     def mark_committed(self, written: Collection[str], deleted: Collection[str]) -> None:
@@ -157,7 +165,7 @@ class NodeFolder:
             self._committed[name] = self._on_disk[name]
 
     def forget_all_but(self, listing: Listing) -> None:
-        """Saves that retention has dropped count as new again, if the script still has them."""
+        """Make saves that retention has dropped count as new again, if the script still has them."""
         self.mark_committed((), deleted=self._committed.keys() - self._not_the_scripts - listing.items.keys())
 
     def mark_restored(self, names: Collection[str]) -> None:
@@ -167,7 +175,7 @@ class NodeFolder:
                 self._committed[name] = status
 
     def delete_as_other_nodes_did(self, deleted: set[str]) -> None:
-        """As on a shared disk. Else a node would keep its part of every save that rank 0 has deleted."""
+        """Delete as a shared disk would have. Else a node would keep its part of every save that rank 0 has deleted."""
         names = [name for name in self._committed.keys() - self._not_the_scripts if is_inside(name, deleted)]
         for name in sorted(names, reverse=True):  # a folder comes after what is in it
             with suppress(OSError):
@@ -179,13 +187,15 @@ class NodeFolder:
                 del self._committed[name]
 
     def names_written(self) -> list[str]:
-        """The files that the script had made at the last look."""
+        """The files that the script had made at the last scan."""
         names = self._on_disk.keys() - self._not_the_scripts
         return [name for name in names if not stat.S_ISDIR(self._on_disk[name].mode)]
 
     def _step_after(self, time_on_disk: int) -> int:
-        place = bisect.bisect_left(self._step_times, time_on_disk)
-        return self._steps[place] if place < len(self._step_times) else sys.maxsize
+        index = bisect.bisect_left(self._step_times, time_on_disk)
+        if index == len(self._step_times):
+            return sys.maxsize
+        return self._steps[index]
 
     def _item(self, name: str, status: FileStatus, same_inode: Item | None) -> Item:
         if stat.S_ISDIR(status.mode):
@@ -207,6 +217,7 @@ class NodeFolder:
 
 
 def status_of(rules: FolderRules, name: str) -> FileStatus | None:
+    """The status of a file, a link or a folder. None if it does not exist."""
     try:
         return FileStatus.of(os.lstat(rules.path / name))
     except (FileNotFoundError, NotADirectoryError):
@@ -229,7 +240,8 @@ def walk(rules: FolderRules, folder: str) -> Iterator[tuple[str, os.DirEntry[str
     """The name and the entry of all below a folder that is not excluded. A folder comes before its contents."""
     try:
         entries = list(os.scandir(rules.path / folder))
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError) as error:
+        log.debug("The scan leaves out a folder that is gone: %s", error)
         return
     prefix = f"{folder}/" if folder else ""
     for entry in entries:

@@ -1,4 +1,7 @@
-"""Decides what to commit of the changes in a working folder. It is pure, so all ranks come to the same plan."""
+"""Decides what to commit of the changes in a working folder. It is pure, so all ranks come to the same plan.
+
+A match is a file or a folder that `checkpoint_glob` matches.
+"""
 
 import posixpath
 from dataclasses import dataclass, replace
@@ -31,7 +34,7 @@ class Plan:
     """The number that the `*` of `checkpoint_glob` matched."""
 
     def holds_new_weights(self) -> bool:
-        """If not, the checkpoint's own folder has an earlier match again, which the newest metrics do not describe."""
+        """False if the checkpoint's own folder gets an earlier match, which the newest metrics do not describe."""
         matches = set(self.listing.matches)
         return not matches or any(is_inside(name, matches) for name in self.saved)
 
@@ -48,8 +51,7 @@ class Plan:
 
 
 def plan_commit(listing: Listing, changes: Changes, rules: FolderRules, moment: Moment) -> Plan | NoCommit:
-    saved = {name for name, item in changes.written.items() if item.kind != "folder" and rules.may_be_save(name)}
-    saved -= changes.logs | changes.early
+    saved = changes.saved_names(rules)
     if rules.checkpoint_glob:
         return _plan_with_glob(listing, changes, rules, moment, saved)
     if not saved or moment not in ("paused", "ended"):
@@ -93,7 +95,7 @@ def _plan_with_glob(
 def _plan_without_a_new_match(
     listing: Listing, changes: Changes, rules: FolderRules, moment: Moment, saved: set[str]
 ) -> Plan | NoCommit:
-    """The script has saved something that `checkpoint_glob` does not match, or nothing."""
+    """The plan for a script that has saved nothing, or only what `checkpoint_glob` does not match."""
     if moment not in ("paused", "ended"):
         return "no save"
     plan = plan_everything(listing, changes, saved)
@@ -124,9 +126,10 @@ def _with_matches(plan: Plan, matches: list[str], rules: FolderRules) -> Plan:
     folders = [match for match in matches if match not in files]
     beside = [match for match in matches if posixpath.dirname(match) == posixpath.dirname(matches[-1])]
     own = folders[-1:] or beside
-    steps = [rules.step_of(match) for match in own if rules.step_of(match) is not None]
+    steps = (rules.step_of(match) for match in reversed(own))
+    newest_step = next((step for step in steps if step is not None), None)
     listing = replace(plan.listing, matches=own, last_written=matches[-1])
-    return replace(plan, listing=listing, step=steps[-1] if steps else None)
+    return replace(plan, listing=listing, step=newest_step)
 
 
 def _finished_matches(
@@ -147,7 +150,7 @@ def _finished_matches(
 
 
 def _is_being_written(names: set[str], changes: Changes) -> bool:
-    """torch.distributed.checkpoint may have no file open for a moment, and writes `.metadata` last."""
+    """Whether a file is open, or torch.distributed.checkpoint has not yet written `.metadata`, which comes last."""
     if names & (changes.open_files - changes.logs):
         return True
     folders: dict[str, list[str]] = {}
@@ -173,7 +176,7 @@ def _has_marker(
 
 
 def _is_newest(name: str, others: list[str], changes: Changes) -> bool:
-    """Only times of one node are compared, as the nodes' clocks differ."""
+    """Whether none of the others was written later. Only one node's times are compared, as clocks differ."""
     same_node = [other for other in others if changes.writers[other] == changes.writers[name]]
     return all(changes.written[other].modified <= changes.written[name].modified for other in same_node)
 
@@ -183,7 +186,7 @@ def _points_to(pointer: str, match: str, changed: Matches, changes: Changes) -> 
 
 
 def _is_over_without_an_optimizer(match: str, changed: Matches, changes: Changes) -> bool:
-    """It got its name by a rename, a pointer file names it, or the next save of its series has begun."""
+    """Whether the match got its name by a rename, a pointer file names it, or the next save of its series has begun."""
     if match in changes.finished:
         return True
     if any(_points_to(pointer, match, changed, changes) for pointer in changes.pointers):
@@ -198,7 +201,7 @@ def _is_over_without_an_optimizer(match: str, changed: Matches, changes: Changes
 def _from_before_the_next_save(
     written: set[str], finished: list[str], changed: Matches, changes: Changes, rules: FolderRules
 ) -> set[str]:
-    """Another save may be under way, so a file outside the finished matches counts only if it is no newer."""
+    """The names that belong to the finished matches or are older. Newer ones may be part of a save under way."""
     finished_at = _time_of(changed[finished[-1]], changes)
     finished_names = {posixpath.basename(match) for match in finished}
 
@@ -218,7 +221,7 @@ def _empty_matches(written: set[str], listing: Listing, changes: Changes, rules:
 
 
 def _is_only_an_earlier_step(match: str, changed: Matches, changes: Changes, rules: FolderRules) -> bool:
-    """A number may also be a rank's, as in `optimizer_0.pt` or `ckpt_5_0.pt`, so that the match is a part of a save."""
+    """Whether the match is an earlier save, and not one rank's part of the newest, such as `optimizer_0.pt`."""
     last_step = max(changes.steps.get(name, 0) for names in changed.values() for name in names)
     if last_step and any(changes.steps.get(name) == last_step for name in changed[match]):
         return False

@@ -1,5 +1,6 @@
 """Makes a node's working folder what a listing says. Files that it still has unchanged are not fetched again."""
 
+import logging
 import os
 import shutil
 import stat
@@ -18,6 +19,8 @@ from ....run.store import Store
 from .changes import status_of, walk
 from .rules import UNFINISHED_SAVES, FolderRules, is_inside
 from .saves import old_saves, without
+
+log = logging.getLogger(__name__)
 
 _NEVER_READ = 1_000_000_000
 """The access time, in nanoseconds, that a restored file gets. The kernel replaces it when the file is first read."""
@@ -41,7 +44,7 @@ def remove_what_is_not_listed(rules: FolderRules, listing: Listing) -> None:
 
 
 def set_unfinished_saves_aside(rules: FolderRules, listing: Listing, run_began: float) -> None:
-    """Outside the working folder nothing is deleted. A match that this run wrote and did not commit is moved."""
+    """Move the uncommitted saves that this run wrote outside the working folder. Nothing is deleted there."""
     if rules.outside_folder is None:
         return
     folder = Path(rules.outside_folder)
@@ -63,7 +66,7 @@ def missing_files(rules: FolderRules, listing: Listing) -> dict[str, Item]:
 
 
 def restore(rules: FolderRules, listing: Listing, store: Store, on_bytes: OnBytes) -> set[str]:
-    """Returns the old saves that were left out because they are damaged. Other damage raises."""
+    """Put the listed items back. Returns the old saves that were left out as damaged. Other damage raises."""
     missing = missing_files(rules, listing)
     require_space(rules.path, sum(item.size for name, item in missing.items() if not os.path.isabs(name)))
     optional = old_saves(listing, rules).keys() - listing.best.keys()
@@ -72,9 +75,10 @@ def restore(rules: FolderRules, listing: Listing, store: Store, on_bytes: OnByte
     def fetch(name: str) -> None:
         try:
             _fetch_file(rules, name, missing[name], store, on_bytes)
-        except DamagedCheckpointError:
+        except DamagedCheckpointError as error:
             if not is_inside(name, optional):
                 raise
+            log.debug("An old save is damaged: %s", error)
             damaged.add(rules.match_of(name) or name)
 
     for_each_file(fetch, missing)
@@ -97,7 +101,7 @@ def fetch_files(rules: FolderRules, files: dict[str, Item], store: Store, on_byt
 
 
 def _fetch_file(rules: FolderRules, name: str, item: Item, store: Store, on_bytes: OnBytes) -> None:
-    """It gets its name only once it is verified, and never overwrites the bytes of an input with that name."""
+    """Fetch under another name and rename once verified. That also spares the bytes of an input with this name."""
     target = rules.path / name
     draft = target.with_name(f".xtrain-{uuid.uuid4().hex}")
     try:
@@ -121,15 +125,18 @@ def was_any_read(rules: FolderRules, names: Collection[str]) -> bool | None:
         try:
             if os.stat(rules.path / name).st_atime_ns != _NEVER_READ:
                 return True
-        except OSError:  # the script has deleted or moved it
+        except OSError as error:
+            log.debug("The script has deleted or moved a restored file: %s", error)
             is_known = False
         if os.path.isabs(name):  # on another disk
             is_known = False
-    return False if is_known else None
+    if is_known:
+        return False
+    return None
 
 
 def _records_reads(folder: Path) -> bool:
-    """A disk that is mounted with `noatime` does not."""
+    """Whether the disk records when a file is read. One that is mounted with `noatime` does not."""
     with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as probe:
         probe.write(b"-")
         os.utime(probe.name, ns=(_NEVER_READ, os.stat(probe.name).st_mtime_ns))
@@ -138,8 +145,10 @@ def _records_reads(folder: Path) -> bool:
 
 
 def _is_as_listed(rules: FolderRules, name: str, item: Item | None) -> bool:
-    status = status_of(rules, name) if item and item.kind == "file" else None
-    if item is None or status is None:
+    if item is None or item.kind != "file":
+        return False
+    status = status_of(rules, name)
+    if status is None:
         return False
     return stat.S_ISREG(status.mode) and (status.size, status.modified) == (item.size, item.modified)
 

@@ -1,6 +1,5 @@
 """What a task's arguments say about the paths in its working folder. A `name` is a path from that folder."""
 
-import glob
 import os
 import posixpath
 import re
@@ -12,7 +11,7 @@ from pathlib import Path
 from ....run.script_checks import fixed_folder
 
 UNFINISHED_SAVES = ".xtrain-unfinished"
-"""In the folder of an absolute `checkpoint_glob`, where a restart moves the saves that were not committed."""
+"""The subfolder to which a restart moves the uncommitted saves of an absolute `checkpoint_glob`."""
 
 _LOG = re.compile(r"\.(log|out|err|txt|csv|tsv|jsonl|md|html|pdf|svg|png|jpe?g|gif|wav|mp4|lock|wandb)$|tfevents", re.I)
 _TRACKERS_FOLDER = re.compile(r"(^|/)(wandb|mlruns)/")
@@ -39,7 +38,9 @@ class FolderRules:
     @property
     def roots(self) -> list[str]:
         """The names of the folders that are committed. That of the working folder is empty."""
-        return ["", self.outside_folder] if self.outside_folder else [""]
+        if self.outside_folder:
+            return ["", self.outside_folder]
+        return [""]
 
     def name_of(self, path: str | os.PathLike[str]) -> str | None:
         """The name of a path that the script uses, or None if it is in no folder that is committed."""
@@ -56,7 +57,7 @@ class FolderRules:
         return any(fnmatchcase(name, pattern) for pattern in self.exclude)
 
     def is_log(self, name: str) -> bool:
-        """Whether the name is that of a log, a table or a picture. Those go along with a save, and are none."""
+        """Whether the name is that of a log, a table or a picture. Such files are committed only with a save."""
         if not (_LOG.search(name) or _TRACKERS_FOLDER.search(name)) or name == self.checkpoint_glob:
             return False
         match = self.match_of(name)
@@ -66,7 +67,7 @@ class FolderRules:
         return not is_marker and not numbers_in(self.wildcard_text(match))
 
     def may_be_save(self, name: str) -> bool:
-        """JSON and YAML hold settings or results, and no weights, so they count only inside a match."""
+        """Whether writing this file may be a save. JSON and YAML hold no weights, so they count only inside a match."""
         if self.is_log(name):
             return False
         return self.match_of(name) is not None or not _SETTINGS.search(name)
@@ -87,7 +88,7 @@ class FolderRules:
         """What the pattern's `*` matched. With wildcards in several parts of the path, the last part counts."""
         patterns = (self.checkpoint_glob or "").split("/")
         for part, pattern in zip(reversed(match.split("/")), reversed(patterns), strict=True):
-            wildcards = _WILDCARDS.search(pattern) if glob.has_magic(pattern) else None
+            wildcards = _WILDCARDS.search(pattern)
             if wildcards:
                 suffix_length = len(pattern) - wildcards.end()
                 return part[wildcards.start() : len(part) - suffix_length]
@@ -107,7 +108,11 @@ def numbers_in(text: str) -> list[float]:
 
 def series_of(match: str) -> str:
     """The name without its numbers, so that `epoch-3.pt` and `epoch-4.pt` are of one series and `best.pt` is not."""
-    return _RANK_OR_NUMBER.sub(lambda found: "#" if found["number"] else found[0], match)
+
+    def mask(found: re.Match[str]) -> str:
+        return "#" if found["number"] else found[0]
+
+    return _RANK_OR_NUMBER.sub(mask, match)
 
 
 def is_inside(name: str, folders: set[str]) -> bool:
@@ -120,4 +125,5 @@ def is_inside(name: str, folders: set[str]) -> bool:
 
 
 def _fits(part: str, pattern: str) -> bool:
+    """Whether one part of a path matches. As in a shell, a wildcard does not match a leading dot."""
     return fnmatchcase(part, pattern) and (pattern.startswith(".") or not part.startswith("."))

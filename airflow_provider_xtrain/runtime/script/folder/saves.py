@@ -14,8 +14,8 @@ Matches = dict[str, list[str]]
 def find_matches(items: Mapping[str, Item], rules: FolderRules) -> Matches:
     files: Matches = {}
     for name, item in items.items():
-        match = rules.match_of(name) if item.kind == "file" else None
-        if match:
+        match = rules.match_of(name)
+        if match and item.kind == "file":
             files.setdefault(match, []).append(name)
 
     def order(match: str) -> tuple[int, list[float], str]:
@@ -33,9 +33,13 @@ def superseded(matches: Collection[str]) -> set[str]:
 
 def linked_matches(listing: Listing, rules: FolderRules) -> set[str]:
     """The matches that a link such as `best` points to."""
-    links = listing.of_kind("link")
-    targets = (rules.name_of((rules.path / name).parent / item.target) for name, item in links.items())
-    return set(filter(None, (rules.match_of(target) for target in targets if target)))
+    matches = set()
+    for name, item in listing.of_kind("link").items():
+        target = rules.name_of((rules.path / name).parent / item.target)
+        match = target and rules.match_of(target)
+        if match:
+            matches.add(match)
+    return matches
 
 
 def old_saves(listing: Listing, rules: FolderRules) -> Matches:
@@ -46,7 +50,7 @@ def old_saves(listing: Listing, rules: FolderRules) -> Matches:
 
 
 def without_dropped_saves(listing: Listing, rules: FolderRules, kept: Collection[str]) -> Listing:
-    """`kept` has the paths of the checkpoints that the run keeps."""
+    """The listing without what retention has dropped. `kept` has the paths of the checkpoints that the run keeps."""
     dropped = set()
     for match, names in old_saves(listing, rules).items():
         is_kept = any(checkpoint_that_stored(listing.items[name].stored) in kept for name in names)

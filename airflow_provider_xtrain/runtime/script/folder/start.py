@@ -1,6 +1,5 @@
 """Fills a script's working folder before it starts, and decides which arguments it is given."""
 
-import json
 import os
 import posixpath
 import shutil
@@ -12,29 +11,26 @@ from ....checkpoint.ref import CheckpointRef
 from ....run.entries import LISTING_FILE, size_of
 from ....run.errors import InputError
 from ....run.script_args import fill_in
-from ....run.script_checks import path_inside
 from ...common.process import ACCESS, say
 from ...coordinator.progress import Progress
 from ...worker.session import WorkerSession
 from ...worker.start import StartReader
 from . import restore
 from .changes import NodeFolder, scan
+from .origin import ORIGIN_FILE, WARM_START_FOLDER, origin_of
 from .rules import FolderRules
 from .saves import find_matches, without, without_dropped_saves
-
-ORIGIN_FILE = ".xtrain-origin.json"
-"""In a script's checkpoint of format 2, which is one match: where the script wrote it, and whether it is one file."""
-
-WARM_START_FOLDER = "resume_from_checkpoint"
 
 
 @dataclass
 class Start:
+    """What a script starts with."""
+
     listing: Listing = field(default_factory=Listing)
     """The folder as it was last committed."""
 
     node: NodeFolder | None = None
-    """None if another rank looks after this node's folder."""
+    """None if another rank fills and scans this node's folder."""
 
     added_args: list[str] = field(default_factory=list)
     argument_name: str = "resume_args"
@@ -52,7 +48,7 @@ class Start:
 
 
 class FolderFiller:
-    """All ranks use one. Only that of the rank that looks after a node's folder writes to it."""
+    """Every rank uses this to find the script's arguments. Only one rank on each node `writes` to the folder."""
 
     def __init__(self, session: WorkerSession, rules: FolderRules, writes: bool) -> None:
         self._session = session
@@ -63,22 +59,14 @@ class FolderFiller:
         self._uncommitted: list[str] = []
 
     def fill(self, listing: Listing) -> Start:
-        """`listing` is what `read_listing` returned."""
-        start, reader = self._start, self._session.starting_point
+        """Put the code, the inputs and the checkpoint in the folder. `listing` is what `read_listing` returned."""
+        start = self._start
+        reader = self._session.starting_point
         start.listing = self._what_to_restore(listing)
         if self._writes:
             self._put_code_and_inputs()
-        if reader is None:
-            pass
-        elif self._session.is_warm:
-            self._start_warm(reader)
-        elif LISTING_FILE in reader.sizes:
-            self._resume_folder(reader)
-        else:
-            self._resume_single_save(reader)
-        if reader and start.is_handed_over:
-            self._session.start_reader()
-            reader.loaded()
+        if reader:
+            self._put_checkpoint(reader)
         start.listing = replace(start.listing, path=str(self._rules.path))
         if self._writes:
             given = scan(self._rules)
@@ -103,8 +91,20 @@ class FolderFiller:
             )
         self._session.use_working_folder(self._rules.path)
 
+    def _put_checkpoint(self, reader: StartReader) -> None:
+        if self._session.is_warm:
+            self._start_warm(reader)
+        elif LISTING_FILE in reader.sizes:
+            self._resume_folder(reader)
+        else:
+            self._resume_single_save(reader)
+        if self._start.is_handed_over:
+            self._session.start_reader()
+            reader.loaded()
+
     def _resume_folder(self, reader: StartReader) -> None:
-        start, rules = self._start, self._rules
+        start = self._start
+        rules = self._rules
         start.is_handed_over = True
         if self._writes:
             self._restore(reader)
@@ -126,7 +126,8 @@ class FolderFiller:
             start.added_args = [*warm_args, *start.added_args]
 
     def _restore(self, reader: StartReader) -> None:
-        listing, store = self._start.listing, self._session.store
+        listing = self._start.listing
+        store = self._session.store
         size = sum(item.size for item in restore.missing_files(self._rules, listing).values())
         with reader.reading(size) as on_bytes:
             damaged = restore.restore(self._rules, listing, store, on_bytes)
@@ -138,7 +139,7 @@ class FolderFiller:
             say(f"Restored {self._rules.path}: {describe_size(total)}, of which {describe_size(size)} was fetched.")
 
     def _resume_single_save(self, reader: StartReader) -> None:
-        """The checkpoint is of format 2, or the script has reported it."""
+        """Resume from a checkpoint that is not a whole folder: one of format 2, or one that the script reported."""
         start = self._start
         start.reports_itself = ORIGIN_FILE not in reader.sizes
         if start.reports_itself:
@@ -147,20 +148,22 @@ class FolderFiller:
                 start.added_args = self._fill_in(self._spec.resume_args, str(reader.whole_folder()), reader)
             return
         with reader.reading():
-            folder, path = _origin_of(reader.ref)
+            folder, path = origin_of(reader.ref)
             names = self._download(reader.ref, folder)
         start.added_args = self._fill_in(self._spec.resume_args, path, reader)
-        start.to_be_read = self._uncommitted = names
+        start.to_be_read = names
+        self._uncommitted = names
 
     def _start_warm(self, reader: StartReader) -> None:
         spec = self._spec
-        is_a_scripts = LISTING_FILE in reader.sizes or ORIGIN_FILE in reader.sizes
-        if is_a_scripts or spec.checkpoint_glob or spec.resume_args or spec.warm_start_args:
+        is_from_a_script = LISTING_FILE in reader.sizes or ORIGIN_FILE in reader.sizes
+        if is_from_a_script or spec.checkpoint_glob or spec.resume_args or spec.warm_start_args:
             with reader.reading():
                 self._hand_over_warm(reader.ref)
 
     def _hand_over_warm(self, ref: CheckpointRef) -> None:
-        start, spec = self._start, self._spec
+        start = self._start
+        spec = self._spec
         if spec.from_previous and not spec.warm_start_args:
             raise InputError(
                 'resume_from_checkpoint="previous" would make the script resume the previous run, with its step count, '
@@ -177,8 +180,8 @@ class FolderFiller:
         With `warm_start_args` it gets a folder of its own, so that the script cannot take it for its own save.
         """
         spec = self._spec
-        folder, path = _origin_of(ref)
-        step = self._rules.wildcard_text(path) if self._rules.match_of(path) == path else ""
+        folder, path = origin_of(ref)
+        step = self._step_in_name(path)
         if spec.warm_start_args or os.path.isabs(folder):
             path = posixpath.normpath(posixpath.join(WARM_START_FOLDER, posixpath.relpath(path, folder or ".")))
             folder = WARM_START_FOLDER
@@ -188,7 +191,7 @@ class FolderFiller:
 
     def _download(self, ref: CheckpointRef, folder: str) -> list[str]:
         """Returns the names that its files have in the working folder."""
-        files = {name: about for name, about in ref.files.items() if name not in (LISTING_FILE, ORIGIN_FILE)}
+        files = {name: entry for name, entry in ref.files.items() if name not in (LISTING_FILE, ORIGIN_FILE)}
         names = [posixpath.join(folder, name) for name in files]
         self._start.is_handed_over = True
         if self._writes:
@@ -202,8 +205,14 @@ class FolderFiller:
 
     def _fill_in(self, words: list[str], path: str, reader: StartReader) -> list[str]:
         assert reader.checkpoint is not None
-        matched = self._rules.wildcard_text(path) if self._rules.match_of(path) == path else ""
-        return fill_in(words, {"checkpoint": self._rules.path / path, "step": matched or reader.checkpoint.step})
+        step = self._step_in_name(path) or reader.checkpoint.step
+        return fill_in(words, {"checkpoint": self._rules.path / path, "step": step})
+
+    def _step_in_name(self, path: str) -> str:
+        """What the `*` of `checkpoint_glob` matches in the path. Empty if the path is no match."""
+        if self._rules.match_of(path) != path:
+            return ""
+        return self._rules.wildcard_text(path)
 
     def _warn(self, line: str) -> None:
         self._session.context.coordinator.call(Progress.warn, line)
@@ -216,27 +225,3 @@ def read_listing(session: WorkerSession) -> Listing:
         return Listing()
     with reader.reading():
         return Listing.read(ACCESS.open(reader.ref.uri), reader.ref.files)
-
-
-def _origin_of(ref: CheckpointRef) -> tuple[str, str]:
-    """The folder in which the script wrote the checkpoint's files, and the path for `{checkpoint}`."""
-    store = ACCESS.open(ref.uri)
-    if LISTING_FILE in ref.files:
-        listing = Listing.read(store, ref.files)
-        if not listing.matches:
-            return "", _checked(listing.last_written.lstrip("/") or ".")
-        path = _checked(listing.matches[-1])
-        is_file = path in listing.of_kind("file")
-    elif ORIGIN_FILE in ref.files:
-        replace(ref, files={ORIGIN_FILE: ref.files[ORIGIN_FILE]}).download(ACCESS, None)
-        origin = json.loads(store.read(ORIGIN_FILE) or b"")
-        path, is_file = _checked(origin["path"]), origin["is_file"]
-    else:
-        return WARM_START_FOLDER, WARM_START_FOLDER
-    return (posixpath.dirname(path) if is_file else path), path
-
-
-def _checked(path: str) -> str:
-    if path != ".":
-        path_inside(path.lstrip("/"), "The path that the checkpoint names")
-    return path

@@ -1,6 +1,7 @@
 """Gets the files of a planned commit into the run. Each is uploaded once, and after that only copied in storage."""
 
 import hashlib
+import logging
 import os
 import posixpath
 import re
@@ -10,9 +11,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ....checkpoint.artifacts import Contents, artifacts_path, write_checksums
 from ....checkpoint.disk import MOVE_SCRATCH, require_space
-from ....checkpoint.listing import Item, Listing, path_in_download
+from ....checkpoint.listing import Item, Listing
 from ....checkpoint.transfer import for_each_file
 from ....checkpoint.writer import Files, files_named, total_size, upload
 from ....run.entries import LISTING_FILE, Manifest
@@ -24,12 +24,14 @@ from ...coordinator.rendezvous import Rendezvous
 from ...worker.session import WorkerSession
 from .changes import Changes, NodeFolder
 from .plan import Plan
-from .rules import FolderRules, is_inside, numbers_in
-from .saves import linked_matches, old_saves, without
+from .rules import FolderRules, is_inside
+from .saves import old_saves
+
+log = logging.getLogger(__name__)
 
 
 class FolderUpload:
-    """One rank's part of one commit. `node` is None if another rank looks after its node's folder."""
+    """One rank's part of one commit. `node` is None if another rank scans this node's folder."""
 
     def __init__(
         self, session: WorkerSession, rules: FolderRules, node: NodeFolder | None, plan: Plan, changes: Changes
@@ -83,7 +85,7 @@ class FolderUpload:
         return listing, manifest
 
     def _upload(self, path: str, step: int) -> tuple[dict[str, Item], Manifest]:
-        """A file that was not copied is only linked. If it changes during its upload, it waits for the next commit."""
+        """Upload this rank's files. One that was not copied is linked, and waits for the next commit if it changes."""
         linked = {name for name in self._mine if name not in self._staged}
         for name in linked:
             self._stage(name, may_link=True)
@@ -91,7 +93,8 @@ class FolderUpload:
         shared = {name: _shared_name(name) for name in self._staged if name not in own}
         if shared:  # a clean-up finds shared files only through their checkpoint's folder
             self._store.write(f"{path}/{LISTING_FILE}", b"")
-        own_files, shared_files = self._files(own), self._files(shared)
+        own_files = self._files(own)
+        shared_files = self._files(shared)
         size = total_size(own_files) + total_size(shared_files)
         with self._session.busy(f"Uploading the checkpoint of step {step}", size, saves=True) as on_bytes:
             manifest = upload(self._store, path, own_files, on_bytes)
@@ -105,7 +108,8 @@ class FolderUpload:
         return uploaded, manifest
 
     def _stage(self, name: str, may_link: bool) -> None:
-        source, target = self._rules.path / name, self._staging / str(len(self._staged))
+        source = self._rules.path / name
+        target = self._staging / str(len(self._staged))
         try:
             self._staging.mkdir(exist_ok=True)
             if may_link and source.stat().st_dev == self._staging.stat().st_dev:
@@ -114,6 +118,7 @@ class FolderUpload:
                 shutil.copyfile(source, target)
         except OSError as error:
             if not source.exists():
+                log.debug("The script deleted %s before it was copied: %s", name, error)
                 return
             raise StorageError(f"Could not copy {name} for its upload: {error}. {MOVE_SCRATCH}") from None
         self._staged[name] = target
@@ -126,10 +131,12 @@ class FolderUpload:
         return {key: staged[self._staged[name].name] for name, key in keys.items()}
 
     def _stored_item(self, name: str, folder: str, key: str, manifest: Manifest) -> Item:
-        item, about = self._plan.listing.items[name], manifest[key]
-        return replace(item, size=about["size"], sha256=about["sha256"], stored=f"{folder}/{key}")
+        item = self._plan.listing.items[name]
+        entry = manifest[key]
+        return replace(item, size=entry["size"], sha256=entry["sha256"], stored=f"{folder}/{key}")
 
     def _with_uploads(self, uploaded: dict[str, Item], earlier: Listing) -> Listing:
+        """The planned listing as it is stored. A file that no rank uploaded keeps its earlier version, if any."""
         items = dict(self._plan.listing.items)
         for name in self._new:
             if name in uploaded:
@@ -155,11 +162,12 @@ class FolderUpload:
                 targets[name] = f"{shared_files_path(path)}/{_shared_name(name)}"
         if targets and self._session.rank_info.rank == 0:
             self._store.write(f"{path}/{LISTING_FILE}", b"")
-            _copy_items(self._session, listing, targets, f"Completing the checkpoint of step {step}")
+            copy_items(self._session, listing, targets, f"Completing the checkpoint of step {step}")
         moved = {name: replace(listing.items[name], stored=target) for name, target in targets.items()}
         return replace(listing, items=listing.items | moved), manifest
 
     def _best_checkpoints(self, best: list[str], earlier: Listing, path: str) -> dict[str, str]:
+        """Maps each save that the framework calls its best to the checkpoint that committed it."""
         checkpoints = {}
         for save in best:
             if any(is_inside(name, {save}) for name in self._plan.saved):
@@ -178,33 +186,8 @@ class FolderUpload:
         return entry
 
 
-def upload_artifacts(session: WorkerSession, rules: FolderRules, listing: Listing, writers: Mapping[str, int]) -> None:
-    """All ranks call this. The artifacts are the folder without its numbered saves, which are checkpoints."""
-    numbered = {match for match in listing.matches if numbers_in(rules.wildcard_text(match))}
-    listing = without(listing, (numbered - linked_matches(listing, rules)) | old_saves(listing, rules).keys())
-    files = listing.of_kind("file")
-    path = artifacts_path(session.context.attempt, session.rank_info.trial)
-    store = session.store
-
-    mine = [name for name, item in files.items() if not item.stored and writers[name] == session.rank_info.rank]
-    on_disk = files_named(rules.path, [name for name in mine if (rules.path / name).is_file()])
-    with session.busy("Uploading the artifacts", total_size(on_disk)) as on_bytes:
-        uploaded = upload(store, path, {path_in_download(name): file for name, file in on_disk.items()}, on_bytes)
-    parts = session.context.coordinator.call(Rendezvous.all_gather, session.rank_info, "artifacts", uploaded)
-    if session.rank_info.rank != 0:
-        return
-
-    targets = {name: f"{path}/{path_in_download(name)}" for name, item in files.items() if item.stored}
-    _copy_items(session, listing, targets, "Copying the artifacts")
-    manifest = {path_in_download(name): {"size": files[name].size, "sha256": files[name].sha256} for name in targets}
-    for part in parts:
-        manifest |= part
-    folders = [path_in_download(name) for name in listing.of_kind("folder")]
-    links = {path_in_download(name): item.target for name, item in listing.of_kind("link").items()}
-    write_checksums(store, path, Contents(manifest, folders, links))
-
-
-def _copy_items(session: WorkerSession, listing: Listing, targets: Mapping[str, str], label: str) -> None:
+def copy_items(session: WorkerSession, listing: Listing, targets: Mapping[str, str], label: str) -> None:
+    """Copy stored files inside the storage. `targets` maps their names to their new keys."""
     with session.busy(label, sum(listing.items[name].size for name in targets), saves=True) as on_bytes:
 
         def copy(name: str) -> None:

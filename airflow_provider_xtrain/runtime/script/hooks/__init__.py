@@ -1,1 +1,1 @@
-"""In the script's process: hooks in torch, Transformers, Lightning and TensorBoard that report to its worker."""
+"""Hooks in torch, Transformers, Lightning and TensorBoard. They run in the script's process, and call its worker."""

@@ -1,6 +1,6 @@
-"""For a script without a torch optimizer: tells of a rename or a deletion just before it, by Python's audit events.
+"""Tells the worker of a rename or a deletion just before it happens, by Python's audit events.
 
-Such a script never pauses at a step, so a save could be deleted before it is copied.
+A script without a torch optimizer needs this. It never pauses at a step, so it could delete a save before its copy.
 """
 
 import os
@@ -40,6 +40,7 @@ class _Watcher:
         self._rules = rules
         self._events = events
         self._being_deleted: str | None = None
+        """The save whose files the script is deleting one by one."""
 
     def handle(self, event: str, arguments: tuple[Any, ...]) -> None:
         if threading.current_thread().name.startswith("xtrain"):  # without a cluster, the committer is in this process
@@ -62,10 +63,14 @@ class _Watcher:
 
     def _before_deletion(self, path: str) -> None:
         name = self._rules.name_of(path)
-        match = self._rules.match_of(name) if name else None
-        if match is None or not os.path.lexists(path) or (match == self._being_deleted and name != match):
+        match = name and self._rules.match_of(name)
+        if not match or not os.path.lexists(path):
             return
-        self._being_deleted = None if name == match else match
+        if name != match:  # a file inside the save may be a lock or a draft, so the save may not be over
+            if match != self._being_deleted:
+                self._being_deleted = match
+                self._events.before_deletion(None)
+            return
+        self._being_deleted = None
         clears_a_failed_save = sys.exc_info()[1] is not None
-        # A file inside the match may be a lock or a draft, which is deleted as a part of the save.
-        self._events.before_deletion(match if name == match and not clears_a_failed_save else None)
+        self._events.before_deletion(None if clears_a_failed_save else match)

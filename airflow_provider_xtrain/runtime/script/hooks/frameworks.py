@@ -40,7 +40,7 @@ class Frameworks:
         """What is committed of the training that is running: its `saves`, oldest first, and what else it needs."""
 
     def next_training(self) -> str | None:
-        """A script may train several times. Returns the save from which this training resumes, if it has one."""
+        """Returns the save from which the script's next training resumes, if any. A script may train several times."""
         if len(self._trainers) == self._trainings_begun:
             self._trainers.append({"saves": []})
         self.record = self._trainers[self._trainings_begun]
@@ -62,14 +62,17 @@ class Frameworks:
         self._counter.step = step
 
     def should_save_now(self) -> bool:
-        should_save, self._optimizer.framework_should_save = self._optimizer.framework_should_save, False
+        should_save = self._optimizer.framework_should_save
+        self._optimizer.framework_should_save = False
         return should_save and self._runs_on_all_ranks
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         self._metrics.log(scalars(values), step)
 
     def add_save(self, path: str, can_resume: bool) -> None:
-        name = self._rules.name_of(path) if "://" not in path else None
+        name = None
+        if "://" not in path:
+            name = self._rules.name_of(path)
         if name is None and self._session.rank_info.rank == 0:
             self._events.warn(
                 "the trainer saves outside its working folder, so its saves are not committed. Give it a relative "
@@ -79,7 +82,7 @@ class Frameworks:
             self.record["saves"] = [*self.record["saves"][-9:], name]
 
     def save_ended(self, metrics: Json, best: Sequence[str | None], loads_best_next: bool) -> None:
-        """It waits for all ranks, so it is of use only if the framework runs on all."""
+        """Have the save committed. That waits for all ranks, so it is left out unless the framework runs on all."""
         if not self._runs_on_all_ranks:
             return
         names = list(filter(None, (self._rules.name_of(path) for path in best if path)))
@@ -97,6 +100,6 @@ def scalars(values: Mapping[str, Any]) -> Json:
 
 
 def callback_class(methods: type, module: str, base: str, frameworks: Frameworks) -> type:
-    """The framework makes the callback, with no arguments. Its base class can be imported only once it is in use."""
+    """A callback class with these methods. Its base can be imported only once the script uses the framework."""
     bases = methods, getattr(importlib.import_module(module), base)
     return type("XTrainCallback", bases, {"frameworks": frameworks})

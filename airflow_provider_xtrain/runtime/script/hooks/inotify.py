@@ -4,39 +4,46 @@ import ctypes
 import os
 import struct
 import sys
+from collections.abc import Iterator
 
 from ..folder.changes import walk
 from ..folder.rules import FolderRules
 
-_CLOSE_WRITE, _MOVED_TO, _CREATE, _QUEUE_OVERFLOW, _IS_FOLDER = 0x8, 0x80, 0x100, 0x4000, 0x40000000
+_CLOSE_WRITE = 0x8
+_MOVED_TO = 0x80
+_CREATE = 0x100
+_QUEUE_OVERFLOW = 0x4000
+_IS_FOLDER = 0x40000000
 _EVENT = struct.Struct("iIII")
 
 
 class FolderWatcher:
-    """Without Linux's inotify, or past its limits, it sees nothing. The worker also scans now and then."""
+    """Sees nothing without Linux's inotify, or past its limits. The worker therefore also scans now and then."""
 
     def __init__(self, rules: FolderRules) -> None:
         self._rules = rules
         self._libc = ctypes.CDLL(None)
         self._folders: dict[int, str] = {}
-        self._descriptor = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if sys.platform == "linux" else -1
-        for root in rules.roots if self._descriptor >= 0 else ():
-            self._watch_all_in(root)
+        self._descriptor = -1
+        if sys.platform == "linux":
+            self._descriptor = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._descriptor >= 0:
+            for root in rules.roots:
+                self._watch_all_in(root)
 
     def may_have_saved(self) -> bool:
-        """Since the last call."""
+        """Whether a file that may be part of a save was written since the last call."""
         names = []
-        while data := self._read():
-            offset = 0
-            while offset < len(data):
-                watch, kind, _, length = _EVENT.unpack_from(data, offset)
-                offset += _EVENT.size + length
-                basename = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
-                name = os.path.join(self._folders.get(watch, ""), basename)
-                if kind & _QUEUE_OVERFLOW:
-                    names += self._watch_all_in("")
-                elif basename and not self._rules.is_excluded(name):
-                    names += self._watch_all_in(name) if kind & _IS_FOLDER else [name]
+        for kind, folder, basename in self._events():
+            name = os.path.join(folder, basename)
+            if kind & _QUEUE_OVERFLOW:
+                names += self._watch_all_in("")
+            elif not basename or self._rules.is_excluded(name):
+                continue
+            elif kind & _IS_FOLDER:
+                names += self._watch_all_in(name)
+            else:
+                names.append(name)
         return any(map(self._rules.may_be_save, names))
 
     def close(self) -> None:
@@ -44,10 +51,20 @@ class FolderWatcher:
             os.close(self._descriptor)
             self._descriptor = -1
 
+    def _events(self) -> Iterator[tuple[int, str, str]]:
+        """Yields the kind of each waiting event, its folder, and the name in that folder."""
+        for data in iter(self._read, b""):
+            offset = 0
+            while offset < len(data):
+                watch, kind, _, length = _EVENT.unpack_from(data, offset)
+                offset += _EVENT.size + length
+                basename = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+                yield kind, self._folders.get(watch, ""), basename
+
     def _read(self) -> bytes:
         try:
             return os.read(self._descriptor, 16384)
-        except OSError:  # there is no event
+        except OSError:  # there is no event, which is the answer at nearly every step
             return b""
 
     def _watch_all_in(self, folder: str) -> list[str]:
@@ -63,4 +80,5 @@ class FolderWatcher:
 
     def _watch(self, folder: str) -> None:
         path = os.fsencode(self._rules.path / folder)
-        self._folders[self._libc.inotify_add_watch(self._descriptor, path, _CLOSE_WRITE | _MOVED_TO | _CREATE)] = folder
+        watch = self._libc.inotify_add_watch(self._descriptor, path, _CLOSE_WRITE | _MOVED_TO | _CREATE)
+        self._folders[watch] = folder

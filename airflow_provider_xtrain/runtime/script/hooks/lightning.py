@@ -6,8 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from ....run.values import Json
@@ -16,51 +14,33 @@ from .frameworks import Frameworks, callback_class, scalars
 from .wrapping import wrapping
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_ENTRY_POINTS = f"""\
-[lightning.pytorch.callbacks_factory]
-xtrain = {__name__}:for_lightning
-[pytorch_lightning.callbacks_factory]
-xtrain = {__name__}:for_pytorch_lightning
-"""
-
-_frameworks: Frameworks
-"""Lightning calls the entry points with no arguments."""
 
 
 @contextmanager
-def hooking_lightning(frameworks: Frameworks, scratch: Path) -> Iterator[None]:
-    global _frameworks
-    _frameworks = frameworks
-
+def hooking_lightning(frameworks: Frameworks) -> Iterator[None]:
     def install(package: str) -> None:
         trainer = sys.modules[package].Trainer
-        stack.enter_context(wrapping(trainer, "fit", _fit))
+        callback = callback_class(_Callback, package, "Callback", frameworks)
+        stack.enter_context(wrapping(trainer, "__init__", functools.partial(_init, callback)))
+        stack.enter_context(wrapping(trainer, "fit", functools.partial(_fit, frameworks)))
         stack.enter_context(wrapping(trainer, "save_checkpoint", _save_checkpoint))
 
     with ExitStack() as stack:
-        folder = stack.enter_context(TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True))
-        metadata = Path(folder, "xtrain_callbacks-1.dist-info")
-        metadata.mkdir()
-        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: xtrain-callbacks\nVersion: 1\n")
-        (metadata / "entry_points.txt").write_text(_ENTRY_POINTS)
-        sys.path.append(folder)
-        stack.callback(lambda: sys.path.remove(folder) if folder in sys.path else None)
         for package in _PACKAGES:
             stack.enter_context(after_import(package, functools.partial(install, package)))
         yield
 
 
-def for_lightning() -> Any:
-    return callback_class(_Callback, "lightning.pytorch", "Callback", _frameworks)()
+def _init(callback: type, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(trainer, *args, **kwargs)
+    # Lightning keeps the callbacks that save at the end of the list.
+    before_savers = len(trainer.callbacks) - len(trainer.checkpoint_callbacks)
+    trainer.callbacks.insert(before_savers, callback())
 
 
-def for_pytorch_lightning() -> Any:
-    return callback_class(_Callback, "pytorch_lightning", "Callback", _frameworks)()
-
-
-def _fit(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _fit(frameworks: Frameworks, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
-    save = _frameworks.next_training()
+    save = frameworks.next_training()
     if save:
         call.arguments["ckpt_path"] = save
     return original(*call.args, **call.kwargs)
@@ -85,11 +65,13 @@ class _Callback:
         self._metrics_of_save: Json | None = None
         self._names_of_steps: set[str] = set()
         self._names_of_epochs: set[str] = set()
-        """Lightning keeps their last values through the next epoch, where they would be logged again."""
+        """The metrics of whole epochs. Lightning still has them in the next epoch, whose steps leave them out."""
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        """A resumed run gets a new `version_N` folder. A `ModelCheckpoint` that followed it would forget its best."""
-        folders = self.frameworks.record.get("folders", []) if stage == "fit" else []
+        """Keep each `ModelCheckpoint` in its folder. In a resumed run's new `version_N`, it would forget its best."""
+        if stage != "fit":
+            return
+        folders = self.frameworks.record.get("folders", [])
         for callback, folder in zip(trainer.checkpoint_callbacks, folders, strict=False):
             if getattr(callback, "dirpath", "") is None:
                 callback.dirpath = folder
@@ -121,10 +103,10 @@ class _Callback:
     on_validation_end = on_test_end = on_train_epoch_end
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        """The script may load its best model next."""
+        """Commit the last save, and fetch the best one on every node, as the script may load it next."""
         if self.is_training:
             self.is_training = False
-            self._tell(trainer, loads_best_next=True)
+            self._report_save(trainer, loads_best_next=True)
 
     def saved(self, trainer: Any, path: str, can_resume: bool) -> None:
         self.frameworks.add_save(path, can_resume)
@@ -132,11 +114,12 @@ class _Callback:
 
     def _end_save(self, trainer: Any, *_: Any, **__: Any) -> None:
         if self._metrics_of_save is not None:
-            self._tell(trainer, loads_best_next=False)
+            self._report_save(trainer, loads_best_next=False)
 
     on_train_batch_start = on_train_epoch_start = on_validation_start = on_train_end = _end_save
 
-    def _tell(self, trainer: Any, loads_best_next: bool) -> None:
-        metrics, self._metrics_of_save = self._metrics_of_save or {}, None
+    def _report_save(self, trainer: Any, loads_best_next: bool) -> None:
+        metrics = self._metrics_of_save or {}
+        self._metrics_of_save = None
         ranking = [saver for saver in trainer.checkpoint_callbacks if getattr(saver, "monitor", None)]
         self.frameworks.save_ended(metrics, [saver.best_model_path for saver in ranking], loads_best_next)

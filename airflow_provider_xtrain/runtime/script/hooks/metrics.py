@@ -37,29 +37,31 @@ class MetricLog:
         self._sent_at = 0.0
         self._times_logged: Counter[str] = Counter()
         self.has_framework = False
-        """A framework also writes its metrics to TensorBoard, under other names or steps."""
+        """Whether a framework logs the metrics. What it also writes to TensorBoard is then left out."""
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """`step` is the script's own, if it gives one."""
+        """Record a line of metrics. `step` is the script's own, if it gives one."""
         if self._session.rank_info.rank != 0 or os.getpid() != self._pid or not metrics:
             return
         has_stepped = self._counter.begun > 0 or self.has_framework
-        describes = self._counter.step if has_stepped else step
+        step_of_weights = self._counter.step if has_stepped else step
         if step is None:
             step = self._counter.step + self._count_without_an_optimizer(metrics)
         with self._lock:
-            self._lines.append(LoggedMetrics(step, plain_metrics(metrics), describes))
+            self._lines.append(LoggedMetrics(step, plain_metrics(metrics), step_of_weights))
         if not has_stepped or time.monotonic() - self._sent_at > SEND_EVERY:
             self.send()
 
     def is_due(self) -> bool:
-        return bool(self._lines) and (
-            time.monotonic() - self._sent_at > SEND_EVERY or bool(self._session.context.trial)
-        )
+        """Whether lines wait that should be sent now. A sweep's scheduler needs each at once."""
+        if not self._lines:
+            return False
+        return time.monotonic() - self._sent_at > SEND_EVERY or bool(self._session.context.trial)
 
     def take(self) -> list[LoggedMetrics]:
         with self._lock:
-            lines, self._lines = self._lines, []
+            lines = self._lines
+            self._lines = []
         if lines:
             self._sent_at = time.monotonic()
         return lines
@@ -79,26 +81,29 @@ class MetricLog:
 
 @contextmanager
 def reading_tensorboard(log: MetricLog, events: ScriptEvents) -> Iterator[None]:
-    """The calls are wrapped, as a writer may put a value in its file only two minutes later."""
+    """Wrap the calls of TensorBoard's writers, as a value may reach their file only two minutes later."""
 
-    def record(name: str, value: Any, step: Any) -> None:
-        if not log.has_framework:
-            with suppress(TypeError, ValueError):
-                number, step = float(value.item() if hasattr(value, "item") else value), _whole(step)
-                log.log({str(name): number}, step)
+    def record(name: str, value: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
+        if log.has_framework:
+            return
+        with suppress(TypeError, ValueError):
+            if hasattr(value, "item"):
+                value = value.item()
+            step = None if global_step is None else int(global_step)
+            log.log({str(name): float(value)}, step)
 
     def add_scalar(
         original: Callable[..., Any], writer: Any, tag: str, scalar_value: Any, *args: Any, **kwargs: Any
     ) -> None:
         original(writer, tag, scalar_value, *args, **kwargs)
-        record(tag, scalar_value, args[0] if args else kwargs.get("global_step"))
+        record(tag, scalar_value, *args, **kwargs)
 
     def add_scalars(
         original: Callable[..., Any], writer: Any, main_tag: str, tag_scalar_dict: Any, *args: Any, **kwargs: Any
     ) -> None:
         original(writer, main_tag, tag_scalar_dict, *args, **kwargs)
         for tag, value in tag_scalar_dict.items():
-            record(f"{main_tag}/{tag}", value, args[0] if args else kwargs.get("global_step"))
+            record(f"{main_tag}/{tag}", value, *args, **kwargs)
 
     def wrap(module: str) -> None:
         events.found_metric_source()
@@ -111,13 +116,9 @@ def reading_tensorboard(log: MetricLog, events: ScriptEvents) -> Iterator[None]:
         yield
 
 
-def _whole(step: Any) -> int | None:
-    return None if step is None else int(step)
-
-
 @contextmanager
 def reading_printed_lines(log: MetricLog, patterns: Mapping[str, str]) -> Iterator[None]:
-    """In the script's own process, as only there is it known at which step a line is printed."""
+    """Apply `metric_patterns` in the script's own process, which alone knows at which step a line is printed."""
     streams = sys.stdout, sys.stderr
     if patterns:
         sys.stdout, sys.stderr = (_ReadOutput(stream, log, patterns) for stream in streams)
@@ -147,7 +148,8 @@ class _ReadOutput:
         return count
 
     def _read(self, line: str) -> None:
-        metrics, step = {}, None
+        metrics = {}
+        step = None
         for name, pattern in self._patterns.items():
             found = pattern.search(line)
             if found is None:

@@ -32,7 +32,7 @@ class OptimizerSteps:
         self._in_this_step: set[int] = set()
         self._lasting_threads: set[threading.Thread] = set()
         self.framework_should_save = False
-        """Set on all ranks at the same step, for a stop or for a node that is being drained."""
+        """Whether the job wants a save, for a stop or a drained node. It is set on all ranks at the same step."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -58,7 +58,7 @@ class OptimizerSteps:
             self._watcher.close()
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
-        """One step of the training may step several optimizers. The next begins when one of them steps again."""
+        """Count a step of the training. It may step several optimizers, so the next begins when one steps again."""
         if os.getpid() != self._pid or _only_makes_state():
             return
         if self._in_this_step and id(optimizer) not in self._in_this_step:
@@ -74,9 +74,8 @@ class OptimizerSteps:
         is_wanted = counter.begun >= counter.pause_at or counter.begun <= LOADED_BY_STEP
         if has_written or is_wanted or self._metrics.is_due():
             has_writing_thread = bool(self._threads_that_may_save() - self._lasting_threads)
-            self.framework_should_save |= self._events.before_step(
-                has_written, self._metrics.take(), has_writing_thread
-            )
+            lines = self._metrics.take()
+            self.framework_should_save |= self._events.before_step(has_written, lines, has_writing_thread)
         counter.step += 1
 
     def _threads_that_may_save(self) -> set[threading.Thread]:
@@ -86,7 +85,9 @@ class OptimizerSteps:
         return {thread for thread in others if self._may_be_saving(frames.get(thread.ident or 0))}
 
     def _may_be_saving(self, innermost: FrameType | None) -> bool:
-        frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+        if innermost is None:
+            return False
+        frames = [frame for frame, _ in traceback.walk_stack(innermost)]
         if any(frame.f_code in _WAITS_FOR_A_QUEUE for frame in frames):
             return False
         in_users_code = any(frame.f_code.co_filename.startswith(str(self._rules.path)) for frame in frames)
@@ -94,7 +95,7 @@ class OptimizerSteps:
 
 
 def _only_makes_state() -> bool:
-    """torch.distributed.checkpoint steps an optimizer that has no state yet, in the middle of a save or a load."""
+    """Whether torch.distributed.checkpoint is stepping an optimizer to make its state, within a save or a load."""
     frame: FrameType | None = sys._getframe(2)  # noqa: SLF001
     for _ in range(5):
         if frame is None:

@@ -10,7 +10,7 @@ from .reports import ScriptReports
 
 @contextmanager
 def serving_ray_train(session: WorkerSession, reports: ScriptReports | None = None) -> Iterator[None]:
-    """`reports` is None for a function that runs without a cluster."""
+    """Serve `ray.train` once it is imported. `reports` is None for a function that runs without a cluster."""
     with ExitStack() as stack:
 
         def serve() -> None:

@@ -25,4 +25,5 @@ class ScriptReports:
     def log(self, metrics: Mapping[str, Any]) -> None:
         values = plain_metrics(metrics)
         counters = (values.get(name) for name in STEP_METRICS)
-        self._metrics.log(values, next((value for value in counters if type(value) is int), None))
+        step = next((value for value in counters if type(value) is int), None)
+        self._metrics.log(values, step)

@@ -17,7 +17,8 @@ def hooking_transformers(frameworks: Frameworks) -> Iterator[None]:
     def train(
         original: Callable[..., Any], trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        return original(trainer, frameworks.next_training() or resume_from_checkpoint, *args, **kwargs)
+        save = frameworks.next_training()
+        return original(trainer, save or resume_from_checkpoint, *args, **kwargs)
 
     def install() -> None:
         module = sys.modules["transformers.trainer"]
@@ -50,7 +51,8 @@ class _Callback:
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any] | None = None, **_: Any) -> None:
         values = dict(logs or {})
         if self._has_diverged():
-            values.update(dict.fromkeys(values.keys() & {"loss", "train_loss"}, math.nan))
+            for name in values.keys() & {"loss", "train_loss"}:
+                values[name] = math.nan
         self.frameworks.log(state.global_step, values)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -64,13 +66,14 @@ class _Callback:
             self._save_ended(args, state, control)
 
     def _has_diverged(self) -> bool:
-        """Transformers leaves NaN losses out of what it logs, so the weights are looked at."""
+        """Whether the weights hold a NaN. Transformers leaves NaN losses out of what it logs."""
         weights = self._smallest_weights
         if weights is None:
             return False
-        local = weights.to_local() if hasattr(weights, "to_local") else weights
-        is_in_memory = local.untyped_storage().size() > 0  # FSDP frees it between steps
-        return is_in_memory and bool(local.isnan().any())
+        if hasattr(weights, "to_local"):
+            weights = weights.to_local()
+        is_in_memory = weights.untyped_storage().size() > 0  # FSDP frees it between steps
+        return is_in_memory and bool(weights.isnan().any())
 
     def _save_ended(self, args: Any, state: Any, control: Any) -> None:
         loads_best_next = control.should_training_stop and args.load_best_model_at_end

@@ -8,7 +8,7 @@ from typing import Any
 
 @contextmanager
 def wrapping(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """`wrapper` is called with the original method, and then with the call's own arguments."""
+    """Replace a method. `wrapper` is called with the original method, followed by the call's own arguments."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
