@@ -20,13 +20,13 @@ class Access:
     """How this process reaches storage."""
 
     s3_client: Callable[[], S3Client] | None = None
-    """Called for every request, so that credentials can be renewed. None: boto3's own chain."""
+    """Gives the client for each request, so that credentials can be renewed. By default, boto3's own chain does."""
 
     outage_timeout: float = 300.0
     """Seconds for which an outage is waited out."""
 
     renew_s3_client: Callable[[], None] | None = None
-    """Called when credentials are missing or have expired, so that `s3_client` gives a new client next time."""
+    """Makes `s3_client` give a new client next time. It is called when credentials are missing or have expired."""
 
     def open(self, uri: str) -> Store:
         """The store rooted at a URI that `clean_uri` has normalised."""

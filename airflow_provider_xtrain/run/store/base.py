@@ -60,7 +60,7 @@ class Store(ABC):
         """Remove a file, if it exists."""
 
     def remove_empty_folders(self, levels: int) -> None:  # noqa: B027
-        """Of the root and the folders above it, so many in all. Only a store with real folders has any."""
+        """Remove the root and its nearest parents, `levels` folders in all, if they are empty. S3 has none."""
 
     @abstractmethod
     def upload(self, key: str, source: Source, size: int) -> None:

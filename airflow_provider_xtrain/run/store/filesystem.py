@@ -58,12 +58,12 @@ class FsspecStore(Store):
         prefix = self._path(folder) + "/"
         with self._explained():
             found = self._fs.find(self._path(folder), detail=True)
-        return {path[len(prefix) :]: about["size"] for path, about in found.items() if path.startswith(prefix)}
+        return {path[len(prefix) :]: info["size"] for path, info in found.items() if path.startswith(prefix)}
 
     def versions(self) -> dict[str, tuple[int, str]]:
         with self._explained():
             found = self._fs.find(self._root, detail=True)
-            return {path[len(self._root) + 1 :]: (about["size"], self._fs.ukey(path)) for path, about in found.items()}
+            return {path[len(self._root) + 1 :]: (info["size"], self._fs.ukey(path)) for path, info in found.items()}
 
     def copy(self, source: str, key: str, size: int) -> None:
         with self._explained():
@@ -84,14 +84,18 @@ class FsspecStore(Store):
     def read_range(self, key: str, start: int, stop: int) -> tuple[bytes, int] | None:
         with self._explained(), suppress(FileNotFoundError):
             path = self._path(key)
-            stop = min(stop, size := self._fs.size(path))
-            return bytes(self._fs.cat_file(path, start=start, end=stop)) if start < stop else b"", size
+            size = self._fs.size(path)
+            stop = min(stop, size)
+            if start >= stop:
+                return b"", size
+            return bytes(self._fs.cat_file(path, start=start, end=stop)), size
         return None
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}".rstrip("/")
 
     def _prepared(self, key: str) -> str:
+        """The key's path, after making its folder."""
         self._fs.makedirs(self._path(key).rpartition("/")[0], exist_ok=True)
         return self._path(key)
 

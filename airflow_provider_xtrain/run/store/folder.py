@@ -52,8 +52,8 @@ class FolderStore(Store):
     def versions(self) -> dict[str, tuple[int, str]]:
         names = [""] if os.path.isfile(self.uri) else self.files()
         with self._explained():
-            found = {name: Path(self.uri, name).stat() for name in names}
-        return {name: (about.st_size, str(about.st_mtime_ns)) for name, about in found.items()}
+            statuses = {name: Path(self.uri, name).stat() for name in names}
+        return {name: (status.st_size, str(status.st_mtime_ns)) for name, status in statuses.items()}
 
     def copy(self, source: str, key: str, size: int) -> None:
         target = Path(self.uri, key)
@@ -115,17 +115,21 @@ class FolderStore(Store):
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
-    """As `os.walk`, following links, except those that lead back to a folder that is being walked."""
-    above = {str(root): {root.resolve()}}
+    """Walk as `os.walk` does, following links, except those that lead back to a folder that is being walked."""
+    ancestors_of = {str(root): {root.resolve()}}
     for parent, folders, names in os.walk(root, onerror=_raise_unless_absent, followlinks=True):
-        real, chain = {name: Path(parent, name).resolve() for name in folders}, above.pop(parent)
-        folders[:] = [name for name in folders if real[name] not in chain]
-        above |= {os.path.join(parent, name): chain | {real[name]} for name in folders}
+        ancestors = ancestors_of.pop(parent)
+        for name in list(folders):
+            real_path = Path(parent, name).resolve()
+            if real_path in ancestors:
+                folders.remove(name)
+            else:
+                ancestors_of[os.path.join(parent, name)] = ancestors | {real_path}
         yield Path(parent), folders, names
 
 
 def _raise_unless_absent(error: OSError) -> None:
-    """By itself `os.walk` skips a folder that it cannot read, and a checkpoint would lack those files."""
+    """Keep `os.walk` from skipping a folder that it cannot read, whose files a checkpoint would then lack."""
     if not isinstance(error, (FileNotFoundError, NotADirectoryError)):
         raise error
 

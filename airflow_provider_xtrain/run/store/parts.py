@@ -13,7 +13,7 @@ Out = TypeVar("Out")
 CONNECTIONS = 32
 PART = 8 << 20
 MEMORY = 40 * PART
-"""More than the connections hold, so that they stay busy while one slow part holds up those after it."""
+"""The bytes that all parts may take. It exceeds what the connections hold, so a slow part does not leave them idle."""
 
 
 class _Pool:
@@ -26,11 +26,18 @@ class _Pool:
         self._freed = threading.Condition()
 
     def reserve(self, size: int, block: bool) -> bool:
-        """A part that is larger than all the memory gets it when no other part has any."""
+        """Returns whether the memory was reserved. A part larger than `MEMORY` gets it when no other part has any."""
+
+        def fits() -> bool:
+            return not self._used or self._used + size <= MEMORY
+
         with self._freed:
-            fits = self._freed.wait_for(lambda: not self._used or self._used + size <= MEMORY, None if block else 0)
-            self._used += size if fits else 0
-            return fits
+            if block:
+                self._freed.wait_for(fits)
+            elif not fits():
+                return False
+            self._used += size
+            return True
 
     def release(self, size: int) -> None:
         with self._freed:
@@ -43,16 +50,18 @@ os.register_at_fork(after_in_child=_pool.reset)  # a child has none of the threa
 
 
 def in_parallel(work: Callable[[In], Out], items: Iterable[In], size: int) -> Generator[Out, None, None]:
-    """As `Executor.map`, with `size` bytes reserved for each item, from before it is taken until its result is used.
+    """Map in threads, with `size` bytes reserved for each item, from before it is taken until its result is used.
 
     Close the generator if you leave it early. Neither `work` nor `items` may start another transfer.
     """
-    rest, reserved = iter(items), 0
+    rest = iter(items)
+    reserved = 0
     running: deque[Future[Out]] = deque()
     try:
         while True:
             # Waiting for memory while holding some could deadlock, so then the oldest result is handed over instead.
-            if not (running and running[0].done()) and _pool.reserve(size, block=not running):
+            has_result = running and running[0].done()
+            if not has_result and _pool.reserve(size, block=not running):
                 reserved += size
                 try:
                     running.append(_pool.threads.submit(work, next(rest)))
@@ -68,6 +77,7 @@ def in_parallel(work: Callable[[In], Out], items: Iterable[In], size: int) -> Ge
             _pool.release(size)
     finally:
         try:
-            wait([future for future in running if not future.cancel()])
+            begun = [future for future in running if not future.cancel()]
+            wait(begun)
         finally:
             _pool.release(reserved)

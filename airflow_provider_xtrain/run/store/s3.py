@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from botocore import exceptions as boto
@@ -20,6 +21,8 @@ from .parts import PART, in_parallel
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -43,7 +46,7 @@ class _OutageError(StorageError):
 
 
 class _NoCredentialsError(CredentialsError, _OutageError):
-    """They may come back, as when a metadata service is busy or a file of keys is being replaced."""
+    """The credentials may come back, as when a metadata service is busy or a file of keys is being replaced."""
 
 
 class _UploadLostError(StorageError):
@@ -68,7 +71,8 @@ class S3Store(Store):
 
     def create(self, key: str, data: bytes) -> bool:
         taken = ("PreconditionFailed", "412")
-        return self._request(lambda s3: s3.put_object(**self._at(key), Body=data, IfNoneMatch="*"), taken) is not None
+        reply = self._request(lambda s3: s3.put_object(**self._at(key), Body=data, IfNoneMatch="*"), unless=taken)
+        return reply is not None
 
     def names(self, folder: str = "", after: str = "") -> list[str]:
         if after and self._bucket.endswith("--x-s3"):
@@ -77,30 +81,36 @@ class S3Store(Store):
                 "Use a general purpose bucket for `storage`."
             )
         prefix = self._prefix(folder)
-        pages = self._list(Prefix=prefix, Delimiter="/", **({"StartAfter": prefix + after} if after else {}))
-        paths = [item["Key"] for page in pages for item in page.get("Contents", [])]
-        paths += [item["Prefix"] for page in pages for item in page.get("CommonPrefixes", [])]
-        return sorted(name for name in {path[len(prefix) :].rstrip("/") for path in paths} if name > after)
+        query = {"Prefix": prefix, "Delimiter": "/"}
+        if after:
+            query["StartAfter"] = prefix + after
+        paths = []
+        for page in self._list(**query):
+            paths += [item["Key"] for item in page.get("Contents", [])]
+            paths += [item["Prefix"] for item in page.get("CommonPrefixes", [])]
+        names = {path[len(prefix) :].rstrip("/") for path in paths}
+        return sorted(name for name in names if name > after)
 
     def files(self, folder: str = "") -> dict[str, int]:
         prefix = self._prefix(folder)
-        items = (item for page in self._list(Prefix=prefix) for item in page.get("Contents", []))
+        items = self._objects(prefix)
         return {item["Key"][len(prefix) :]: item["Size"] for item in items if not item["Key"].endswith("/")}
 
     def versions(self) -> dict[str, tuple[int, str]]:
-        prefix, versions = self._prefix(""), {}
-        for page in self._list(Prefix=self._root):
-            for item in page.get("Contents", []):
-                is_inside = item["Key"].startswith(prefix) and not item["Key"].endswith("/")
-                if is_inside or item["Key"] == self._root:
-                    versions[item["Key"][len(prefix) :]] = item["Size"], item["ETag"]
+        prefix = self._prefix("")
+        versions = {}
+        for item in self._objects(self._root):
+            is_inside = item["Key"].startswith(prefix) and not item["Key"].endswith("/")
+            if is_inside or item["Key"] == self._root:
+                versions[item["Key"][len(prefix) :]] = item["Size"], item["ETag"]
         if len(versions) > 1:
             versions.pop("", None)  # some tools mark a folder with an object of its name
         return versions
 
     def delete(self, folder: str) -> None:
         for page in self._list(Prefix=self._prefix(folder)):
-            if keys := [{"Key": item["Key"]} for item in page.get("Contents", [])]:
+            keys = [{"Key": item["Key"]} for item in page.get("Contents", [])]
+            if keys:
                 self._delete(keys)
 
     def delete_file(self, key: str) -> None:
@@ -113,11 +123,15 @@ class S3Store(Store):
             return s3.upload_part(**part, Body=data)["ETag"]
 
         def send() -> None:
-            with self._local_errors(), source() as stream:
-                if size <= PART:
-                    deque(in_parallel(lambda whole: self.write(key, whole.read()), [stream], size))
-                else:
-                    self._multipart(key, send_part, iter(lambda: stream.read(part_size), b""), part_size)
+            try:
+                with source() as stream:
+                    if size <= PART:  # it goes through the pool too, which bounds the memory of many small files
+                        list(in_parallel(lambda whole: self.write(key, whole.read()), [stream], size))
+                    else:
+                        parts = iter(partial(stream.read, part_size), b"")
+                        self._multipart(key, send_part, parts, part_size)
+            except OSError as error:
+                raise StorageError(f"A local file for {self.uri} failed: {error}") from error
 
         retry(send, _UploadLostError, self._outage_timeout, is_long=True)
 
@@ -130,7 +144,8 @@ class S3Store(Store):
                     raise
                 return b"", s3.head_object(**self._at(key))["ContentLength"]  # the file ends before `start`
             data = reply["Body"].read()
-            return data[: stop - start], int(reply.get("ContentRange", "").rpartition("/")[2] or len(data))
+            whole_size = reply.get("ContentRange", "").rpartition("/")[2]
+            return data[: stop - start], int(whole_size or len(data))
 
         return self._request(read, unless=_ABSENT)
 
@@ -148,7 +163,8 @@ class S3Store(Store):
             self._copy_object(source, key, size)
         except _OutageError:
             raise
-        except XTrainError:  # for example, this identity may not read the other bucket
+        except XTrainError as error:  # for example, this identity may not read the other bucket
+            log.debug("The server cannot copy %s: %s", uri, error)
             return False
         return True
 
@@ -170,7 +186,7 @@ class S3Store(Store):
             self._multipart(key, copy_part, range(0, size, part_size), 0)
 
     def _multipart(self, key: str, send: Callable[[S3Client, Any, T], str], parts: Iterable[T], size: int) -> None:
-        """`send` returns a part's ETag. Each part is retried alone, with the full time allowed for an outage."""
+        """Write a file in parts. `send` returns a part's ETag. Each part is retried alone through an outage."""
         created: Any = self._request(lambda s3: s3.create_multipart_upload(**self._at(key)))
         upload = {**self._at(key), "UploadId": created["UploadId"]}
 
@@ -187,13 +203,6 @@ class S3Store(Store):
                 self._client().abort_multipart_upload(**upload)
             raise
 
-    @contextmanager
-    def _local_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(f"A local file for {self.uri} failed: {error}") from error
-
     def _at(self, key: str) -> Any:
         return {"Bucket": self._bucket, "Key": self._prefix("") + key}
 
@@ -206,9 +215,13 @@ class S3Store(Store):
 
         return self._request(pages) or []
 
+    def _objects(self, prefix: str) -> list[Any]:
+        return [item for page in self._list(Prefix=prefix) for item in page.get("Contents", [])]
+
     def _delete(self, keys: Any) -> None:
         reply = self._request(lambda s3: s3.delete_objects(Bucket=self._bucket, Delete={"Objects": keys}))
-        if refusals := reply and reply.get("Errors"):
+        refusals = reply and reply.get("Errors")
+        if refusals:
             raise StorageError(f"S3 would not delete {refusals[0]['Key']}: {refusals[0]['Code']}.")
 
     def _request(self, send: Callable[[S3Client], T], unless: tuple[str, ...] = ()) -> T | None:
@@ -228,7 +241,8 @@ class S3Store(Store):
         return retry(send_once, _OutageError, self._outage_timeout, is_long=True)
 
     def _explain(self, error: Exception) -> XTrainError:
-        code, verdict = _code(error), classify(error)
+        code = _code(error)
+        verdict = classify(error)
         whose = "Airflow uses `aws_conn_id`. The cluster uses its own identity, unless forward_credentials=True."
         # botocore lets urllib3's errors through when they come in the middle of a reply.
         if verdict.cause == "storage" or code == "404" or isinstance(error, HTTPError):
@@ -253,4 +267,6 @@ class S3Store(Store):
 
 
 def _code(error: Exception) -> str | None:
-    return error.response.get("Error", {}).get("Code") if isinstance(error, boto.ClientError) else None
+    if isinstance(error, boto.ClientError):
+        return error.response.get("Error", {}).get("Code")
+    return None

@@ -35,7 +35,7 @@ CLIENT_CONFIG = Config(
 @dataclass(frozen=True)
 class S3Options:
     verify: bool | str | None = None
-    """As in boto3, or the text of a CA bundle, since a node may not have the file."""
+    """The value for boto3's `verify`, or the text of a CA bundle, since a node may not have the file."""
 
     config: Json = field(default_factory=dict)
     """Arguments for botocore's `Config`."""
@@ -45,14 +45,15 @@ class S3Options:
 
     def apply_to(self, client: S3Client) -> S3Client:
         client.meta.events.register("before-sign.s3.PutObject", _send_small_body_at_once)
-        for operation in ("PutObject", "CopyObject", "CreateMultipartUpload") if self.encryption else ():
-            event = f"provide-client-params.s3.{operation}"
-            client.meta.events.register(event, lambda params, **_: params.update(self.encryption))
+        if self.encryption:
+            for operation in ("PutObject", "CopyObject", "CreateMultipartUpload"):
+                event = f"provide-client-params.s3.{operation}"
+                client.meta.events.register(event, lambda params, **_: params.update(self.encryption))
         return client
 
 
 def _send_small_body_at_once(request: Any, **_: Any) -> None:
-    """boto3 asks the server before it sends a body, which would double the time of a small upload."""
+    """Keep boto3 from asking the server before it sends a small body, which would double the upload's time."""
     if "X-Amz-Decoded-Content-Length" in request.headers:  # over HTTPS, boto3 wraps the body to append its checksum
         size = int(request.headers["X-Amz-Decoded-Content-Length"])
     elif isinstance(request.data, io.BytesIO):
@@ -65,13 +66,14 @@ def _send_small_body_at_once(request: Any, **_: Any) -> None:
 
 @cache
 def default_client() -> S3Client:
-    """By boto3's own chain of credentials. `cache_clear` makes the next call look for them again."""
+    """A client with boto3's own chain of credentials. `cache_clear` makes the next call look for them again."""
     options = build(S3Options, json.loads(os.environ.get(OPTIONS_VARIABLE) or "{}"))
     verify = options.verify
     if isinstance(verify, str) and "-----BEGIN" in verify:
         verify = _as_file(verify)
     config = CLIENT_CONFIG.merge(Config(**options.config))
-    return options.apply_to(boto3.Session().client("s3", verify=verify, config=config))
+    client = boto3.Session().client("s3", verify=verify, config=config)
+    return options.apply_to(client)
 
 
 @cache

@@ -33,6 +33,7 @@ _COMMA_NUMBER = re.compile(r"-?\d[\d.\s]*,\d[\d.,]*")
 
 
 def tidy(dataset: Any, options: Json) -> Any:
+    """The dataset with each block `tidied`."""
     resources = {"num_cpus": options["num_cpus"]} if "num_cpus" in options else {}
     return dataset.map_batches(tidied, batch_format="pyarrow", batch_size=None, **resources)
 
@@ -43,7 +44,7 @@ def count_rows(label: str, files: list[str], options: Json) -> int:
 
 
 def reader_options(label: str, files: list[str], options: Json) -> Json:
-    """`options` are those of pyarrow's CSV reader, by their own names, and those of `ray.data.read_csv`."""
+    """The arguments for `ray.data.read_csv`. `options` may also hold those of pyarrow's reader, by their own names."""
     guesses = [_guess(label, file, options) | options for file in dict.fromkeys([files[0], files[-1]])]
     if guesses[0] != guesses[-1]:
         raise InputError(
@@ -67,17 +68,22 @@ def _guess(label: str, uri: str, options: Json) -> Json:
             f"{label}: {uri} is not {encoding} text ({error}). Pass an option such as 'encoding': 'cp1252'."
         ) from None
     lines = text.splitlines()[options.get("skip_rows", 0) :]
-    blank = next((place for place, line in enumerate(lines) if not _ABOVE_HEADER.fullmatch(line)), 0)
-    header = lines[blank] if lines else ""
-    delimiter = max(",;\t|", key=lambda mark: len(next(csv.reader([header], delimiter=mark), [])))
-    return {
+    header_index = next((index for index, line in enumerate(lines) if not _ABOVE_HEADER.fullmatch(line)), 0)
+    header = lines[header_index] if lines else ""
+
+    def columns_with(delimiter: str) -> int:
+        return len(next(csv.reader([header], delimiter=delimiter), []))
+
+    guessed = {
         "encoding": encoding,
-        "delimiter": delimiter,
+        "delimiter": max(",;\t|", key=columns_with),
         "use_threads": False,
         "newlines_in_values": True,
         "invalid_row_handler": _skip_if_blank,
-        **({"skip_rows": blank} if blank else {}),
     }
+    if header_index:
+        guessed["skip_rows"] = header_index
+    return guessed
 
 
 def _skip_if_blank(row: Any) -> str:
@@ -85,15 +91,16 @@ def _skip_if_blank(row: Any) -> str:
 
 
 def _grouped(label: str, settings: Json) -> Json:
+    """The settings, with those of pyarrow's reader put in its three objects."""
     rest = dict(settings)
-    groups = {
-        name: kind(**{key: rest.pop(key) for key in list(rest) if hasattr(kind, key)}) for name, kind in _GROUPS.items()
-    }
-    known = {
-        *inspect.signature(ray.data.read_csv).parameters,
-        *(key for kind in _GROUPS.values() for key in vars(kind)),
-    }
-    if unknown := sorted(set(rest) - known):
+    groups = {}
+    known = set(inspect.signature(ray.data.read_csv).parameters)
+    for name, kind in _GROUPS.items():
+        keys = [key for key in rest if hasattr(kind, key)]
+        groups[name] = kind(**{key: rest.pop(key) for key in keys})
+        known.update(vars(kind))
+    unknown = sorted(set(rest) - known)
+    if unknown:
         raise InputError(f"{label} has no option {unknown[0]!r}. {suggest(unknown[0], known)}")
     return groups | rest
 
@@ -108,8 +115,9 @@ def _blocks(label: str, uri: str, options: Json) -> Iterator[Any]:
             yield from (tidied(pyarrow.Table.from_batches([batch])) for batch in reader)
         except pyarrow.ArrowInvalid as error:
             advice = "Fix that row, or pass options such as 'delimiter', or 'skip_rows' for lines above the header."
-            if is_open and (found := re.search(CSV_TYPE_CHANGE, str(error))):
-                name = _header(uri, options)[int(found[1])]
+            type_change = re.search(CSV_TYPE_CHANGE, str(error))
+            if is_open and type_change:
+                name = _header(uri, options)[int(type_change[1])]
                 advice = (
                     f"The first rows gave column {name!r} another type. Fix the value, list it in 'null_values', or "
                     f"pass 'column_types': {{{name!r}: 'float64'}}."
@@ -126,29 +134,36 @@ def _header(uri: str, options: Json) -> list[str]:
 
 def _try_reading(label: str, uri: str, options: Json) -> int:
     """How many rows its first block has. Raises for what pyarrow would misread without an error."""
-    if (block := next(_blocks(label, uri, options), None)) is None:
+    block = next(_blocks(label, uri, options), None)
+    if block is None:
         return 0
-    if len(names := block.column_names) > 1 and not any(names[1:]):
+    names = block.column_names
+    if len(names) > 1 and not any(names[1:]):
         raise InputError(f"{label}: the first row of {uri} looks like a title. Pass 'skip_rows' to get to the header.")
-    if twice := [name for name in block.column_names if block.column_names.count(name) > 1]:
-        raise InputError(f"{label}: {uri} has several columns named {twice[0]!r}. Rename them, or pass 'column_names'.")
-    for name, column in zip(block.column_names, block.columns, strict=True):
-        typed = name in options["convert_options"].column_types
-        values = [value for value in column.to_pylist() if value] if pyarrow.types.is_string(column.type) else []
-        commas = [value for value in values if _COMMA_NUMBER.fullmatch(value)]
-        if commas and not typed and all(re.fullmatch(r"[-\d.,\s]+", value) for value in values):
-            raise InputError(
-                f"{label}: column {name!r} of {uri} holds {commas[0]!r}, which would be read as text. "
-                "If the comma is a decimal point, pass 'decimal_point': ','. Save numbers without thousands "
-                f"separators. For text, pass 'column_types': {{{name!r}: 'string'}}."
-            )
-        if not typed:
-            _check_stray_words(f"{label}: column {name!r} of {uri}", name, values)
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"{label}: {uri} has several columns named {name!r}. Rename them, or pass 'column_names'.")
+    for name, column in zip(names, block.columns, strict=True):
+        if pyarrow.types.is_string(column.type) and name not in options["convert_options"].column_types:
+            described = f"{label}: column {name!r} of {uri}"
+            values = [value for value in column.to_pylist() if value]
+            _check_commas_in_numbers(described, name, values)
+            _check_stray_words(described, name, values)
     return int(block.num_rows)
 
 
+def _check_commas_in_numbers(column: str, name: str, values: list[str]) -> None:
+    with_commas = [value for value in values if _COMMA_NUMBER.fullmatch(value)]
+    if with_commas and all(re.fullmatch(r"[-\d.,\s]+", value) for value in values):
+        raise InputError(
+            f"{column} holds {with_commas[0]!r}, which would be read as text. "
+            "If the comma is a decimal point, pass 'decimal_point': ','. Save numbers without thousands "
+            f"separators. For text, pass 'column_types': {{{name!r}: 'string'}}."
+        )
+
+
 def _check_stray_words(column: str, name: str, values: list[str]) -> None:
-    """For a column of text that is meant to hold numbers. Codes such as 1, 2, 3, X look alike, so those only warn."""
+    """Refuse a spreadsheet's errors among numbers. Other words only warn, as codes such as 1, 2, X look alike."""
     words = [value for value in values if not _NUMBER.fullmatch(value)]
     if not 0 < len(words) < len(values):
         return
@@ -163,16 +178,22 @@ def _check_stray_words(column: str, name: str, values: list[str]) -> None:
 
 
 def tidied(table: Any) -> Any:
-    """Without the blank rows and columns that spreadsheets save, or spaces around the columns' names."""
+    """The table without the blank rows and columns that spreadsheets save, or spaces around the columns' names."""
+    names = []
+    columns = []
+    for index, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
+        if index and name.startswith(" ") and pyarrow.types.is_string(column.type):  # the file was typed as `a, b`
+            column = pyarrow.compute.utf8_ltrim(column, " ")
+        if name.strip() or not pyarrow.types.is_null(column.type):
+            names.append(name.strip())
+            columns.append(column)
+    if not columns:
+        return table.select([])
+    has_any_value = reduce(pyarrow.compute.or_, map(_has_value, columns))
+    return pyarrow.table(columns, names=names).filter(has_any_value)
 
-    def has_value(column: Any) -> Any:
-        is_text = pyarrow.types.is_string(column.type)
-        return pyarrow.compute.not_equal(column, "").fill_null(False) if is_text else column.is_valid()
 
-    for place, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
-        if place and name.startswith(" ") and pyarrow.types.is_string(column.type):  # the file was typed as `a, b`
-            table = table.set_column(place, name, pyarrow.compute.utf8_ltrim(column, " "))
-    names = [name.strip() for name in table.column_names]
-    blank = [not name and pyarrow.types.is_null(column.type) for name, column in zip(names, table.columns, strict=True)]
-    table = table.rename_columns(names).select([place for place, is_blank in enumerate(blank) if not is_blank])
-    return table.filter(reduce(pyarrow.compute.or_, map(has_value, table.columns))) if table.num_columns else table
+def _has_value(column: Any) -> Any:
+    if pyarrow.types.is_string(column.type):
+        return pyarrow.compute.not_equal(column, "").fill_null(False)
+    return column.is_valid()

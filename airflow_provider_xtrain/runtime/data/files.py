@@ -12,9 +12,11 @@ from ..common.process import ACCESS
 def list_files(uri: str) -> list[str]:
     """The files with content that a file's URI, a folder's or a glob names."""
     parts = uri.split("/")
-    fixed = next((place for place, part in enumerate(parts) if re.search(r"[*?\[]", part)), len(parts))
+    fixed = next((index for index, part in enumerate(parts) if re.search(r"[*?\[]", part)), len(parts))
     if fixed == len(parts):
-        return [uri] if _is_file(uri) else _visible(uri, ACCESS.open(uri).files())
+        if _is_file(uri):
+            return [uri]
+        return _visible(uri, ACCESS.open(uri).files())
     from fsspec.utils import glob_translate
 
     root = "/".join(parts[:fixed])
@@ -26,12 +28,12 @@ def list_files(uri: str) -> list[str]:
 
 def _is_file(uri: str) -> bool:
     filesystem, path = filesystem_of(uri)
-    about = filesystem.get_file_info(path)
-    return bool(about.is_file and about.size)
+    info = filesystem.get_file_info(path)
+    return bool(info.is_file and info.size)
 
 
 def _visible(root: str, sizes: dict[str, int]) -> list[str]:
-    """Markers such as `_SUCCESS` and `.DS_Store` are not data."""
+    """The URIs of the files that hold data. Empty files and markers such as `_SUCCESS` and `.DS_Store` do not."""
     return [f"{root}/{name}" for name, size in sorted(sizes.items()) if size and not re.search(r"(^|/)[._]", name)]
 
 
@@ -39,9 +41,8 @@ def filesystem_of(uri: str) -> tuple[Any, str]:
     """A pyarrow filesystem, and the path on it."""
     if uri.startswith("s3://"):
         bucket = uri.split("/")[2]
-        return pyarrow.fs.FileSystem.from_uri(f"s3://{bucket}")[0], uri.removeprefix(
-            "s3://"
-        )  # from_uri obeys AWS_ENDPOINT_URL
+        filesystem, _ = pyarrow.fs.FileSystem.from_uri(f"s3://{bucket}")  # only from_uri obeys AWS_ENDPOINT_URL
+        return filesystem, uri.removeprefix("s3://")
     if "://" not in uri:
         return pyarrow.fs.LocalFileSystem(), uri
     import fsspec
@@ -51,7 +52,10 @@ def filesystem_of(uri: str) -> tuple[Any, str]:
 
 
 def paths_of(uris: list[str]) -> tuple[Any, list[str]]:
-    """As `filesystem_of`, for many files of one filesystem."""
-    filesystem, first = filesystem_of(uris[0])
-    shared_end = len(os.path.commonprefix([uris[0][::-1], first[::-1]]))  # noqa: RUF071
-    return filesystem, [first[: len(first) - shared_end] + uri[len(uris[0]) - shared_end :] for uri in uris]
+    """The filesystem and the paths of many files. It is opened once, as that can take a request."""
+    filesystem, first_path = filesystem_of(uris[0])
+    # A URI and its path end alike. What comes before that end is the same for all the files.
+    shared_end = os.path.commonprefix([uris[0][::-1], first_path[::-1]])[::-1]  # noqa: RUF071
+    uri_prefix = uris[0].removesuffix(shared_end)
+    path_prefix = first_path.removesuffix(shared_end)
+    return filesystem, [path_prefix + uri[len(uri_prefix) :] for uri in uris]

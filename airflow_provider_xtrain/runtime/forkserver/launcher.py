@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -19,19 +20,22 @@ from .messages import COLD_START_VARIABLE, CannotForkError, Channel
 
 IMPORT_WAIT = 40.0
 """Ray gives up on a worker that has not registered within 60 s."""
-_NAME_AN_ENVIRONMENT = {"VIRTUAL_ENV", "CONDA_PREFIX"}
+_ENVIRONMENT_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX")
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def main(name: str, host: str, port: str, modules: str, *command: str) -> NoReturn:
-    if (python := _rays_python()) and os.path.dirname(python) != os.path.dirname(sys.executable):
+    python = _rays_python()
+    if python and os.path.dirname(python) != os.path.dirname(sys.executable):
         os.execv(python, [python, *sys.orig_argv[1:]])
     try:
         if Path(command[0]).name != "default_worker.py":
             raise CannotForkError("Ray starts its workers with an unknown script")
-        node = next((one.partition("=")[2] for one in command if one.startswith("--node-id=")), socket.gethostname())
-        channel = _connect(Scratch(f"{name}-{node[:16]}").path, (host, int(port)), [modules, command[0]])
-        pid = _ask_for_worker(channel, command)
+        node = _option(command, "--node-id") or socket.gethostname()
+        folder = Scratch(f"{name}-{node[:16]}").path
+        channel = _connect(folder, (host, int(port)), [modules, command[0]])
+        request = {"python": sys.executable, "command": command, "cwd": os.getcwd(), "variables": dict(os.environ)}
+        pid = channel.ask_for_fork(request, [0, 1, 2], IMPORT_WAIT)
     except TimeoutError:
         _start_cold(command, f"the fork server's imports take more than {IMPORT_WAIT:g} s")
     except ConnectionError:
@@ -42,13 +46,23 @@ def main(name: str, host: str, port: str, modules: str, *command: str) -> NoRetu
 
 
 def _rays_python() -> str | None:
-    """The one that Ray would have run, which need not be on PATH. None if a `runtime_env` has activated another."""
-    with suppress(KeyError, OSError, StopIteration):
+    """The Python that Ray would have run, which need not be on PATH. None if a `runtime_env` has activated another."""
+    with suppress(KeyError, OSError):
         raylet = Path("/proc", os.environ["RAY_RAYLET_PID"])
-        arguments, variables = (os.fsdecode((raylet / one).read_bytes()).split("\0") for one in ("cmdline", "environ"))
-        if all(f"{name}={os.environ[name]}" in variables for name in os.environ.keys() & _NAME_AN_ENVIRONMENT):
-            command = next(one for one in arguments if one.startswith("--python_worker_command="))
-            return shlex.split(command.partition("=")[2])[0]
+        arguments = os.fsdecode((raylet / "cmdline").read_bytes()).split("\0")
+        variables = os.fsdecode((raylet / "environ").read_bytes()).split("\0")
+        environments = [f"{name}={os.environ[name]}" for name in _ENVIRONMENT_VARIABLES if name in os.environ]
+        command = _option(arguments, "--python_worker_command")
+        if command and all(environment in variables for environment in environments):
+            return shlex.split(command)[0]
+    return None
+
+
+def _option(arguments: Sequence[str], name: str) -> str | None:
+    """The value of an argument of the form NAME=VALUE."""
+    for argument in arguments:
+        if argument.startswith(f"{name}="):
+            return argument.partition("=")[2]
     return None
 
 
@@ -59,8 +73,9 @@ def _start_cold(command: tuple[str, ...], reason: str) -> NoReturn:
 
 
 def _connect(folder: Path, controller: tuple[str, int], server_arguments: list[str]) -> Channel:
-    """To the node's server. The first launcher starts it, and so does the next one if it has died."""
-    address = f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}/socket"  # a socket's path has at most 107 bytes
+    """Connect to the node's server. The first launcher starts it, and so does the next one if it has died."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    address = f"/proc/self/fd/{descriptor}/socket"  # a socket's path has at most 107 bytes
     connection = socket.socket(socket.AF_UNIX)
     if connection.connect_ex(address):
         with _connect_to_job(controller) as job, (folder / "lock").open("w") as lock:
@@ -86,18 +101,9 @@ def _start_server(address: str, job: socket.socket, arguments: list[str]) -> Non
         subprocess.Popen(command, pass_fds=shared, start_new_session=True)
 
 
-def _ask_for_worker(channel: Channel, command: tuple[str, ...]) -> int:
-    channel.socket.settimeout(IMPORT_WAIT)
-    channel.receive()  # asked only once the server is ready, so it never forks for a launcher that has given up
-    channel.socket.settimeout(None)
-    socket.send_fds(channel.socket, [b"-"], [0, 1, 2])
-    channel.send({"python": sys.executable, "command": command, "cwd": os.getcwd(), "variables": dict(os.environ)})
-    if "refused" in (answer := channel.receive()):
-        raise CannotForkError(answer["refused"])
-    return int(answer["pid"])
-
-
 def _stand_in_for(pid: int, channel: Channel) -> NoReturn:
+    """Pass signals on to the worker, and end as it does."""
+
     def pass_on(number: int, _: object = None) -> None:
         with suppress(ProcessLookupError):
             os.kill(pid, number)
@@ -106,7 +112,7 @@ def _stand_in_for(pid: int, channel: Channel) -> NoReturn:
         signal.signal(number, pass_on)
     try:
         code = channel.receive()
-    except ConnectionError:
+    except ConnectionError:  # the worker's monitor has died
         pass_on(signal.SIGKILL)
         code = -signal.SIGKILL
     if code < 0:

@@ -5,7 +5,7 @@ import socket
 from typing import Any
 
 COLD_START_VARIABLE = "XTRAIN_COLD_START"
-"""In a worker that could not be forked: why."""
+"""The variable that tells a worker why it could not be forked."""
 
 
 class CannotForkError(Exception):
@@ -23,10 +23,26 @@ class Channel:
         self.socket.sendall(json.dumps(value).encode() + b"\n")
 
     def receive(self) -> Any:
-        """Raises `ConnectionError` once the other side is gone."""
-        if not (line := self._lines.readline()).endswith(b"\n"):
+        """The next message. It raises `ConnectionError` once the other side is gone."""
+        line = self._lines.readline()
+        if not line.endswith(b"\n"):
             raise ConnectionError
         return json.loads(line)
+
+    def ask_for_fork(self, request: dict[str, Any], streams: list[int], timeout: float | None = None) -> int:
+        """Have the server fork a process with these standard streams, and return its id.
+
+        :param timeout: How long to wait for the server's imports.
+        """
+        self.socket.settimeout(timeout)
+        self.receive()  # asked only once the server is ready, so it never forks for a caller that has given up
+        self.socket.settimeout(None)
+        socket.send_fds(self.socket, [b"-"], streams)
+        self.send(request)
+        answer = self.receive()
+        if "refused" in answer:
+            raise CannotForkError(answer["refused"])
+        return int(answer["pid"])
 
     def close(self) -> None:
         self._lines.close()

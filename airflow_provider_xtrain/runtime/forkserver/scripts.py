@@ -1,6 +1,7 @@
 """Has the node's fork server start a script, if the script cannot tell that torch was imported before it began."""
 
 import ast
+import logging
 import os
 import signal
 import socket
@@ -9,10 +10,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from .messages import Channel
+from .messages import CannotForkError, Channel
+
+log = logging.getLogger(__name__)
 
 _IMPORT_TORCH = {"torch", "torchvision", "accelerate", "lightning", "pytorch_lightning"}
+"""Packages that import torch."""
 _CHANGE_NOTHING = {*sys.stdlib_module_names, "numpy"}
+"""Packages whose import has no effect on that of torch."""
 
 _server_folder: str | None = None
 
@@ -30,10 +35,11 @@ class ForkedScript:
         self._has_ended = False
 
     def wait(self) -> int:
-        """Its exit code, or minus the signal that ended it."""
+        """Returns the script's exit code, or minus the signal that ended it."""
         try:
             return int(self._channel.receive())
-        except ConnectionError:  # its monitor has died, and it ends with that
+        except ConnectionError:
+            log.debug("The script's monitor has died, and the script ends with it.")
             return -signal.SIGKILL
         finally:
             self._has_ended = True
@@ -58,22 +64,22 @@ def fork_script(
             channel.socket.connect(f"/proc/self/fd/{descriptor}/socket")  # a socket's path has at most 107 bytes
         finally:
             os.close(descriptor)
-        channel.receive()
-        socket.send_fds(channel.socket, [b"-"], streams)
-        channel.send({"module": module, "cwd": folder, "variables": dict(variables)})
-        return ForkedScript(channel.receive()["pid"], channel)
-    except (OSError, KeyError):  # the server has ended, or refuses
+        pid = channel.ask_for_fork({"module": module, "cwd": folder, "variables": dict(variables)}, streams)
+        return ForkedScript(pid, channel)
+    except (OSError, CannotForkError) as error:
+        log.debug("The fork server did not start the script: %r", error)
         channel.close()
         return None
 
 
 def begins_by_importing_torch(script: str, code_dir: Path) -> bool:
-    """Code that runs before that import could set a variable which torch reads only once, such as OMP_NUM_THREADS."""
+    """Whether torch is imported before any code that could set a variable for it, such as OMP_NUM_THREADS."""
     file = code_dir / script
     try:
         source = file.read_bytes()
         statements = ast.parse(source).body
-    except (OSError, SyntaxError, ValueError):  # also for `-m package.module`, whose package runs first
+    except (OSError, SyntaxError, ValueError) as error:  # also for `-m package.module`, whose package runs first
+        log.debug("The script is not forked, as its source cannot be read: %s", error)
         return False
     if b'"TORCH' in source or b"'TORCH" in source:  # torch's compiler is imported too, and reads such variables
         return False
@@ -92,7 +98,7 @@ def begins_by_importing_torch(script: str, code_dir: Path) -> bool:
 
 
 def _imported_by(statement: ast.stmt) -> list[str]:
-    """The top-level packages. A statement that is no import gives an empty name."""
+    """The top-level packages that a statement imports. A statement that is no import gives an empty name."""
     if isinstance(statement, ast.Import):
         return [alias.name.partition(".")[0] for alias in statement.names]
     if isinstance(statement, ast.ImportFrom):
@@ -101,6 +107,6 @@ def _imported_by(statement: ast.stmt) -> list[str]:
 
 
 def _hides_a_loaded_module(folder: Path) -> bool:
-    """The script would get the library that the fork server has imported, in place of its own file of that name."""
+    """Whether a file is named like a library that the fork server has imported, which the script would get instead."""
     files = [*folder.glob("*.py"), *(file.parent for file in folder.glob("*/__init__.py"))]
     return any(file.stem in sys.modules and file.stem not in ("__main__", "__init__") for file in files)

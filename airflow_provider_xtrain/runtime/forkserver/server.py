@@ -43,7 +43,7 @@ def main(listener_fd: str, job_fd: str, folder: str, modules: str, script: str) 
 
 
 def _run_module(module: str) -> None:
-    """As `python -u -m MODULE` would, for a script's process. The working folder takes the place of the job's code."""
+    """Run a script's process as `python -u -m MODULE` would. The working folder takes the place of the job's code."""
     code_dir = os.environ.get("XTRAIN_CODE_DIR")
     sys.path[:] = [os.getcwd(), *(path for path in sys.path[1:] if path != code_dir)]
     for stream in (sys.stdout, sys.stderr):
@@ -54,20 +54,19 @@ def _run_module(module: str) -> None:
 
 def _serve(listener: socket.socket, job: socket.socket) -> Channel | None:
     """Returns in a new process for each launcher. In the server it returns None, once the job has ended."""
-    for level, option, value in (
-        (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),  # in case the job's node is lost
-        (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
-        (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
-    ):
-        job.setsockopt(level, option, value)
+    job.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # in case the job's node is lost
+    job.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+    job.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the monitors
-    while job not in select.select([listener, job], [], [])[0]:
+    while True:
+        readable, _, _ = select.select([listener, job], [], [])
+        if job in readable:
+            return None
         connection, _ = listener.accept()
         if os.fork() == 0:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             return Channel(connection)
         connection.close()
-    return None
 
 
 def _fork_worker(channel: Channel, preloaded: Preloaded) -> Any:
@@ -81,15 +80,16 @@ def _fork_worker(channel: Channel, preloaded: Preloaded) -> Any:
             problem = problem or preloaded.mismatch(request["python"], request["variables"])
         if problem:
             channel.send({"refused": problem})
-        elif pid := os.fork():
-            _monitor(pid, channel)
-        else:
+            os._exit(0)
+        pid = os.fork()
+        if pid == 0:
             channel.close()
             os.setpgid(0, 0)
             for number, stream in enumerate(streams):
                 os.dup2(stream, number)
                 os.close(stream)
             return request
+        _monitor(pid, channel)
     os._exit(0)
 
 
@@ -106,7 +106,8 @@ def _monitor(pid: int, channel: Channel) -> None:
     announced = threading.Event()
     threading.Thread(target=kill_when_the_launcher_ends, daemon=True).start()
     announced.wait()
-    channel.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    _, status = os.waitpid(pid, 0)
+    channel.send(os.waitstatus_to_exitcode(status))
 
 
 if __name__ == "__main__":

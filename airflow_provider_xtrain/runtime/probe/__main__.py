@@ -5,4 +5,6 @@ import sys
 
 from .nodes import MARKER, examine_nodes
 
-print(f"\n{MARKER}{json.dumps(examine_nodes(sys.argv[1] if sys.argv[1:] else None))}", flush=True)
+uri = sys.argv[1] if len(sys.argv) > 1 else None
+reports = examine_nodes(uri)
+print(f"\n{MARKER}{json.dumps(reports)}", flush=True)

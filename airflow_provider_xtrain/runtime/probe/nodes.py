@@ -17,15 +17,13 @@ NODE_WAIT = 60.0
 def try_storage(uri: str, outage_timeout: float) -> None:
     """Do all that a run does to its storage, in a folder of its own. Raises `XTrainError`."""
     name = uuid.uuid4().hex
-    parent, store = (
-        Access(outage_timeout=outage_timeout).open(uri),
-        Access(outage_timeout=outage_timeout).open(f"{uri}/{name}"),
-    )
+    access = Access(outage_timeout=outage_timeout)
+    store = access.open(f"{uri}/{name}")
     store.check_create_once()
     store.write("sample", b"sample")
     if "sample" not in store.names() or store.read("absent") is not None:
         raise XTrainError(f"{uri} does not list a file just written. Use a storage with consistent listings.")
-    parent.delete(name)
+    access.open(uri).delete(name)
 
 
 def examine(uri: str | None) -> Json:
@@ -63,7 +61,9 @@ def examine_nodes(uri: str | None) -> list[Json]:
     ray.init(logging_level="WARNING")
     nodes = [node for node in ray.nodes() if node["Alive"]]
     answers = run_on_nodes(examine, [(node["NodeID"], (uri,)) for node in nodes], NODE_WAIT)
-    reports = (
-        one if isinstance(one, dict) else {"error": f"{type(one).__name__}: {str(one)[-500:]}"} for one in answers
-    )
-    return [{"node": node["NodeManagerAddress"], **report} for node, report in zip(nodes, reports, strict=True)]
+    reports = []
+    for node, answer in zip(nodes, answers, strict=True):
+        if not isinstance(answer, dict):
+            answer = {"error": f"{type(answer).__name__}: {str(answer)[-500:]}"}
+        reports.append({"node": node["NodeManagerAddress"], **answer})
+    return reports
