@@ -1,7 +1,15 @@
+import compileall
+
 import pytest
 
 from tests.support.docs import ROOT
 from tests.support.scripts import Task
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compiled_package():
+    """These tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the package anew."""
+    compileall.compile_dir(ROOT / "airflow_provider_xtrain", quiet=1)
 
 
 @pytest.fixture

@@ -39,7 +39,9 @@ def test_a_task_with_no_connection_or_storage_trains_on_an_embedded_ray(tmp_path
             keeper = psutil.Process(json.loads(record.read_text())["pid"])
             family = keeper.children(recursive=True)
             os.utime(record, (0, 0))  # as if it had been idle for long
-            wait_for(lambda: not any(one.is_running() and one.status() != "zombie" for one in [keeper, *family]))
+            wait_for(
+                lambda: not any(member.is_running() and member.status() != "zombie" for member in [keeper, *family])
+            )
 
     assert "runs on an embedded Ray" in done.stdout + done.stderr
     assert Trace(tmp_path).steps() == [1, 2, 3]

@@ -190,6 +190,7 @@ def test_nothing_is_forked_after_an_unsafe_import(node, code, reason):
     assert reason in about["cold"]
 
 
+@pytest.mark.slow
 def test_a_real_jobs_imports_allow_forks_that_draw_ids_of_their_own(node):
     modules = ",".join(["library", *job.modules_to_preload(Spec("a:b", sweep=Sweep()))])
     started = [node.start(modules=modules) for _ in range(2)]

@@ -94,4 +94,4 @@ def test_a_warm_start_that_the_function_ignores_fails_and_is_not_recorded_as_its
     with pytest.raises(InputError, match="without having loaded that one"):
         run_locally(ignores_it, resume_from_checkpoint=first, storage=tmp_path / "ignored")
 
-    assert [one["source_checkpoint"] for one in list_runs(str(tmp_path))] == [None, first["checkpoint"], None]
+    assert [run["source_checkpoint"] for run in list_runs(str(tmp_path))] == [None, first["checkpoint"], None]

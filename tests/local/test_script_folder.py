@@ -70,7 +70,7 @@ def test_a_file_is_stored_once_and_goes_with_the_last_checkpoint_that_has_it(tas
     assert attempt("save('step-2')") == ["data.bin"]
     task.lose_the_nodes()
     assert attempt("os.remove('data.bin'); save('step-3')") == []
-    assert [one.step for one in task.kept] == [3]
+    assert [checkpoint.step for checkpoint in task.kept] == [3]
 
 
 def test_the_folder_of_an_absolute_pattern_survives(task, capfd):

@@ -18,6 +18,10 @@ from tests.support.runs import new_run
 from tests.support.scripts import ONE_NODE, ONE_RANK, TWO_NODES, texts_in
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def saver(task, options, nodes=ONE_RANK, **arguments):
     given = {"checkpoint_glob": "out/step-*", "resume_args": ["--resume", "{checkpoint}"], **arguments}
     return task.attempt(nodes, script="saver.py", args=["--trace", task.folder / "trace", *options.split()], **given)
@@ -31,13 +35,13 @@ def files_of(step, ranks):
     ("options", "nodes", "writers"),
     [
         ("", TWO_NODES, 2),
-        ("--delete after", ONE_NODE, 2),
+        slow("--delete after", ONE_NODE, 2),
         ("--delete before", TWO_NODES, 2),
-        ("--delete before --writers first", TWO_NODES, 1),
-        ("--delete each-file", TWO_NODES, 2),
-        ("--delete rm", ONE_RANK, 1),
+        slow("--delete before --writers first", TWO_NODES, 1),
+        slow("--delete each-file", TWO_NODES, 2),
+        slow("--delete rm", ONE_RANK, 1),
         ("--save rename --delete after", TWO_NODES, 2),
-        ("--save rename --writers first", TWO_NODES, 1),
+        slow("--save rename --writers first", TWO_NODES, 1),
         ("--end raise", ONE_RANK, 1),
         ("--end sigterm", ONE_RANK, 1),
     ],
@@ -50,13 +54,13 @@ def test_a_script_that_ends_during_a_save_resumes_from_the_save_before(task, cap
 
     assert saver(task, f"--end-at 3 {options}", nodes) is None
     assert task.newest() == files_of(4, writers)
-    assert [one.step for one in task.run.journal.read().kept()][-1] == 4
+    assert [checkpoint.step for checkpoint in task.run.journal.read().kept()][-1] == 4
     output = capfd.readouterr().out
     for rank in range(len(nodes)):
         assert re.search(f"rank {rank} resumed from /.*/out/step-2 with {2 * writers} files", output)
 
 
-@pytest.mark.parametrize(("save", "name"), [("file", "step-2.pt"), ("replace", "step-last.pt")])
+@pytest.mark.parametrize(("save", "name"), [slow("file", "step-2.pt"), ("replace", "step-last.pt")])
 def test_a_checkpoint_may_be_one_file(task, save, name):
     assert saver(task, f"--save {save} --end-at 3", TWO_NODES)
     assert task.newest() == {name: "2"}
@@ -138,7 +142,9 @@ while step < 3:
 """
 
 
-@pytest.mark.parametrize(("pattern", "marker"), [("out/*", None), ("out/global_step_*", None), ("out", "latest")])
+@pytest.mark.parametrize(
+    ("pattern", "marker"), [("out/*", None), slow("out/global_step_*", None), slow("out", "latest")]
+)
 def test_a_pointer_file_comes_back_with_the_save_that_it_names(task, capfd, pattern, marker):
     arguments = {"checkpoint_glob": pattern, "checkpoint_marker": marker, "resume_args": ["--resume"]}
     assert task.source(POINTS_TO_ITS_SAVE, **arguments)
@@ -263,6 +269,7 @@ def test_ray_train_report_works_in_a_script(task):
     assert [row["step"] for row in read_metrics(task.run.uri)] == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_a_script_that_reports_gets_its_own_ranks_file_through_resume_args(task, capfd):
     source = """
 import os, pathlib, sys, ray.train
@@ -285,15 +292,16 @@ from airflow_provider_xtrain.loop import Loop
 torch.distributed.init_process_group("gloo")
 loop = Loop({"model": torch.nn.Linear(1, 1)}, every_steps=2)
 for _ in loop.epochs(1):
-    for _ in loop.batches(torch.utils.data.DataLoader(range(12))):
+    for _ in loop.batches(torch.utils.data.DataLoader(range(6 * torch.distributed.get_world_size()))):
         assert loop.step < 4 or os.environ["XTRAIN_START"] == "resume"
         loop.log(loss=1.0)
 """
 
 
-def test_loop_works_in_a_script(task):
-    assert task.source(LOOPS, TWO_NODES).message == "AssertionError"
-    assert task.source(LOOPS, TWO_NODES) is None
+@pytest.mark.parametrize("nodes", [ONE_RANK, slow(TWO_NODES)])
+def test_loop_works_in_a_script(task, nodes):
+    assert task.source(LOOPS, nodes).message == "AssertionError"
+    assert task.source(LOOPS, nodes) is None
 
     assert "verified the checkpoint of step 2" in task.log or "verified the checkpoint of step 4" in task.log
     assert [row["step"] for row in read_metrics(task.run.uri)] == [1, 2, 3, 4, 5, 6]
@@ -344,7 +352,7 @@ threading.Thread(target=save).start()
 """
 
 
-@pytest.mark.parametrize("script", ["train.py", "-m train"])
+@pytest.mark.parametrize("script", ["train.py", slow("-m train")])
 def test_a_thread_can_pickle_the_scripts_classes_after_its_last_line(task, script):
     (task.code / "train.py").write_text(SAVES_ON_A_THREAD)
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import signal
 import tempfile
 import threading
 import traceback
@@ -115,7 +116,7 @@ def train(
         with torch.no_grad():
             loop.log(validation=parallel(torch.randn(3, 4, device=device)).sum())
     state = model.state_dict()
-    return {name: getattr(one, "full_tensor", one.clone)().cpu().numpy() for name, one in state.items()}, seen
+    return {name: getattr(tensor, "full_tensor", tensor.clone)().cpu().numpy() for name, tensor in state.items()}, seen
 
 
 def same(weights, others):
@@ -148,7 +149,11 @@ def newest(run):
 def kill_after_commit():
     current_session().wait()
     dist.barrier()
-    os.kill(os.getpid(), 9)
+    # A loader's workers would keep this rank's pipe open for seconds, and torch would report their death.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for loader_worker in multiprocessing.active_children():
+        loader_worker.kill()
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def attempt_on(ranks, run, function, spec=None, backend="gloo", timeout=120, meanwhile=None, own_nodes=False):

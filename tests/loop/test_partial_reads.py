@@ -46,8 +46,8 @@ def total(counts):
 
 
 def is_model(model, seed):
-    whole = {name: getattr(one, "full_tensor", one.clone)() for name, one in model.state_dict().items()}
-    return all(torch.equal(whole[name], one) for name, one in make_model(seed).state_dict().items())
+    whole = {name: getattr(tensor, "full_tensor", tensor.clone)() for name, tensor in model.state_dict().items()}
+    return all(torch.equal(whole[name], tensor) for name, tensor in make_model(seed).state_dict().items())
 
 
 def _save():

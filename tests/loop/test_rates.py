@@ -11,14 +11,14 @@ from airflow_provider_xtrain.loop import Loop
 from tests.loop.support import Killed
 
 SCHEDULES = {
-    "none": lambda one, lr: None,
-    "step": lambda one, lr: lr_scheduler.StepLR(one, 2, 0.5),
-    "warm-up": lambda one, lr: lr_scheduler.LambdaLR(one, lambda step: min(step / 5, 1)),
-    "one cycle": lambda one, lr: lr_scheduler.OneCycleLR(one, lr, total_steps=9),
-    "cyclic": lambda one, lr: lr_scheduler.CyclicLR(one, lr, 5 * lr, 3),
-    "plateau": lambda one, lr: lr_scheduler.ReduceLROnPlateau(one, patience=1),
-    "sequence": lambda one, lr: lr_scheduler.SequentialLR(
-        one, [lr_scheduler.LinearLR(one, total_iters=5), lr_scheduler.CosineAnnealingLR(one, 4)], [5]
+    "none": lambda optimizer, lr: None,
+    "step": lambda optimizer, lr: lr_scheduler.StepLR(optimizer, 2, 0.5),
+    "warm-up": lambda optimizer, lr: lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 5, 1)),
+    "one cycle": lambda optimizer, lr: lr_scheduler.OneCycleLR(optimizer, lr, total_steps=9),
+    "cyclic": lambda optimizer, lr: lr_scheduler.CyclicLR(optimizer, lr, 5 * lr, 3),
+    "plateau": lambda optimizer, lr: lr_scheduler.ReduceLROnPlateau(optimizer, patience=1),
+    "sequence": lambda optimizer, lr: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer, total_iters=5), lr_scheduler.CosineAnnealingLR(optimizer, 4)], [5]
     ),
 }
 

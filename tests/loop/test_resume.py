@@ -54,7 +54,7 @@ def test_a_finished_run_has_its_final_state_and_trains_nothing_more(tmp_path):
     run = new_run(tmp_path)
     weights, _ = attempt(run, partial(train, every_steps=1000))
     rows = history(run)
-    assert same({name: one.numpy() for name, one in torch.load(newest(run) / "model.pt").items()}, weights)
+    assert same({name: tensor.numpy() for name, tensor in torch.load(newest(run) / "model.pt").items()}, weights)
     again, seen = attempt(run, train)
     assert (seen, history(run)) == ({}, rows)
     assert same(again, weights)
@@ -191,7 +191,7 @@ def test_a_warm_start_takes_the_weights_alone(tmp_path):
         model, head = make_model(), torch.nn.Linear(1, 1)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.5)
         loop = Loop({"model": model, "head": head, "optimizer": optimizer}, warm_start=["model"])
-        assert same({name: one.numpy() for name, one in model.state_dict().items()}, weights)
+        assert same({name: tensor.numpy() for name, tensor in model.state_dict().items()}, weights)
         return loop.step, len(optimizer.state), optimizer.param_groups[0]["lr"], list(loop.epochs(2))
 
     spec = Spec("train:main", resume_from_checkpoint=str(newest(upstream)))

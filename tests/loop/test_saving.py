@@ -39,7 +39,7 @@ KEEP_ALL = Spec("train:main", keep_checkpoints=100)
 def test_checkpoints_fall_on_these_steps(tmp_path, options, spec, trial, steps):
     run = new_run(tmp_path)
     attempt(run, partial(train, **options), spec, trial)
-    assert [one.step for one in checkpoints(run, trial)] == steps
+    assert [checkpoint.step for checkpoint in checkpoints(run, trial)] == steps
 
 
 def test_a_snapshot_holds_the_state_of_its_moment_however_late_it_is_read():
@@ -102,7 +102,7 @@ def test_training_goes_on_during_an_upload_and_does_not_change_it(tmp_path, monk
     monkeypatch.setattr(FolderStore, "upload", held_upload)
     run = new_run(tmp_path)
     assert attempt(run, count, KEEP_ALL) is None
-    saved = {one.step: torch.load(Path(run.uri, one.path, "model.pt"))["weight"].item() for one in checkpoints(run)}
+    saved = {kept.step: torch.load(Path(run.uri, kept.path, "model.pt"))["weight"].item() for kept in checkpoints(run)}
     assert saved == {2: 2, 4: 4, 5: 5}
 
 
@@ -131,6 +131,7 @@ def test_plain_torch_loads_the_weights_of_a_compiled_model(tmp_path):
     assert printed.split() == [*make_model().state_dict(), "7.0"]
 
 
+@pytest.mark.slow
 def test_a_snapshot_streams_to_s3_in_parts(s3, s3_uri):
     weight, store = torch.randn(5_000_000), s3.access().open(s3_uri)
     store.upload("model.pt", *Snapshot().take({"weight": weight}).file())

@@ -58,7 +58,9 @@ def train(loader, seen, die_at=None, steps=None, **options):
     """Adds each step's batch, and a number that the training draws, to `seen`."""
     seed_all(0)
     loop = Loop({}, **{"every_steps": 1, **options})
-    for batch in loop.steps(loader, steps) if steps else (one for _ in loop.epochs(3) for one in loop.batches(loader)):
+    for batch in (
+        loop.steps(loader, steps) if steps else (batch for _ in loop.epochs(3) for batch in loop.batches(loader))
+    ):
         if loop.step == die_at:
             raise Killed
         seen.append((loop.step, torch.as_tensor(batch).tolist(), random.random()))
@@ -141,7 +143,10 @@ def test_a_checkpoint_has_only_the_values_that_were_logged_at_its_step(tmp_path)
 
     run = new_run(tmp_path)
     assert attempt(run, validating, Spec("a:b", keep_checkpoints=9)) is None
-    saved = [(one.step, one.metrics.get("validation"), one.metrics["loss"]) for one in checkpoints(run)]
+    saved = [
+        (checkpoint.step, checkpoint.metrics.get("validation"), checkpoint.metrics["loss"])
+        for checkpoint in checkpoints(run)
+    ]
     assert saved == [(2, None, 1 / 2), (4, 4, 1 / 4), (6, None, 1 / 6), (8, 8, 1 / 8), (9, None, 1 / 9)]
     assert [row["epoch"] for row in history(run)] == [0] * 5 + [1] * 4
 
@@ -161,9 +166,9 @@ def _one_is_empty():
 
 
 def test_a_rank_without_data_fails_all_at_once(tmp_path):
-    assert ["no batch on 1 of 2 ranks" in one.message for one in attempt_on(2, new_run(tmp_path), _one_is_empty)] == [
-        True
-    ] * 2
+    assert [
+        "no batch on 1 of 2 ranks" in outcome.message for outcome in attempt_on(2, new_run(tmp_path), _one_is_empty)
+    ] == [True] * 2
 
 
 def _sharded(log, die_at=None):
@@ -347,7 +352,7 @@ def test_a_validation_between_saves_reaches_tune_and_the_result_but_no_checkpoin
     job = Job(run := new_run(tmp_path), Spec("a:b", metric="validation"))
     assert job.train(validating, trial=trial) == [6 if trial else None]
     assert job.call(Rendezvous.remove_workers, trial)[1].metrics["validation"] == 6
-    assert [one.metrics.get("validation") for one in checkpoints(run, trial)] == [None, None]
+    assert [checkpoint.metrics.get("validation") for checkpoint in checkpoints(run, trial)] == [None, None]
     assert "best_checkpoint is the latest" in job.log()
 
 
@@ -368,4 +373,4 @@ def test_a_stop_allows_for_long_steps(tmp_path, monkeypatch):
         stop.join()
 
     assert job.train(slow) == [None]
-    assert [one.step for one in checkpoints(run)] == [1, 2]
+    assert [checkpoint.step for checkpoint in checkpoints(run)] == [1, 2]

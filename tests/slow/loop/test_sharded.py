@@ -61,7 +61,7 @@ def _same_step_twice():
     rows, gradients = torch.randn(4, 100, generator=torch.manual_seed(torch.distributed.get_rank())), []
     for _ in range(2):
         model(rows).square().sum().backward()
-        gradients.append([one.grad.tolist() for one in model.parameters()])
+        gradients.append([tensor.grad.tolist() for tensor in model.parameters()])
         model.zero_grad()
     return gradients
 
@@ -115,7 +115,7 @@ def test_a_ddp_checkpoint_loads_into_shards(tmp_path):
 def _warm(wrap):
     model = wrap(make_model())
     list(Loop({"model": model}).epochs(1))
-    return {name: one.full_tensor().detach().numpy() for name, one in model.named_parameters()}, None
+    return {name: tensor.full_tensor().detach().numpy() for name, tensor in model.named_parameters()}, None
 
 
 def test_the_manuals_recipe_joins_shards_with_plain_torch(tmp_path):
@@ -124,7 +124,7 @@ def test_the_manuals_recipe_joins_shards_with_plain_torch(tmp_path):
     manual = (Path(__file__).parents[3] / "docs" / "loop.md").read_text()
     (recipe,) = [code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "part-" in code]
     exec(recipe, {"torch": torch, "folder": newest(run), "model": (model := make_model())})
-    assert same({name: one.numpy() for name, one in model.state_dict().items()}, weights)
+    assert same({name: tensor.numpy() for name, tensor in model.state_dict().items()}, weights)
 
 
 def _tensor_parallel(model):
