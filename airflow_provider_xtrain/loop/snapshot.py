@@ -42,9 +42,8 @@ class Snapshot:
                 identity = _identity(value)
                 if identity not in indices:
                     indices[identity] = len(pairs)
-                    fitting = spare[_form(value)]
-                    buffer = fitting.pop() if fitting else _Buffer(value)
-                    pairs.append((value, buffer))
+                    fitting = spare[_form(value)] or [_Buffer(value)]
+                    pairs.append((value, fitting.pop()))
                 return _Buffer, (indices[identity],)  # `_unpickled` reads this as "the buffer with this index"
 
         self._rest = io.BytesIO()

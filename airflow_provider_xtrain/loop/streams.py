@@ -174,7 +174,8 @@ class StreamSource(DataSource):
         except Exception:  # some streams have a state only once they have given a batch
             log.debug("The stream has no state before its first batch.", exc_info=True)
             own = False
-        self._start = self._marked = self._place(0, own)
+        self._start = self._place(0, own)
+        self._marked = self._start
         batch = self._read()
         self._start.next_batch = fingerprint(batch)
         return batch

@@ -12,7 +12,7 @@ class Findings:
     """One rank's findings. Of the last three fields, only rank 0's values are used."""
 
     changes: Changes | None
-    """None if another rank scans this node's folder."""
+    """What has changed on this rank's node, or None if another rank scans that folder."""
 
     open_files: set[str]
     open_logs: set[str]

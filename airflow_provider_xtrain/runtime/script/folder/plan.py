@@ -34,7 +34,7 @@ class Plan:
     """The number that the `*` of `checkpoint_glob` matched."""
 
     def holds_new_weights(self) -> bool:
-        """False if the checkpoint's own folder gets an earlier match, which the newest metrics do not describe."""
+        """Whether the checkpoint's own folder gets a new save. The newest metrics do not describe an earlier one."""
         matches = set(self.listing.matches)
         return not matches or any(is_inside(name, matches) for name in self.saved)
 

@@ -30,7 +30,7 @@ class Start:
     """The folder as it was last committed."""
 
     node: NodeFolder | None = None
-    """None if another rank fills and scans this node's folder."""
+    """This node's folder, or None if another rank fills and scans it."""
 
     added_args: list[str] = field(default_factory=list)
     argument_name: str = "resume_args"
