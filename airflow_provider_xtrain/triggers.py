@@ -103,6 +103,7 @@ class XTrainTrigger(BaseTrigger):
         from .launch.clusters.nonblocking import NonBlockingCluster
         from .launch.watcher import Watch, Watcher
         from .run.folder import Run
+        from .stats import TaskStats
 
         with self._lock:
             if self._watcher is None:
@@ -111,5 +112,6 @@ class XTrainTrigger(BaseTrigger):
                 run = Run(watch.run_uri, access(self._kwargs["aws_conn_id"], outage_timeout=0))
                 reference = stored_cluster(self._kwargs["cluster"])
                 cluster = NonBlockingCluster(reference.open(), reference)
-                self._watcher = Watcher(watch, run, cluster, lambda line: self.log.info("%s", line))
+                metrics = TaskStats.of(self.task_instance)
+                self._watcher = Watcher(watch, run, cluster, partial(self.log.info, "%s"), metrics=metrics)
             return self._watcher

@@ -11,6 +11,12 @@ rules:
   - apiGroups: [""]
     resources: [pods, events, resourcequotas]
     verbs: [list]
+  - apiGroups: [ray.io]  # this and the next: only to move a pod off a bad node
+    resources: [rayclusters]
+    verbs: [get, patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
   - apiGroups: [""]  # only for forward_credentials
     resources: [secrets]
     verbs: [create]

@@ -12,20 +12,31 @@ from ..run.folder import Run
 from ..run.leases import WatcherLease, release
 from ..run.outcome import shorten
 from ..run.result import failure_of, record_giving_up, stopped_for_earlier_try
+from ..run.state import State
 from .clusters import ClusterProvider
 from .launcher import Launcher
+from .measures import MetricsSink
 from .request import JobRequest
 from .stopping import end_idle_cluster, end_timed_out_cluster
 from .watcher import Watch, Watcher
 
+PREEMPTIONS_WITHOUT_PROGRESS = 5
+"""A try fails when this many of its attempts in a row were preempted before they stored any work."""
+
+MOST_PREEMPTIONS = 100
+"""The limit for one try. Code that does not resume seems to get further with every save, though it repeats its work."""
+
 
 class Supervisor:
-    def __init__(self, run: Run, cluster: ClusterProvider, log_line: Callable[[str], None]) -> None:
+    def __init__(
+        self, run: Run, cluster: ClusterProvider, log_line: Callable[[str], None], metrics: MetricsSink | None = None
+    ) -> None:
         self.job_page = ""
         """The launched job's page in Ray's dashboard."""
         self._run = run
         self._cluster = cluster
         self._log_line = log_line
+        self._metrics = metrics
         self._launcher: Launcher | None = None
         self._watcher: Watcher | None = None
 
@@ -49,7 +60,7 @@ class Supervisor:
         while watch := self.launch(request, this, poll_interval):
             assert self.lease is not None
             wait(watch)
-            if conclude(self.run, watch.attempt, self.lease.number, this.tries_left):
+            if conclude(self.run, watch, self.lease.number, this.tries_left, self._log_line):
                 return
 
     def launch(self, request: JobRequest, this: Try, poll_interval: float) -> Watch | None:
@@ -72,7 +83,7 @@ class Supervisor:
 
     def watch(self, watch: Watch) -> Watcher:
         """A watcher that polls from this process."""
-        self._watcher = Watcher(watch, self.run, self._cluster, self._log_line, self.lease)
+        self._watcher = Watcher(watch, self.run, self._cluster, self._log_line, self.lease, metrics=self._metrics)
         return self._watcher
 
     def release(self) -> None:
@@ -90,16 +101,42 @@ class Supervisor:
                 end_timed_out_cluster(self.run, self._cluster, self.lease)
 
 
-def conclude(run: Run, attempt: int, first_lease: int, tries_left: bool | None) -> bool:
+def conclude(
+    run: Run, watch: Watch, first_lease: int, tries_left: bool | None, log_line: Callable[[str], None]
+) -> bool:
     """After an attempt has ended: True if it finished, False if this try should launch again. Raises its failure."""
     state = run.journal.read()
+    attempt = watch.attempt
     if state.result is not None and len(state.attempts) == attempt:
         return True
     if stopped_for_earlier_try(state, attempt, first_lease):
         return False
     if state.pending_reopening and len(state.attempts) == attempt and not state.closed:  # it has just been rewound
         return False
+    goes_on, reason = after_preemption(state, attempt)
+    if goes_on:
+        watch.check_deadline()
+    if reason:
+        log_line(reason)
+    if goes_on:
+        return False
     raise failure_of(state, attempt, tries_left, run.uri)
+
+
+def after_preemption(state: State, number: int) -> tuple[bool, str]:
+    """Whether the same try starts the next attempt, and why. There is no reason if no preemption ended this one."""
+    attempt = state.attempts[number - 1]
+    was_preempted = attempt.outcome is not None and attempt.outcome.cause == "preempted"
+    was_taken_over = state.closed or len(state.attempts) > number
+    if not was_preempted or was_taken_over or attempt.stop_requested:
+        return False, ""
+    of_this_try = [earlier for earlier in state.attempts if earlier.try_number == attempt.try_number]
+    latest = of_this_try[-PREEMPTIONS_WITHOUT_PROGRESS:]
+    if len(latest) == PREEMPTIONS_WITHOUT_PROGRESS and not any(earlier.advanced_at for earlier in latest):
+        return False, f"This try ends: {len(latest)} attempts in a row were preempted before they committed anything."
+    if len(of_this_try) >= MOST_PREEMPTIONS:
+        return False, f"This try ends: it was preempted {len(of_this_try)} times."
+    return True, f"Attempt {number} was preempted. That costs no retry: this try starts the next attempt."
 
 
 def give_up(run: Run, error: XTrainError) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -22,7 +23,10 @@ from ..run.state import Attempt
 from ..run.values import Json, build
 from .clusters import WatchedCluster
 from .jobs import Job, UnreachableError
+from .measures import MetricsSink, RunMeasures
 from .stopping import clean_up, has_idle_cluster
+
+log = logging.getLogger(__name__)
 
 LOG_BYTES_PER_POLL = 512 << 10
 LOG_CHUNKS_PER_POLL = 200
@@ -43,6 +47,12 @@ class Watch:
     deadline: float | None = None
     """When the task's `execution_timeout` passes, in Unix seconds."""
 
+    def check_deadline(self) -> None:
+        if self.deadline is not None and time.time() >= self.deadline:
+            raise ExecutionTimeoutError(
+                "The task's execution_timeout passed. Its job stops, and keeps its checkpoints."
+            )
+
     def to_json(self) -> Json:
         """Deferred tasks of earlier releases hold these keys, so they may not change."""
         return {"patience" if name == "outage_timeout" else name: value for name, value in vars(self).items()}
@@ -61,6 +71,7 @@ class Watcher:
         log_line: Callable[[str], None],
         lease: WatcherLease | None = None,
         clock: Callable[[], float] = time.monotonic,
+        metrics: MetricsSink | None = None,
     ) -> None:
         self.lease = lease or WatcherLease(run.store, watch.attempt, watch.deadline)
         self.pause = min(watch.poll_interval, RENEW_EVERY)
@@ -73,6 +84,7 @@ class Watcher:
         self._chunks = Chunks(run.store, watch.attempt, "log")
         self._pods = PodStatus(run.store, watch.attempt)
         self._leases = LeaseMonitor(run.store, watch.attempt, None, clock)
+        self._measures = RunMeasures(run, watch.attempt, metrics, clock) if metrics else None
         self._began = self._next_check = self._next_read = self._next_renewal = clock()
         self._silence_limit = watch.outage_timeout
         self._storage_answered = clock()
@@ -87,10 +99,7 @@ class Watcher:
 
     def poll(self) -> bool:
         """Whether the attempt has ended. Its outcome is then in the journal."""
-        if self._watch.deadline is not None and time.time() >= self._watch.deadline:
-            raise ExecutionTimeoutError(
-                "The task's execution_timeout passed. Its job stops, and keeps its checkpoints."
-            )
+        self._watch.check_deadline()
         try:
             ended = self._is_due() and self._check()
             if not ended and self._clock() >= self._next_renewal:
@@ -152,14 +161,28 @@ class Watcher:
                 )
         except XTrainError as error:
             self._log_trouble(f"The job's output cannot be read: {error}")
+        self._send_metrics()
         if attempt.outcome:
             clean_up(self._run, self._cluster, attempt)
         return attempt.outcome is not None
 
+    def _send_metrics(self) -> None:
+        if self._measures is None:
+            return
+        try:
+            self._measures.send()
+        except XTrainError as error:
+            log.debug("The run's metrics were not sent: %s", error)
+
     def _find(self, attempt: Attempt) -> Job | None:
-        if job := self._cluster.find(self._run, attempt):
-            for line in self._pods.update(job.waiting_for, job.lost_pods):
-                self._log_line(line)
+        job = self._cluster.find(self._run, attempt)
+        if job is None:
+            return None
+        lines = self._pods.update(job.waiting_for, job.lost_pods)
+        if job.live and self._run.journal.state.left_out_nodes:
+            lines += self._cluster.avoid_left_out_nodes(self._run, attempt)
+        for line in lines:
+            self._log_line(line)
         return job
 
     def _is_running(self) -> bool:

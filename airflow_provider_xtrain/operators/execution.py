@@ -35,6 +35,7 @@ from ..run.location import task_uri
 from ..run.result import deliver
 from ..run.spec import Spec, TaskOptions
 from ..run.values import Json, build
+from ..stats import TaskStats
 from ..task_states import may_be_active, task_state
 from ..triggers import XTrainTrigger
 from .mapping import item_name_digest, mapped_digests
@@ -99,9 +100,9 @@ class Execution:
                     raise XTrainError(trouble)
                 if in_time:  # as under dag.test(), whose triggers cannot see connections in the database
                     self._operator.log.warning("The trigger could not start, so this worker watches: %s", trouble)
-                self._supervisor = Supervisor(run, self._cluster.open(), self._log_line)
+                self._supervisor = Supervisor(run, self._cluster.open(), self._log_line, TaskStats.of(self._ti))
                 self._supervisor.watch(watch).wait()
-            if conclude(run, watch.attempt, deferral.first_mark, not self._is_last_try):
+            if conclude(run, watch, deferral.first_mark, not self._is_last_try, self._log_line):
                 return self._deliver(run)
             return self._train(watch.deadline)
 
@@ -129,7 +130,7 @@ class Execution:
         if is_embedded:
             self._check_embedded(run)
         this = self._try(request.spec, request.fingerprint, options, deadline)
-        self._supervisor = supervisor = Supervisor(run, cluster.open(), self._log_line)
+        self._supervisor = supervisor = Supervisor(run, cluster.open(), self._log_line, TaskStats.of(self._ti))
 
         def wait(watch: Watch) -> None:
             self.job_page = supervisor.job_page

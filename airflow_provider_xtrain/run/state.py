@@ -77,6 +77,8 @@ class Attempt:
     left_out: list[Json] = field(default_factory=list)
     on_change: str = "fail"
     may_change: list[str] = field(default_factory=list)
+    advanced_at: float | None = None
+    """When it last stored work: a checkpoint, a finished trial or a finished stage."""
 
     def restarts_as_json(self) -> list[Json]:
         return [{"time": restart.time, **restart.own_fields()} for restart in self.restarts]
@@ -229,7 +231,7 @@ class State:
                 self.checkpoints.setdefault(checkpoint.trial, []).append(checkpoint)
                 self.source = checkpoint.source or self.source
                 if checkpoint.trial != SWEEP_STATE:
-                    self._note_change()
+                    self._note_change(entry)
             case Damaged():
                 self.work.forget(entry.trial, entry.paths)
                 self.damaged += entry.paths
@@ -252,13 +254,13 @@ class State:
                     for name in (trial.id, *self.work.trainers_in(trial.id)):
                         self.checkpoints.pop(name, None)
                 if trial.status == "finished":
-                    self._note_change()
+                    self._note_change(entry)
             case StageEntered():
                 self._enter_stage(entry)
             case StageFinished() if self.stage:
                 self.stage.result = entry.result
                 if not self.kept():  # else the last commit was the change
-                    self._note_change()
+                    self._note_change(entry)
             case Restart():
                 self.attempts[-1].restarts.append(Restart(**entry.own_fields(), time=entry.time))
             case NodeLeftOut():
@@ -306,7 +308,9 @@ class State:
     def _all_work(self) -> list[Work]:
         return [self.own_work, *(stage.work for stage in self.stages)]
 
-    def _note_change(self) -> None:
+    def _note_change(self, entry: Entry) -> None:
+        if self.attempt:
+            self.attempt.advanced_at = entry.time
         if self.stage:
             self.stage.changed_at = self.length + 1
 

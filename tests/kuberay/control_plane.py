@@ -131,7 +131,9 @@ class ControlPlane(Servers):
         return self.patch(kind, one, {"status": status}, "/status")
 
     def delete(self, kind, one, **options):
-        return self._ask("DELETE", kind, one["metadata"]["namespace"], f"/{one['metadata']['name']}", params=options)
+        return self._ask(
+            "DELETE", kind, one["metadata"].get("namespace"), f"/{one['metadata']['name']}", params=options
+        )
 
     def _ask(self, method, kind, namespace, path="", **options):
         scope = f"/namespaces/{namespace}" if namespace else ""

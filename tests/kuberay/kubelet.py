@@ -113,7 +113,9 @@ class Kubelet(Controller):
         }
         variables = {name: os.environ[name] for name in _OF_THIS_MACHINE}
         for variable in pod["spec"]["containers"][0].get("env", []):
-            if (source := variable.get("valueFrom", {}).get("secretKeyRef")) is None:
+            if variable.get("valueFrom") == {"fieldRef": {"fieldPath": "spec.nodeName"}}:
+                variables[variable["name"]] = pod["spec"]["nodeName"]
+            elif (source := variable.get("valueFrom", {}).get("secretKeyRef")) is None:
                 variables[variable["name"]] = variable.get("value", "").replace("$$", "$")
             elif source["name"] in secrets:
                 variables[variable["name"]] = base64.b64decode(secrets[source["name"]]["data"][source["key"]]).decode()

@@ -102,6 +102,35 @@ def test_kueue_preempts_and_a_second_start_of_the_attempt_writes_nothing(trainin
     task._supervisor.release()
 
 
+def test_xtrain_run_outlasts_a_preemption_and_its_pods_know_their_node(kubernetes, namespace, tmp_path):
+    def queued():
+        ray_jobs = kubernetes.list("rayjobs", namespace)
+        return [job for job in ray_jobs if job.get("status", {}).get("jobDeploymentStatus") == "Suspended"]
+
+    def admit(attempt):
+        (ray_job,) = wait_for(
+            lambda: [job for job in queued() if f"-{attempt}-" in job["metadata"]["name"]], 300, every=1
+        )
+        return kubernetes.patch("rayjobs", ray_job, {"spec": {"suspend": False}})
+
+    trace = Trace(tmp_path / "trace")
+    command = [sys.executable, "-m", "airflow_provider_xtrain.cli", "run", "counting:train", "--storage=runs", "--json"]
+    command += [f"--kuberay={{image: '{IMAGE}', queue: research}}", f"--code-dir={CODE}", f"--with=trainer={NO_TORCH}"]
+    command += [f"--set=trace={trace.folder}", "--set=steps=3", "--set=wait_after=[1]"]
+    command += ["--set=variables=[XTRAIN_KUBERNETES_NODE]"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        try:
+            first = admit(1)
+            wait_for(lambda: trace.events("waiting", gate=1), 300)
+            kubernetes.patch("rayjobs", first, {"spec": {"suspend": True}})
+            admit(2)
+            result = json.loads(process.communicate(timeout=300)[0])
+        finally:
+            process.kill()
+    assert (result["attempt_count"], trace.steps()) == (2, [1, 2, 3])
+    assert trace.events("start")[0]["variables"] == {"XTRAIN_KUBERNETES_NODE": "node"}
+
+
 def test_a_crash_between_any_two_writes_leaves_one_cluster_and_then_none(training, kubernetes, namespace, monkeypatch):
     def crash_at(method, action):
         def crash(*arguments, **options):

@@ -13,7 +13,8 @@ from airflow_provider_xtrain import XTrainOperator
 from airflow_provider_xtrain.cli import main
 from airflow_provider_xtrain.hooks import KubeRayRef
 from airflow_provider_xtrain.launch.bundle import module_package
-from airflow_provider_xtrain.launch.clusters.kuberay import manifests, preflight
+from airflow_provider_xtrain.launch.clusters.kuberay import manifests, moving, preflight
+from airflow_provider_xtrain.launch.clusters.kuberay.affinity import affinity_away_from, forbids
 from airflow_provider_xtrain.launch.clusters.kuberay.ray_cluster import groups_of, ray_cluster_of
 from airflow_provider_xtrain.launch.request import JobRequest
 from airflow_provider_xtrain.run.arguments import check_arguments, spec_of, with_defaults
@@ -21,6 +22,7 @@ from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.spec import Spec
 from tests.support.docs import ROOT
 
+BAN = {"key": "metadata.name", "operator": "NotIn", "values": ["bad"]}
 MANIFEST = """\
 apiVersion: ray.io/v1
 kind: RayCluster
@@ -189,7 +191,29 @@ def test_a_whole_manifest_is_kept_but_for_what_the_promise_needs(tmp_path, encod
     assert head["template"]["spec"]["restartPolicy"] == "Never"
     assert [port["name"] for port in container(head)["ports"]] == ["metrics", "dashboard"]
     assert head["template"]["spec"]["volumes"][0]["configMap"]["defaultMode"] == 0o755
-    assert [one["value"] for one in container(head)["env"]] == ["http://minio", "eu", "90"]
+    values = [variable.get("value") or variable["valueFrom"] for variable in container(head)["env"]]
+    assert values == ["http://minio", "eu", {"fieldRef": {"fieldPath": "spec.nodeName"}}, "90"]
+
+
+def test_every_pod_is_told_its_node_and_prefers_those_that_were_not_left_out():
+    request = request_of()
+    fingerprint = request.fingerprint
+    job = manifests.ray_job(request, "s3://ml/run/gen-1", 2, "name", avoided_nodes={"bad"})
+    for group in groups_of(job["spec"]["rayClusterSpec"]):
+        assert "XTRAIN_KUBERNETES_NODE" in [variable["name"] for variable in container(group)["env"]]
+        (preferences,) = group["template"]["spec"]["affinity"]["nodeAffinity"].values()
+        assert preferences == [{"weight": 100, "preference": {"matchFields": [BAN]}}]
+    assert request.fingerprint == fingerprint
+
+
+def test_a_ban_narrows_each_of_the_pods_own_choices():
+    zones = [{"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]} for zone in "ab"]
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    pod = {"affinity": {"podAffinity": {}, "nodeAffinity": {required: {"nodeSelectorTerms": zones}}}}
+    banned = affinity_away_from(pod, ["bad"], ["bad"])
+    assert banned["nodeAffinity"][required]["nodeSelectorTerms"] == [zone | {"matchFields": [BAN]} for zone in zones]
+    assert "podAffinity" in banned
+    assert (forbids({"affinity": banned}, "bad"), forbids(pod, "bad")) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -244,7 +268,7 @@ def test_the_shipped_role_has_the_checked_permissions_and_no_more():
         for kind in rule["resources"]
         for verb in rule["verbs"]
     ]
-    assert sorted(granted) == sorted(preflight.permissions_needed(forwards_keys=True))
+    assert sorted(granted) == sorted(preflight.permissions_needed(forwards_keys=True) + moving.PERMISSIONS)
 
 
 def test_a_dry_run_prints_the_ray_job_and_needs_no_kubernetes(tmp_path, capsys):

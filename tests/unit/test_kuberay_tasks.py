@@ -5,11 +5,12 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
-from airflow.providers.common.compat.sdk import AirflowFailException, AirflowTaskTimeout
+from airflow.providers.common.compat.sdk import AirflowFailException, AirflowTaskTimeout, TaskDeferred
 
 from airflow_provider_xtrain.hooks import KubeRayRef
 from airflow_provider_xtrain.launch import stopping
 from airflow_provider_xtrain.launch.watcher import Watch, Watcher
+from airflow_provider_xtrain.run.entries import NodeLeftOut
 from airflow_provider_xtrain.run.folder import Run
 from airflow_provider_xtrain.run.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.leases import WatcherLease
@@ -87,6 +88,23 @@ def test_a_preempted_job_may_commit_until_its_heartbeat_ends(kubernetes, operato
     monkeypatch.setattr(time, "time", lambda: later)
     has_ended(run, handover)
     assert run.journal.read().attempt.outcome.cause == "preempted"
+
+
+def test_the_same_try_queues_a_new_ray_job_after_a_preemption(kubernetes, operator, monkeypatch):
+    task = operator(kuberay=SETTINGS)
+    run, handover = start_training(kubernetes, task)
+    node = {"id": "a1", "host": "worker", "kubernetes_node": "bad"}
+    run.journal.append_as(1, lambda _: NodeLeftOut(node, "a GPU fault"))
+    kubernetes.set_status("Suspended")
+    later = time.time() + 61
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert has_ended(run, handover)
+
+    with pytest.raises(TaskDeferred):
+        task.execute_complete({"ti": Instance()}, {"handover": handover})
+    assert [attempt.try_number for attempt in run.journal.read().attempts] == [1, 1]
+    assert list(kubernetes.ray_jobs) == [run.journal.state.attempt.job_id]
+    assert "'NotIn', 'values': ['bad']" in str(kubernetes.ray_jobs)
 
 
 def test_a_job_that_is_admitted_again_lets_the_first_one_save(kubernetes, operator, monkeypatch):

@@ -28,6 +28,9 @@ class WatchedCluster(Protocol):
     def find(self, run: Run, attempt: Attempt) -> Job | None:
         """The attempt's job, or None if there is none. Starts nothing."""
 
+    def avoid_left_out_nodes(self, run: Run, attempt: Attempt) -> list[str]:
+        """Replace the machines that `find` last saw on nodes which the run has left out. Returns lines for the log."""
+
     def stop(self, run: Run, attempt: Attempt) -> None:
         """Ask the job to commit what it is saving, and to end. Does not wait."""
 

@@ -43,6 +43,10 @@ class NonBlockingCluster:
         self._asked_at = 0.0
         self._answered: Future[Job | None] | None = None
 
+    def avoid_left_out_nodes(self, run: Run, attempt: Attempt) -> list[str]:
+        """This may wait for the cluster, but it sends requests only when the cluster has just answered `find`."""
+        return self._cluster.avoid_left_out_nodes(run, attempt)
+
     def stop(self, run: Run, attempt: Attempt) -> None:
         self._cluster.stop(run, attempt)
 

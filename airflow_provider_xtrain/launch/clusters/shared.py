@@ -28,6 +28,10 @@ class SharedCluster(ABC):
     def find(self, run: Run, attempt: Attempt) -> Job | None:
         return self.connect().find(attempt.job_id)
 
+    def avoid_left_out_nodes(self, run: Run, attempt: Attempt) -> list[str]:
+        """Other jobs use these nodes too, so they stay. The job itself keeps its workers off them."""
+        return []
+
     def stop(self, run: Run, attempt: Attempt) -> None:
         self.connect().stop(attempt.job_id)
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 import urllib3
@@ -17,6 +18,11 @@ ROLE_ADVICE = "Check the namespace's name, and bind the Role of docs/kuberay-rol
 _TIMEOUT = (5, 20)
 
 
+def seconds_of(timestamp: str) -> float:
+    """One of Kubernetes' timestamps, in Unix seconds."""
+    return datetime.strptime(timestamp, "%Y-%m-%dT%H:%M:%S%z").timestamp()
+
+
 class Namespace:
     """Each method sends its request once, and returns Kubernetes' JSON."""
 
@@ -27,6 +33,7 @@ class Namespace:
         self._custom = client.CustomObjectsApi(api)
         self._authorization = client.AuthorizationV1Api(api)
         self._ray_jobs = ("ray.io", "v1", name, "rayjobs")
+        self._ray_clusters = ("ray.io", "v1", name, "rayclusters")
 
     def create_ray_job(self, manifest: Json, dry_run: bool = False) -> Json:
         """Returns the RayJob as the admission webhooks have changed it, or nothing if it was there already.
@@ -51,6 +58,16 @@ class Namespace:
         """Kubernetes then deletes its RayCluster, pods and Secret."""
         self._ask(self._custom.delete_namespaced_custom_object, *self._ray_jobs, name, unless=404)
 
+    def ray_cluster(self, name: str) -> Json | None:
+        return self._ask(self._custom.get_namespaced_custom_object, *self._ray_clusters, name, unless=404) or None
+
+    def patch_ray_cluster(self, name: str, changes: Json) -> None:
+        self._ask(self._custom.patch_namespaced_custom_object, *self._ray_clusters, name, changes, unless=404)
+
+    def delete_pod(self, name: str) -> None:
+        """The pod gets its grace period, in which Ray drains it."""
+        self._ask(self._core.delete_namespaced_pod, name, self.name, unless=404)
+
     def create_secret(self, manifest: Json) -> None:
         self._ask(self._core.create_namespaced_secret, self.name, manifest, unless=409)
 
@@ -67,6 +84,14 @@ class Namespace:
         """Whether KubeRay's CRD is installed. Everyone may ask that."""
         found = self._ask(self._custom.get_api_resources, "ray.io", "v1", unless=404)
         return any(resource["name"] == "rayjobs" for resource in found.get("resources", []))
+
+    def require(self, permissions: list[tuple[str, str]]) -> None:
+        """Raise an error that names all the missing permissions. Each is a verb and a resource."""
+        missing = [f"{verb} {resource}" for verb, resource in permissions if not self.may(verb, resource)]
+        if missing:
+            raise InputError(
+                f"In the namespace {self.name!r}, this identity may not: {', '.join(missing)}. {ROLE_ADVICE}"
+            )
 
     def may(self, verb: str, resource: str) -> bool:
         kind, _, group = resource.partition(".")

@@ -5,6 +5,7 @@ import math
 import re
 import time
 import uuid
+from collections.abc import Collection
 from dataclasses import replace
 
 from ....run.folder import attempt_path
@@ -13,12 +14,16 @@ from ....run.spec import Spec
 from ....run.values import Json
 from ...bundle import Package
 from ...request import JobRequest
+from .affinity import affinity_away_from
 from .ray_cluster import groups_of
 
 OUR_LABEL = ("app.kubernetes.io/managed-by", "airflow-provider-xtrain")
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _DRAIN_VARIABLE, _DRAIN_SECONDS = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", 90
 """Without a `stop_timeout`: how long Ray keeps a deleted pod's processes up for a last save."""
+
+_NODE_VARIABLE = {"name": "XTRAIN_KUBERNETES_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+"""Tells the job which Kubernetes node a pod is on, so that it can name the node that it leaves out."""
 
 _WATCHER_GOES_FIRST = 60
 """Seconds added to KubeRay's own deadline, so that a task that still watches can say what it waited for."""
@@ -39,7 +44,13 @@ def package_path(attempt: int, package: Package) -> str:
 
 
 def ray_job(
-    request: JobRequest, run_uri: str, attempt: int, name: str, secrets_pad: str = "", deadline: float | None = None
+    request: JobRequest,
+    run_uri: str,
+    attempt: int,
+    name: str,
+    secrets_pad: str = "",
+    deadline: float | None = None,
+    avoided_nodes: Collection[str] = (),
 ) -> Json:
     assert request.ray_cluster is not None
     root = run_uri if "://" in run_uri else f"file://{run_uri}"
@@ -76,7 +87,7 @@ def ray_job(
             "metadata": job["metadata"],
             # JSON is YAML too, and the two sides cannot disagree on which values are text.
             "runtimeEnvYAML": json.dumps(job["runtime_env"], indent=2, ensure_ascii=False),
-            "rayClusterSpec": _cluster_spec(request, name),
+            "rayClusterSpec": _cluster_spec(request, name, avoided_nodes),
         },
     }
 
@@ -105,7 +116,7 @@ def runs_on_another_cluster(ray_job: Json) -> bool:
     return bool(ray_job["spec"].get("managedBy") == "kueue.x-k8s.io/multikueue")
 
 
-def _cluster_spec(request: JobRequest, name: str) -> Json:
+def _cluster_spec(request: JobRequest, name: str, avoided_nodes: Collection[str]) -> Json:
     assert request.ray_cluster is not None
     spec: Json = json.loads(json.dumps(request.ray_cluster["spec"]))  # a copy in which no two pods share a list
     spec.setdefault("rayVersion", "{}.{}.0".format(*OLDEST))
@@ -122,7 +133,10 @@ def _cluster_spec(request: JobRequest, name: str) -> Json:
     drain = math.ceil(request.spec.stop_timeout or _DRAIN_SECONDS)
     for pod in (head, *workers):  # the head commits the last save, and a preemption by Kueue deletes it too
         pod.setdefault("terminationGracePeriodSeconds", drain + 30)
-        _add_variables(pod, [*_variables(request, name), {"name": _DRAIN_VARIABLE, "value": str(drain)}])
+        drain_variable = {"name": _DRAIN_VARIABLE, "value": str(drain)}
+        _add_variables(pod, [*_variables(request, name), _NODE_VARIABLE, drain_variable])
+        if avoided_nodes:  # only a preference: a ban needs a watcher that can lift it, so moving.py writes that
+            pod["affinity"] = affinity_away_from(pod, avoided_nodes)
     return spec
 
 

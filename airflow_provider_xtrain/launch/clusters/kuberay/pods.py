@@ -42,6 +42,12 @@ def has_ended(pod: Json) -> bool:
     return pod["status"].get("phase") in ("Failed", "Succeeded") or "terminated" in _ray_container(pod).get("state", {})
 
 
+def is_unschedulable(pod: Json) -> bool:
+    """Whether the scheduler has found no node for the pod."""
+    unscheduled = _condition(pod, "PodScheduled", "False")
+    return unscheduled is not None and unscheduled.get("reason") == "Unschedulable"
+
+
 def unready(pods: list[Json]) -> list[Json]:
     """Those that are on their way up. The head is first, as workers wait for it."""
     coming = [pod for pod in pods if not (has_ended(pod) or pod["metadata"].get("deletionTimestamp"))]

@@ -9,7 +9,7 @@ from kubernetes.utils.quantity import parse_quantity
 
 from ....run.errors import InputError
 from ....run.values import Json
-from .api import ROLE_ADVICE, Namespace
+from .api import Namespace
 from .manifests import runs_on_another_cluster
 
 PERMISSIONS = {
@@ -19,7 +19,7 @@ PERMISSIONS = {
     "resourcequotas": ("list",),
     "secrets": ("create",),
 }
-"""As in docs/kuberay-role.yaml. Only forwarded keys need a Secret."""
+"""The part of docs/kuberay-role.yaml without which no RayJob is made. Only forwarded keys need a Secret."""
 
 
 def checks_before(namespace: Namespace, ray_job: Json, forwards_keys: bool) -> dict[str, Callable[[], None]]:
@@ -46,11 +46,7 @@ def _check_crd(namespace: Namespace) -> None:
 
 def _check_permissions(namespace: Namespace, forwards_keys: bool) -> None:
     """All at once, because a RayJob that cannot be watched or deleted must not be made."""
-    needed = permissions_needed(forwards_keys)
-    if missing := [f"{verb} {kind}" for verb, kind in needed if not namespace.may(verb, kind)]:
-        raise InputError(
-            f"In the namespace {namespace.name!r}, this identity may not: {', '.join(missing)}. {ROLE_ADVICE}"
-        )
+    namespace.require(permissions_needed(forwards_keys))
 
 
 def _check_dry_run(namespace: Namespace, ray_job: Json, forwards_keys: bool) -> None:

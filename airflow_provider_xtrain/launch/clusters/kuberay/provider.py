@@ -3,7 +3,6 @@
 import logging
 import time
 from contextlib import suppress
-from datetime import datetime
 from functools import partial
 
 from kubernetes.client import ApiClient
@@ -18,7 +17,8 @@ from ...jobs import Job, retry_while_unreachable
 from ...request import JobRequest
 from .. import Destination
 from . import manifests, preflight
-from .api import Namespace
+from .affinity import left_out_nodes
+from .api import Namespace, seconds_of
 from .status import FINISHED, stage_of
 from .watch import RayJobWatch
 
@@ -53,7 +53,8 @@ class KubeRayCluster:
         return Destination(KUBERAY + namespace.name, name)
 
     def submit(self, run: Run, attempt: Attempt, request: JobRequest, secrets_pad: str, deadline: float | None) -> None:
-        manifest = manifests.ray_job(request, run.uri, attempt.number, attempt.job_id, secrets_pad, deadline)
+        avoided = left_out_nodes(run.journal.state)
+        manifest = manifests.ray_job(request, run.uri, attempt.number, attempt.job_id, secrets_pad, deadline, avoided)
         retry_while_unreachable(partial(self._namespace(attempt).create_ray_job, manifest), run.access.outage_timeout)
         retry_while_unreachable(partial(self._complete, attempt, request, deadline), run.access.outage_timeout)
 
@@ -69,6 +70,10 @@ class KubeRayCluster:
         if attempt.job_id not in self._watches:
             self._watches = {attempt.job_id: RayJobWatch(self._namespace(attempt), run, attempt)}
         return self._watches[attempt.job_id].job()
+
+    def avoid_left_out_nodes(self, run: Run, attempt: Attempt) -> list[str]:
+        watch = self._watches.get(attempt.job_id)
+        return watch.avoid_left_out_nodes() if watch else []
 
     def stop(self, run: Run, attempt: Attempt) -> None:
         """Through the storage: deleting the RayJob would not wait for the job's last save."""
@@ -105,6 +110,6 @@ def _remove_left_over(namespace: Namespace) -> None:
     with suppress(XTrainError):
         for ray_job in namespace.our_ray_jobs():
             ended = ray_job.get("status", {}).get("endTime") or ray_job["metadata"]["creationTimestamp"]
-            age = time.time() - datetime.strptime(ended, "%Y-%m-%dT%H:%M:%S%z").timestamp()
+            age = time.time() - seconds_of(ended)
             if stage_of(ray_job) in FINISHED and age > LEFT_OVER_AFTER:
                 namespace.delete_ray_job(ray_job["metadata"]["name"])

@@ -7,7 +7,9 @@ from ....run.heartbeat import is_fresh, read_heartbeat
 from ....run.state import Attempt
 from ....run.values import Json
 from ...jobs import Job
+from .affinity import left_out_nodes
 from .api import Namespace
+from .moving import PodMover
 from .pods import unready
 from .status import RayJobStatus, stage_of
 
@@ -22,7 +24,10 @@ class RayJobWatch:
         self._run = run
         self._attempt = attempt
         self._status = RayJobStatus()
+        self._mover = PodMover(namespace, run.journal.state.claimed_spec.schedule_timeout)
         self._pod_names: set[str] = set()
+        self._seen: tuple[Json, list[Json]] | None = None
+        """The RayJob and its pods as last read, until `avoid_left_out_nodes` has acted on them."""
         self._last: tuple[str, float, Job] | None = None
         """The RayJob's resourceVersion, the time, and the answer."""
 
@@ -40,6 +45,15 @@ class RayJobWatch:
             ray_job = self._namespace.ray_job(self._attempt.job_id)
         return None
 
+    def avoid_left_out_nodes(self) -> list[str]:
+        if self._seen is None:
+            return []
+        ray_job, pods = self._seen
+        self._seen = None
+        if stage_of(ray_job) not in ("Initializing", "Running"):
+            return []
+        return self._mover.move(ray_job, pods, left_out_nodes(self._run.journal.state))
+
     def _look_at(self, ray_job: Json) -> Job:
         stage, cluster = stage_of(ray_job), ray_job.get("status", {}).get("rayClusterName")
         pods = self._namespace.pods(cluster) if cluster else []
@@ -51,6 +65,7 @@ class RayJobWatch:
             selectors.append(f"involvedObject.name={self._attempt.job_id}")
         events = [{"reason": "", "message": "", **one} for each in selectors for one in self._namespace.events(each)]
         self._pod_names = names
+        self._seen = ray_job, pods
         heartbeat: Json = {}
         if stage != "Running":
             heartbeat = read_heartbeat(self._run.store, self._attempt.number)
