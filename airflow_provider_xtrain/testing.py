@@ -8,14 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .launch.bundle import code_package
+from .launch.assembly import job_request, next_try
 from .launch.request import JobRequest
-from .launch.script_folder import locate_script
 from .local.attempt import run_attempt
 from .local.claim import claim_attempt
 from .run.arguments import COMMON_ARGUMENTS, check_arguments, spec_of, with_defaults
 from .run.checks import whole
-from .run.decide import Try
 from .run.errors import InputError, suggest
 from .run.folder import Run
 from .run.history import step_of
@@ -52,16 +50,9 @@ def run_locally(
     failure = _Failure(None if fail_at_step is None else whole(0)(fail_at_step, "fail_at_step"))
     run = Run.newest(storage, Access())
     while True:
-        this = Try(
-            request.spec,
-            request.fingerprint,
-            len(run.journal.read().attempts) + 1,
-            0,
-            options.on_change,
-            options.may_change,
-            on_finished=options.on_finished,
-        )
-        if (run := claim_attempt(run, request, this, say)).journal.state.result is not None:
+        this = next_try(request, options, run.journal.read())
+        run = claim_attempt(run, request, this, say)
+        if run.journal.state.result is not None:
             return result_of(run)
         try:
             run_attempt(run, request, function, partial(_FailingSession, failure))
@@ -82,13 +73,13 @@ def _request(
         raise InputError(f"There is no argument {unknown[0]!r}. {suggest(unknown[0], COMMON_ARGUMENTS)}")
     paths = {name: str(Path(arguments[name]).absolute()) for name in ("code_dir", "storage") if arguments.get(name)}
     given = check_arguments(with_defaults({"entrypoint": entrypoint, "config": config, **arguments, **paths}))
-    folder = given["code_dir"] and Path(given["code_dir"])
-    if given["script"]:
-        given["script"], folder = locate_script(given["script"], folder, Path.cwd())
-    if not (storage := given["storage"]):
-        atexit.register(shutil.rmtree, storage := tempfile.mkdtemp(prefix="xtrain-test-"), ignore_errors=True)
-    code = code_package(folder, given["runtime_env"].get("excludes", ())) if folder else None
-    return JobRequest(spec_of(given), code, None, given["runtime_env"]), storage, build(TaskOptions, given)
+    given["runtime_env"].pop("working_dir", None)  # only a cluster fetches it, so a script must be found here
+    options = build(TaskOptions, given | {"kuberay": None})
+    storage = options.storage
+    if not storage:
+        storage = tempfile.mkdtemp(prefix="xtrain-test-")
+        atexit.register(shutil.rmtree, storage, ignore_errors=True)
+    return job_request(spec_of(given), options, Path.cwd()), storage, options
 
 
 class _Failure:

@@ -3,13 +3,13 @@
 import argparse
 from pathlib import Path
 
+from ..launch.assembly import job_request
 from ..launch.clusters.kuberay import manifests
-from ..launch.clusters.kuberay.ray_cluster import ray_cluster_of, read_kuberay
-from ..launch.request import JobRequest
+from ..launch.clusters.kuberay.ray_cluster import read_kuberay
 from ..launch.settings_files import read_assignment
 from ..run.errors import XTrainError
 from ..run.kuberay_checks import kuberay
-from ..run.spec import Spec
+from ..run.spec import Spec, TaskOptions
 from . import clusters
 from .probing import Finding
 
@@ -28,9 +28,9 @@ def check_kuberay(storage: str, options: argparse.Namespace) -> list[Finding]:
     spec = Spec("xtrain:check", use_gpu="gpus_per_pod" in given)
     needs_s3 = options.forward_credentials or storage.startswith("s3://")
     variables = clusters.storage_variables(options.forward_credentials) if needs_s3 else {}
-    ray_cluster = ray_cluster_of(given, spec, Path())
-    request = JobRequest(spec, storage_variables=variables, ray_cluster=ray_cluster)
-    namespace = clusters.kuberay().namespace_of(ray_cluster)
+    request = job_request(spec, TaskOptions(kuberay=given), Path(), storage_variables=variables)
+    assert request.ray_cluster is not None
+    namespace = clusters.kuberay().namespace_of(request.ray_cluster)
 
     from ..launch.clusters.kuberay import preflight
 

@@ -25,11 +25,10 @@ from functools import partial
 from pathlib import Path
 
 from ..checkpoint.ref import check_warm_start
-from ..launch.bundle import code_package
+from ..launch.assembly import job_request, next_try
 from ..launch.clusters import ClusterProvider
 from ..launch.clusters.embedded import EmbeddedCluster
 from ..launch.clusters.kuberay import manifests
-from ..launch.clusters.kuberay.ray_cluster import ray_cluster_of
 from ..launch.clusters.static import StaticCluster
 from ..launch.jobs import retry_while_unreachable
 from ..launch.request import JobRequest
@@ -107,20 +106,17 @@ def run(options: argparse.Namespace) -> int:
         return 0
     folder = f"{storage}/{segment(arguments['name'])}"
     if options.dry_run:
-        _print_ray_job(_job_request(spec_of(arguments), task, storage, folder), folder, options.json)
+        _print_ray_job(_job_request(given, task, storage, folder), folder, options.json)
         return 0
     cluster = _choose_cluster(task, address, options)
     project = projects.project_in(given.project_folder)
     if given.is_default_name:
         folder = projects.folder_for_default_name(storage, arguments["name"], project)
-    request = _job_request(spec_of(arguments), task, storage, folder)
+    request = _job_request(given, task, storage, folder)
     found = Run.newest(folder, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
     state = found.journal.read()
     # This command never records the result as delivered. If it did, `decide` would return it for changed settings.
-    number = state.attempt.try_number + 1 if state.attempt else 1
-    this = Try(
-        request.spec, request.fingerprint, number, 0, task.on_change, task.may_change, on_finished=task.on_finished
-    )
+    this = next_try(request, task, state)
     if not options.new and _is_done(found, this):
         output.remark("This run had finished, so nothing was trained. To train again, add --new.")
     else:
@@ -159,29 +155,25 @@ def _print_ray_job(request: JobRequest, folder: str, as_json: bool) -> None:
     (output.print_json if as_json else output.print_yaml)(manifest)
 
 
-def _job_request(spec: Spec, task: TaskOptions, storage: str, run_folder: str) -> JobRequest:
-    code, variables = None, {}
+def _job_request(given: settings.Settings, task: TaskOptions, storage: str, run_folder: str) -> JobRequest:
+    spec = spec_of(given.arguments)
+    excludes = []
     if task.code_dir:
-        folder, excludes = Path(task.code_dir), names(task.runtime_env.get("excludes"), "excludes")
+        folder = Path(task.code_dir)
+        excludes = names(task.runtime_env.get("excludes"), "excludes")
         if not folder.is_dir():
             raise InputError(f"code_dir {folder} is not a folder.")
         for kept in (Path(storage), Path(run_folder), local_home()):
             if folder in kept.parents:  # runs are not code
-                excludes.append("/" + re.sub(r"[][*?\\]", r"\\\g<0>", kept.relative_to(folder).as_posix()))
-        code = code_package(folder, excludes)
+                path = kept.relative_to(folder).as_posix()
+                escaped = re.sub(r"[][*?\\]", r"\\\g<0>", path)
+                excludes.append(f"/{escaped}")
+    variables = {}
     if task.forward_credentials or spec.uses_s3(storage):
         variables = clusters.storage_variables(task.forward_credentials)
-    return JobRequest(
-        spec,
-        code,
-        None,
-        task.runtime_env,
-        variables,
-        task.entrypoint_resources,
-        "",
-        partial(_secrets_from_variables, spec),
-        ray_cluster_of(task.kuberay, spec, Path()) if task.kuberay else None,
-    )
+    secrets = partial(_secrets_from_variables, spec)
+    start = given.project_folder.absolute()
+    return job_request(spec, task, start, storage_variables=variables, read_secrets=secrets, excludes=excludes)
 
 
 def _secrets_from_variables(spec: Spec) -> dict[str, str]:

@@ -10,17 +10,16 @@ from ..launch.settings_files import PARSERS, read_assignment, read_settings
 from ..run.arguments import COMMON_ARGUMENTS, SWEEP_ARGUMENTS, check_arguments, with_defaults
 from ..run.checks import PREVIOUS, text
 from ..run.errors import InputError, suggest
+from ..run.spec import PATH, OnlyInAirflow
 from ..run.values import Json, merge
 from .locations import locate
 
+_MARKS = [(name, mark) for name, argument in (COMMON_ARGUMENTS | SWEEP_ARGUMENTS).items() for mark in argument.marks]
+_PATHS = {name for name, mark in _MARKS if mark == PATH}
 _AIRFLOW_ONLY = {
-    "ray_conn_id": "Use ray_address, with the token in RAY_AUTH_TOKEN.",
-    "kubernetes_conn_id": "Use KUBECONFIG, whose current context is taken.",
-    "aws_conn_id": "Use the AWS_* variables or a profile.",
     "task_id": "Use `name`.",
     "retries": "Run the command again to retry.",
-    "deferrable": "Leave it out.",
-    "keep_runs": "Use `xtrain prune STORAGE --older-than 30d`.",
+    **{name: mark for name, mark in _MARKS if isinstance(mark, OnlyInAirflow)},
 }
 
 
@@ -84,11 +83,7 @@ def _name(arguments: Json) -> object:
 
 def _anchored(given: Json, folder: Path) -> Json:
     """Relative paths start at the folder of whatever gave them."""
-    paths = {
-        name
-        for name in ("code_dir", "storage", "resume_from_checkpoint", "kuberay")
-        if isinstance(given.get(name), str)
-    }
+    paths = {name for name in _PATHS if isinstance(given.get(name), str)}
     if given.get("resume_from_checkpoint") == PREVIOUS and not (folder / PREVIOUS).exists():
         paths.remove("resume_from_checkpoint")
     anchored = {**given, **{name: locate(given[name], name, folder) for name in paths}}

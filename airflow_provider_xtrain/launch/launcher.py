@@ -120,7 +120,8 @@ class Launcher:
         before = len(state.attempts)
         if self._request.code and self._request.code.hidden_stdlib_modules:
             log.warning("%s", hidden_modules_warning(self._request.code.hidden_stdlib_modules))
-        pad, stored = split(self._request.read_secrets()) if self._request.spec.secret_env else ("", b"")
+        secrets = self._request.read_secrets()
+        pad, stored = split(secrets) if secrets else ("", b"")
         destination = self._cluster.prepare(self.run, before + 1, self._request)
         self.run.store.check_create_once()
         if lost:

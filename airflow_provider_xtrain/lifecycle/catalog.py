@@ -72,6 +72,18 @@ class StoredRun:
         return None
 
     @property
+    def depth_in_dag_run(self) -> int:
+        """How many folders lead from its DAG run to it: 1 for a task, 2 for a mapped one, and 0 outside Airflow."""
+        states = [generation.journal.state for generation in self.generations]
+        paths = [attempt.task_path for state in states for attempt in state.attempts if attempt.task_path]
+        if paths:
+            return len(paths[0].split("/"))
+        if not any(state.delivered for state in states):
+            return 0
+        folder_name = self.uri.rpartition("/")[2]  # claims of format 1 have no task_path
+        return 2 if folder_name.isdigit() else 1
+
+    @property
     def changed_at(self) -> float:
         return max(map(_last_change, self.generations))
 

@@ -1,7 +1,7 @@
 """Deletes whole runs: which may go, and how, so that a crash or another writer loses nothing that must stay."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 from ..checkpoint.protection import protectors
@@ -11,9 +11,9 @@ from ..run.folder import Run, new_deletion_notice
 from ..run.journal import DELETION_MARKER, entry_key
 from ..run.location import PROJECT_FILE
 from ..run.snapshot import SNAPSHOT
-from ..run.state import Attempt
 from ..run.values import digest
 from .catalog import StoredRun, latest_date_first, newest_finished_first
+from .items import items_of
 
 RETRY_WITHIN = 24 * 3600.0
 """For this long, `keep_runs` takes it that another try may follow one that did not end its task."""
@@ -29,12 +29,11 @@ def beyond_count(runs: Sequence[StoredRun], keep: int) -> list[StoredRun]:
 
 
 def older_than(runs: Sequence[StoredRun], seconds: float) -> list[StoredRun]:
-    """Without each task's newest finished run."""
+    """Returns the runs that have not changed for so long, except each task's newest finished one."""
     by_task = defaultdict(list)
-    name_counts = Counter(map(_name_in_dag_run, runs))
+    items = items_of(runs)
     for run in runs:
-        has_unique_name = name_counts[_name_in_dag_run(run)] == 1
-        by_task[_task_of(run), _item_of(run, has_unique_name)].append(run)
+        by_task[_task_of(run), items[run.uri]].append(run)
     newest: set[str] = set()
     for of_task in by_task.values():
         newest |= _run_ids(newest_finished_first(of_task)[:1] + latest_date_first(of_task)[:1])
@@ -59,7 +58,7 @@ def delete_run(run: StoredRun) -> str | None:
     """Returns why it stays, if it does. One that has trained or was reopened since it was found stays too."""
     newest = run.generations[0]
     folder = newest.access.open(run.uri)
-    levels = _depth_in_dag_run(run) + 1  # with its DAG run's folder
+    levels = run.depth_in_dag_run + 1  # with its DAG run's folder
     # Another deletion may end first. The notice keeps a new run out of the folders that this one goes on to empty.
     notice = new_deletion_notice(newest.generation)
     folder.write(notice, b"deleting")
@@ -136,43 +135,13 @@ def _has_work_to_resume(run: StoredRun) -> bool:
 def _task_of(run: StoredRun) -> tuple[str, ...]:
     """In Airflow, its DAG's folder and its task. For `xtrain run`, its storage, its project and what it runs."""
     names = run.uri.split("/")
-    if depth := _depth_in_dag_run(run):
+    depth = run.depth_in_dag_run
+    if depth:
         return *names[: -depth - 1], names[-depth]
     newest = run.generations[0]
     project = newest.access.open(run.uri).read_json(PROJECT_FILE)
     spec = newest.journal.state.spec
     return *names[:-1], digest(project), spec.program if spec else ""
-
-
-def _item_of(run: StoredRun, has_unique_name: bool) -> str:
-    """Which item of a mapped task the run trained. Early claims tell only the map index."""
-    if _depth_in_dag_run(run) < 2:
-        return ""
-    attempt = _last_attempt(run)
-    if attempt is None or not attempt.mapped:
-        return run.uri.rpartition("/")[2]
-    if attempt.item_name and has_unique_name:
-        return attempt.item_name
-    return digest(attempt.mapped)
-
-
-def _name_in_dag_run(run: StoredRun) -> tuple[str, str]:
-    attempt = _last_attempt(run)
-    return run.uri.rpartition("/")[0], attempt.item_name if attempt else ""
-
-
-def _last_attempt(run: StoredRun) -> Attempt | None:
-    return (run.finished or run.generations[0]).journal.state.attempt
-
-
-def _depth_in_dag_run(run: StoredRun) -> int:
-    """1 for a task, 2 for a mapped one, and 0 outside Airflow."""
-    states = [one.journal.state for one in run.generations]
-    if paths := [attempt.task_path for state in states for attempt in state.attempts if attempt.task_path]:
-        return len(paths[0].split("/"))
-    if any(state.delivered for state in states):  # claims of format 1 have no task_path
-        return 2 if run.uri.rpartition("/")[2].isdigit() else 1
-    return 0
 
 
 def _run_ids(runs: Sequence[StoredRun]) -> set[str]:

@@ -1,11 +1,42 @@
-"""Finds the runs of one item of a mapped task. The item's map index may differ from one DAG run to the next."""
+"""Tells which runs of a mapped task are of one item. An item's map index may differ from one DAG run to the next."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from ..run.decide import Try
 from ..run.folder import Run
 from ..run.state import Attempt
-from .catalog import Found, find_in_folders, find_of_task
+from ..run.values import digest
+from .catalog import Found, StoredRun, find_in_folders, find_of_task
+
+
+def items_of(runs: Sequence[StoredRun]) -> dict[str, str]:
+    """A key for the item that each run trained, by the run's URI. It is empty if the task is not mapped."""
+    name_counts = Counter(map(_name_in_dag_run, runs))
+    items = {}
+    for run in runs:
+        attempt = _last_attempt(run)
+        if run.depth_in_dag_run < 2:
+            items[run.uri] = ""
+        elif attempt is None or not attempt.mapped:  # early claims tell only the map index
+            items[run.uri] = run.uri.rpartition("/")[2]
+        elif attempt.item_name and name_counts[_name_in_dag_run(run)] == 1:
+            items[run.uri] = attempt.item_name
+        else:
+            items[run.uri] = digest(attempt.mapped)
+    return items
+
+
+def _name_in_dag_run(run: StoredRun) -> tuple[str, str]:
+    attempt = _last_attempt(run)
+    name = attempt.item_name if attempt else ""
+    task_folder = run.uri.rpartition("/")[0]
+    return task_folder, name
+
+
+def _last_attempt(run: StoredRun) -> Attempt | None:
+    generation = run.finished or run.generations[0]
+    return generation.journal.state.attempt
 
 
 def find_of_item(run: Run, this: Try) -> Found:

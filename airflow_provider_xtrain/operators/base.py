@@ -94,11 +94,6 @@ class TrainingOperator(TypedTemplates):
         **kwargs: Any,
     ) -> None:
         super().__init__(multiple_outputs=multiple_outputs, **kwargs)
-        code_dir = os.fspath(code_dir) if isinstance(code_dir, os.PathLike) else code_dir
-        script = os.fspath(script) if isinstance(script, os.PathLike) else script
-        ray_script = os.fspath(ray_script) if isinstance(ray_script, os.PathLike) else ray_script
-        kuberay = os.fspath(kuberay) if isinstance(kuberay, os.PathLike) else kuberay
-        storage = str(storage) if isinstance(storage, os.PathLike) else storage
         if deferrable is None:
             deferrable = default_deferrable(if_unset=True)
         self._set_arguments(COMMON_ARGUMENTS, locals())
@@ -126,7 +121,7 @@ class TrainingOperator(TypedTemplates):
 
     @property
     def _job_page(self) -> str:
-        """For `RayJobLink`."""
+        """The address that `RayJobLink` shows."""
         return self._execution.job_page if self._execution else ""
 
     def _new_execution(self, context: Context) -> Execution:
@@ -138,9 +133,10 @@ class TrainingOperator(TypedTemplates):
     def _set_arguments(self, names: Collection[str], values: Mapping[str, Any]) -> None:
         """Make each an attribute, where Airflow renders it. Fail now for bad values that need no rendering."""
         for name in names:
-            setattr(self, name, values[name])
+            setattr(self, name, _path_as_text(values[name]))
         self._argument_names += tuple(names)
-        settled = {name: value for name in self._argument_names if is_settled(value := getattr(self, name))}
+        given = {name: getattr(self, name) for name in self._argument_names}
+        settled = {name: value for name, value in given.items() if is_settled(value)}
         try:
             check_arguments(settled)
         except InputError as error:
@@ -154,3 +150,12 @@ class TrainingOperator(TypedTemplates):
     def _module(self) -> Package | None:
         """Code to ship besides `code_dir`."""
         return None
+
+
+def _path_as_text(value: Any) -> Any:
+    """Airflow renders and serializes text. Any value that is not a path is returned as it is."""
+    if not isinstance(value, os.PathLike):
+        return value
+    if "://" in str(value):  # an ObjectStoragePath
+        return str(value)
+    return os.fspath(value)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,10 @@ from airflow.sdk import Asset, BaseOperator, Context
 
 from .. import hooks
 from ..aws import storage_variables
-from ..launch.bundle import Package, code_package
-from ..launch.clusters.kuberay.ray_cluster import ray_cluster_of
+from ..launch.assembly import job_request
+from ..launch.bundle import Package
 from ..launch.jobs import RefusedError
 from ..launch.request import JobRequest
-from ..launch.script_folder import locate_script
 from ..launch.stopping import end_idle_cluster
 from ..launch.supervisor import Supervisor, conclude, give_up
 from ..launch.watcher import ExecutionTimeoutError, Watch
@@ -185,25 +184,21 @@ class Execution:
         )
 
     def _job_request(self, spec: Spec, options: TaskOptions, storage: str) -> JobRequest:
-        dag_folder, variables = Path(self._operator.dag.fileloc).parent if self._operator.has_dag() else Path(), {}
-        folder = dag_folder / Path(options.code_dir).expanduser() if options.code_dir else None
-        if not spec.entrypoint and "working_dir" not in options.runtime_env:
-            script, folder = locate_script(spec.program, folder, dag_folder)
-            spec = replace(spec, ray_script=script) if spec.ray_script else replace(spec, script=script)
-        code = code_package(folder, options.runtime_env.get("excludes", ())) if folder else None
+        dag_folder = Path()
+        if self._operator.has_dag():
+            dag_folder = Path(self._operator.dag.fileloc).parent
+        variables = {}
         if options.aws_conn_id or options.forward_credentials or spec.uses_s3(storage):
             variables = storage_variables(options.aws_conn_id, options.forward_credentials)
-        label = getattr(getattr(self._operator, "python_callable", None), "__name__", "")
-        return JobRequest(
+        function = getattr(self._operator, "python_callable", None)
+        return job_request(
             spec,
-            code,
-            self._module(),
-            options.runtime_env,
-            variables,
-            options.entrypoint_resources,
-            label,
-            partial(read_secrets, spec.secret_env),
-            ray_cluster_of(options.kuberay, spec, dag_folder) if options.kuberay else None,
+            options,
+            dag_folder,
+            storage_variables=variables,
+            read_secrets=partial(read_secrets, spec.secret_env),
+            module=self._module(),
+            label=getattr(function, "__name__", ""),
         )
 
     def _deliver(self, run: Run) -> Json:

@@ -22,12 +22,12 @@ from .values import Json, build
 @dataclass(frozen=True)
 class Argument:
     check: Check
-    takes_templates: bool
+    marks: tuple[str, ...]
 
 
 def _declared_in(*classes: Any) -> dict[str, Argument]:
     notes = {one.name: getattr(one.type, "__metadata__", ()) for kind in classes for one in fields(kind)}
-    return {name: Argument(note[0], NO_TEMPLATES not in note) for name, note in notes.items() if note}
+    return {name: Argument(note[0], note[1:]) for name, note in notes.items() if note}
 
 
 COMMON_ARGUMENTS = _declared_in(TaskOptions, Spec)  # Airflow renders in this order, so `config` can use `storage`
@@ -36,7 +36,7 @@ _ALL = COMMON_ARGUMENTS | SWEEP_ARGUMENTS
 
 
 def templated(arguments: Mapping[str, Argument]) -> tuple[str, ...]:
-    return tuple(name for name, argument in arguments.items() if argument.takes_templates)
+    return tuple(name for name, argument in arguments.items() if NO_TEMPLATES not in argument.marks)
 
 
 def check_arguments(given: Mapping[str, Any]) -> Json:

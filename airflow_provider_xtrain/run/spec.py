@@ -18,6 +18,14 @@ from .values import Json, build, flatten
 NO_TEMPLATES = "no templates"
 """Marks an argument that Airflow does not render."""
 
+PATH = "path"
+"""Marks an argument that may be a relative path. In a file of `xtrain run`, that begins at the file's folder."""
+
+
+class OnlyInAirflow(str):
+    """Marks an argument that `xtrain run` refuses. Its text says what to use instead."""
+
+
 ORPHAN_TIMEOUT, KUBERAY_ORPHAN_TIMEOUT = 6 * 3600.0, 1800.0
 """What `orphan_timeout="auto"` means."""
 
@@ -29,21 +37,27 @@ LONGEST_DEFAULT_STOP = 3600.0
 class TaskOptions:
     """The arguments that say how a try runs. They are not stored, and may hold secrets."""
 
-    code_dir: Annotated[str | None, optional(checks.text)] = None
-    storage: Annotated[str | None, optional(clean_uri)] = None
-    ray_conn_id: Annotated[str | None, checks.unchecked] = "xtrain_default"
+    code_dir: Annotated[str | None, optional(checks.text), PATH] = None
+    storage: Annotated[str | None, optional(clean_uri), PATH] = None
+    ray_conn_id: Annotated[
+        str | None, checks.unchecked, OnlyInAirflow("Use ray_address, with the token in RAY_AUTH_TOKEN.")
+    ] = "xtrain_default"
     ray_address: Annotated[str | None, checks.unchecked] = None
-    kuberay: Annotated[Json | str | None, optional(kuberay_checks.kuberay)] = field(default=None, repr=False)
-    kubernetes_conn_id: Annotated[str | None, checks.unchecked] = "kubernetes_default"
-    aws_conn_id: Annotated[str | None, checks.unchecked] = None
+    kuberay: Annotated[Json | str | None, optional(kuberay_checks.kuberay), PATH] = field(default=None, repr=False)
+    kubernetes_conn_id: Annotated[
+        str | None, checks.unchecked, OnlyInAirflow("Use KUBECONFIG, whose current context is taken.")
+    ] = "kubernetes_default"
+    aws_conn_id: Annotated[str | None, checks.unchecked, OnlyInAirflow("Use the AWS_* variables or a profile.")] = None
     runtime_env: Annotated[Json, checks.runtime_env] = field(default_factory=dict, repr=False)
     entrypoint_resources: Annotated[dict[str, float] | None, checks.resources] = None
     on_change: Annotated[str, one_of("fail", "resume", "restart")] = "fail"
     may_change: Annotated[list[str], checks.names] = field(default_factory=list)
     on_finished: Annotated[str, one_of("restart", "resume")] = "restart"
-    keep_runs: Annotated[int | None, optional(whole(1))] = None
+    keep_runs: Annotated[
+        int | None, optional(whole(1)), OnlyInAirflow("Use `xtrain prune STORAGE --older-than 30d`.")
+    ] = None
     forward_credentials: Annotated[bool, checks.flag, NO_TEMPLATES] = False
-    deferrable: Annotated[bool | None, optional(checks.flag), NO_TEMPLATES] = None
+    deferrable: Annotated[bool | None, optional(checks.flag), NO_TEMPLATES, OnlyInAirflow("Leave it out.")] = None
     poll_interval: Annotated[float | None, optional(checks.seconds), NO_TEMPLATES] = None
 
 
@@ -96,7 +110,7 @@ class Spec:
     keep_artifacts: Annotated[bool | None, optional(checks.flag), NO_TEMPLATES] = None
     """None keeps those of a script, and those of a function that makes no checkpoint."""
 
-    resume_from_checkpoint: Annotated[str | None, optional(checks.warm_start)] = None
+    resume_from_checkpoint: Annotated[str | None, optional(checks.warm_start), PATH] = None
     datasets: Annotated[dict[str, Json], checks.datasets] = field(default_factory=dict)
     max_failures: Annotated[int | None, optional(whole(-1))] = None
     schedule_timeout: Annotated[float | None, optional(checks.seconds)] = 3600.0

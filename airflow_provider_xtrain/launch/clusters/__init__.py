@@ -1,7 +1,7 @@
 """The kinds of Ray cluster that a job can be sent to, and the interface that they share."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
 
 from ...run.folder import Run
 from ...run.state import Attempt
@@ -18,38 +18,45 @@ class Destination:
     named_cluster: bool = True
 
 
-class WatchedCluster(Protocol):
-    """What it takes to watch a job. Each method raises `UnreachableError` if the cluster does not answer."""
+class WatchedCluster(ABC):
+    """What it takes to watch a job. Each method raises `UnreachableError` if the cluster does not answer.
 
-    @property
-    def is_per_attempt(self) -> bool:
-        """Whether each attempt has a cluster of its own, which `clean_up` deletes."""
+    A step that a kind of cluster does not need does nothing.
+    """
 
+    is_per_attempt = False
+    """Whether each attempt has a cluster of its own, which `clean_up` deletes."""
+
+    @abstractmethod
     def find(self, run: Run, attempt: Attempt) -> Job | None:
         """The attempt's job, or None if there is none. Starts nothing."""
 
     def avoid_left_out_nodes(self, run: Run, attempt: Attempt) -> list[str]:
-        """Replace the machines that `find` last saw on nodes which the run has left out. Returns lines for the log."""
+        """Replace the pods that `find` last saw on nodes which the run has left out. Returns lines for the log."""
+        return []
 
-    def stop(self, run: Run, attempt: Attempt) -> None:
+    def stop(self, run: Run, attempt: Attempt) -> None:  # noqa: B027
         """Ask the job to commit what it is saving, and to end. Does not wait."""
 
-    def clean_up(self, run: Run, attempt: Attempt) -> None:
+    def clean_up(self, run: Run, attempt: Attempt) -> None:  # noqa: B027
         """Remove what was made for an attempt that has ended. Safe to repeat."""
 
 
-class ClusterProvider(WatchedCluster, Protocol):
+class ClusterProvider(WatchedCluster):
+    @abstractmethod
     def prepare(self, run: Run, attempt: int, request: JobRequest) -> Destination:
-        """Before the claim: check that the job can be submitted, and upload its code."""
+        """Check that the job can be submitted, and upload its code. This comes before the claim."""
 
     def submit(self, run: Run, attempt: Attempt, request: JobRequest, secrets_pad: str, deadline: float | None) -> None:
-        """After the claim. `deadline` is when the try's `execution_timeout` passes, in Unix seconds."""
+        """Start a claimed attempt's job. `deadline` is when the try's `execution_timeout` passes, in Unix seconds."""
 
     def attach(self, run: Run, attempt: Attempt, request: JobRequest, deadline: float | None) -> None:
-        """A later try takes over a live job."""
+        """Let a later try take over a live job. The job itself takes its new deadline from the try's lease."""
 
     def page(self, attempt: Attempt) -> str:
         """The job's page in Ray's dashboard. Empty if no address of it is known."""
+        return ""
 
     def describe(self, attempt: Attempt) -> str:
         """The job, for the task's log."""
+        return f"Ray job {self.page(attempt)}"

@@ -32,8 +32,8 @@ def _pool_of(cluster: Hashable) -> _Pool:
     return _Pool(4, thread_name_prefix="xtrain-jobs-api")
 
 
-class NonBlockingCluster:
-    """For one job. While a request is under way, `find` repeats the answer or the error before it."""
+class NonBlockingCluster(WatchedCluster):
+    """Asks about one job. While a request is under way, `find` repeats the answer or the error before it."""
 
     def __init__(self, cluster: WatchedCluster, name: Hashable) -> None:
         self.is_per_attempt = cluster.is_per_attempt

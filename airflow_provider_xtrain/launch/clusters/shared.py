@@ -3,7 +3,7 @@
 import logging
 import re
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from functools import partial
 from typing import ClassVar
 
@@ -12,13 +12,12 @@ from ...run.ray_versions import check_ray_version
 from ...run.state import Attempt
 from ..jobs import Job, Jobs, retry_while_unreachable
 from ..request import JobRequest
-from . import Destination
+from . import ClusterProvider, Destination
 
 log = logging.getLogger(__name__)
 
 
-class SharedCluster(ABC):
-    is_per_attempt = False
+class SharedCluster(ClusterProvider):
     is_named: ClassVar[bool]
 
     @abstractmethod
@@ -28,15 +27,8 @@ class SharedCluster(ABC):
     def find(self, run: Run, attempt: Attempt) -> Job | None:
         return self.connect().find(attempt.job_id)
 
-    def avoid_left_out_nodes(self, run: Run, attempt: Attempt) -> list[str]:
-        """Other jobs use these nodes too, so they stay. The job itself keeps its workers off them."""
-        return []
-
     def stop(self, run: Run, attempt: Attempt) -> None:
         self.connect().stop(attempt.job_id)
-
-    def clean_up(self, run: Run, attempt: Attempt) -> None:  # noqa: B027
-        """Ray removes a job's packages by itself."""
 
     def prepare(self, run: Run, attempt: int, request: JobRequest) -> Destination:
         jobs, timeout = self.connect(), run.access.outage_timeout
@@ -51,11 +43,5 @@ class SharedCluster(ABC):
         body = request.body(run.uri, attempt.number, attempt.job_id, secrets_pad)
         retry_while_unreachable(partial(self.connect().submit, body), run.access.outage_timeout)
 
-    def attach(self, run: Run, attempt: Attempt, request: JobRequest, deadline: float | None) -> None:  # noqa: B027
-        """The job takes its new deadline from the try's lease."""
-
     def page(self, attempt: Attempt) -> str:
         return self.connect().page(attempt.job_id)
-
-    def describe(self, attempt: Attempt) -> str:
-        return f"Ray job {self.page(attempt)}"

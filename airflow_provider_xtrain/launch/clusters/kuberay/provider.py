@@ -15,7 +15,7 @@ from ....run.state import Attempt
 from ....run.values import Json
 from ...jobs import Job, retry_while_unreachable
 from ...request import JobRequest
-from .. import Destination
+from .. import ClusterProvider, Destination
 from . import manifests, preflight
 from .affinity import left_out_nodes
 from .api import Namespace, seconds_of
@@ -30,7 +30,7 @@ LEFT_OVER_AFTER = 600.0
 _ATTACH_TIMEOUT = 10.0
 
 
-class KubeRayCluster:
+class KubeRayCluster(ClusterProvider):
     is_per_attempt = True
 
     def __init__(self, api: ApiClient, default_namespace: str) -> None:
@@ -83,9 +83,6 @@ class KubeRayCluster:
         if attempt.cluster.startswith(KUBERAY):
             self._namespace(attempt).delete_ray_job(attempt.job_id)
             run.store.delete(manifests.packages_path(attempt.number))
-
-    def page(self, attempt: Attempt) -> str:
-        return ""
 
     def describe(self, attempt: Attempt) -> str:
         return f"the RayJob {attempt.job_id} in the namespace {attempt.cluster.removeprefix(KUBERAY)}"
