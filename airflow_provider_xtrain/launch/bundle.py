@@ -103,7 +103,8 @@ def _files_to_ship(folder: Path, ignore_lists: list[_IgnoreList], left_out: list
     if not files:
         raise InputError(f"code_dir {folder} holds no file to ship. Check its {' and '.join(IGNORE_FILES)}.")
     sizes = {name: path.stat().st_size for name, path in files.items()}
-    if (total := sum(size + 2 * len(name) + 100 for name, size in sizes.items())) > MAX_BYTES:
+    total = sum(size + 2 * len(name) + 100 for name, size in sizes.items())  # with each file's headers in the zip
+    if total > MAX_BYTES:
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
         raise InputError(
             f"code_dir {folder} holds {total / 2**20:,.0f} MiB, and the limit is {MAX_BYTES >> 20} MiB. The largest: "
@@ -114,7 +115,7 @@ def _files_to_ship(folder: Path, ignore_lists: list[_IgnoreList], left_out: list
 
 
 def _parse(lines: Iterable[str]) -> GitIgnoreSpec:
-    """As git does, skip a line that is not a valid pattern."""
+    """Parse ignore patterns. A line that is not a valid pattern is skipped, as git does."""
     spec = GitIgnoreSpec.from_lines([])
     for line in lines:
         with suppress(ValueError, re.error):
@@ -133,7 +134,9 @@ def _walk(
         lines = ignore_file.read_text("utf-8-sig", errors="replace").splitlines()
         ignore_lists = [*ignore_lists, _IgnoreList(prefix + ignore_file.name, prefix, _parse(lines))]
     for path in sorted(folder.iterdir()):
-        name = prefix + path.name + ("/" if path.is_dir() else "")
+        name = prefix + path.name
+        if path.is_dir():
+            name += "/"
         rule = _rule_against(name, ignore_lists)
         if rule:
             if rule not in left_out:
@@ -163,14 +166,21 @@ def _rule_against(name: str, ignore_lists: list[_IgnoreList]) -> Json | None:
 
 
 def _zip(files: Mapping[str, Path | bytes]) -> Package:
-    buffer, digest = io.BytesIO(), hashlib.sha256()
+    buffer = io.BytesIO()
+    digest = hashlib.sha256()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, file in sorted(files.items()):
             content = file if isinstance(file, bytes) else file.read_bytes()
             entry = zipfile.ZipInfo(name)
-            entry.external_attr = (0o755 if isinstance(file, Path) and file.stat().st_mode & 0o100 else 0o644) << 16
+            is_executable = isinstance(file, Path) and file.stat().st_mode & 0o100
+            mode = 0o755 if is_executable else 0o644
+            entry.external_attr = mode << 16
             archive.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=1)
             digest.update(f"{name}\0{entry.external_attr}\0{len(content)}\0".encode() + content)
-    modules = {name: found[1] for name in sorted(files) if (found := re.fullmatch(r"(\w+)(/__init__)?\.py", name))}
-    hidden_stdlib_modules = tuple(name for name, module in modules.items() if module in sys.stdlib_module_names)
+    hidden_stdlib_modules = tuple(filter(_hides_stdlib_module, sorted(files)))
     return Package(digest.hexdigest(), buffer.getvalue(), hidden_stdlib_modules)
+
+
+def _hides_stdlib_module(path: str) -> bool:
+    module = re.fullmatch(r"(\w+)(/__init__)?\.py", path)
+    return module is not None and module[1] in sys.stdlib_module_names

@@ -1,5 +1,6 @@
 """A client for Ray's Jobs API."""
 
+import logging
 import re
 import ssl
 from collections.abc import Callable, Mapping
@@ -15,6 +16,8 @@ from ..run.outcome import Outcome
 from ..run.retry import retry
 from ..run.values import Json
 from .bundle import Package
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -41,7 +44,7 @@ class Job:
     """Why its cluster, or a pod that the cluster needs, has not started."""
 
     lost_pods: Mapping[str, Outcome] = field(default_factory=dict)
-    """By name."""
+    """Why each of its lost pods ended, by the pod's name."""
 
     @property
     def live(self) -> bool:
@@ -81,12 +84,16 @@ class Jobs:
         proxy = proxy or ProxyOptions()
         self.address = address
         self._page = (page or address).rstrip("/")
-        token, authorization = (token or "").strip(), (proxy.authorization or "").strip()
+        token = (token or "").strip()
+        authorization = (proxy.authorization or "").strip()
         if not re.fullmatch(r"[ -~]*", token + authorization):  # httpx's own error would quote the token
             raise InputError("The connection's token holds a line break or a non-ASCII character. Enter it again.")
         header = "X-Ray-Authorization" if authorization or proxy.use_ray_auth_header else "Authorization"
-        self._headers = {header: f"Bearer {token}"} if token else {}
-        self._headers |= {"Authorization": authorization} if authorization else {}
+        self._headers = {}
+        if token:
+            self._headers[header] = f"Bearer {token}"
+        if authorization:
+            self._headers["Authorization"] = authorization
         self._http = _client(
             verify,
             proxy.client_cert,
@@ -99,7 +106,8 @@ class Jobs:
 
     def version(self) -> Json:
         reply = self._ask("GET", "/api/version", also=(404,))
-        if "ray_version" not in (about := _json(reply)):
+        about = _json(reply)
+        if "ray_version" not in about:
             raise UnreachableError(
                 f"{self.address} answers, but not as a Ray dashboard (HTTP {reply.status_code}). "
                 "Check the port and any path prefix."
@@ -107,11 +115,12 @@ class Jobs:
         return about
 
     def find(self, job_id: str) -> Job | None:
-        """None only when Ray itself says that it has no such job: a proxy's 404 is an outage."""
+        """The job, or None if Ray itself says that it has no such job. A proxy's 404 is an outage."""
         reply = self._ask("GET", f"/api/jobs/{job_id}", also=(404,))
         if reply.status_code == 404 and f"Job {job_id} does not exist" in reply.text:
             return None
-        if (job := _json(reply)).get("status") not in _STATUSES:  # proxies' errors have a "status" too
+        job = _json(reply)
+        if job.get("status") not in _STATUSES:  # proxies' errors have a "status" too
             raise UnreachableError(f"{self.address} answered {reply.status_code}, and the answer is not Ray's.")
         return Job(job["status"], job.get("message") or "", job.get("driver_exit_code"))
 
@@ -119,12 +128,13 @@ class Jobs:
         return any(Job(job["status"]).live for job in self._ask("GET", "/api/jobs/").json())
 
     def submit(self, request: Json) -> None:
-        """Safe to repeat: Ray refuses an id that it has, and then the job is ours."""
+        """Submit a job. This is safe to repeat: Ray refuses an id that it has, and then the job is ours."""
         try:
             self._ask("POST", "/api/jobs/", json=request)
-        except UnreachableError:
+        except UnreachableError as error:
             if self.find(request["submission_id"]) is None:
                 raise
+            log.debug("Ray has the job, though its submission failed: %s", error)
 
     def stop(self, job_id: str) -> None:
         self._ask("POST", f"/api/jobs/{job_id}/stop", also=(404,))
@@ -137,11 +147,13 @@ class Jobs:
 
     def logs(self, job_id: str) -> str:
         """The whole log in one request, so use it only for a job that prints little."""
-        return str(_json(self._ask("GET", f"/api/jobs/{job_id}/logs")).get("logs", ""))
+        reply = self._ask("GET", f"/api/jobs/{job_id}/logs")
+        return str(_json(reply).get("logs", ""))
 
     def nodes(self) -> list[Json]:
         """The nodes that are alive."""
-        nodes = _json(self._ask("GET", "/api/v0/nodes?limit=10000")).get("data", {}).get("result", {}).get("result", [])
+        reply = self._ask("GET", "/api/v0/nodes?limit=10000")
+        nodes = _json(reply).get("data", {}).get("result", {}).get("result", [])
         return [node for node in nodes if node["state"] == "ALIVE"]
 
     def resources(self) -> dict[str, float]:
@@ -164,10 +176,16 @@ class Jobs:
         if reply.is_success or status in also:
             return reply
         if status in (401, 403):
-            problem = "no token" if not self._headers else "wrong token" if status == 403 else "needless token"
+            if not self._headers:
+                problem = "no token"
+            elif status == 403:
+                problem = "wrong token"
+            else:
+                problem = "needless token"
             raise RefusedError(f"{self.address} refused access (HTTP {status}). {self.advice[problem]}")
-        # Ray's answer to a bad submission quotes the request, with any secret in its environment.
-        said = "" if method == "POST" and "env_vars" in reply.text else reply.text.strip()[-500:]
+        said = reply.text.strip()[-500:]
+        if method == "POST" and "env_vars" in reply.text:
+            said = ""  # Ray's answer to a bad submission quotes the request, with any secret in its environment
         if status >= 500 or status in (404, 408, 429):
             raise UnreachableError(f"{self.address} answered {status} to {method} {path}: {said}")
         if reply.has_redirect_location:
@@ -185,19 +203,19 @@ def retry_while_unreachable(call: Callable[[], T], timeout: float) -> T:
 def _json(reply: httpx.Response) -> Json:
     try:
         return dict(reply.json())
-    except (ValueError, TypeError):
+    except (ValueError, TypeError) as error:
+        log.debug("The dashboard's answer is not a JSON object: %s", error)
         return {}
 
 
 @cache
 def _client(verify: bool | str, cert: str | None, key: str | None, local: bool) -> httpx.Client:
-    """Shared, as a TLS context costs about a megabyte and a triggerer may watch hundreds of jobs."""
+    """A shared client, as a TLS context costs about a megabyte and a triggerer may watch hundreds of jobs."""
     try:
-        context = (
-            ssl.create_default_context(cafile=verify)
-            if isinstance(verify, str)
-            else httpx.create_ssl_context(verify=verify)
-        )
+        if isinstance(verify, str):
+            context = ssl.create_default_context(cafile=verify)
+        else:
+            context = httpx.create_ssl_context(verify=verify)
     except OSError as error:
         raise InputError(f"Cannot read the CA bundle {verify}: {error}. It must exist on every Airflow host.") from None
     try:

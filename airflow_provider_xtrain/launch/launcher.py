@@ -34,7 +34,7 @@ class Launcher:
     def __init__(self, run: Run, cluster: ClusterProvider, request: JobRequest, this: Try) -> None:
         self.run = run
         self.lease: WatcherLease | None = None
-        """Taken before the job is submitted, so that a task killed during the submit can still release it."""
+        """The lease is taken before the submit, so that a task that is killed during it can still release the job."""
         self._cluster = cluster
         self._request = request
         self._try = this
@@ -43,7 +43,8 @@ class Launcher:
 
     def launch(self, log_line: Callable[[str], None]) -> Attempt | None:
         """The attempt to watch, or None if the run has a result. Each decision is logged once."""
-        give_up, logged = time.monotonic() + self._outage_timeout, None
+        give_up = time.monotonic() + self._outage_timeout
+        logged = None
         while True:
             state = self.run.journal.read()
             if state.attempts and not state.is_live(len(state.attempts)):
@@ -61,7 +62,8 @@ class Launcher:
             if decision.action == "refuse":
                 raise ChangeRefusedError(decision.reason)
             if decision != logged:
-                log_line((logged := decision).reason)
+                log_line(decision.reason)
+                logged = decision
             match decision.action:
                 case "return":
                     return None
@@ -80,7 +82,8 @@ class Launcher:
                 case "new_generation":
                     self._close_generation(state)
                 case _:
-                    if attempt := self._start_attempt(state, decision.action == "replace", lost, log_line):
+                    attempt = self._start_attempt(state, decision.action == "replace", lost, log_line)
+                    if attempt:
                         return attempt
 
     def _job_status(self, state: State) -> tuple[JobStatus, Outcome | None]:
@@ -89,12 +92,16 @@ class Launcher:
             return "gone", None
         try:
             job = self._cluster.find(self.run, state.attempt)
-        except UnreachableError:
-            heartbeat = read_heartbeat(self.run.store, state.attempt.number)
-            return ("live" if is_fresh(heartbeat) else "unreachable"), None
+        except UnreachableError as error:
+            log.debug("The cluster does not answer, so the job is judged by its heartbeat: %s", error)
+            if is_fresh(read_heartbeat(self.run.store, state.attempt.number)):
+                return "live", None
+            return "unreachable", None
         if job is None and self._may_be_submitting(state.attempt):
             return "submitting", None
-        return ("live", None) if job and job.live else ("gone", outcome_of(job))
+        if job and job.live:
+            return "live", None
+        return "gone", outcome_of(job)
 
     def _may_be_submitting(self, attempt: Attempt) -> bool:
         """A claim is written before its job is submitted, so Ray may not know the job of a fresh one yet."""
@@ -106,10 +113,8 @@ class Launcher:
     def _close_generation(self, state: State) -> None:
         before = len(state.attempts)
         live = state.attempt if state.is_live(before) else None
-        if (
-            self.run.journal.append(lambda now: None if now.closed or len(now.attempts) != before else Closed())
-            and live
-        ):
+        closed = self.run.journal.append(lambda now: None if now.closed or len(now.attempts) != before else Closed())
+        if closed and live:
             with suppress(XTrainError):  # the job is fenced now, so it also exits by itself
                 self._cluster.stop(self.run, live)
 
@@ -148,9 +153,10 @@ class Launcher:
         return attempt
 
     def _claim(self, state: State, before: int, destination: Destination, warm_start: WarmStart) -> Claim | None:
-        """Written before the submit, so that no crash leaves a job that the journal does not know."""
+        """The claim is written before the submit, so that no crash leaves a job that the journal does not know."""
         if state.closed or state.result is not None or len(state.attempts) != before:
             return None
+        code = self._request.code
         return Claim(
             attempt=before + 1,
             job_id=destination.job_id,
@@ -169,5 +175,5 @@ class Launcher:
             on_change=self._try.on_change,
             may_change=list(self._try.may_change),
             label=self._request.label,
-            hidden_stdlib_modules=list(self._request.code.hidden_stdlib_modules if self._request.code else ()),
+            hidden_stdlib_modules=list(code.hidden_stdlib_modules) if code else [],
         )

@@ -42,7 +42,7 @@ class JobRequest:
     """Where S3 is, and its keys if they are forwarded. Keys expire and change, so the fingerprint leaves them out."""
 
     entrypoint_resources: Mapping[str, float] | None = None
-    """For the driver and the controller. It only says where they run, so the fingerprint leaves it out."""
+    """What the driver and the controller ask for. It only says where they run, so the fingerprint leaves it out."""
 
     label: str = ""
     read_secrets: Callable[[], Mapping[str, str]] = field(default=dict, repr=False)
@@ -90,16 +90,23 @@ class JobRequest:
         if self.code:
             env["working_dir"] = uri_of(self.code)
         python = env.get("py_executable", "python")
-        custom = dict(self.entrypoint_resources or {})
-        placement = {key: custom.pop(name) for name, key in _ENTRYPOINT_FIELDS.items() if name in custom}
         return {
-            **{name: int(amount) if amount >= 1 else amount for name, amount in placement.items()},
-            **({"entrypoint_resources": custom} if custom else {}),
+            **self._placement(),
             "submission_id": job_id,
             "entrypoint": f"exec {python} -m airflow_provider_xtrain.runtime.driver {shlex.quote(run_uri)} {attempt}",
             "runtime_env": env,
             "metadata": {"xtrain_run_uri": run_uri, "xtrain_attempt": str(attempt)},
         }
+
+    def _placement(self) -> Json:
+        """`entrypoint_resources`, under the names that the Jobs API has for them."""
+        placement: Json = {}
+        for name, amount in (self.entrypoint_resources or {}).items():
+            if name in _ENTRYPOINT_FIELDS:
+                placement[_ENTRYPOINT_FIELDS[name]] = int(amount) if amount >= 1 else amount
+            else:
+                placement.setdefault("entrypoint_resources", {})[name] = amount
+        return placement
 
 
 def _fingerprinted(spec: Spec) -> Json:
@@ -117,5 +124,6 @@ def _fingerprinted(spec: Spec) -> Json:
         spec = replace(spec, on_nan=Spec.on_nan)
     values = fields(spec, type(spec)(""))
     if spec.sweep:  # stored fingerprints have `max_errored_trials` among the sweep's fields
-        values["sweep"] = fields(spec.sweep, Sweep()) | {"max_errored_trials": values.pop("max_errored_trials", 0)}
+        max_errored_trials = values.pop("max_errored_trials", 0)
+        values["sweep"] = fields(spec.sweep, Sweep()) | {"max_errored_trials": max_errored_trials}
     return values

@@ -39,14 +39,16 @@ class S3Settings:
         host = urlsplit(endpoint).hostname or ""
         if not (host.startswith("s3") and ".amazonaws.com" in host):
             variables["AWS_ENDPOINT_URL_S3"] = endpoint
-        if region := self.session.region_name:
+        region = self.session.region_name
+        if region:
             variables |= {"AWS_REGION": region, "AWS_DEFAULT_REGION": region}
         if self.options != S3Options():
             variables[OPTIONS_VARIABLE] = json.dumps({**vars(self.options), "verify": _portable(self.options.verify)})
         return variables
 
     def keys(self) -> dict[str, str]:
-        if (credentials := self.session.get_credentials()) is None:
+        credentials = self.session.get_credentials()
+        if credentials is None:
             raise CredentialsError(
                 "forward_credentials=True, but there are no AWS credentials to forward. Set aws_conn_id."
             )

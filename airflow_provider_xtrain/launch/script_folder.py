@@ -10,7 +10,10 @@ def locate_script(script: str, code_dir: Path | None, start: Path) -> tuple[str,
     """The script as the cluster finds it, and the folder to ship. Without a `code_dir`, a path begins at `start`."""
     if script.startswith("-m "):
         top = start / script.removeprefix("-m ").partition(".")[0]
-        return script, code_dir or (start if top.is_dir() or top.with_suffix(".py").is_file() else None)
+        is_here = top.is_dir() or top.with_suffix(".py").is_file()
+        if code_dir is None and is_here:
+            return script, start
+        return script, code_dir
     file = Path(os.path.abspath((code_dir or start) / Path(script).expanduser()))
     folder = Path(os.path.abspath(code_dir or file.parent))
     if file.is_file() and file.is_relative_to(folder):

@@ -43,7 +43,8 @@ class _Loader(yaml.SafeLoader):
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
-        _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<")
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        _unique((key, None) for key in keys if key != "<<")
         return node
 
 
@@ -71,27 +72,39 @@ def _unique(pairs: Iterable[tuple[Hashable, Any]]) -> dict[Hashable, Any]:
 
 
 def _yaml(text: str) -> Any:
-    if pasted := re.search(r"^[ \t]*(-|[\w.-]+: *)?\xa0", text, re.MULTILINE):  # YAML would take it for a letter
+    pasted = re.search(r"^[ \t]*(-|[\w.-]+: *)?\xa0", text, re.MULTILINE)
+    if pasted:  # YAML would take it for a letter
         line = text.count("\n", 0, pasted.start()) + 1
         raise ValueError(f"line {line} has a no-break space, as pasted text often does. Type a plain space there")
-    tabbed, spaced = (re.search(rf"^{indent}[ \t]*[^\s#]", text, re.MULTILINE) for indent in "\t ")
+    tabbed = re.search(r"^\t[ \t]*[^\s#]", text, re.MULTILINE)
+    spaced = re.search(r"^ [ \t]*[^\s#]", text, re.MULTILINE)
     if tabbed and spaced:
         line = text.count("\n", 0, tabbed.start()) + 1
         raise ValueError(f"line {line} is indented with a tab and others with spaces. Use one kind")
-    return _load_yaml(re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE) if tabbed else text)
+    if tabbed:
+        text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
+    return _load_yaml(text)
 
 
 def _load_yaml(text: str) -> Any:
-    """PyYAML takes a tab only inside quoted text or a block of text, so all others become spaces."""
-    spaced = list(text.replace("\t", " "))
-    for token in yaml.scan("".join(spaced)) if "\t" in text else ():
-        if isinstance(token, yaml.ScalarToken) and token.style:
-            start, inside = token.start_mark.index, text[token.start_mark.index : token.end_mark.index].rstrip()
-            spaced[start : start + len(inside)] = inside
-    documents = [one for one in yaml.load_all("".join(spaced), _Loader) if one is not None]  # a file may end in ---
+    if "\t" in text:
+        text = _tabs_as_spaces(text)
+    documents = [document for document in yaml.load_all(text, _Loader) if document is not None]  # it may end in ---
     if len(documents) > 1:
         raise ValueError(f"it holds {len(documents)} documents, separated by '---'. Keep one")
     return documents[0] if documents else None
+
+
+def _tabs_as_spaces(text: str) -> str:
+    """PyYAML takes a tab only inside quoted text or a block of text, so all others become spaces."""
+    spaced = text.replace("\t", " ")
+    characters = list(spaced)
+    for token in yaml.scan(spaced):
+        if isinstance(token, yaml.ScalarToken) and token.style:
+            start = token.start_mark.index
+            as_written = text[start : token.end_mark.index].rstrip()
+            characters[start : start + len(as_written)] = as_written
+    return "".join(characters)
 
 
 def _dates_as_text(value: Any) -> Any:
@@ -111,7 +124,8 @@ PARSERS: dict[str, Callable[[str], Any]] = {
 
 
 def read_settings(path: Path) -> Json:
-    if (parse := PARSERS.get(path.suffix.lower())) is None:
+    parse = PARSERS.get(path.suffix.lower())
+    if parse is None:
         raise InputError(f"The name of {path} must end in one of {', '.join(PARSERS)}, which tells its format.")
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:

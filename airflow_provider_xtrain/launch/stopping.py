@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _CLEAN_UP_TIMEOUT = 10.0
 STOP_WAIT = 45.0
-"""After this long, the wait goes on only while the job's heartbeat says that it is stopping."""
+"""Seconds to wait for a job to stop. After that, the wait goes on only while its heartbeat says that it is stopping."""
 
 
 def stop_and_wait(run: Run, cluster: WatchedCluster, attempt: Attempt, outage_timeout: float) -> None:
@@ -28,10 +28,12 @@ def stop_and_wait(run: Run, cluster: WatchedCluster, attempt: Attempt, outage_ti
 
 
 def _wait_for_stop(run: Run, cluster: WatchedCluster, attempt: Attempt) -> None:
-    began, longest = time.monotonic(), run.journal.state.claimed_spec.longest_stop
+    began = time.monotonic()
+    longest = run.journal.state.claimed_spec.longest_stop
 
     def has_time() -> bool:
-        if (waited := time.monotonic() - began) < STOP_WAIT:
+        waited = time.monotonic() - began
+        if waited < STOP_WAIT:
             return True
         heartbeat = read_heartbeat(run.store, attempt.number)
         return waited < longest and is_fresh(heartbeat) and heartbeat.get("phase") == "stopping"
@@ -41,11 +43,12 @@ def _wait_for_stop(run: Run, cluster: WatchedCluster, attempt: Attempt) -> None:
             job = cluster.find(run, attempt)
             if job is None or job.status != "RUNNING":  # Ray cannot stop a pending job. It exits when it is fenced.
                 return
-            time.sleep(0.2 if time.monotonic() - began < STOP_WAIT else 2)
+            is_early = time.monotonic() - began < STOP_WAIT
+            time.sleep(0.2 if is_early else 2)
 
 
 def clean_up(run: Run, cluster: WatchedCluster, attempt: Attempt) -> None:
-    """For an attempt that has ended. A failure does not fail the task, as KubeRay ends the pods by itself too."""
+    """Remove what was made for an ended attempt. A failure is only logged, as KubeRay ends the pods by itself too."""
     try:
         retry_while_unreachable(lambda: cluster.clean_up(run, attempt), _CLEAN_UP_TIMEOUT)
     except XTrainError as error:
@@ -58,7 +61,7 @@ def has_idle_cluster(run: Run, cluster: WatchedCluster, number: int) -> bool:
 
 
 def end_idle_cluster(run: Run, cluster: WatchedCluster, number: int, lease: int | None = None) -> None:
-    """For a task that has ended. `lease` is the number of the one that it released."""
+    """Remove an ended task's cluster if no job has started there. `lease` is the number of the one it released."""
     if number == 0:  # the task was refused before its first attempt
         return
     if has_idle_cluster(run, cluster, number):

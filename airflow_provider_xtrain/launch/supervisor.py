@@ -57,7 +57,10 @@ class Supervisor:
         `wait` gets each launched attempt, and returns when that has ended. It calls `watch`, or defers the task by
         raising. A deferred task goes on with `conclude`.
         """
-        while watch := self.launch(request, this, poll_interval):
+        while True:
+            watch = self.launch(request, this, poll_interval)
+            if watch is None:
+                return
             assert self.lease is not None
             wait(watch)
             if conclude(self.run, watch, self.lease.number, this.tries_left, self._log_line):
@@ -67,8 +70,10 @@ class Supervisor:
         """Start an attempt, or attach to one. None if the run already has a result."""
         if not self.run.journal.read().attempts:
             check_warm_start(request.spec, self.run.access)
-        self._launcher, self._watcher = Launcher(self.run, self._cluster, request, this), None
-        if (attempt := self._launcher.launch(self._log_line)) is None:
+        self._launcher = Launcher(self.run, self._cluster, request, this)
+        self._watcher = None
+        attempt = self._launcher.launch(self._log_line)
+        if attempt is None:
             return None
         with suppress(XTrainError):
             self.job_page = self._cluster.page(attempt)
@@ -88,11 +93,13 @@ class Supervisor:
 
     def release(self) -> None:
         """Let the job stop, unless another try takes a lease on it soon."""
-        if lease := self.lease:
-            with suppress(XTrainError):  # the job also stops at its deadline, and at orphan_timeout
-                release(self.run, lease)
-                if not lease.is_superseded():
-                    end_idle_cluster(self.run, self._cluster, lease.attempt, lease.number)
+        lease = self.lease
+        if lease is None:
+            return
+        with suppress(XTrainError):  # the job also stops at its deadline, and at orphan_timeout
+            release(self.run, lease)
+            if not lease.is_superseded():
+                end_idle_cluster(self.run, self._cluster, lease.attempt, lease.number)
 
     def clean_up_after_timeout(self) -> None:
         """Call this after `release`. It returns once a cluster that was made for the attempt is removed."""
@@ -104,7 +111,7 @@ class Supervisor:
 def conclude(
     run: Run, watch: Watch, first_lease: int, tries_left: bool | None, log_line: Callable[[str], None]
 ) -> bool:
-    """After an attempt has ended: True if it finished, False if this try should launch again. Raises its failure."""
+    """Whether an attempt that has ended finished the run. If not, the try launches again, or its failure is raised."""
     state = run.journal.read()
     attempt = watch.attempt
     if state.result is not None and len(state.attempts) == attempt:
@@ -116,10 +123,10 @@ def conclude(
     goes_on, reason = after_preemption(state, attempt)
     if goes_on:
         watch.check_deadline()
+        log_line(reason)
+        return False
     if reason:
         log_line(reason)
-    if goes_on:
-        return False
     raise failure_of(state, attempt, tries_left, run.uri)
 
 
@@ -142,9 +149,11 @@ def after_preemption(state: State, number: int) -> tuple[bool, str]:
 def give_up(run: Run, error: XTrainError) -> None:
     """No try follows. Tell the sensors, and let a job that still runs stop."""
     with suppress(XTrainError):
-        if attempts := len(run.journal.read().attempts):
-            if run.journal.state.is_live(attempts):
-                if isinstance(error, ChangeRefusedError):  # undoing the change and clearing the task attaches again
-                    return
-                release(run, WatcherLease(run.store, attempts, released=True))
-            record_giving_up(run, attempts, error)
+        attempts = len(run.journal.read().attempts)
+        if attempts == 0:
+            return
+        if run.journal.state.is_live(attempts):
+            if isinstance(error, ChangeRefusedError):  # undoing the change and clearing the task attaches again
+                return
+            release(run, WatcherLease(run.store, attempts, released=True))
+        record_giving_up(run, attempts, error)

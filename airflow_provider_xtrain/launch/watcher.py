@@ -55,7 +55,9 @@ class Watch:
 
     def to_json(self) -> Json:
         """Deferred tasks of earlier releases hold these keys, so they may not change."""
-        return {"patience" if name == "outage_timeout" else name: value for name, value in vars(self).items()}
+        fields = dict(vars(self))
+        fields["patience"] = fields.pop("outage_timeout")
+        return fields
 
     @classmethod
     def from_json(cls, fields: Json) -> Watch:
@@ -124,8 +126,10 @@ class Watcher:
         if self.lease.is_superseded():
             return True
         number = self._watch.attempt
-        if has_idle_cluster(self._run, self._cluster, number) and (reason := self._leases.reason_to_stop(True)):
-            record_outcome(self._run, number, reason)
+        if has_idle_cluster(self._run, self._cluster, number):
+            reason = self._leases.reason_to_stop(True)
+            if reason:
+                record_outcome(self._run, number, reason)
         attempt = self._run.journal.read().attempts[number - 1]
         self._show_log()
         if attempt.outcome:
@@ -137,34 +141,43 @@ class Watcher:
         return pace(at_first, after_hours, self._clock() - self._began)
 
     def _renewal_pause(self) -> float:
-        if (pause := self._pace(RENEW_EVERY * 0.9, 60)) > RENEW_EVERY:
-            pause = min(pause, max((self._run.journal.state.claimed_spec.orphan_timeout or math.inf) / 4, RENEW_EVERY))
-        return pause
+        pause = self._pace(RENEW_EVERY * 0.9, 60)
+        if pause <= RENEW_EVERY:
+            return pause
+        orphan_timeout = self._run.journal.state.claimed_spec.orphan_timeout or math.inf
+        longest = max(orphan_timeout / 4, RENEW_EVERY)
+        return min(pause, longest)
 
     def _is_due(self) -> bool:
-        if due := self._clock() >= self._next_check:
-            self._next_check = self._clock() + self._watch.poll_interval * 0.9
-        return due
+        if self._clock() < self._next_check:
+            return False
+        self._next_check = self._clock() + self._watch.poll_interval * 0.9
+        return True
 
     def _check(self) -> bool:
         if self._clock() < self._next_read and self._is_running():
             return False
         self._next_read = self._clock() + self._pace(0, 60)
         attempt = self._run.journal.read().attempts[self._watch.attempt - 1]
-        if attempt.outcome is None and (outcome := self._find_fault(attempt)):
-            record_outcome(self._run, attempt.number, outcome)  # unless the job recorded its own a moment ago
+        if attempt.outcome is None:
+            fault = self._find_fault(attempt)
+            if fault:
+                record_outcome(self._run, attempt.number, fault)  # unless the job recorded its own a moment ago
         try:
             self._show_log()  # after the journal: a job writes its last lines before its outcome
-            if attempt.outcome and (lost := read_heartbeat(self._run.store, attempt.number).get("log_bytes_lost")):
-                self._log_line(
-                    f"The last {lost:,} bytes of the job's output could not be stored. Ray's job log has them."
-                )
+            if attempt.outcome:
+                self._report_lost_output()
         except XTrainError as error:
             self._log_trouble(f"The job's output cannot be read: {error}")
         self._send_metrics()
         if attempt.outcome:
             clean_up(self._run, self._cluster, attempt)
         return attempt.outcome is not None
+
+    def _report_lost_output(self) -> None:
+        lost = read_heartbeat(self._run.store, self._watch.attempt).get("log_bytes_lost")
+        if lost:
+            self._log_line(f"The last {lost:,} bytes of the job's output could not be stored. Ray's job log has them.")
 
     def _send_metrics(self) -> None:
         if self._measures is None:
@@ -220,8 +233,9 @@ class Watcher:
         """Seconds for which the heartbeat has not changed, from the first poll that found it unchanged."""
         beat = read_heartbeat(self._run.store, attempt.number)
         self._silence_limit = max(self._watch.outage_timeout, 3 * beat.get("every", 0))
-        if (heartbeat := beat.get("time")) != self._heartbeat:
-            self._heartbeat, self._silent_since = heartbeat, None
+        if beat.get("time") != self._heartbeat:
+            self._heartbeat = beat.get("time")
+            self._silent_since = None
             return 0.0
         if self._silent_since is None:
             self._silent_since = self._clock()
@@ -236,7 +250,8 @@ class Watcher:
 
     def _show_log(self) -> None:
         """Show the job's new output. If there is too much, show only its start and its end."""
-        shown, first = 0, self.lease.log_chunk
+        shown = 0
+        first = self.lease.log_chunk
         for number, data in self._chunks.after(first):
             self._show(number, data)
             shown += len(data)

@@ -5,6 +5,7 @@ owns it, shares it among this machine's tasks, and ends it when it has been idle
 """
 
 import json
+import logging
 import os
 import signal
 import socket
@@ -22,6 +23,8 @@ from .local_ray import LocalRay
 from .processes import Service
 from .shared import SharedCluster
 
+log = logging.getLogger(__name__)
+
 IDLE_SECONDS = 30.0
 SILENT_SECONDS = 3600.0
 
@@ -34,9 +37,9 @@ class EmbeddedCluster(SharedCluster):
         self._host = host or socket.gethostname()
         self._record = self._folder / "cluster.json"
         self._start_lock = FileLock(self._folder / "start.lock")
-        """Held while the cluster is started, handed to a task, or shut down."""
+        """This lock is held while the cluster is started, handed to a task, or shut down."""
         self._daemon_lock = FileLock(self._folder / "daemon.lock")
-        """Held by the daemon while it runs."""
+        """The daemon holds this lock while it runs."""
 
     def connect(self) -> Jobs:
         self._check_host()
@@ -73,7 +76,8 @@ class EmbeddedCluster(SharedCluster):
         try:
             if ray.jobs.any_live():
                 os.utime(self._record)
-        except UnreachableError:  # more likely a busy machine than an idle one
+        except UnreachableError as error:
+            log.debug("The embedded Ray does not answer, which more likely means busy than idle: %s", error)
             idle_limit = SILENT_SECONDS
         with suppress(Timeout), self._start_lock.acquire(timeout=0):
             if time.time() - self._record.stat().st_mtime > idle_limit:
@@ -88,6 +92,7 @@ class EmbeddedCluster(SharedCluster):
                 with self._daemon_lock.acquire(timeout=0.2):  # not 0: another process may be testing this lock too
                     return None
             except Timeout:
+                log.debug("The embedded Ray's daemon holds its lock, so it runs.")
                 return Jobs(record["address"], record["token"])
         return None
 

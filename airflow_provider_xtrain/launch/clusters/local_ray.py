@@ -1,5 +1,6 @@
 """A Ray cluster on this machine that listens on, and talks to, loopback only."""
 
+import logging
 import os
 import secrets
 import shutil
@@ -12,11 +13,14 @@ from pathlib import Path
 from ..jobs import Jobs, UnreachableError
 from .processes import Servers, Service, free_ports
 
+log = logging.getLogger(__name__)
+
 
 def ray_is_installed() -> bool:
     try:
         return find_spec("ray") is not None
-    except (ImportError, ValueError):
+    except (ImportError, ValueError) as error:
+        log.debug("Ray cannot be imported: %s", error)
         return False
 
 
@@ -89,7 +93,8 @@ class LocalRay(Servers):
         """The dashboard answers some seconds before the head has joined as a node."""
         try:
             return bool(self.jobs.nodes())
-        except UnreachableError:
+        except UnreachableError as error:
+            log.debug("Ray is not up yet: %s", error)
             return False
 
 

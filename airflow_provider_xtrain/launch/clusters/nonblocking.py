@@ -57,10 +57,13 @@ class NonBlockingCluster(WatchedCluster):
         if self._request is None:
             self._request = self._pool.submit(self._pool.timed, lambda: self._cluster.find(run, attempt))
             self._asked_at = time.monotonic()
-        if wait([self._request], timeout=0 if self._pool.is_slow else _PROMPT).done:
-            self._answered, self._request = self._request, None
+        timeout = 0 if self._pool.is_slow else _PROMPT
+        if wait([self._request], timeout).done:
+            self._answered = self._request
+            self._request = None
             return self._answered.result()
         self._pool.is_slow = True
-        if (waited := time.monotonic() - self._asked_at) > _NO_ANSWER:
+        waited = time.monotonic() - self._asked_at
+        if waited > _NO_ANSWER:
             raise UnreachableError(f"The cluster has not answered for {waited:.0f} s.")
         return self._answered.result() if self._answered else Job("RUNNING")

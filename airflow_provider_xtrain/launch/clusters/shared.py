@@ -22,7 +22,7 @@ class SharedCluster(ClusterProvider):
 
     @abstractmethod
     def connect(self) -> Jobs:
-        """Its Jobs API. An embedded Ray starts here."""
+        """The cluster's Jobs API. An embedded Ray starts here."""
 
     def find(self, run: Run, attempt: Attempt) -> Job | None:
         return self.connect().find(attempt.job_id)
@@ -31,8 +31,11 @@ class SharedCluster(ClusterProvider):
         self.connect().stop(attempt.job_id)
 
     def prepare(self, run: Run, attempt: int, request: JobRequest) -> Destination:
-        jobs, timeout = self.connect(), run.access.outage_timeout
-        if warning := check_ray_version(retry_while_unreachable(jobs.version, timeout)["ray_version"]):
+        jobs = self.connect()
+        timeout = run.access.outage_timeout
+        version = retry_while_unreachable(jobs.version, timeout)
+        warning = check_ray_version(version["ray_version"])
+        if warning:
             log.warning("%s", warning)
         for package in request.packages:
             retry_while_unreachable(partial(jobs.upload, package), timeout)

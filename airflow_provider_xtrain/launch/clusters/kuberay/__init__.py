@@ -24,5 +24,5 @@ def importing_the_extra() -> Iterator[None]:
 
 
 def own_namespace() -> str:
-    """Of the pod in which this process runs."""
+    """The namespace of the pod in which this process runs."""
     return Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace").read_text().strip()

@@ -40,7 +40,9 @@ class Namespace:
 
         Safe to repeat: the name is this attempt's alone, so a RayJob that has it is ours.
         """
-        options = {"field_validation": "Strict", **({"dry_run": "All"} if dry_run else {})}
+        options = {"field_validation": "Strict"}
+        if dry_run:
+            options["dry_run"] = "All"
         return self._ask(self._custom.create_namespaced_custom_object, *self._ray_jobs, manifest, unless=409, **options)
 
     def ray_job(self, name: str) -> Json | None:
@@ -98,20 +100,24 @@ class Namespace:
         review = {
             "spec": {"resourceAttributes": {"namespace": self.name, "verb": verb, "group": group, "resource": kind}}
         }
-        return bool(self._ask(self._authorization.create_self_subject_access_review, review)["status"]["allowed"])
+        answer = self._ask(self._authorization.create_self_subject_access_review, review)
+        return bool(answer["status"]["allowed"])
 
     def _list(self, call: Callable[..., Any], *arguments: object, **options: object) -> list[Json]:
         return list(self._ask(call, *arguments, unless=None, **options)["items"] or [])
 
     def _ask(self, call: Callable[..., Any], *arguments: object, unless: int | None = None, **options: object) -> Json:
-        """Empty if Kubernetes answers with the status `unless`."""
+        """Send a request, and return its answer. That is empty if Kubernetes answers with the status `unless`."""
         try:
             reply = call(*arguments, **options, _preload_content=False, _request_timeout=_TIMEOUT)
-            status, body = reply.status, reply.data
+            status = reply.status
+            body = reply.data
         except client.ApiException as error:
-            status, body = error.status or 0, error.body or error.reason or ""
+            status = error.status or 0
+            body = error.body or error.reason or ""
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            status, body = 0, str(error)
+            status = 0
+            body = str(error)
         answer: Json = {}
         with suppress(ValueError, TypeError):
             answer = dict(json.loads(body))
@@ -122,7 +128,8 @@ class Namespace:
         is_from_kubernetes = answer.get("kind") == "Status" or text.strip() == "404 page not found"
         if status == unless and is_from_kubernetes:
             return {}
-        raise self._error(status if is_from_kubernetes else 0, str(answer.get("message") or text)[:2000].rstrip(". \n"))
+        said = str(answer.get("message") or text)[:2000].rstrip(". \n")
+        raise self._error(status if is_from_kubernetes else 0, said)
 
     def _error(self, status: int, said: str) -> Exception:
         if "CERTIFICATE_VERIFY_FAILED" in said:

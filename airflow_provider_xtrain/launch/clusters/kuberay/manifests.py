@@ -19,8 +19,9 @@ from .ray_cluster import groups_of
 
 OUR_LABEL = ("app.kubernetes.io/managed-by", "airflow-provider-xtrain")
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_DRAIN_VARIABLE, _DRAIN_SECONDS = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", 90
-"""Without a `stop_timeout`: how long Ray keeps a deleted pod's processes up for a last save."""
+_DRAIN_VARIABLE = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
+_DRAIN_SECONDS = 90
+"""How long Ray keeps a deleted pod's processes up for a last save, if the task has no `stop_timeout`."""
 
 _NODE_VARIABLE = {"name": "XTRAIN_KUBERNETES_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
 """Tells the job which Kubernetes node a pod is on, so that it can name the node that it leaves out."""
@@ -58,7 +59,8 @@ def ray_job(
     job = replace(request, storage_variables={}).body(
         run_uri, attempt, name, secrets_pad, lambda package: f"{root}/{package_path(attempt, package)}"
     )
-    metadata, wait = request.ray_cluster["metadata"], request.spec.schedule_timeout
+    metadata = request.ray_cluster["metadata"]
+    wait = request.spec.schedule_timeout
     deadlines = {
         "preRunningDeadlineSeconds": wait and math.ceil(max(wait, 60)) + _WATCHER_GOES_FIRST,
         "activeDeadlineSeconds": active_deadline(request.spec, deadline, started=time.time()),
@@ -94,15 +96,18 @@ def ray_job(
 
 def active_deadline(spec: Spec, deadline: float | None, started: float) -> int | None:
     """The job stops by itself at the try's deadline. KubeRay ends one that has not, after time for its last save."""
-    return None if deadline is None else math.ceil(max(deadline - started, 0) + spec.longest_stop)
+    if deadline is None:
+        return None
+    return math.ceil(max(deadline - started, 0) + spec.longest_stop)
 
 
 def secret(request: JobRequest, owner: Json) -> Json | None:
-    """Kubernetes deletes it with `owner`, the RayJob as it was created. None if no keys are forwarded."""
-    if not (keys := {name: value for name, value in request.storage_variables.items() if name in _KEYS}):
+    """The Secret with the forwarded keys, if there are any. Kubernetes deletes it with `owner`, the stored RayJob."""
+    keys = {name: value for name, value in request.storage_variables.items() if name in _KEYS}
+    if not keys:
         return None
-    name, uid = owner["metadata"]["name"], owner["metadata"]["uid"]
-    reference = {"apiVersion": "ray.io/v1", "kind": "RayJob", "name": name, "uid": uid}
+    name = owner["metadata"]["name"]
+    reference = {"apiVersion": "ray.io/v1", "kind": "RayJob", "name": name, "uid": owner["metadata"]["uid"]}
     metadata = {"name": name, "labels": dict([OUR_LABEL]), "ownerReferences": [reference]}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True, "stringData": keys}
 
@@ -123,11 +128,7 @@ def _cluster_spec(request: JobRequest, name: str, avoided_nodes: Collection[str]
     spec.setdefault("authOptions", {"mode": "token"})  # else any pod of the Kubernetes cluster could submit jobs
     head, *workers = (group["template"]["spec"] for group in groups_of(spec))
     head["restartPolicy"] = "Never"
-    if (ports := head["containers"][0].get("ports")) and "dashboard" not in [port.get("name") for port in ports]:
-        # KubeRay finds the dashboard by this name, and adds its default ports only if there are none.
-        number = (spec["headGroupSpec"].get("rayStartParams") or {}).get("dashboard-port", 8265)
-        ports[:] = [port for port in ports if str(port.get("containerPort")) != str(number)]
-        ports.append({"name": "dashboard", "containerPort": int(number)})
+    _name_dashboard_port(spec["headGroupSpec"])
     for pod in workers:
         pod.setdefault("restartPolicy", "Never")  # so that KubeRay replaces a failed pod, and says why
     drain = math.ceil(request.spec.stop_timeout or _DRAIN_SECONDS)
@@ -140,12 +141,24 @@ def _cluster_spec(request: JobRequest, name: str, avoided_nodes: Collection[str]
     return spec
 
 
+def _name_dashboard_port(head_group: Json) -> None:
+    """KubeRay finds the dashboard by its port's name, and adds its default ports only if there are none."""
+    container = head_group["template"]["spec"]["containers"][0]
+    ports = container.get("ports")
+    if not ports or any(port.get("name") == "dashboard" for port in ports):
+        return
+    start_params = head_group.get("rayStartParams") or {}
+    number = start_params.get("dashboard-port", 8265)
+    others = [port for port in ports if str(port.get("containerPort")) != str(number)]
+    container["ports"] = [*others, {"name": "dashboard", "containerPort": int(number)}]
+
+
 def _add_variables(pod: Json, variables: list[Json]) -> None:
-    """To its Ray container, whose own values stay."""
-    own = pod["containers"][0].get("env") or []
+    """Add variables to the pod's Ray container, except those that it sets itself."""
+    container = pod["containers"][0]
+    own = container.get("env") or []
     taken = {variable.get("name") for variable in own}
-    if merged := own + [variable for variable in variables if variable["name"] not in taken]:
-        pod["containers"][0]["env"] = merged
+    container["env"] = own + [variable for variable in variables if variable["name"] not in taken]
 
 
 def _variables(request: JobRequest, secret_name: str) -> list[Json]:

@@ -34,7 +34,7 @@ def is_head(pod: Json) -> bool:
 
 
 def is_head_name(name: str) -> bool:
-    """For a pod that is gone."""
+    """Whether a pod was the head, going by its name, which is all that is left of a pod that is gone."""
     return bool(re.search(r"-head(-\w{5})?$", name))
 
 
@@ -49,7 +49,7 @@ def is_unschedulable(pod: Json) -> bool:
 
 
 def unready(pods: list[Json]) -> list[Json]:
-    """Those that are on their way up. The head is first, as workers wait for it."""
+    """The pods that are on their way up. The head is first, as workers wait for it."""
     coming = [pod for pod in pods if not (has_ended(pod) or pod["metadata"].get("deletionTimestamp"))]
     return sorted((pod for pod in coming if not _condition(pod, "Ready", "True")), key=lambda pod: not is_head(pod))
 
@@ -57,17 +57,24 @@ def unready(pods: list[Json]) -> list[Json]:
 def wait_of_pods(pods: list[Json], events: list[Json], own_secret: str) -> Wait | None:
     """The reason that tells most, of any pod."""
     waits = [_wait_of(pod, pods, _about(pod["metadata"]["name"], events), own_secret) for pod in unready(pods)]
-    telling = sorted(filter(None, waits), key=lambda wait: wait.patience if wait.failure else _PATIENCE + 1)
-    return telling[0] if telling else Wait("Ray is starting in the pods.") if waits else None
+    if not waits:
+        return None
+    return min(
+        filter(None, waits),
+        key=lambda wait: wait.patience if wait.failure else _PATIENCE + 1,
+        default=Wait("Ray is starting in the pods."),
+    )
 
 
 def _wait_of(pod: Json, pods: list[Json], events: list[Json], own_secret: str) -> Wait | None:
     who = "the head pod" if is_head(pod) else "a worker pod"
-    if unscheduled := _condition(pod, "PodScheduled", "False"):
+    unscheduled = _condition(pod, "PodScheduled", "False")
+    if unscheduled:
         return Wait(f"Kubernetes cannot place {who}: {unscheduled.get('message') or unscheduled.get('reason')}")
     for container in _container_statuses(pod):
         waiting = container.get("state", {}).get("waiting", {})
-        reason, message = waiting.get("reason"), waiting.get("message", "")
+        reason = waiting.get("reason")
+        message = waiting.get("message", "")
         if reason in _PULL_FAILURES:
             return _wait_of_failed_pull(pod, container, pods, events)
         if reason == "CreateContainerConfigError" and f'"{own_secret}"' in message:
@@ -83,7 +90,9 @@ def _wait_of(pod: Json, pods: list[Json], events: list[Json], own_secret: str) -
             return Wait(text, Outcome("bad_input", text, permanent=is_missing), _PATIENCE)
         if events[-1]["reason"] == "Pulling":
             return Wait(f"{events[-1]['message']} for {who}.")
-    return _wait_of_running(pod, who, events) if pod["status"].get("phase") == "Running" else None
+    if pod["status"].get("phase") == "Running":
+        return _wait_of_running(pod, who, events)
+    return None
 
 
 def _wait_of_failed_pull(pod: Json, container: Json, pods: list[Json], events: list[Json]) -> Wait:
@@ -136,20 +145,24 @@ def _container_statuses(pod: Json) -> list[Json]:
 
 def _wait_of_running(pod: Json, who: str, events: list[Json]) -> Wait | None:
     for container in pod["status"].get("containerStatuses", []):
-        if ended := container.get("state", {}).get("terminated"):  # a sidecar, such as the autoscaler
+        ended = container.get("state", {}).get("terminated")
+        if ended:  # a sidecar, such as the autoscaler
             text = f"The container {container['name']} of {who} has ended: {ended.get('reason')}."
             return Wait(text, Outcome("crashed", text), 60)
-    if probes := [event["message"] for event in events if event["reason"] == "Unhealthy"]:
+    probes = [event["message"] for event in events if event["reason"] == "Unhealthy"]
+    if probes:
         text = f"Ray is not ready in {who}: {shorten(probes[-1], 300).strip()}"
         return Wait(text, Outcome("crashed", f"{text}. Check that the image has {TESTED_RANGE}."), 2 * _PATIENCE)
     return None
 
 
 def wait_of_warnings(events: list[Json]) -> Wait | None:
-    """From the events of a RayJob and its RayCluster, while there is no pod."""
-    if not (warnings := _oldest_first([event for event in events if event.get("type") == "Warning"])):
+    """Why there is no pod yet, going by the events of a RayJob and its RayCluster."""
+    warnings = _oldest_first([event for event in events if event.get("type") == "Warning"])
+    if not warnings:
         return None
-    reason, text = warnings[-1]["reason"], f"KubeRay cannot make the cluster: {warnings[-1]['message']}"
+    reason = warnings[-1]["reason"]
+    text = f"KubeRay cannot make the cluster: {warnings[-1]['message']}"
     if reason == "AutoscalerServiceAccountNotFound" or reason.startswith("InvalidRayCluster"):
         return Wait(text, Outcome("bad_input", text, permanent=True))
     return Wait(text, Outcome("unschedulable", text), _PATIENCE)
@@ -157,7 +170,8 @@ def wait_of_warnings(events: list[Json]) -> Wait | None:
 
 def wait_of_refused_pods(message: str) -> Wait:
     """`message` is why Kubernetes did not let KubeRay create a pod."""
-    said = re.sub(r'(?s)^.*?[pP]ods? "[^"]*" is ', "", message.split("\n", 1)[-1]).rstrip(".")  # the name differs
+    without_heading = message.split("\n", 1)[-1]
+    said = re.sub(r'(?s)^.*?[pP]ods? "[^"]*" is ', "", without_heading).rstrip(".")  # the pod's name differs each time
     if "exceeded quota" in said:
         return Wait(f"The namespace's quota is used up for now: {said}.")
     text = f"Kubernetes refuses the cluster's pods: {said}."
@@ -168,15 +182,13 @@ def wait_of_refused_pods(message: str) -> Wait:
 
 
 def lost_pods(ray_cluster: str, pods: list[Json], events: list[Json]) -> dict[str, Outcome]:
-    """Those whose cause is known. KubeRay deletes a failed pod at once, and then only its event tells."""
+    """The lost pods whose cause is known. KubeRay deletes a failed pod at once, and then only its event tells."""
     lost = {}
     for event in events:
-        if found := _DELETED_BY_KUBERAY.match(event["message"]):
-            code, reason = (re.search(rf"{key}:([\w-]*)", found[2]) for key in ("ExitCode", "Reason"))
-            ended = {"exitCode": code and int(code[1]), "reason": reason and reason[1]}
-            lost[found[1]] = _exit(
-                found[1], ended | {"message": found[2].partition("Message:")[2].partition(",StartedAt:")[0]}
-            )
+        deletion = _DELETED_BY_KUBERAY.match(event["message"])
+        if deletion:
+            name, printed_state = deletion.groups()
+            lost[name] = _exit(name, _parse_state(printed_state))
     for pod in pods:
         ended = _ray_container(pod).get("state", {}).get("terminated")
         if ended and not pod["metadata"].get("deletionTimestamp"):  # the autoscaler deletes idle pods
@@ -186,15 +198,28 @@ def lost_pods(ray_cluster: str, pods: list[Json], events: list[Json]) -> dict[st
         if event["reason"] in ("Evicted", "Preempted") and name.startswith(ray_cluster):
             lost[name] = _disruption(name, event["reason"], event["message"])
     for pod in pods:
-        name, status = pod["metadata"]["name"], pod["status"]
-        if cause := _condition(pod, "DisruptionTarget", "True") or (status.get("reason") == "Evicted" and status):
+        name = pod["metadata"]["name"]
+        cause = _condition(pod, "DisruptionTarget", "True")
+        if not cause and pod["status"].get("reason") == "Evicted":
+            cause = pod["status"]
+        if cause:
             lost[name] = _disruption(name, cause.get("reason", ""), cause.get("message", ""))
     return lost
 
 
+def _parse_state(printed: str) -> Json:
+    """The state of a container that has ended, from the text in which Go prints it."""
+    code = re.search(r"ExitCode:([\w-]*)", printed)
+    reason = re.search(r"Reason:([\w-]*)", printed)
+    message = printed.partition("Message:")[2].partition(",StartedAt:")[0]
+    return {"exitCode": code and int(code[1]), "reason": reason and reason[1], "message": message}
+
+
 def _exit(pod: str, ended: Json) -> Outcome:
-    """`ended` is the state of its Ray container."""
-    code, reason, said = ended.get("exitCode"), ended.get("reason"), shorten(ended.get("message", ""), 500)
+    """Why a pod was lost, going by `ended`, the state of its Ray container."""
+    code = ended.get("exitCode")
+    reason = ended.get("reason")
+    said = shorten(ended.get("message", ""), 500)
     if reason == "OOMKilled":
         setting = "head_memory" if is_head_name(pod) else "memory"
         return Outcome("out_of_memory", f"the pod {pod} was OOMKilled. Raise kuberay[{setting!r}].")
@@ -206,7 +231,8 @@ def _exit(pod: str, ended: Json) -> Outcome:
 
 
 def _disruption(pod: str, reason: str, message: str) -> Outcome:
-    return Outcome("preempted", f"the pod {pod} was {'preempted' if 'Preempt' in reason else 'evicted'}: {message}")
+    how = "preempted" if "Preempt" in reason else "evicted"
+    return Outcome("preempted", f"the pod {pod} was {how}: {message}")
 
 
 def _about(name: str, events: list[Json]) -> list[Json]:
@@ -219,9 +245,12 @@ def _oldest_first(events: list[Json]) -> list[Json]:
 
 def _ray_container(pod: Json) -> Json:
     name = pod["spec"]["containers"][0]["name"]
-    return next((one for one in pod["status"].get("containerStatuses", []) if one["name"] == name), {})
+    statuses = pod["status"].get("containerStatuses", [])
+    return next((status for status in statuses if status["name"] == name), {})
 
 
 def _condition(pod: Json, kind: str, status: str) -> Json | None:
-    conditions = pod["status"].get("conditions", [])
-    return next((one for one in conditions if (one["type"], one["status"]) == (kind, status)), None)
+    for condition in pod["status"].get("conditions", []):
+        if condition["type"] == kind and condition["status"] == status:
+            return dict(condition)
+    return None

@@ -23,17 +23,18 @@ PERMISSIONS = {
 
 
 def checks_before(namespace: Namespace, ray_job: Json, forwards_keys: bool) -> dict[str, Callable[[], None]]:
-    """In order, under the names that `xtrain check` shows."""
+    """The checks in the order in which they run, under the names that `xtrain check` shows."""
     return {
         "crd": partial(_check_crd, namespace),
-        "permissions": partial(_check_permissions, namespace, forwards_keys),
+        # All are checked first, because a RayJob that cannot be watched or deleted must not be made.
+        "permissions": partial(namespace.require, permissions_needed(forwards_keys)),
         "dry run": partial(_check_dry_run, namespace, ray_job, forwards_keys),
         "quota": partial(_check_quotas, namespace, ray_job["spec"]["rayClusterSpec"]),
     }
 
 
 def permissions_needed(forwards_keys: bool) -> list[tuple[str, str]]:
-    """Each is a verb and a resource."""
+    """The permissions that a task must have, each as a verb and a resource."""
     return [(verb, kind) for kind, verbs in PERMISSIONS.items() for verb in verbs if forwards_keys or kind != "secrets"]
 
 
@@ -42,11 +43,6 @@ def _check_crd(namespace: Namespace) -> None:
         raise InputError(
             f"Kubernetes at {namespace.host} lacks the CRD rayjobs.ray.io. Install KubeRay's operator, 1.7 or newer."
         )
-
-
-def _check_permissions(namespace: Namespace, forwards_keys: bool) -> None:
-    """All at once, because a RayJob that cannot be watched or deleted must not be made."""
-    namespace.require(permissions_needed(forwards_keys))
 
 
 def _check_dry_run(namespace: Namespace, ray_job: Json, forwards_keys: bool) -> None:
@@ -59,7 +55,10 @@ def _check_dry_run(namespace: Namespace, ray_job: Json, forwards_keys: bool) -> 
 
 
 def _check_quotas(namespace: Namespace, cluster_spec: Json) -> None:
-    """Refuse a cluster that would not fit even if the namespace were empty. One that fits later waits."""
+    """Refuse a cluster that would not fit even if the namespace were empty. One that fits later waits.
+
+    Kubernetes refuses only single pods, in the same words for both cases. The pods that fit would hold their GPUs.
+    """
     needed = _demand(cluster_spec)
     for quota in namespace.quotas():
         if quota["spec"].get("scopes") or quota["spec"].get("scopeSelector"):  # it may not apply to these pods
@@ -74,11 +73,12 @@ def _check_quotas(namespace: Namespace, cluster_spec: Json) -> None:
 
 
 def _demand(cluster_spec: Json) -> dict[str, Decimal]:
-    """Of the pods that it starts with, under each name that a quota may use."""
+    """What the cluster's first pods ask for in all, under each name that a quota may use."""
     groups = [(cluster_spec["headGroupSpec"], 1)]
     for group in cluster_spec.get("workerGroupSpecs") or []:
         replicas = max(group.get("replicas") or 0, group.get("minReplicas") or 0)
-        groups.append((group, replicas * (group.get("numOfHosts") or 1)))
+        hosts = group.get("numOfHosts") or 1
+        groups.append((group, replicas * hosts))
     total: dict[str, Decimal] = defaultdict(Decimal)
     for group, count in groups:
         for name in ("pods", "count/pods"):
@@ -88,7 +88,8 @@ def _demand(cluster_spec: Json) -> dict[str, Decimal]:
             limits = given.get("limits") or {}
             for resource, amount in limits.items():
                 total[f"limits.{resource}"] += count * parse_quantity(amount)
-            for resource, amount in {**limits, **(given.get("requests") or {})}.items():
+            requests = limits | (given.get("requests") or {})  # a request defaults to its limit
+            for resource, amount in requests.items():
                 for name in (resource, f"requests.{resource}"):
                     total[name] += count * parse_quantity(amount)
     return total

@@ -43,9 +43,11 @@ class KubeRayCluster(ClusterProvider):
 
     def prepare(self, run: Run, attempt: int, request: JobRequest) -> Destination:
         assert request.ray_cluster is not None
-        namespace, name = self.namespace_of(request.ray_cluster), manifests.new_name(request.spec, attempt)
+        namespace = self.namespace_of(request.ray_cluster)
+        name = manifests.new_name(request.spec, attempt)
         manifest = manifests.ray_job(request, run.uri, attempt, name)
-        for check in preflight.checks_before(namespace, manifest, manifests.forwards_keys(request)).values():
+        checks = preflight.checks_before(namespace, manifest, manifests.forwards_keys(request))
+        for check in checks.values():
             retry_while_unreachable(check, run.access.outage_timeout)
         _remove_left_over(namespace)
         for package in request.packages:
@@ -76,7 +78,7 @@ class KubeRayCluster(ClusterProvider):
         return watch.avoid_left_out_nodes() if watch else []
 
     def stop(self, run: Run, attempt: Attempt) -> None:
-        """Through the storage: deleting the RayJob would not wait for the job's last save."""
+        """The request goes through the storage, as deleting the RayJob would not wait for the job's last save."""
         request_stop(run, attempt.number)
 
     def clean_up(self, run: Run, attempt: Attempt) -> None:
@@ -92,10 +94,14 @@ class KubeRayCluster(ClusterProvider):
 
     def _complete(self, attempt: Attempt, request: JobRequest, deadline: float | None) -> None:
         """Give the RayJob its Secret and this try's deadline. The try that made it may have died before that."""
-        namespace = self._namespace(attempt)
-        if not attempt.cluster.startswith(KUBERAY) or (ray_job := namespace.ray_job(attempt.job_id)) is None:
+        if not attempt.cluster.startswith(KUBERAY):
             return
-        if secret := manifests.secret(request, ray_job):
+        namespace = self._namespace(attempt)
+        ray_job = namespace.ray_job(attempt.job_id)
+        if ray_job is None:
+            return
+        secret = manifests.secret(request, ray_job)
+        if secret:
             namespace.create_secret(secret)
         seconds = manifests.active_deadline(request.spec, deadline, attempt.started)
         if seconds != ray_job["spec"].get("activeDeadlineSeconds"):
@@ -103,7 +109,7 @@ class KubeRayCluster(ClusterProvider):
 
 
 def _remove_left_over(namespace: Namespace) -> None:
-    """The finished RayJobs of tasks that died. They have no pods, but each keeps its Secret."""
+    """Delete the finished RayJobs of tasks that died. They have no pods, but each keeps its Secret."""
     with suppress(XTrainError):
         for ray_job in namespace.our_ray_jobs():
             ended = ray_job.get("status", {}).get("endTime") or ray_job["metadata"]["creationTimestamp"]

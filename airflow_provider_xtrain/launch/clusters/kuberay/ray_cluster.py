@@ -17,9 +17,10 @@ QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 _CPUS_PER_GPU = 4
 _LEAST_CPUS = 2
-"""Of a pod. Ray's own processes run there too."""
+"""The fewest CPUs that a pod asks for. Ray's own processes run there too."""
 
-_GIB_PER_GPU, _GIB_PER_CPU = 16, 4
+_GIB_PER_GPU = 16
+_GIB_PER_CPU = 4
 _HEAD_MEMORY = "8Gi"
 
 
@@ -28,7 +29,8 @@ def ray_cluster_of(given: Json | str, spec: Spec, folder: Path) -> Json:
     given = read_kuberay(given, folder)
     if "kind" not in given:
         return _from_settings(given, spec)
-    if version := given["spec"].get("rayVersion"):
+    version = given["spec"].get("rayVersion")
+    if version:
         check_ray_version(str(version))
     return given
 
@@ -49,10 +51,12 @@ def groups_of(cluster_spec: Json) -> list[Json]:
 def _with_octal_modes(value: Any, key: str = "") -> Any:
     """kubectl reads `defaultMode: 0644` as an octal number, and `read_settings` reads it as text."""
     if isinstance(value, dict):
-        return {name: _with_octal_modes(one, name) for name, one in value.items()}
+        return {name: _with_octal_modes(inner, name) for name, inner in value.items()}
     if isinstance(value, list):
         return list(map(_with_octal_modes, value))
-    return int(value, 8) if key in ("mode", "defaultMode") and re.fullmatch(r"0[0-7]+", str(value)) else value
+    if key in ("mode", "defaultMode") and re.fullmatch(r"0[0-7]+", str(value)):
+        return int(value, 8)
+    return value
 
 
 def _from_settings(settings: Json, spec: Spec) -> Json:
@@ -61,15 +65,17 @@ def _from_settings(settings: Json, spec: Spec) -> Json:
     may_read_data = spec.datasets or spec.ray_script
     if may_read_data and resources["CPU"] - per_pod * each.get("CPU", 0) < 1:
         resources["CPU"] += 1  # else Ray Data's tasks would have none, and the workers would wait for their data
-    fewest, most = math.ceil(count / per_pod), math.ceil(_most_workers(spec) / per_pod)
+    fewest = math.ceil(count / per_pod)
+    most = math.ceil(_most_workers(spec) / per_pod)
     scales = (bool(spec.sweep) or isinstance(spec.num_workers, list)) and "queue" not in settings
     if not scales:  # Kueue admits a cluster of one size, and refuses the autoscaler
         fewest = most
     limits = {
         "cpu": str(settings.get("cpus_per_pod") or max(resources["CPU"], _LEAST_CPUS)),
         "memory": _worker_memory(settings, resources, per_pod * each.get("memory", 0)),
-        **({"nvidia.com/gpu": str(resources["GPU"])} if resources["GPU"] else {}),
     }
+    if resources["GPU"]:
+        limits["nvidia.com/gpu"] = str(resources["GPU"])
     worker = _pod("ray-worker", settings, limits) | _present(nodeSelector=settings.get("node_selector"))
     head = _pod("ray-head", settings, {"cpu": str(_LEAST_CPUS), "memory": settings.get("head_memory", _HEAD_MEMORY)})
     workers = {
@@ -82,12 +88,13 @@ def _from_settings(settings: Json, spec: Spec) -> Json:
         "template": {"spec": worker},
     }
     labels = _present(**{QUEUE_LABEL: settings.get("queue")})
+    autoscaling = {"enableInTreeAutoscaling": True, "autoscalerOptions": {"version": "v2"}} if scales else {}
     return {
         "kind": "RayCluster",
         "metadata": _present(namespace=settings.get("namespace"), labels=labels),
         "spec": {
             "rayVersion": "{}.{}.0".format(*OLDEST),  # KubeRay only checks with it which features it may use
-            **({"enableInTreeAutoscaling": True, "autoscalerOptions": {"version": "v2"}} if scales else {}),
+            **autoscaling,
             "headGroupSpec": {"rayStartParams": {"num-cpus": "0", "num-gpus": "0"}, "template": {"spec": head}},
             "workerGroupSpecs": [workers],
         },
@@ -95,10 +102,12 @@ def _from_settings(settings: Json, spec: Spec) -> Json:
 
 
 def _most_workers(spec: Spec) -> int:
-    each = max(spec.num_workers) if isinstance(spec.num_workers, list) else spec.num_workers or 1
+    workers = spec.num_workers or 1
+    each = max(workers) if isinstance(workers, list) else workers
     if spec.sweep is None:
         return each
-    if not (limits := list(filter(None, [spec.sweep.max_concurrent_trials, spec.sweep.trial_count()]))):
+    limits = [limit for limit in (spec.sweep.max_concurrent_trials, spec.sweep.trial_count()) if limit]
+    if not limits:
         raise InputError("This sweep's size is not known in advance. Set max_concurrent_trials to limit its cluster.")
     return each * min(limits)
 
@@ -111,20 +120,25 @@ def _pod_for(each: dict[str, float], settings: Json) -> tuple[int, dict[str, int
     main = "GPU" if "GPU" in each else "CPU"
     given[main] = given[main] or math.ceil(each.get(main, 1))
     fitting = {name: int(given[name] / each[name] + 1e-6) for name in given if given[name] and name in each}
-    if short := [name for name, count in fitting.items() if count == 0]:
-        name = short[0]
-        raise InputError(f"A worker needs {each[name]:g} {name}s. Raise kuberay['{name.lower()}s_per_pod'] to that.")
-    per_pod, gpus = min(fitting.values(), default=1), given["GPU"]
+    for name, count in fitting.items():
+        if count == 0:
+            raise InputError(
+                f"A worker needs {each[name]:g} {name}s. Raise kuberay['{name.lower()}s_per_pod'] to that."
+            )
+    per_pod = min(fitting.values(), default=1)
+    gpus = given["GPU"]
     cpus = given["CPU"] or max(math.ceil(per_pod * each.get("CPU", 0)), _CPUS_PER_GPU * gpus)
-    custom = {name: math.ceil(per_pod * one) for name, one in each.items() if name not in ("CPU", "GPU", "memory")}
-    if odd := [name for name in custom if not re.fullmatch(r"[\w.:/-]+", name)]:  # KubeRay puts them in a command
+    custom = {name: math.ceil(per_pod * each[name]) for name in each if name not in ("CPU", "GPU", "memory")}
+    odd = [name for name in custom if not re.fullmatch(r"[\w.:/-]+", name)]
+    if odd:  # KubeRay puts them in a command
         raise InputError(f"With kuberay, a resource's name may hold letters, digits and '._:/-'. Rename {odd[0]!r}.")
     return per_pod, {"CPU": cpus, "GPU": gpus, **custom}
 
 
 def _worker_memory(settings: Json, resources: dict[str, int], reserved: float) -> str:
-    """`reserved` is the memory that the pod's workers ask of Ray, in bytes."""
-    if memory := settings.get("memory"):
+    """A worker pod's memory. `reserved` is what the pod's workers ask of Ray, in bytes."""
+    memory = settings.get("memory")
+    if memory:
         if bytes_of(memory) < reserved:
             raise InputError(f"A pod's workers ask for {reserved / 2**30:g}Gi. Raise kuberay['memory'] to that.")
         return str(memory)
@@ -133,7 +147,8 @@ def _worker_memory(settings: Json, resources: dict[str, int], reserved: float) -
 
 
 def _pod(name: str, settings: Json, limits: Json) -> Json:
-    volumes, mounts = list(settings.get("volumes", [])), list(settings.get("volume_mounts", []))
+    volumes = list(settings.get("volumes", []))
+    mounts = list(settings.get("volume_mounts", []))
     if not any(mount.get("mountPath") == "/dev/shm" for mount in mounts):
         # Data loaders and Ray's object store both use it, and a container gets 64 MB. Only what is used counts.
         volumes.append({"name": "xtrain-shm", "emptyDir": {"medium": "Memory", "sizeLimit": limits["memory"]}})

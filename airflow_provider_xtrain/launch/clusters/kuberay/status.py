@@ -28,12 +28,12 @@ _OPERATOR_PATIENCE = 120.0
 
 
 def stage_of(ray_job: Json) -> str:
-    """Empty until KubeRay's operator has seen it."""
+    """The RayJob's stage, which is empty until KubeRay's operator has seen it."""
     return str(ray_job.get("status", {}).get("jobDeploymentStatus", ""))
 
 
 class RayJobStatus:
-    """For one RayJob. It remembers lost pods, and for how long the cluster has been stuck."""
+    """Judges one RayJob. It remembers lost pods, and for how long the cluster has been stuck."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -43,10 +43,12 @@ class RayJobStatus:
     def job(
         self, ray_job: Json, pods: list[Json], events: list[Json], has_trained: bool, has_fresh_heartbeat: bool = False
     ) -> Job:
-        """`has_trained`: the attempt's driver has started at some time."""
-        stage, status = stage_of(ray_job), ray_job.get("status", {})
-        if name := status.get("rayClusterName"):
-            self._lost |= lost_pods(name, [] if stage in FINISHED else pods, events)
+        """The state of the job. `has_trained` says that the attempt's driver has started at some time."""
+        stage = stage_of(ray_job)
+        status = ray_job.get("status", {})
+        if status.get("rayClusterName"):
+            telling_pods = [] if stage in FINISHED else pods  # KubeRay itself ends the pods of a finished job
+            self._lost |= lost_pods(status["rayClusterName"], telling_pods, events)
         if stage in FINISHED:
             job = self._finished(status)
         elif ray_job["metadata"].get("deletionTimestamp"):
@@ -60,7 +62,8 @@ class RayJobStatus:
         return replace(job, lost_pods=dict(self._lost))
 
     def _finished(self, status: Json) -> Job:
-        reason, message = status.get("reason"), status.get("message", "")
+        reason = status.get("reason")
+        message = status.get("message", "")
         if status["jobDeploymentStatus"] == "ValidationFailed":
             return _over(
                 Outcome("bad_input", f"KubeRay refuses it: {message}. Correct that in `kuberay`.", permanent=True)
@@ -70,18 +73,22 @@ class RayJobStatus:
         if reason == "DeadlineExceeded":
             return _over(Outcome("stopped", "KubeRay ended it, as the task's execution_timeout had passed"))
         if status.get("jobStatus") in ("SUCCEEDED", "FAILED", "STOPPED"):
-            code = re.search(r"failed with exit code (-?\d+)", message)
-            return Job(status["jobStatus"], message, int(code[1]) if code else None)
+            found = re.search(r"failed with exit code (-?\d+)", message)
+            exit_code = int(found[1]) if found else None
+            return Job(status["jobStatus"], message, exit_code)
         return _over(self._lost_head() or Outcome("lost", f"KubeRay gave the cluster up ({reason}): {message}"))
 
     def _running(self, ray_job: Json, pods: list[Json], events: list[Json]) -> Job:
         # KubeRay itself takes five minutes to give up. On another cluster, only the heartbeat shows a lost head.
         if not runs_on_another_cluster(ray_job) and not _has_live_head(pods):
             return _over(self._lost_head() or Outcome("lost", "its cluster's head pod is gone"))
-        wait, status = _wait(ray_job, pods, events), ray_job["status"]
-        is_pending = status.get("jobStatus", "") in ("", "PENDING")
-        starting = "The cluster is up, and Ray is setting up the job's runtime_env." if is_pending else ""
-        return Job("PENDING" if is_pending else "RUNNING", waiting_for=wait.reason if wait else starting)
+        wait = _wait(ray_job, pods, events)
+        waiting_for = wait.reason if wait else ""
+        if ray_job["status"].get("jobStatus", "") not in ("", "PENDING"):
+            return Job("RUNNING", waiting_for=waiting_for)
+        return Job(
+            "PENDING", waiting_for=waiting_for or "The cluster is up, and Ray is setting up the job's runtime_env."
+        )
 
     def _starting(self, ray_job: Json, pods: list[Json], events: list[Json]) -> Job:
         # KubeRay replaces a pod that fails as it starts, without end. Evictions are no sign of a wrong pod.
@@ -92,7 +99,8 @@ class RayJobStatus:
         if wait.failure is None:
             self._stuck_since = None
         else:
-            self._stuck_since = self._clock() if self._stuck_since is None else self._stuck_since
+            if self._stuck_since is None:
+                self._stuck_since = self._clock()
             if self._clock() - self._stuck_since >= wait.patience:
                 return _over(wait.failure)
         return Job("PENDING", waiting_for=wait.reason)
@@ -119,8 +127,9 @@ def _wait(ray_job: Json, pods: list[Json], events: list[Json]) -> Wait | None:
     metadata = ray_job["metadata"]
     if ray_job["spec"].get("suspend"):
         queue = metadata.get("labels", {}).get(QUEUE_LABEL)
-        hint = f"`kubectl get workloads -n {metadata['namespace']}` says why."
-        return Wait(f"Queued in Kueue's queue {queue!r}. {hint}" if queue else "The RayJob is suspended.")
+        if not queue:
+            return Wait("The RayJob is suspended.")
+        return Wait(f"Queued in Kueue's queue {queue!r}. `kubectl get workloads -n {metadata['namespace']}` says why.")
     if runs_on_another_cluster(ray_job):
         if stage_of(ray_job) == "Running":
             return None
@@ -128,12 +137,15 @@ def _wait(ray_job: Json, pods: list[Json], events: list[Json]) -> Wait | None:
     if not stage_of(ray_job):
         return Wait("KubeRay is starting the cluster.", Outcome("unschedulable", _NO_OPERATOR), _OPERATOR_PATIENCE)
     conditions = ray_job["status"].get("rayClusterStatus", {}).get("conditions", [])
-    refusals = [one["message"] for one in conditions if (one["type"], one["status"]) == ("ReplicaFailure", "True")]
+    holding = [condition for condition in conditions if condition["status"] == "True"]
+    refusals = [condition["message"] for condition in holding if condition["type"] == "ReplicaFailure"]
     if not pods and not refusals:
         names = metadata["name"], ray_job["status"].get("rayClusterName")
         return wait_of_warnings([event for event in events if event["involvedObject"].get("name") in names])
     of_pods = wait_of_pods(pods, events, own_secret=metadata["name"])
-    return wait_of_refused_pods(refusals[0]) if refusals and not (of_pods and of_pods.failure) else of_pods
+    if refusals and not (of_pods and of_pods.failure):
+        return wait_of_refused_pods(refusals[0])
+    return of_pods
 
 
 def _over(outcome: Outcome) -> Job:

@@ -28,19 +28,22 @@ class RayJobWatch:
         self._pod_names: set[str] = set()
         self._seen: tuple[Json, list[Json]] | None = None
         """The RayJob and its pods as last read, until `avoid_left_out_nodes` has acted on them."""
-        self._last: tuple[str, float, Job] | None = None
-        """The RayJob's resourceVersion, the time, and the answer."""
+        self._last_job: Job | None = None
+        self._last_version = ""
+        self._looked_at = 0.0
 
     def job(self) -> Job | None:
         ray_job = self._namespace.ray_job(self._attempt.job_id)
         while ray_job:
             version = ray_job["metadata"]["resourceVersion"]
-            if self._last and self._last[0] == version and time.monotonic() - self._last[1] < _PODS_EVERY:
-                return self._last[2]
-            job = self._look_at(ray_job)
-            self._last = version, time.monotonic(), job
-            if job.live:
-                return job
+            is_recent = time.monotonic() - self._looked_at < _PODS_EVERY
+            if version == self._last_version and is_recent:
+                return self._last_job
+            self._last_job = self._look_at(ray_job)
+            self._last_version = version
+            self._looked_at = time.monotonic()
+            if self._last_job.live:
+                return self._last_job
             # The pods were read later than the RayJob. If it has moved on since, they said nothing about that state.
             ray_job = self._namespace.ray_job(self._attempt.job_id)
         return None
@@ -55,7 +58,8 @@ class RayJobWatch:
         return self._mover.move(ray_job, pods, left_out_nodes(self._run.journal.state))
 
     def _look_at(self, ray_job: Json) -> Job:
-        stage, cluster = stage_of(ray_job), ray_job.get("status", {}).get("rayClusterName")
+        stage = stage_of(ray_job)
+        cluster = ray_job.get("status", {}).get("rayClusterName")
         pods = self._namespace.pods(cluster) if cluster else []
         selectors = [f"involvedObject.name={pod['metadata']['name']}" for pod in unready(pods)[:2]]
         names = {pod["metadata"]["name"] for pod in pods}
@@ -63,7 +67,9 @@ class RayJobWatch:
             selectors += [f"involvedObject.name={cluster}", "reason=Evicted", "reason=Preempted"]
         if cluster and not pods:
             selectors.append(f"involvedObject.name={self._attempt.job_id}")
-        events = [{"reason": "", "message": "", **one} for each in selectors for one in self._namespace.events(each)]
+        events = []
+        for selector in selectors:
+            events += [{"reason": "", "message": "", **event} for event in self._namespace.events(selector)]
         self._pod_names = names
         self._seen = ray_job, pods
         heartbeat: Json = {}
