@@ -1,5 +1,6 @@
-"""From an Airflow AWS connection to an S3 client, and to the S3 settings that a job is given."""
+"""Turns an Airflow AWS connection into an S3 client, and into the S3 settings that a job is given."""
 
+import logging
 import threading
 import time
 from typing import Any
@@ -13,6 +14,8 @@ from .run.errors import ConnectionNotFoundError, InputError
 from .run.store import Access
 from .run.store.s3_client import CLIENT_CONFIG, S3Options
 
+log = logging.getLogger(__name__)
+
 _CONNECTION_LIFE = 600.0
 _CONFIG_FOR_JOBS = ("s3", "signature_version", "request_checksum_calculation", "response_checksum_validation")
 _ENCRYPTION = ("ServerSideEncryption", "SSEKMSKeyId", "SSEKMSEncryptionContext", "BucketKeyEnabled")
@@ -23,7 +26,7 @@ _known_lock = threading.Lock()
 
 
 def s3_access(conn_id: str | None, outage_timeout: float, team: str | None = None) -> Access:
-    """`team` is needed only outside a task or a trigger, where Airflow does not know whose connection is meant."""
+    """Access to S3 through a connection. Only outside a task or a trigger does Airflow need to be told the `team`."""
     if not conn_id:
         return Access(outage_timeout=outage_timeout)
 
@@ -37,18 +40,22 @@ def _expire(conn_id: str, team: str | None) -> None:
 
 
 def s3_settings(conn_id: str | None, team: str | None = None) -> S3Settings:
-    """Shared within the process, and read again now and then: keys may be rotated during a long training."""
+    """A connection's settings. The process shares them, and reads them again now and then, as keys may be rotated."""
     if not conn_id:
         return S3Settings.from_environment()
     with _known_lock:
-        settings, read_at = _known.get((conn_id, team)), _read_at.get((conn_id, team))
+        settings = _known.get((conn_id, team))
+        read_at = _read_at.get((conn_id, team))
         if settings is None or read_at is None or time.monotonic() - read_at > _CONNECTION_LIFE:
             try:
                 settings = _read_connection(conn_id, team)
-            except Exception:
-                if settings is None:  # otherwise keep the old settings: the secrets back end may just be down
+            except Exception as error:
+                if settings is None:
                     raise
-            _known[conn_id, team], _read_at[conn_id, team] = settings, time.monotonic()
+                # The secrets back end may just be down. The error's text could quote the connection.
+                log.debug("The connection %r keeps its old settings after a %s.", conn_id, type(error).__name__)
+            _known[conn_id, team] = settings
+            _read_at[conn_id, team] = time.monotonic()
         return settings
 
 
@@ -73,13 +80,15 @@ def _read_connection(conn_id: str, team: str | None) -> S3Settings:
             return connection
 
     hook: Any = Hook(aws_conn_id=conn_id, client_type="s3")
-    given, service = connection.extra_dejson.get("config_kwargs") or {}, hook.conn_config.get_service_config("s3")
+    given = connection.extra_dejson.get("config_kwargs") or {}
+    service = hook.conn_config.get_service_config("s3")
     options = S3Options(
         hook.verify,
         {name: value for name, value in given.items() if name in _CONFIG_FOR_JOBS and value != "unsigned"},
         {name: value for name, value in (service | service.get("extra_args", {})).items() if name in _ENCRYPTION},
     )
-    session, endpoint = hook.get_session(), hook.conn_config.get_service_endpoint_url("s3")
+    session = hook.get_session()
+    endpoint = hook.conn_config.get_service_endpoint_url("s3")
     client = session.client("s3", endpoint_url=endpoint, verify=hook.verify, config=CLIENT_CONFIG.merge(hook.config))
     return S3Settings(session, options.apply_to(client), options)
 

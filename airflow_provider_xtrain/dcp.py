@@ -1,4 +1,4 @@
-"""For training code that uses `torch.distributed.checkpoint`: a reader with which each rank fetches only its share."""
+"""A reader with which each rank fetches only its share, for training code that uses `torch.distributed.checkpoint`."""
 
 from collections import defaultdict
 from pathlib import PurePosixPath
@@ -23,19 +23,20 @@ class StorageReader(FileSystemReader):
     """
 
     def __init__(self, subfolder: str = "") -> None:
-        if (session := current_session()) is None:
+        session = current_session()
+        if session is None:
             raise InputError("StorageReader works under an operator. Elsewhere, pass dcp.load a checkpoint_id.")
-        if (reader := session.latest_reader()) is None:
+        reader = session.latest_reader()
+        if reader is None:
             raise InputError("There is no checkpoint to load yet. Load only `if ray.train.get_checkpoint():`.")
-        self._reader, self._subfolder = reader, PurePosixPath(subfolder)
+        self._reader = reader
+        self._subfolder = PurePosixPath(subfolder)
         indexes = [path for path in map(PurePosixPath, reader.sizes) if path.name.endswith(".metadata")]
-        if not (own := [str(path) for path in indexes if path.parent == self._subfolder]):
+        self._indexes = [str(path) for path in indexes if path.parent == self._subfolder]
+        if not self._indexes:
             others = sorted({str(path.parent) for path in indexes})
-            raise InputError(
-                f"The checkpoint has no {self._subfolder / '.metadata'}. "
-                + (f"Pass one of these as `subfolder`: {others}." if others else "It was not written by dcp.save.")
-            )
-        self._indexes = own
+            advice = f"Pass one of these as `subfolder`: {others}." if others else "It was not written by dcp.save."
+            raise InputError(f"The checkpoint has no {self._subfolder / '.metadata'}. {advice}")
         super().__init__(reader.folder / self._subfolder)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
@@ -44,9 +45,12 @@ class StorageReader(FileSystemReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         wanted: dict[str, list[Range]] = defaultdict(list)
-        for place in (self.storage_data[item.storage_index] for item in plan.items):
-            wanted[str(self._subfolder / place.relative_path)].append((place.offset, place.offset + place.length))
-        if absent := sorted(wanted.keys() - self._reader.sizes.keys()):
+        for item in plan.items:
+            place = self.storage_data[item.storage_index]
+            name = str(self._subfolder / place.relative_path)
+            wanted[name].append((place.offset, place.offset + place.length))
+        absent = sorted(wanted.keys() - self._reader.sizes.keys())
+        if absent:
             raise InputError(f"The checkpoint lacks {absent[0]}. Every rank must report the folder that it saved to.")
         self._reader.fetch(wanted)
         self._reader.loaded()

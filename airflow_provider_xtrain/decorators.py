@@ -34,7 +34,8 @@ class XTrainDecoratedOperator(DecoratedOperator, XTrainOperator):
     template_fields_renderers = DecoratedOperator.template_fields_renderers | XTrainOperator.template_fields_renderers
 
     def __init__(self, *, python_callable: Callable[..., Any], **kwargs: Any) -> None:
-        if given := sorted({"entrypoint", "config", "script"} & set(kwargs)):
+        given = sorted({"entrypoint", "config", "script"} & set(kwargs))
+        if given:
             raise InputError(f"@task.xtrain takes no {given[0]}: it runs the function, with the arguments of its call.")
         self._source = standalone_source(python_callable)
         super().__init__(python_callable=python_callable, entrypoint=f"{_MODULE}:xtrain_main", **kwargs)
@@ -64,12 +65,14 @@ def xtrain_task(
 def standalone_source(function: Callable[..., Any]) -> str:
     """The function without its decorators, as a module. Comments and its place in the file do not change it."""
     source = inspect.getsource(function)
-    definition = ast.parse(f"if True:\n{source}").body[0].body[0] if source[0].isspace() else ast.parse(source).body[0]  # type: ignore[attr-defined]
+    if source[0].isspace():  # it is indented, and dedenting it would change its strings
+        block: Any = ast.parse(f"if True:\n{source}").body[0]
+    else:
+        block = ast.parse(source)
+    definition = block.body[0]
     kinds = {parameter.kind for parameter in inspect.signature(function).parameters.values()}
-    if not isinstance(definition, ast.FunctionDef) or kinds & {
-        inspect.Parameter.VAR_POSITIONAL,
-        inspect.Parameter.POSITIONAL_ONLY,
-    }:
+    unnamed_kinds = kinds & {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY}
+    if not isinstance(definition, ast.FunctionDef) or unnamed_kinds:
         raise InputError("@task.xtrain needs a plain `def` whose arguments can all be given by name.")
     definition.decorator_list = []
     module = f"from __future__ import annotations\n{ast.unparse(definition)}\n"

@@ -1,7 +1,8 @@
-"""From Airflow's connections and configuration to a cluster and a storage."""
+"""Finds a task's cluster and storage in Airflow's connections and configuration."""
 
 from __future__ import annotations
 
+import logging
 import socket
 from dataclasses import dataclass
 from typing import ClassVar
@@ -27,6 +28,8 @@ from .run.spec import TaskOptions
 from .run.store import Access
 from .run.values import Json, build
 
+log = logging.getLogger(__name__)
+
 DEFAULT_CONN_ID = "xtrain_default"
 
 
@@ -48,7 +51,8 @@ class XTrainHook(BaseHook):
     def test_connection(self) -> tuple[bool, str]:
         try:
             jobs = self.get_conn()
-            warning = check_ray_version(version := jobs.version()["ray_version"])
+            version = jobs.version()["ray_version"]
+            warning = check_ray_version(version)
             jobs.find("xtrain-connection-test")  # the version may be open to all; this needs the token
         except XTrainError as error:
             return False, str(error)
@@ -66,10 +70,12 @@ class ClusterRef:
     @classmethod
     def choose(cls, conn_id: str | None, address: str | None) -> ClusterRef:
         conn_id = conn_id or DEFAULT_CONN_ID
-        address = None if address is None else clean_address(address)
+        if address is not None:
+            address = clean_address(address)
         try:
             BaseHook.get_connection(conn_id)
         except AirflowNotFoundException:
+            log.debug("The connection %r was not found.", conn_id)
             if conn_id == DEFAULT_CONN_ID and address:
                 return cls(address=address)
             if conn_id == DEFAULT_CONN_ID and ray_is_installed():
@@ -121,7 +127,10 @@ class KubeRayRef:
                 raise ConnectionNotFoundError(self.kubernetes_conn_id, advice) from None
             said = "it is not valid YAML" if isinstance(error, YAMLError) else error  # that error quotes its secrets
             raise InputError(f"The connection {self.kubernetes_conn_id!r} has no usable kubeconfig: {said}") from None
-        return KubeRayCluster(api, hook.get_namespace() or (own_namespace() if hook.is_in_cluster else "default"))
+        namespace = hook.get_namespace()
+        if not namespace:
+            namespace = own_namespace() if hook.is_in_cluster else "default"
+        return KubeRayCluster(api, namespace)
 
 
 def choose_cluster(options: TaskOptions) -> ClusterRef | KubeRayRef:
@@ -132,11 +141,13 @@ def choose_cluster(options: TaskOptions) -> ClusterRef | KubeRayRef:
 
 def stored_cluster(fields: Json) -> ClusterRef | KubeRayRef:
     """The reference whose `vars` a deferred task has stored."""
-    return build(KubeRayRef, fields) if "kubernetes_conn_id" in fields else build(ClusterRef, fields)
+    if "kubernetes_conn_id" in fields:
+        return build(KubeRayRef, fields)
+    return build(ClusterRef, fields)
 
 
 class _JobsWithoutSecrets(Jobs):
-    """A `ray_address` that is not the connection's own address."""
+    """The client for a `ray_address` that is not the connection's own address."""
 
     advice: ClassVar[Json] = {
         **Jobs.advice,
@@ -174,11 +185,14 @@ def _has_secrets_for(connection: Connection, address: str) -> bool:
 
 def _host(connection: Connection) -> str:
     """Airflow takes a connection given as a URI apart: its scheme becomes the type, and its path the schema."""
-    host, schema = (connection.host or "").strip(), connection.schema or ""
-    scheme = next((one for one in (schema, connection.conn_type) if one in ("http", "https")), None)
-    if scheme and "://" not in host:
-        host = f"{scheme}://{host}"
-    return host if schema in ("", "http", "https") else f"{host.rstrip('/')}/{schema}"
+    host = (connection.host or "").strip()
+    schema = connection.schema or ""
+    schemes = [name for name in (schema, connection.conn_type) if name in ("http", "https")]
+    if schemes and "://" not in host:
+        host = f"{schemes[0]}://{host}"
+    if schema in ("", "http", "https"):
+        return host
+    return f"{host.rstrip('/')}/{schema}"
 
 
 def setting(name: str, fallback: float) -> float:
@@ -186,7 +200,8 @@ def setting(name: str, fallback: float) -> float:
 
 
 def choose_storage(given: str | None, embedded: bool) -> str:
-    if storage := given or conf.get("xtrain", "storage", fallback=None):
+    storage = given or conf.get("xtrain", "storage", fallback=None)
+    if storage:
         return clean_uri(storage)
     if embedded:
         return str(local_home() / "runs")
@@ -197,4 +212,6 @@ def choose_storage(given: str | None, embedded: bool) -> str:
 
 
 def access(aws_conn_id: str | None, outage_timeout: float | None = None, team: str | None = None) -> Access:
-    return s3_access(aws_conn_id, setting("outage_timeout", 300) if outage_timeout is None else outage_timeout, team)
+    if outage_timeout is None:
+        outage_timeout = setting("outage_timeout", 300)
+    return s3_access(aws_conn_id, outage_timeout, team)

@@ -1,4 +1,4 @@
-"""For downstream tasks: find, fetch and protect what trainings produced. Needs neither Ray nor torch."""
+"""Functions with which downstream tasks find, fetch and protect what trainings produced, without Ray or torch."""
 
 import os
 import tempfile
@@ -28,7 +28,9 @@ def download_checkpoint(
     """
     access = _access(aws_conn_id)
     ref = CheckpointRef.find(checkpoint_uri(checkpoint, "checkpoint"), access)
-    folder = Path(tempfile.mkdtemp(prefix="checkpoint-")) if target is None else Path(target).expanduser()
+    if target is None:
+        target = tempfile.mkdtemp(prefix="checkpoint-")
+    folder = Path(target).expanduser()
     ref.download_to_empty_folder(access, folder)
     return folder
 
@@ -41,15 +43,17 @@ def read_metrics(
     Each row holds the reported metrics and `step`; in a sweep, also `trial_id`. `stage` is one of a Ray program's,
     by default its last.
     """
-    uri = clean_uri(run.get("run_uri") if isinstance(run, Mapping) else run, "run")
+    given = run.get("run_uri") if isinstance(run, Mapping) else run
+    uri = clean_uri(given, "run")
     found = Run.find(uri, _access(aws_conn_id))
     if not found.exists():
         raise InputError(f"There is no run at {uri}. Pass a task's result, or its `run_uri`.")
-    return [
-        {"step": row.step, **({"trial_id": trial} if trial else {}), **revive(row.metrics)}
-        for trial, rows in history.surviving(history.read_lines(found, stage)).items()
-        for row in history.one_for_each_step(rows)
-    ]
+    metrics = []
+    for trial, rows in history.surviving(history.read_lines(found, stage)).items():
+        of_trial = {"trial_id": trial} if trial else {}
+        for row in history.one_for_each_step(rows):
+            metrics.append({"step": row.step, **of_trial, **revive(row.metrics)})
+    return metrics
 
 
 def list_runs(prefix: str, *, aws_conn_id: str | None = None) -> list[dict[str, Any]]:
@@ -64,7 +68,11 @@ def protect_checkpoint(
 
     `checkpoint` is a URI, or a task's or sensor's result.
     """
-    (unprotect if undo else protect)(checkpoint_uri(checkpoint, "checkpoint"), _access(aws_conn_id))
+    uri = checkpoint_uri(checkpoint, "checkpoint")
+    if undo:
+        unprotect(uri, _access(aws_conn_id))
+    else:
+        protect(uri, _access(aws_conn_id))
 
 
 def _access(aws_conn_id: str | None) -> Access:

@@ -20,7 +20,7 @@ class TaskStats:
 
     @classmethod
     def of(cls, task_instance: Any) -> TaskStats | None:
-        """None if Airflow's metrics are off, or there is no task instance, as in a trigger under `dag.test()`."""
+        """A task instance's metrics. There are none if Airflow's are off, or in a trigger under `dag.test()`."""
         is_on = any(map(_is_set, ("statsd_on", "statsd_datadog_enabled", "otel_on")))
         if not is_on or task_instance is None:
             return None

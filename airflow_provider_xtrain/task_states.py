@@ -7,7 +7,7 @@ log = logging.getLogger(__name__)
 
 
 def task_state(dag_id: str, run_id: str, task_id: str, map_index: int, if_unknown: str | None = None) -> str | None:
-    """None if Airflow does not answer, and `if_unknown` if it does not know the task instance."""
+    """The task instance's state: None if Airflow does not answer, and `if_unknown` if it does not know the instance."""
     from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
     with suppress(Exception):

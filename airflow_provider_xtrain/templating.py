@@ -20,8 +20,10 @@ def is_settled(value: Any) -> bool:
     """Whether a value is known when the DAG is parsed: no template or upstream value is in it."""
     if isinstance(value, str):
         return "{{" not in value and "{%" not in value
-    if isinstance(value, (Mapping, list, tuple)):
-        return all(map(is_settled, value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, Mapping):
+        return all(map(is_settled, value.values()))
+    if isinstance(value, (list, tuple)):
+        return all(map(is_settled, value))
     return not hasattr(value, "iter_references")
 
 
@@ -57,7 +59,8 @@ class TypedTemplates(BaseOperator):
             if is_settled(content) or id(content) in (seen_oids or ()):  # `expand` values are data, not templates
                 return content
             jinja_env = jinja_env or self.get_template_env()
-            if lone := _LONE_EXPRESSION.fullmatch(content):
+            lone = _LONE_EXPRESSION.fullmatch(content)
+            if lone:
                 evaluate = jinja_env.compile_expression(lone[1], undefined_to_none=False)
                 value = evaluate(**context)
                 if value is None and "xcom_pull" in content:
@@ -73,11 +76,14 @@ class TypedTemplates(BaseOperator):
         return rendered
 
     def _require_upstream_values(self) -> None:
-        declared = dag.task_dict.get(self.task_id) if (dag := self.get_dag()) else None
-        expanded = getattr(getattr(declared, "expand_input", None), "value", None)
-        for name, source in expanded.items() if isinstance(expanded, dict) else ():
-            if isinstance(source, XComArg) and getattr(self, name, "") is None:
-                self._missing_upstream = f"for {name}, from {source!r},"
+        dag = self.get_dag()
+        declared = dag.task_dict.get(self.task_id) if dag else None
+        expand_input = getattr(declared, "expand_input", None)
+        expanded = getattr(expand_input, "value", None)
+        if isinstance(expanded, dict):
+            for name, source in expanded.items():
+                if isinstance(source, XComArg) and getattr(self, name, "") is None:
+                    self._missing_upstream = f"for {name}, from {source!r},"
         if self._missing_upstream:
             raise InputError(
                 f"The upstream value {self._missing_upstream} is None, and going on without it would be wrong. "

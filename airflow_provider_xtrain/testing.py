@@ -1,4 +1,4 @@
-"""For tests of training code: run it in this process, on the real journal, and make it fail and resume."""
+"""A helper for tests of training code. It runs the code in this process, and makes it fail and resume."""
 
 import atexit
 import shutil
@@ -29,7 +29,7 @@ __all__ = ["run_locally"]
 
 
 class InjectedFailure(BaseException):
-    """Not an `Exception`, so that the training code does not catch it."""
+    """The failure at `fail_at_step`. It is not an `Exception`, so that the training code does not catch it."""
 
 
 def run_locally(
@@ -46,8 +46,11 @@ def run_locally(
     An `AssertionError` says if it could not resume.
     """
     function = train if callable(train) else None
-    request, storage, options = _request("local:train" if function else train, config, arguments)
-    failure = _Failure(None if fail_at_step is None else whole(0)(fail_at_step, "fail_at_step"))
+    entrypoint = "local:train" if function else train
+    request, storage, options = _request(entrypoint, config, arguments)
+    if fail_at_step is not None:
+        fail_at_step = whole(0)(fail_at_step, "fail_at_step")
+    failure = _Failure(fail_at_step)
     run = Run.newest(storage, Access())
     while True:
         this = next_try(request, options, run.journal.read())
@@ -69,7 +72,8 @@ def run_locally(
 def _request(
     entrypoint: Any, config: Mapping[str, Any] | None, arguments: Mapping[str, Any]
 ) -> tuple[JobRequest, str, TaskOptions]:
-    if unknown := sorted(arguments.keys() - COMMON_ARGUMENTS.keys()):
+    unknown = sorted(arguments.keys() - COMMON_ARGUMENTS.keys())
+    if unknown:
         raise InputError(f"There is no argument {unknown[0]!r}. {suggest(unknown[0], COMMON_ARGUMENTS)}")
     paths = {name: str(Path(arguments[name]).absolute()) for name in ("code_dir", "storage") if arguments.get(name)}
     given = check_arguments(with_defaults({"entrypoint": entrypoint, "config": config, **arguments, **paths}))
@@ -84,13 +88,16 @@ def _request(
 
 class _Failure:
     def __init__(self, step: int | None) -> None:
-        self._step, self._has_happened = step, False
+        self._step = step
+        self._has_happened = False
         self.first_step: int | None = None
         self._last_step: int | None = None
         self.has_started_over = False
 
     def at(self, step: int) -> None:
-        self.first_step, self._last_step = step if self.first_step is None else self.first_step, step
+        if self.first_step is None:
+            self.first_step = step
+        self._last_step = step
         if self._step is not None and step >= self._step and not self._has_happened:
             self._has_happened = True
             raise InjectedFailure(f"fail_at_step={self._step}")
@@ -124,7 +131,8 @@ class _FailingSession(WorkerSession):
         return super()._pair_with_other_ranks(metrics, *args, **kwargs)
 
     def _reach(self, step: int) -> None:
-        if self._is_first_step and (start := self.started_from):
+        start = self.started_from
+        if self._is_first_step and start:
             # A step may be logged twice, so repeating the checkpoint's step proves something only if it was the first.
             is_back = step < start.step or step == start.step == self._failure.first_step
             self._failure.has_started_over = is_back or not self._asked_for_checkpoint

@@ -36,9 +36,10 @@ _AIRFLOW_CALLS_ON_KILL = hasattr(BaseTrigger, "on_kill")  # from 3.3
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Uses asgiref, so that the thread logs to the right task and can call Airflow's API."""
+    """Run `work` on a thread. With asgiref, the thread logs to the right task and can call Airflow's API."""
     # Calls wait on a semaphore, because submitting hundreds to a busy pool at once would block the event loop.
-    async with _SEMAPHORES.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(_THREAD_COUNT)):
+    semaphore = _SEMAPHORES.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(_THREAD_COUNT))
+    async with semaphore:
         return await sync_to_async(work, thread_sensitive=False, executor=_THREADS)()
 
 
@@ -94,9 +95,11 @@ class XTrainTrigger(BaseTrigger):
                 await asyncio.sleep(1)
 
     def _task_is_no_longer_deferred(self) -> bool:
-        """False if the trigger was cancelled only because its triggerer is shutting down or was replaced."""
+        """Whether the task has moved on. It has not if the triggerer is only shutting down, or was replaced."""
         ti: Any = self.task_instance
-        return bool(ti) and task_state(ti.dag_id, ti.run_id, ti.task_id, ti.map_index) not in ("deferred", None)
+        if not ti:
+            return False
+        return task_state(ti.dag_id, ti.run_id, ti.task_id, ti.map_index) not in ("deferred", None)
 
     def _open(self) -> Watcher:
         from .hooks import access, stored_cluster

@@ -1,13 +1,17 @@
 """Deleting a checkpoint, with the files of a script's working folder that no other checkpoint refers to."""
 
+import logging
+
 from ..run.entries import LISTING_FILE
 from ..run.folder import Run, block_hashes_path, is_shared_file, shared_files_path, trial_of
 from .listing import Listing
 from .transfer import for_each_file
 
+log = logging.getLogger(__name__)
+
 
 def delete_checkpoint(run: Run, path: str) -> None:
-    """The journal must have dropped it. Its own folder goes last, as a clean-up finds a checkpoint by that."""
+    """Delete a checkpoint that the journal has dropped. Its own folder goes last, as a clean-up finds it by that."""
     spec = run.journal.state.spec
     if spec and spec.script:
         for_each_file(run.store.delete_file, _unused_files(run, path))
@@ -40,6 +44,7 @@ def _shared_files(run: Run, path: str) -> set[str] | None:
     """The shared files that a checkpoint refers to, or None if it has no readable listing."""
     try:
         listing = Listing.parse(run.store.read(f"{path}/{LISTING_FILE}") or b"")
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError) as error:
+        log.debug("The listing of %s cannot be read: %r", path, error)
         return None
     return {item.stored for item in listing.items.values() if is_shared_file(item.stored)}

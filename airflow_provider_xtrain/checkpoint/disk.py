@@ -11,12 +11,14 @@ MOVE_SCRATCH = "Free some disk, or point TMPDIR at a larger one: for a job, in r
 
 
 def describe_size(size: float) -> str:
-    unit, name = (1 << 30, "GiB") if size >= 1 << 30 else (1 << 20, "MiB")
-    return f"{size / unit:,.1f} {name}"
+    if size >= 1 << 30:
+        return f"{size / 2**30:,.1f} GiB"
+    return f"{size / 2**20:,.1f} MiB"
 
 
 def require_space(folder: Path, size: int, advice: str = MOVE_SCRATCH) -> None:
-    if size > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if size > free:
         raise StorageError(
             f"The checkpoint needs {describe_size(size)} in {folder}, which has {describe_size(free)} free. {advice}"
         )
@@ -24,9 +26,10 @@ def require_space(folder: Path, size: int, advice: str = MOVE_SCRATCH) -> None:
 
 @contextmanager
 def empty_folder(folder: Path) -> Iterator[None]:
-    """For a block that fills the folder. It overwrites nothing, and after a failure is as it was: empty or absent."""
+    """Guard a block that fills the folder. Nothing is overwritten, and a failure leaves the folder as it was."""
     try:
-        if (existed := folder.exists()) and (not folder.is_dir() or any(folder.iterdir())):
+        existed = folder.exists()
+        if existed and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} is not an empty folder. Name a new one, so that no file is overwritten.")
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -34,6 +37,10 @@ def empty_folder(folder: Path) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        for path in list(folder.iterdir()) if existed else [folder]:
-            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+        made = list(folder.iterdir()) if existed else [folder]
+        for path in made:
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
         raise

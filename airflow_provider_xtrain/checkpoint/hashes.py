@@ -20,30 +20,36 @@ def block_digest(data: bytes | memoryview) -> bytes:
 class FileHashes:
     def __init__(self, with_blocks: bool) -> None:
         self.size = 0
-        self._whole, self._block = hashlib.sha256(), hashlib.sha256()
+        self._whole = hashlib.sha256()
+        self._block = hashlib.sha256()
         self._with_blocks = with_blocks
         self._digests = bytearray()
 
     def update(self, data: bytes) -> None:
         self._whole.update(data)
-        rest, room = memoryview(data), BLOCK - self.size % BLOCK
+        rest = memoryview(data)
+        room = BLOCK - self.size % BLOCK
         self.size += len(data)
         while self._with_blocks and rest:
             self._block.update(rest[:room])
             if len(rest) >= room:
                 self._digests += self._block.digest()[:DIGEST_SIZE]
                 self._block = hashlib.sha256()
-            rest, room = rest[room:], BLOCK
+            rest = rest[room:]
+            room = BLOCK
 
     @property
     def block_digests(self) -> bytes:
-        """Those of all blocks, in a row. Empty if it was made without them."""
-        has_partial_block = self._with_blocks and self.size % BLOCK
-        return bytes(self._digests) + (self._block.digest()[:DIGEST_SIZE] if has_partial_block else b"")
+        """The digests of all blocks, in a row. There are none unless it was made `with_blocks`."""
+        digests = bytes(self._digests)
+        if self._with_blocks and self.size % BLOCK:  # the last block is not full
+            digests += self._block.digest()[:DIGEST_SIZE]
+        return digests
 
     def manifest_entry(self) -> Json:
         entry: Json = {"size": self.size, "sha256": self._whole.hexdigest()}
-        if digests := self.block_digests:
+        digests = self.block_digests
+        if digests:
             entry["blocks"] = {"size": BLOCK, "sha256": hashlib.sha256(digests).hexdigest()}
         return entry
 

@@ -63,7 +63,7 @@ class Listing:
 
     @classmethod
     def read(cls, store: Store, checkpoint_files: Manifest) -> Listing:
-        """`store` is rooted at the checkpoint. Raises `DamagedCheckpointError`."""
+        """Read the listing from a `store` that is rooted at the checkpoint. Raises `DamagedCheckpointError`."""
         data = store.read(LISTING_FILE)
         if data is None:
             raise DamagedCheckpointError(f"{store.uri}/{LISTING_FILE} is missing.")

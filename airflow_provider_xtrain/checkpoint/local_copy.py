@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from ..run.errors import DamagedCheckpointError, StorageError
@@ -57,38 +57,41 @@ class LocalCopy(CheckpointReader):
     def _prepare_folder(self) -> None:
         """Remove what training code left in it before a restart, and make the checkpoint's empty folders."""
         with self._marks_of("") as marks:
-            if not marks:
-                names = [*self.sizes, *self.ref.folders]
-                folders = {self.folder / parent for name in names for parent in Path(name).parents}
-                folders |= {self.folder / name for name in ("", *self.ref.folders)}
-                for folder in sorted(folders):  # parents first
-                    folder.mkdir(parents=True, exist_ok=True)
-                    for path in folder.iterdir():
-                        if path.is_dir() and not path.is_symlink():
-                            if path not in folders:
-                                shutil.rmtree(path)
-                        elif path.is_symlink() or path.relative_to(self.folder).as_posix() not in self.sizes:
-                            path.unlink()
-                marks.append(1)
+            if marks:
+                return
+            names = [*self.sizes, *self.ref.folders]
+            folders = {self.folder / parent for name in names for parent in Path(name).parents}
+            folders |= {self.folder / name for name in ("", *self.ref.folders)}
+            for folder in sorted(folders):  # parents first
+                folder.mkdir(parents=True, exist_ok=True)
+                for path in folder.iterdir():
+                    if path.is_dir() and not path.is_symlink():
+                        if path not in folders:
+                            shutil.rmtree(path)
+                    elif path.is_symlink() or path.relative_to(self.folder).as_posix() not in self.sizes:
+                        path.unlink()
+            marks.append(1)
 
     def _fetch_file(self, name: str, ranges: Sequence[Range] | None, on_bytes: OnBytes) -> None:
         with self._marks_of(name) as marks:
             if marks and all(marks):
                 return
-            if digests := self._block_digests(name):
-                self._fetch_blocks(
-                    name, [(0, self.sizes[name])] if ranges is None else ranges, digests, marks, on_bytes
-                )
+            digests = self._block_digests(name)
+            if digests:
+                if ranges is None:
+                    ranges = [(0, self.sizes[name])]
+                self._fetch_blocks(name, ranges, digests, marks, on_bytes)
                 return
             if not self._has_whole(name, on_bytes):
                 download_file(self._store, name, self.ref.files[name], self.folder / name, on_bytes)
             marks[:] = b"\1"
 
     def _has_whole(self, name: str, on_bytes: OnBytes) -> bool:
-        expected, checksum = self.ref.files[name], hashlib.sha256()
+        expected = self.ref.files[name]
+        checksum = hashlib.sha256()
         with suppress(FileNotFoundError), (self.folder / name).open("rb") as file:
             if "sha256" in expected and os.fstat(file.fileno()).st_size == expected["size"]:
-                while data := file.read(COPY_BUFFER):
+                for data in iter(partial(file.read, COPY_BUFFER), b""):
                     checksum.update(data)
                     on_bytes(len(data))
                 return bool(checksum.hexdigest() == expected["sha256"])
@@ -97,17 +100,21 @@ class LocalCopy(CheckpointReader):
     def _fetch_blocks(
         self, name: str, ranges: Sequence[Range], digests: bytes, marks: bytearray, on_bytes: OnBytes
     ) -> None:
-        size, block, path = self.sizes[name], self.ref.files[name]["blocks"]["size"], self.folder / name
-        count, may_have_some = len(digests) // DIGEST_SIZE, _allocated(path) > 0
+        size = self.sizes[name]
+        block = self.ref.files[name]["blocks"]["size"]
+        path = self.folder / name
+        count = len(digests) // DIGEST_SIZE
+        may_have_some = _allocated(path) > 0
         marks.extend(bytes(count - len(marks)))
 
         def wrong_blocks(start: int, data: bytes) -> list[int]:
-            return [
-                number
-                for number, at in enumerate(range(0, len(data), block), start // block)
-                if block_digest(memoryview(data)[at : at + block])
-                != digests[number * DIGEST_SIZE : (number + 1) * DIGEST_SIZE]
-            ]
+            wrong = []
+            for offset in range(0, len(data), block):
+                number = (start + offset) // block
+                expected = digests[number * DIGEST_SIZE : (number + 1) * DIGEST_SIZE]
+                if block_digest(memoryview(data)[offset : offset + block]) != expected:
+                    wrong.append(number)
+            return wrong
 
         def fill(part: Range) -> int:
             numbers = blocks_of([part], block)
@@ -133,10 +140,15 @@ class LocalCopy(CheckpointReader):
                     on_bytes(amount)
 
     def _read_block_digests(self, name: str) -> bytes | None:
-        """None if the file has none, or they are damaged. It is then verified as a whole."""
-        blocks, folder = self.ref.files[name].get("blocks"), block_hashes_path(self.ref.uri)
-        digests = self._access.open(folder).read(name) if blocks and folder else None
-        return digests if blocks and digests and hashlib.sha256(digests).hexdigest() == blocks["sha256"] else None
+        """A file's block digests. If it has none, or they are damaged, this is None and it is verified as a whole."""
+        blocks = self.ref.files[name].get("blocks")
+        folder = block_hashes_path(self.ref.uri)
+        if not blocks or not folder:
+            return None
+        digests = self._access.open(folder).read(name)
+        if not digests or hashlib.sha256(digests).hexdigest() != blocks["sha256"]:
+            return None
+        return digests
 
     @contextmanager
     def _marks_of(self, name: str) -> Iterator[bytearray]:

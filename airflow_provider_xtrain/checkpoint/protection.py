@@ -13,25 +13,27 @@ _INSIDE_A_RUN = re.compile(r"(?P<run>.+/gen-\d+)/(?P<path>attempts/\d+/(checkpoi
 
 
 def protect(uri: str, access: Access, by: str = BY_USER) -> None:
-    """`by` is `BY_USER`, or the URI of a run that starts from it. Each undoes only its own protection."""
+    """Protect a checkpoint for `by`: `BY_USER`, or the URI of a run that starts from it. Each undoes only its own."""
     run, path = _locate(uri, access)
 
     def make_entry(state: State) -> Pin | None:
         if state.deleted or not (path.endswith("/artifacts") or state.checkpoint_at(path) or path in state.held):
             raise InputError(f"{uri} cannot be protected, as its run no longer keeps it.")
-        return None if by in state.protected.get(path, ()) else Pin(path, by)
+        if by in state.protected.get(path, ()):
+            return None
+        return Pin(path, by)
 
     run.journal.append(make_entry)
 
 
 def unprotect(uri: str, access: Access, by: str = BY_USER) -> bool:
-    """False if the checkpoint was not protected, or is gone."""
+    """Undo a protection. Returns False if the checkpoint was not protected, or is gone."""
     inside = _INSIDE_A_RUN.fullmatch(uri)
     return inside is not None and _unprotect(Run(inside["run"], access), inside["path"], by)
 
 
 def protectors(run: Run, release: bool) -> dict[str, list[str]]:
-    """By path, without the warm starts that no longer need theirs. With `release`, those protections are undone."""
+    """Who protects each path, except warm starts that no longer need it. With `release`, their protections go."""
     needed: dict[str, list[str]] = {}
     for path, holders in list(run.journal.read().protected.items()):
         for by in list(holders):
@@ -43,17 +45,21 @@ def protectors(run: Run, release: bool) -> dict[str, list[str]]:
 
 
 def _locate(uri: str, access: Access) -> tuple[Run, str]:
-    if (inside := _INSIDE_A_RUN.fullmatch(uri)) and (run := Run(inside["run"], access)).exists():
-        return run, inside["path"]
+    inside = _INSIDE_A_RUN.fullmatch(uri)
+    if inside:
+        run = Run(inside["run"], access)
+        if run.exists():
+            return run, inside["path"]
     raise InputError(f"{uri} cannot be protected, as it is not the checkpoint of a run.")
 
 
 def _unprotect(run: Run, path: str, by: str) -> bool:
-    return bool(run.journal.append(lambda now: Unprotected(path, by) if by in now.protected.get(path, ()) else None))
+    entry = run.journal.append(lambda now: Unprotected(path, by) if by in now.protected.get(path, ()) else None)
+    return entry is not None
 
 
 def _needs_its_source(run_uri: str, access: Access) -> bool:
-    """A run that cannot be read may need it."""
+    """Whether a run may still load its `resume_from_checkpoint`. One that cannot be read may."""
     with suppress(XTrainError):
         state = Run(run_uri, access).journal.read()
         if state.spec is None or state.closed or state.result is not None:

@@ -17,16 +17,18 @@ Range = tuple[int, int]
 
 
 def read_range(store: Store, key: str, size: int, wanted: Range) -> bytes:
-    """Raises `DamagedCheckpointError` unless the file exists and has this size."""
-    if (found := store.read_range(key, *wanted)) is None:
+    """Read a range of a file. Raises `DamagedCheckpointError` unless the file exists and has this size."""
+    found = store.read_range(key, *wanted)
+    if found is None:
         raise DamagedCheckpointError(f"{store.uri}/{key} is missing.")
-    if found[1] != size:
-        raise DamagedCheckpointError(f"{store.uri}/{key} has {found[1]:,} bytes, not {size:,}.")
-    return found[0]
+    data, stored_size = found
+    if stored_size != size:
+        raise DamagedCheckpointError(f"{store.uri}/{key} has {stored_size:,} bytes, not {size:,}.")
+    return data
 
 
 def read_file(store: Store, key: str, size: int) -> Generator[bytes, None, None]:
-    """All its parts, in order. Close the generator if you leave it early."""
+    """All the parts of a file, in order. Close the generator if you leave it early."""
     parts = ((start, min(start + PART, size)) for start in range(0, max(size, 1), PART))
     return in_parallel(lambda part: read_range(store, key, size, part), parts, min(size, PART))
 
@@ -50,13 +52,22 @@ def download_file(store: Store, key: str, expected: Json, target: Path | None, o
 
 def blocks_of(ranges: Iterable[Range], block: int) -> list[int]:
     """The numbers of the blocks that these ranges touch."""
-    return sorted({one for start, stop in ranges if start < stop for one in range(start // block, -(-stop // block))})
+    numbers: set[int] = set()
+    for start, stop in ranges:
+        if start < stop:
+            last = (stop - 1) // block
+            numbers.update(range(start // block, last + 1))
+    return sorted(numbers)
 
 
 def parts_of(blocks: Iterable[int], block: int, size: int) -> list[Range]:
     """Ascending blocks, with neighbours joined into ranges of at most one part."""
     parts: list[Range] = []
-    for start in (number * block for number in blocks):
-        extends = parts and parts[-1][1] == start and start + block - parts[-1][0] <= PART
-        parts.append((parts.pop()[0] if extends else start, min(start + block, size)))
+    for number in blocks:
+        start = number * block
+        stop = min(start + block, size)
+        extends_the_last = parts and parts[-1][1] == start and start + block - parts[-1][0] <= PART
+        if extends_the_last:
+            start, _ = parts.pop()
+        parts.append((start, stop))
     return parts

@@ -15,7 +15,7 @@ class CheckpointReader(ABC):
     def __init__(self, folder: Path, sizes: Mapping[str, int]) -> None:
         self.folder = folder
         self.sizes = sizes
-        """Of all the checkpoint's files, by name."""
+        """The sizes of all the checkpoint's files, by name."""
 
     @abstractmethod
     def fetch(self, wanted: Wanted) -> None:

@@ -38,20 +38,12 @@ class CheckpointRef:
 
     @classmethod
     def find(cls, uri: str, access: Access) -> CheckpointRef:
-        """For a run's checkpoint, the files that its commit lists. For any other folder, the files that it has."""
+        """The checkpoint at a URI. A run's has the files that its commit lists, and any other folder those it holds."""
         inside = _INSIDE_A_RUN.fullmatch(uri)
-        if inside and (run := Run(inside["run"], access)).store.read(entry_key(1)) is not None:
-            if (state := run.journal.read()).deleted:
-                raise InputError(f"There is no checkpoint at {uri}: its run was deleted.")
-            if kept := state.checkpoint_at(inside["path"]):
-                return cls.of(run, kept)
-            if inside["path"] in state.held:  # held, though its trial has since restarted from zero
-                commits = (entry.checkpoint for entry in run.journal.entries() if isinstance(entry, Commit))
-                return cls.of(run, next(one for one in commits if one.path == inside["path"]))
-            raise InputError(
-                f"{uri} is not a checkpoint that its run keeps: it was dropped by `keep_checkpoints`, found damaged, "
-                "or never committed. Take the one in the run's result, or one from XTrainCheckpointSensor."
-            )
+        if inside:
+            run = Run(inside["run"], access)
+            if run.store.read(entry_key(1)) is not None:
+                return cls.of(run, _committed(run, inside["path"], uri))
         sizes = access.open(uri).files()
         if not sizes:
             raise InputError(f"There is no checkpoint at {uri}: it must be a folder with files in it.")
@@ -113,6 +105,23 @@ class CheckpointRef:
         with empty_folder(folder):
             require_space(folder, size_of(ref.files), "Download it to a larger disk.")
             ref.download(access, folder, on_bytes)
+
+
+def _committed(run: Run, path: str, uri: str) -> Checkpoint:
+    """The checkpoint that a run keeps at `path`. `uri` is its name for the user."""
+    state = run.journal.read()
+    if state.deleted:
+        raise InputError(f"There is no checkpoint at {uri}: its run was deleted.")
+    kept = state.checkpoint_at(path)
+    if kept:
+        return kept
+    if path in state.held:  # held, though its trial has since restarted from zero
+        checkpoints = (entry.checkpoint for entry in run.journal.entries() if isinstance(entry, Commit))
+        return next(checkpoint for checkpoint in checkpoints if checkpoint.path == path)
+    raise InputError(
+        f"{uri} is not a checkpoint that its run keeps: it was dropped by `keep_checkpoints`, found damaged, "
+        "or never committed. Take the one in the run's result, or one from XTrainCheckpointSensor."
+    )
 
 
 def is_in_a_run(uri: str) -> bool:

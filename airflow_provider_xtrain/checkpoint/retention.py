@@ -1,7 +1,6 @@
 """Which checkpoints are best, and which stay."""
 
 from collections.abc import Collection, Sequence
-from itertools import islice
 
 from ..run.entries import NO_TRIAL, Checkpoint
 from ..run.folder import attempt_path
@@ -17,18 +16,23 @@ Scores = dict[str, float | None]
 def score(metrics: Json, spec: Spec) -> float | None:
     """Higher is better. None for metrics that cannot be ranked."""
     value = finite(metrics, spec.metric)
-    return value if value is None or spec.mode == "max" else -value
+    if value is None:
+        return None
+    return value if spec.mode == "max" else -value
 
 
 def ranked(checkpoints: Sequence[Checkpoint], spec: Spec, scores: Scores | None = None) -> list[Checkpoint]:
-    """Those that can be ranked, best first. A tie goes to the earlier: the later may only repeat its metric.
+    """The checkpoints that can be ranked, best first. A tie goes to the earlier: the later may only repeat its metric.
 
     One whose loss was not finite is left out, unless all are so.
     """
     checkpoints = _finite(checkpoints) or checkpoints
     known = {} if scores is None else scores
-    known.update({one.path: score(one.metrics, spec) for one in checkpoints if one.path not in known})
-    return sorted((one for one in checkpoints if known[one.path] is not None), key=lambda one: -(known[one.path] or 0))
+    for checkpoint in checkpoints:
+        if checkpoint.path not in known:
+            known[checkpoint.path] = score(checkpoint.metrics, spec)
+    scored = [checkpoint for checkpoint in checkpoints if known[checkpoint.path] is not None]
+    return sorted(scored, key=lambda checkpoint: -(known[checkpoint.path] or 0))
 
 
 def to_drop(
@@ -37,16 +41,21 @@ def to_drop(
     """The paths that retention drops, given one trial's checkpoints, oldest first."""
     if len(checkpoints) <= (spec.keep_checkpoints or 2):
         return []
-    newest = [one.path for one in reversed(checkpoints)]
-    best = [one.path for one in ranked(checkpoints, spec, scores)]
+    newest = [checkpoint.path for checkpoint in reversed(checkpoints)]
+    best = [checkpoint.path for checkpoint in ranked(checkpoints, spec, scores)]
     always = {*newest[:1], *best[:1]}
-    always |= {one.path for one in _finite(checkpoints)[-1 if spec.keep_checkpoints else -2 :]}
-    always |= set(islice((one.path for one in reversed(checkpoints) if _has_only_finite_metrics(one)), 1))
+    finite_count = 1 if spec.keep_checkpoints else 2
+    always |= {checkpoint.path for checkpoint in _finite(checkpoints)[-finite_count:]}
+    newest_sound = next(filter(_has_only_finite_metrics, reversed(checkpoints)), None)
+    if newest_sound:
+        always.add(newest_sound.path)
     always |= {path for checkpoint in checkpoints[-2:] for path in checkpoint.framework_best}
     if not checkpoints[-1].origin:  # the code may have started over, unless PBT has copied another trial into this one
         always.add(max(reversed(checkpoints), key=lambda checkpoint: checkpoint.step).path)
-    if every := spec.keep_every_steps:  # the first at or after each multiple
-        always |= {*{one.step // every: one.path for one in reversed(checkpoints) if one.step >= every}.values()}
+    every = spec.keep_every_steps
+    if every:
+        first_after_multiple = {checkpoint.step // every: checkpoint.path for checkpoint in reversed(checkpoints)}
+        always |= {path for multiple, path in first_after_multiple.items() if multiple > 0}
     if spec.keep_checkpoints is None:
         kept = {*always, *newest[:2]}
     else:
@@ -56,14 +65,21 @@ def to_drop(
 
 
 def best_checkpoint(state: State) -> Checkpoint | None:
-    """The one that the result names, or would name if the run ended now. None if none can be ranked."""
+    """The checkpoint that the result names, or would name if the run ended now. None if none can be ranked."""
     spec = state.claimed_spec
     if not spec.sweep:
         return next(iter(ranked(state.kept(), spec)), None)
     finished = {trial.id: trial.metrics for trial in state.trials.values() if trial.status == "finished"}
-    last_metrics = finished or {one.trial: one.metrics for one in state.kept()}
-    scores = {trial: value for trial, metrics in last_metrics.items() if (value := score(metrics, spec)) is not None}
-    return next(iter(ranked(state.kept(max(scores, key=scores.__getitem__)), spec)), None) if scores else None
+    last_metrics = finished or {checkpoint.trial: checkpoint.metrics for checkpoint in state.kept()}
+    scores = {}
+    for trial, metrics in last_metrics.items():
+        value = score(metrics, spec)
+        if value is not None:
+            scores[trial] = value
+    if not scores:
+        return None
+    best_trial = max(scores, key=scores.__getitem__)
+    return next(iter(ranked(state.kept(best_trial), spec)), None)
 
 
 def checkpoint_paths(kept: Sequence[Checkpoint], spec: Spec) -> Json:
@@ -72,24 +88,27 @@ def checkpoint_paths(kept: Sequence[Checkpoint], spec: Spec) -> Json:
     If none can be ranked, the best is the one that Transformers or Lightning calls so, or else the latest finite one.
     """
     latest = kept[-1] if kept else None
-    best = next(iter(ranked(kept, spec) or _framework_best(kept) or _finite(kept)[-1:]), latest)
+    candidates = ranked(kept, spec) or _framework_best(kept) or _finite(kept)[-1:]
+    best = candidates[0] if candidates else latest
     return {"checkpoint": latest and latest.path, "best_checkpoint": best and best.path}
 
 
 def training_result(state: State, last_row: Row | None) -> Json:
-    """Of a training whose newest attempt has just finished."""
-    spec, kept = state.claimed_spec, state.kept(NO_TRIAL)
-    last = last_row or (kept[-1] if kept else None)
-    has_artifacts = spec.keeps_artifacts_at_end(has_checkpoint=bool(kept))
-    return {
-        **checkpoint_paths(kept, spec),
-        "metrics": last.metrics if last else {},
-        **({"artifacts": attempt_path(len(state.attempts), "artifacts")} if has_artifacts else {}),
-    }
+    """The result of a training whose newest attempt has just finished."""
+    spec = state.claimed_spec
+    kept = state.kept(NO_TRIAL)
+    result = checkpoint_paths(kept, spec)
+    if last_row:
+        result["metrics"] = last_row.metrics
+    else:
+        result["metrics"] = kept[-1].metrics if kept else {}
+    if spec.keeps_artifacts_at_end(has_checkpoint=bool(kept)):
+        result["artifacts"] = attempt_path(len(state.attempts), "artifacts")
+    return result
 
 
 def early_result(state: State) -> Json:
-    """Of a training that ends at its newest checkpoint."""
+    """The result of a training that ends at its newest checkpoint."""
     artifacts = {"artifacts": None} if state.claimed_spec.keeps_artifacts else {}
     return {**training_result(state, None), **artifacts, "ended_early": True}
 
@@ -100,7 +119,7 @@ def _framework_best(kept: Sequence[Checkpoint]) -> list[Checkpoint]:
 
 
 def _finite(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    return [one for one in checkpoints if not one.not_finite]
+    return [checkpoint for checkpoint in checkpoints if not checkpoint.not_finite]
 
 
 def _has_only_finite_metrics(checkpoint: Checkpoint) -> bool:

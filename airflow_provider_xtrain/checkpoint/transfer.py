@@ -9,7 +9,7 @@ from ..run.store.parts import CONNECTIONS
 T = TypeVar("T")
 
 OnBytes = Callable[[int], None]
-"""Called from a transfer's threads, with the size of each piece that is done."""
+"""A function that a transfer's threads call with the size of each piece that is done."""
 
 
 def ignore_progress(size: int) -> None:

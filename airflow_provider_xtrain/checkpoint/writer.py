@@ -57,7 +57,7 @@ def upload(store: Store, path: str, files: Files, on_bytes: OnBytes = ignore_pro
 
 
 def hash_in_storage(store: Store, path: str, sizes: Mapping[str, int], on_bytes: OnBytes) -> Manifest:
-    """For files that the server copied to `path`. Each is read once, and touches no disk."""
+    """The manifest of files that the server copied to `path`. Each is read once, and touches no disk."""
 
     def read(name: str) -> Json:
         hashes = _new_hashes(path, sizes[name])
@@ -76,7 +76,8 @@ def _new_hashes(path: str, size: int) -> FileHashes:
 
 def _record(store: Store, path: str, name: str, hashes: FileHashes) -> Json:
     """Store the file's block hashes, and return its entry for the manifest."""
-    if digests := hashes.block_digests:
+    digests = hashes.block_digests
+    if digests:
         store.write(f"{block_hashes_path(path)}/{name}", digests)
     return hashes.manifest_entry()
 
@@ -87,12 +88,11 @@ def make_files(files: LazyFiles) -> Files:
 
 def empty_folders(folder: Path) -> list[str]:
     """A folder that holds only broken links counts as empty, as those are not stored."""
-    found = (
-        parent
-        for parent, folders, names in walk(folder)
-        if not folders and not any((parent / one).is_file() for one in names)
-    )
-    return sorted(one.relative_to(folder).as_posix() for one in found if one != folder)
+    empty = []
+    for parent, folders, names in walk(folder):
+        if parent != folder and not folders and not any((parent / name).is_file() for name in names):
+            empty.append(parent.relative_to(folder).as_posix())
+    return sorted(empty)
 
 
 @contextmanager
@@ -109,5 +109,6 @@ def unchanged(folder: Path, names: Collection[str]) -> Iterator[None]:
     try:
         yield
     finally:
-        if changed := [name for name in names if before[name] is None or signature(name) != before[name]]:
+        changed = [name for name in names if before[name] is None or signature(name) != before[name]]
+        if changed:
             raise FileChangedError.of(folder / changed[0])

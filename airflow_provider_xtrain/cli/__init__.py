@@ -1,6 +1,7 @@
 """The `xtrain` command. Each subcommand is a module with `add_arguments` and `run`, imported only when it is named."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,8 @@ from importlib import import_module
 
 from .. import __version__
 from ..run.errors import CredentialsError, InputError, XTrainError
+
+log = logging.getLogger(__name__)
 
 COMMANDS = {
     "demo": "run the example on a local Airflow and Ray",
@@ -37,7 +40,8 @@ Exit codes: 0 done, 1 failed, 2 the input or the set-up must change first, 130 i
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
     options = _parse(list(arguments))
     try:
         code = int(options.run(options))
@@ -49,18 +53,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         remark(f"xtrain: {error}")
         return 2 if isinstance(error, (InputError, CredentialsError)) else 1
     except KeyboardInterrupt:
+        log.debug("The command was interrupted.")
         return 130
-    except BrokenPipeError:  # as after `| head`. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        log.debug("Standard output was closed, as by `| head`.")
+        discard = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(discard, sys.stdout.fileno())  # else Python would complain as it flushes at exit
         return 141
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
     """In `run`, what follows `--` is for the script, unless nothing before it says what to run."""
-    parser = _parser(arguments[0] if arguments else "")
-    if arguments[:1] == ["run"] and "--" in arguments:
+    chosen = arguments[0] if arguments else ""
+    parser = _parser(chosen)
+    if chosen == "run" and "--" in arguments:
+        from .settings import names_a_program
+
         end = arguments.index("--")
-        if (options := parser.parse_args(arguments[:end])).what or options.module:
+        options = parser.parse_args(arguments[:end])
+        if names_a_program(options):
             options.args = arguments[end + 1 :]
             return options
     return parser.parse_args(arguments)
@@ -77,7 +88,8 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
         # Abbreviated options would stop working whenever a new one made them ambiguous.
         command = commands.add_parser(name, help=summary, formatter_class=as_written, allow_abbrev=False)
         if name == chosen:
-            module = import_module(f"{__name__}.{'listing' if name == 'list' else name}")
+            module_name = "listing" if name == "list" else name
+            module = import_module(f"{__name__}.{module_name}")
             command.description = module.__doc__
             module.add_arguments(command)
             command.set_defaults(run=module.run)

@@ -59,7 +59,10 @@ def run(options: argparse.Namespace) -> int:
         shared = f"{storage}/{name}" if findings[0].status != "failed" else None
         try:
             bar.update(task, description="Trying the cluster")
-            findings += check_kuberay(storage, options) if options.kuberay else _check_cluster(address, shared, options)
+            if options.kuberay:
+                findings += check_kuberay(storage, options)
+            else:
+                findings += _check_cluster(address, shared, options)
         finally:
             with suppress(XTrainError):
                 Access(outage_timeout=0).open(storage).delete(name)
@@ -67,21 +70,25 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         output.print_json({"ok": ok, "checks": list(map(vars, findings))})
     else:
-        output.table(("Status", "Check", "Detail"), [(one.status, one.name, one.detail) for one in findings])
+        rows = [(finding.status, finding.name, finding.detail) for finding in findings]
+        output.table(("Status", "Check", "Detail"), rows)
     return 0 if ok else 1
 
 
 def _check_storage(storage: str, name: str) -> Finding:
     try:
         probe.try_storage(f"{storage}/{name}", _OUTAGE_TIMEOUT)
-        (store := Access(outage_timeout=_OUTAGE_TIMEOUT).open(f"{storage}/{name}")).write(probe.SAMPLE, b"sample")
+        store = Access(outage_timeout=_OUTAGE_TIMEOUT).open(f"{storage}/{name}")
+        store.write(probe.SAMPLE, b"sample")
         if store.keeps_old_versions():
-            return Finding("storage from here", "warning", _VERSIONED.format(prefix="/".join(storage.split("/")[3:])))
+            prefix = "/".join(storage.split("/")[3:])
+            return Finding("storage from here", "warning", _VERSIONED.format(prefix=prefix))
     except XTrainError as error:
         advice = "This command reaches S3 by AWS_ENDPOINT_URL, AWS_PROFILE and the other AWS_* variables: check them."
         if not storage.startswith("s3://"):
             advice = "Check the path and its free space." if isinstance(error, StorageError) else ""
-        return Finding("storage from here", "failed", f"{str(error).replace(f'/{name}', '')} {advice}".strip())
+        problem = str(error).replace(f"/{name}", "")
+        return Finding("storage from here", "failed", f"{problem} {advice}".strip())
     return Finding("storage from here", "ok", f"{storage} takes reads, conditional writes, listings and deletes.")
 
 
@@ -93,9 +100,10 @@ def _check_cluster(address: str | None, shared: str | None, options: argparse.Na
             done += 1
             yield finding
     except XTrainError as error:
-        advice = "\nCheck the address, and that Ray was started with --dashboard-host=0.0.0.0."
-        no_answer = done == 0 and isinstance(error, UnreachableError)
-        yield Finding(_CLUSTER_CHECKS[done], "failed", f"{error}{advice if no_answer else ''}")
+        detail = str(error)
+        if done == 0 and isinstance(error, UnreachableError):
+            detail += "\nCheck the address, and that Ray was started with --dashboard-host=0.0.0.0."
+        yield Finding(_CLUSTER_CHECKS[done], "failed", detail)
         yield from (Finding(name, "skipped", "") for name in _CLUSTER_CHECKS[done + 1 :])
 
 
@@ -110,13 +118,18 @@ def _try_cluster(address: str | None, shared: str | None, options: argparse.Name
         yield Finding("cluster", "warning", f"The embedded Ray answers. {advice}")
     jobs.find("xtrain-check")  # the version may be open to all; this needs the token
     yield Finding("token", "ok", "The cluster accepts our requests.")
-    warning = check_ray_version(version := jobs.version()["ray_version"])
-    yield Finding("ray version", "warning" if warning else "ok", warning or f"Ray {version}")
+    version = jobs.version()["ray_version"]
+    warning = check_ray_version(version)
+    if warning:
+        yield Finding("ray version", "warning", warning)
+    else:
+        yield Finding("ray version", "ok", f"Ray {version}")
     yield _check_resources(jobs)
     needs_s3 = options.forward_credentials or (shared or "").startswith("s3://")
     variables = clusters.storage_variables(options.forward_credentials) if needs_s3 else {}
     reports = ask_nodes(jobs, shared, variables, options.timeout)
-    yield Finding("probe job", "ok", f"It ran on {len(reports)} node{'s' * (len(reports) != 1)}.")
+    nodes = "node" if len(reports) == 1 else "nodes"
+    yield Finding("probe job", "ok", f"It ran on {len(reports)} {nodes}.")
     yield from judge_nodes(reports, shared)
 
 

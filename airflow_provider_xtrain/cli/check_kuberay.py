@@ -22,8 +22,9 @@ _PASSED = {
 
 
 def check_kuberay(storage: str, options: argparse.Namespace) -> list[Finding]:
-    """Those after a failure are skipped, as each needs the ones before it."""
-    given = kuberay(read_assignment(f"kuberay={options.kuberay}", "--kuberay")["kuberay"], "--kuberay")
+    """Run the checks in order and skip those after a failure, as each needs the ones before it."""
+    assignment = read_assignment(f"kuberay={options.kuberay}", "--kuberay")
+    given = kuberay(assignment["kuberay"], "--kuberay")
     given = read_kuberay(given, Path())
     spec = Spec("xtrain:check", use_gpu="gpus_per_pod" in given)
     needs_s3 = options.forward_credentials or storage.startswith("s3://")

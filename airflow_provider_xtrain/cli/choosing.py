@@ -39,22 +39,38 @@ def find(options: argparse.Namespace, access: Access) -> CheckpointRef:
 
 
 def _choose(state: State, options: argparse.Namespace) -> Checkpoint:
-    if not (kept := state.kept()):
+    kept = state.kept()
+    if not kept:
         raise InputError("The run has no checkpoint. Its function must pass one to ray.train.report.")
-    trials = {one.trial for one in kept}
+    trials = {checkpoint.trial for checkpoint in kept}
     if options.trial and options.trial not in trials:
         raise InputError(f"No trial {options.trial!r} has a checkpoint. {suggest(options.trial, filter(None, trials))}")
     if options.trial or len(trials) > 1:
-        named = (state.result or {}).get("best_checkpoint" if options.best else "checkpoint")
-        leader = next((one for one in kept if one.path == named), None) or best_checkpoint(state)
-        if not (trial := options.trial or (leader.trial if leader else None)):
-            raise InputError("No trial of this sweep can be ranked. Name one with --trial.")
-        kept = state.kept(trial)
+        kept = state.kept(options.trial or _leading_trial(state, options.best))
     if options.best:
-        if (best := next(iter(ranked(kept, state.claimed_spec)), None)) is None:
-            output.remark("No checkpoint can be ranked by a metric, so the latest finite one counts as the best.")
-        return best or next((one for one in reversed(kept) if not one.not_finite), kept[-1])
-    if chosen := [one for one in kept if options.step in (None, one.step)]:
-        return chosen[-1]
-    steps = ", ".join(str(one.step) for one in kept)
-    raise InputError(f"No checkpoint of step {options.step} is kept. These steps are: {steps}.")
+        return _best_of(kept, state)
+    chosen = [checkpoint for checkpoint in kept if options.step in (None, checkpoint.step)]
+    if not chosen:
+        steps = ", ".join(str(checkpoint.step) for checkpoint in kept)
+        raise InputError(f"No checkpoint of step {options.step} is kept. These steps are: {steps}.")
+    return chosen[-1]
+
+
+def _leading_trial(state: State, wants_best: bool) -> str:
+    """The trial whose checkpoint the result names, or else the best so far."""
+    key = "best_checkpoint" if wants_best else "checkpoint"
+    path = (state.result or {}).get(key)
+    named = next((checkpoint for checkpoint in state.kept() if checkpoint.path == path), None)
+    leader = named or best_checkpoint(state)
+    if leader is None or not leader.trial:
+        raise InputError("No trial of this sweep can be ranked. Name one with --trial.")
+    return leader.trial
+
+
+def _best_of(kept: list[Checkpoint], state: State) -> Checkpoint:
+    ranking = ranked(kept, state.claimed_spec)
+    if ranking:
+        return ranking[0]
+    output.remark("No checkpoint can be ranked by a metric, so the latest finite one counts as the best.")
+    finite = [checkpoint for checkpoint in kept if not checkpoint.not_finite]
+    return (finite or kept)[-1]

@@ -1,6 +1,7 @@
 """Reaching a cluster from the command line, through flags and environment variables."""
 
 import argparse
+import logging
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -19,9 +20,11 @@ from ..run.values import Json
 if TYPE_CHECKING:
     from ..launch.clusters.kuberay.provider import KubeRayCluster
 
+log = logging.getLogger(__name__)
+
 
 class CommandLineJobs(Jobs):
-    """Its errors name the flags and variables to change, not a connection's fields."""
+    """A Jobs client whose errors name the flags and variables to change, not a connection's fields."""
 
     advice: ClassVar[Json] = {
         "no token": "Put the cluster's token in RAY_AUTH_TOKEN, or in a file named by --token-file.",
@@ -50,7 +53,7 @@ def add_kuberay(parser: argparse.ArgumentParser, purpose: str) -> None:
 
 
 def choose_address(given: str | None) -> str | None:
-    """None means the embedded Ray."""
+    """The dashboard's address, or None for the embedded Ray."""
     if given is not None:
         return clean_address(given)
     address = os.environ.get("RAY_ADDRESS", "").strip()
@@ -70,10 +73,11 @@ def open_cluster(address: str | None, options: argparse.Namespace) -> SharedClus
 
 
 def open_recorded_cluster(address: str, options: argparse.Namespace) -> SharedCluster:
-    """For an address that was read from a run. The token in the environment belongs to $RAY_ADDRESS, if that is set."""
+    """The cluster at an address read from a run. The environment's token belongs to $RAY_ADDRESS, if that is set."""
     try:
         own_address = choose_address(None)
-    except InputError:  # such as "auto", which names no dashboard
+    except InputError as error:
+        log.debug("RAY_ADDRESS names no dashboard: %s", error)
         own_address = None
     if own_address and not options.token_file and not has_origin_of(own_address, address):
         return StaticCluster(CommandLineJobs(address, None, options.ca_bundle or True))
@@ -87,22 +91,26 @@ def kuberay() -> "KubeRayCluster":
 
         from ..launch.clusters.kuberay.provider import KubeRayCluster
 
-    configuration, file = client.Configuration(), os.environ.get("KUBECONFIG") or None
+    configuration = client.Configuration()
+    file = os.environ.get("KUBECONFIG") or None
     try:
         config.load_kube_config(file, client_configuration=configuration)
-        namespace = config.list_kube_config_contexts(file)[1]["context"].get("namespace", "default")
+        _, current = config.list_kube_config_contexts(file)
+        namespace = current["context"].get("namespace", "default")
     except (config.ConfigException, *KUBECONFIG_ERRORS) as error:
         try:
             config.load_incluster_config(client_configuration=configuration)
         except config.ConfigException:
             raise InputError(f"There is no usable kubeconfig. Set KUBECONFIG. {error}") from None
+        log.debug("The pod's own identity is used, as the kubeconfig gave a %s.", type(error).__name__)
         namespace = own_namespace()
     return KubeRayCluster(client.ApiClient(configuration), namespace)
 
 
 def _token(file: str | None) -> str | None:
     token = "" if file else os.environ.get("RAY_AUTH_TOKEN", "").strip()
-    if not token and (file := file or os.environ.get("RAY_AUTH_TOKEN_PATH")):
+    file = file or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    if file and not token:
         try:
             token = Path(file).expanduser().read_text("utf-8-sig", errors="replace").strip()
         except OSError as error:
@@ -121,4 +129,7 @@ def storage_variables(forward_credentials: bool) -> dict[str, str]:
     settings = S3Settings.from_environment()
     if forward_credentials and settings.session.get_credentials() is None:
         raise InputError("There are no AWS credentials to forward. Set the AWS_* variables or AWS_PROFILE.")
-    return {**settings.endpoint_variables(), **(settings.keys() if forward_credentials else {})}
+    variables = settings.endpoint_variables()
+    if forward_credentials:
+        variables |= settings.keys()
+    return variables

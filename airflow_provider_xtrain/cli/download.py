@@ -8,6 +8,7 @@ examples:
 """
 
 import argparse
+import logging
 from pathlib import Path
 
 from ..run.entries import size_of
@@ -15,6 +16,8 @@ from ..run.errors import DamagedCheckpointError
 from ..run.store import Access
 from . import choosing, output
 from .transfer import download_progress
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,9 +39,11 @@ def run(options: argparse.Namespace) -> int:
             with download_progress("Downloading", size) as on_bytes:
                 contents.download_to_empty_folder(access, folder, on_bytes)
             break
-        except DamagedCheckpointError:
-            if (newer := choosing.find(options, access)) == ref:
+        except DamagedCheckpointError as error:
+            newer = choosing.find(options, access)
+            if newer == ref:
                 raise
+            log.debug("The download of a dropped checkpoint failed: %s", error)
             output.remark(f"The run dropped {ref.uri} meanwhile, so this takes the newer one.")
             ref = newer
     if options.json:

@@ -25,20 +25,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    access, uri = Access(outage_timeout=60), locations.locate(options.uri, "URI")
+    access = Access(outage_timeout=60)
+    uri = locations.locate(options.uri, "URI")
     is_loop_folder = access.open(uri).read("loop.json") is not None and not choosing.has_choice(options)
-    uri = uri if is_loop_folder else choosing.find(options, access).uri
+    if not is_loop_folder:
+        uri = choosing.find(options, access).uri
     try:
         from ..loop import export_weights
     except ImportError as error:
         raise InputError(f"An export needs {error.name}. Install 'airflow-provider-xtrain[torch]'.") from None
-    with output.progress() as bar:
-        bar.add_task("Exporting", total=None)
+    with output.working("Exporting"):
         folder = export_weights(uri, Path(options.target).expanduser().absolute(), options.name, options.config)
     if options.json:
-        output.print_json(
-            {"checkpoint": uri, "folder": str(folder), "files": sorted(one.name for one in folder.iterdir())}
-        )
+        files = sorted(path.name for path in folder.iterdir())
+        output.print_json({"checkpoint": uri, "folder": str(folder), "files": files})
     else:
         output.say(str(folder))
     return 0

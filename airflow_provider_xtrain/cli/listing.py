@@ -15,8 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     storage = locations.choose_storage(options.storage, embedded=True)
-    with output.progress() as bar:
-        bar.add_task("Looking for runs", total=None)
+    with output.working("Looking for runs"):
         runs = summaries_under(storage, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
     if options.json:
         output.print_json(runs)
@@ -31,5 +30,6 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _row(about: Json) -> tuple[object, ...]:
-    started, metrics = output.moment(about.get("started")), describe(about.get("metrics", {}), most=3)
+    started = output.moment(about.get("started"))
+    metrics = describe(about.get("metrics", {}), most=3)
     return about["status"], started, about.get("attempt_count"), about.get("step"), metrics, about["run_uri"]

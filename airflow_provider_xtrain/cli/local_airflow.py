@@ -70,7 +70,8 @@ class LocalAirflow(Servers):
 
     def stop(self) -> None:
         while self.services:
-            self.services.popitem()[1].stop(grace=0.5)
+            _, service = self.services.popitem()
+            service.stop(grace=0.5)
         self.http.close()
 
     def api(self, method: str, path: str, **options: Any) -> Any:
@@ -83,7 +84,8 @@ class LocalAirflow(Servers):
         """Start a run once the DAG has been parsed, and return its id."""
 
         def is_parsed() -> bool:
-            if errors := self.api("GET", "importErrors")["import_errors"]:
+            errors = self.api("GET", "importErrors")["import_errors"]
+            if errors:
                 raise XTrainError(f"{errors[0]['filename']} does not import:\n{errors[0]['stack_trace']}")
             return self.http.get(f"/api/v2/dags/{dag_id}").is_success
 

@@ -24,7 +24,10 @@ def locate(given: object, name: str, base: Path = Path()) -> str:
 
 
 def choose_storage(given: str | None, embedded: bool) -> str:
-    if (storage := given if given is not None else os.environ.get(STORAGE_VARIABLE) or None) is not None:
+    storage = given
+    if storage is None:
+        storage = os.environ.get(STORAGE_VARIABLE) or None
+    if storage is not None:
         return locate(storage, "storage")
     if embedded:
         return str(local_home() / "runs")

@@ -33,19 +33,24 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _print_attempt(run: Run, number: int, follow: bool, as_json: bool) -> None:
-    chunks, shown, warned = Chunks(run.store, number, "log"), 0, False
+    chunks = Chunks(run.store, number, "log")
+    shown = 0
+    warned = False
     decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a chunk may end inside a character
     while True:
         outcome = run.journal.read().attempts[number - 1].outcome  # read first: a job writes its log before its outcome
-        for shown, data in chunks.after(shown):  # noqa: B007, B020
-            if lines := decoder.decode(data).splitlines():
-                if as_json:
-                    lines = [json.dumps({"attempt": number, "line": line}) for line in lines]
+        for chunk_number, data in chunks.after(shown):
+            shown = chunk_number
+            lines = decoder.decode(data).splitlines()
+            if as_json:
+                lines = [json.dumps({"attempt": number, "line": line}) for line in lines]
+            if lines:
                 output.say("\n".join(lines))
         if outcome:
             output.remark(f"--- Attempt {number} ended ({outcome.headline()})")
         if outcome or not follow:
             return
-        if not warned and (warned := read_status(run) == "silent"):
+        if not warned and read_status(run) == "silent":
+            warned = True
             output.remark("--- The job has written no heartbeat for over a minute.")
         time.sleep(0.5)

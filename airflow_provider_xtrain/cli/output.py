@@ -4,7 +4,8 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 
 import yaml
@@ -34,7 +35,9 @@ def print_json(value: object) -> None:
 
 class _BlockDumper(yaml.SafeDumper):
     def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
-        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+        if "\n" in value:
+            style = "|"
+        return super().represent_scalar(tag, value, style)
 
 
 def print_yaml(value: object) -> None:
@@ -50,28 +53,40 @@ def remark(line: str) -> None:
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Columns named `Status` are coloured. Nothing is cut, and in a pipe nothing is wrapped."""
-    console = Console(width=None if sys.stdout.isatty() else 100_000)
+    """Print a table, with a column named `Status` in colour. Nothing is cut, and in a pipe nothing is wrapped."""
+    width = None if sys.stdout.isatty() else 100_000
+    console = Console(width=width)
     grid = Table(box=None, pad_edge=False)
     for column in columns:
         grid.add_column(column, overflow="fold")
     for row in rows:
-        cells = ("" if cell is None else _printable(str(cell), console.encoding) for cell in row)
-        styled = zip(columns, cells, strict=True)
-        grid.add_row(*(Text(cell, _COLOURS.get(cell, "") if name == "Status" else "") for name, cell in styled))
+        cells = [_cell(column, value, console.encoding) for column, value in zip(columns, row, strict=True)]
+        grid.add_row(*cells)
     with console.capture() as captured:
         console.print(grid)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
 
 
+def _cell(column: str, value: object, encoding: str) -> Text:
+    text = "" if value is None else _printable(str(value), encoding)
+    colour = _COLOURS.get(text, "") if column == "Status" else ""
+    return Text(text, colour)
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """Show a bar while a block of unknown length runs."""
+    with progress() as bar:
+        bar.add_task(description, total=None)
+        yield
+
+
 def progress(*, in_bytes: bool = False) -> bars.Progress:
-    """Drawn on a terminal only, and gone when it is done."""
+    """A progress bar. It is drawn on a terminal only, and is gone when it is done."""
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-    amounts = (
-        (bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn())
-        if in_bytes
-        else (bars.TaskProgressColumn(), bars.TimeElapsedColumn())
-    )
+    amounts = [bars.TaskProgressColumn(), bars.TimeElapsedColumn()]
+    if in_bytes:
+        amounts = [bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn()]
     return bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
@@ -92,6 +107,6 @@ def duration(seconds: float) -> str:
 
 
 def _printable(text: str, encoding: str | None) -> str:
-    """With escapes for control characters, and for what the terminal cannot encode."""
+    """The text with escapes for control characters, and for what the terminal cannot encode."""
     text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
     return text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")

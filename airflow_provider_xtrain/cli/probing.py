@@ -31,18 +31,20 @@ class Finding:
 
 def ask_nodes(jobs: Jobs, shared: str | None, variables: Mapping[str, str], timeout: float) -> list[Json]:
     """Run the probe job with a training's runtime environment, and return each node's report."""
-    request, job_id = (
-        JobRequest(Spec(_MODULE), storage_variables=variables),
-        f"xtrain-check-{uuid.uuid4().hex[:12]}",
-    )
+    request = JobRequest(Spec(_MODULE), storage_variables=variables)
+    job_id = f"xtrain-check-{uuid.uuid4().hex[:12]}"
     command = shlex.join(["exec", "python", "-m", _MODULE, *filter(None, [shared])])
     body = {**request.body("", 0, job_id), "entrypoint": command, "metadata": {}}
     give_up = time.monotonic() + timeout
     for package in request.packages:
         jobs.upload(package)
     try:
-        retry_while_unreachable(lambda: jobs.submit(body), min(timeout, 30))
-        while (job := retry_while_unreachable(lambda: jobs.find(job_id), min(timeout, 30))) and job.live:
+        outage_timeout = min(timeout, 30)
+        retry_while_unreachable(lambda: jobs.submit(body), outage_timeout)
+        while True:
+            job = retry_while_unreachable(lambda: jobs.find(job_id), outage_timeout)
+            if job is None or not job.live:
+                break
             if time.monotonic() > give_up:
                 raise XTrainError(
                     f"It was still {job.status} after {timeout:g} s. Look at {jobs.page(job_id)}, or raise --timeout."
@@ -53,22 +55,26 @@ def ask_nodes(jobs: Jobs, shared: str | None, variables: Mapping[str, str], time
             jobs.stop(job_id)
         raise
     printed = jobs.logs(job_id) if job and job.status == "SUCCEEDED" else ""
-    if found := re.search(rf"^{probe.MARKER}(.*)$", printed, re.MULTILINE):
+    found = re.search(rf"^{probe.MARKER}(.*)$", printed, re.MULTILINE)
+    if found:
         return list(json.loads(found[1]))
+    why = job.message[-1500:].strip() if job else "The cluster has lost it."
     raise XTrainError(
-        f"It gave no report. {job.message[-1500:].strip() if job else 'The cluster has lost it.'}\n"
+        f"It gave no report. {why}\n"
         "The head needs `python` on its PATH, in version 3.10 or newer and with ray[default] installed."
     )
 
 
 def judge_nodes(reports: list[Json], shared: str | None) -> Iterator[Finding]:
-    """Nodes with the same finding share one line."""
+    """What is right and wrong with the nodes. Nodes with the same finding share one line."""
     nodes: dict[Finding, list[str]] = {}
     for report in reports:
         for finding in _judge(report, shared):
             nodes.setdefault(finding, []).append(report["node"])
     for finding, addresses in nodes.items():
-        some = ", ".join(addresses[:3]) + (f" and {len(addresses) - 3} more" if addresses[3:] else "")
+        some = ", ".join(addresses[:3])
+        if len(addresses) > 3:
+            some += f" and {len(addresses) - 3} more"
         where = "" if len(addresses) == len(reports) else f"On {some}: "
         yield Finding(finding.name, finding.status, where + finding.detail)
 
@@ -81,11 +87,13 @@ def _judge(report: Json, shared: str | None) -> Iterator[Finding]:
     name = "storage from the cluster"
     if shared is None:
         yield Finding(name, "skipped", "")
-    elif problem := report["storage_problem"]:
+    elif report["storage_problem"]:
+        problem = report["storage_problem"]
         storage = shared.rpartition("/")[0]
-        advice = " Nodes use the same S3 endpoint as this command, so all must be able to reach it."
-        advice = advice if "did not answer" in problem else ""
-        yield Finding(name, "failed", re.sub(rf"{re.escape(shared)}(/\w+)?", lambda _: storage, problem) + advice)
+        detail = re.sub(rf"{re.escape(shared)}(/\w+)?", lambda _: storage, problem)
+        if "did not answer" in problem:
+            detail += " Nodes use the same S3 endpoint as this command, so all must be able to reach it."
+        yield Finding(name, "failed", detail)
     else:
         yield Finding(name, "ok", "It is the same place, and takes all that a run needs.")
 
@@ -93,7 +101,8 @@ def _judge(report: Json, shared: str | None) -> Iterator[Finding]:
 def _judge_versions(versions: Mapping[str, str | None], uses_s3: bool) -> Finding:
     found = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
     needs = [] if versions["pyarrow"] else ["pyarrow"]
-    if uses_s3 and tuple(map(int, re.findall(r"\d+", versions["boto3"] or ""))) < _OLDEST_BOTO3:
+    boto3_version = tuple(map(int, re.findall(r"\d+", versions["boto3"] or "")))
+    if uses_s3 and boto3_version < _OLDEST_BOTO3:
         needs.append(f"boto3>={'.'.join(map(str, _OLDEST_BOTO3))}")
     if needs:
         return Finding("packages", "failed", f"{found}. Install {' and '.join(needs)} in the cluster's image.")

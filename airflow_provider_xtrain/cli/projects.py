@@ -1,5 +1,6 @@
 """Keeps apart the runs of projects that share a storage, and whose programs have the same name."""
 
+import logging
 import os
 import re
 import subprocess
@@ -9,6 +10,8 @@ from ..run.location import PROJECT_FILE, segment
 from ..run.store import Access, Store
 from ..run.values import Json, digest, encode
 from . import locations, output
+
+log = logging.getLogger(__name__)
 
 
 def project_in(folder: Path) -> Json:
@@ -56,6 +59,7 @@ def _repository_name(folder: Path) -> str:
     command = ["git", "config", "--get", "remote.origin.url"]
     try:
         url = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False).stdout
-    except OSError:
+    except OSError as error:
+        log.debug("git cannot be asked for the project's repository: %s", error)
         return ""
     return re.split(r"[/:]", url.strip().rstrip("/"))[-1].removesuffix(".git")

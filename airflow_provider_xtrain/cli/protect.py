@@ -28,5 +28,6 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         output.print_json({"checkpoint": uri, "protected": not options.undo})
     else:
-        output.say(f"{uri} is {'no longer ' if options.undo else ''}protected.")
+        status = "no longer protected" if options.undo else "protected"
+        output.say(f"{uri} is {status}.")
     return 0

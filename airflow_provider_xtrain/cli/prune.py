@@ -50,59 +50,73 @@ def run(options: argparse.Namespace) -> int:
     keep = optional(whole(1))(options.keep, "--keep")
     found = locations.find_run(options.uri)
     protectors(found, release=options.yes)
-    folders = found.checkpoint_folders(one.number for one in found.journal.read().attempts)
+    folders = found.checkpoint_folders(attempt.number for attempt in found.journal.read().attempts)
     plan = make_plan(found.journal.read(), folders, keep, options.keep_pinned)
 
     def make_entry(state: State) -> Prune | None:
-        """Runs again if another writer appended meanwhile, so the plan is never based on an old state."""
+        """This runs again if another writer appended meanwhile, so the plan is never based on an old state."""
         nonlocal plan
         plan = make_plan(state, folders, keep, options.keep_pinned)
-        return Prune(plan.unpinned, list(plan.reasons)) if plan.unpinned or plan.reasons else None
+        if not plan.unpinned and not plan.reasons:
+            return None
+        return Prune(plan.unpinned, list(plan.reasons))
 
     if options.yes:
         found.journal.append(make_entry)
     rows = []
+    description = "Deleting" if options.yes else "Measuring"
     with output.progress() as bar:
-        for path in bar.track(plan.reasons, description="Deleting" if options.yes else "Measuring"):
+        for path in bar.track(plan.reasons, description=description):
             size = sum(found.store.files(path).values()) + sum(found.store.files(shared_files_path(path)).values())
             rows.append({"uri": found.uri_of(path), "bytes": size, "reason": plan.reasons[path]})
             if options.yes:
                 delete_checkpoint(found, path)
     unpinned = list(map(found.uri_of, plan.unpinned))
     report = {"run_uri": found.uri, "dry_run": not options.yes, "checkpoints": rows, "unpinned": unpinned}
-    (output.print_json if options.json else _print)(report)
+    if options.json:
+        output.print_json(report)
+    else:
+        _print(report)
     return 0
 
 
 def make_plan(state: State, folders: dict[str, int], keep: int | None, keep_pinned: bool) -> Plan:
-    policy = replace(state.claimed_spec, keep_checkpoints=keep, keep_every_steps=None) if keep else state.claimed_spec
+    policy = state.claimed_spec
+    if keep:
+        policy = replace(policy, keep_checkpoints=keep, keep_every_steps=None)
     needed = {(state.result or {}).get(name) for name in ("checkpoint", "best_checkpoint")}
-    needed.update(state.protected, state.earlier_results, state.pins if keep_pinned else ())
+    needed.update(state.protected, state.earlier_results)
+    if keep_pinned:
+        needed.update(state.pins)
     reasons: dict[str, str] = {}
     for trial, kept in state.checkpoints.items():
-        if trial != SWEEP_STATE:
-            if state.is_live(len(state.attempts)):  # the job may be falling back from a damaged checkpoint
-                needed.update(one.path for one in kept[-2:])
-            dropped = to_drop(kept, policy)
-            needed.update({one.path for one in kept}.difference(dropped))
-            reasons |= {path: "pinned" if path in state.pins else "surplus" for path in dropped}
+        if trial == SWEEP_STATE:
+            continue
+        paths = [checkpoint.path for checkpoint in kept]
+        if state.is_live(len(state.attempts)):  # the job may be falling back from a damaged checkpoint
+            needed.update(paths[-2:])
+        dropped = to_drop(kept, policy)
+        needed.update(set(paths).difference(dropped))
+        for path in dropped:
+            reasons[path] = "pinned" if path in state.pins else "surplus"
     committed = {checkpoint.path for checkpoint in state.committed}
     for path, attempt in folders.items():
         if path not in committed and not state.is_live(attempt):  # the live attempt may still be uploading its own
             reasons[path] = "damaged" if path in state.damaged else "left over"
-    reasons |= {one.path: "abandoned" for one in state.abandoned}
+    reasons |= {checkpoint.path: "abandoned" for checkpoint in state.abandoned}
     unpinned = [] if keep_pinned else list(dict.fromkeys(state.pins))
     return Plan(unpinned, {path: reason for path, reason in reasons.items() if path not in needed})
 
 
 def _print(report: Json) -> None:
-    rows, pins = report["checkpoints"], len(report["unpinned"])
+    rows = report["checkpoints"]
+    pins = len(report["unpinned"])
     if not rows and not pins:
         output.say("There is nothing to prune.")
         return
     if rows:
-        output.table(
-            ("Why", "Size", "Checkpoint"), [(one["reason"], decimal(one["bytes"]), one["uri"]) for one in rows]
-        )
-    amounts = f"Checkpoints: {len(rows)} ({decimal(sum(one['bytes'] for one in rows))}). Pins: {pins}."
-    output.say(f"{amounts} {'Nothing was changed: add --yes to remove them.' if report['dry_run'] else 'Removed.'}")
+        cells = [(row["reason"], decimal(row["bytes"]), row["uri"]) for row in rows]
+        output.table(("Why", "Size", "Checkpoint"), cells)
+    size = decimal(sum(row["bytes"] for row in rows))
+    effect = "Nothing was changed: add --yes to remove them." if report["dry_run"] else "Removed."
+    output.say(f"Checkpoints: {len(rows)} ({size}). Pins: {pins}. {effect}")

@@ -98,8 +98,11 @@ def run(options: argparse.Namespace) -> int:
     task = build(TaskOptions, arguments)
     if options.local and options.ray_address:
         raise InputError("--local runs without a cluster. Leave --ray-address out.")
-    task = replace(task, kuberay=None) if options.local else task
-    address = None if options.local or task.kuberay else clusters.choose_address(task.ray_address)
+    address = None
+    if options.local:
+        task = replace(task, kuberay=None)
+    elif not task.kuberay:
+        address = clusters.choose_address(task.ray_address)
     storage = locations.choose_storage(task.storage, embedded=not (address or task.kuberay))
     if options.dry_run and not task.kuberay:
         output.print_json({**arguments, "ray_address": address, "storage": storage})
@@ -139,20 +142,25 @@ def run(options: argparse.Namespace) -> int:
             found = _train_here(found, request, this, options.json)
         else:
             found = _train(found, cluster, request, this, task.poll_interval or 1)
-    (output.print_json if options.json else print_result)(result_of(found))
+    print_result(result_of(found), options.json)
     return 0
 
 
 def _choose_cluster(task: TaskOptions, address: str | None, options: argparse.Namespace) -> ClusterProvider:
     if options.local:
         return clusters.embedded()
-    return clusters.kuberay() if task.kuberay else clusters.open_cluster(address, options)
+    if task.kuberay:
+        return clusters.kuberay()
+    return clusters.open_cluster(address, options)
 
 
 def _print_ray_job(request: JobRequest, folder: str, as_json: bool) -> None:
-    """That of a first attempt."""
+    """Print the RayJob that a first attempt would have."""
     manifest = manifests.ray_job(request, f"{folder}/gen-1", 1, manifests.new_name(request.spec, 1))
-    (output.print_json if as_json else output.print_yaml)(manifest)
+    if as_json:
+        output.print_json(manifest)
+    else:
+        output.print_yaml(manifest)
 
 
 def _job_request(given: settings.Settings, task: TaskOptions, storage: str, run_folder: str) -> JobRequest:
@@ -177,7 +185,8 @@ def _job_request(given: settings.Settings, task: TaskOptions, storage: str, run_
 
 
 def _secrets_from_variables(spec: Spec) -> dict[str, str]:
-    if missing := [name for name in spec.secret_env if not os.environ.get(name)]:
+    missing = [name for name in spec.secret_env if not os.environ.get(name)]
+    if missing:
         raise InputError(
             f"Outside Airflow, secret_env takes each value from the variable of its name. Set {missing[0]}."
         )
@@ -216,12 +225,12 @@ def _train(run: Run, cluster: ClusterProvider, request: JobRequest, this: Try, p
     try:
         supervisor.train(request, this, poll_interval, wait)
     except KeyboardInterrupt:
-        if lease := supervisor.lease:
+        lease = supervisor.lease
+        if lease:
             output.remark("Stopping the job. Its checkpoints stay, and the same command resumes.")
             supervisor.release()  # first, so that the job ends even after a second Ctrl-C
-            stop_attempt(
-                Run(supervisor.run.uri, Access(outage_timeout=locations.OUTAGE_TIMEOUT)), lease.attempt, [cluster]
-            )
+            impatient = Run(supervisor.run.uri, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
+            stop_attempt(impatient, lease.attempt, [cluster])
         raise
     return supervisor.run
 
@@ -231,8 +240,10 @@ def _train_here(run: Run, request: JobRequest, this: Try, prints_json: bool) -> 
     from ..local.claim import claim_attempt
 
     start_masking(request.read_secrets().values())
-    if (run := claim_attempt(run, request, this, output.remark)).journal.state.result is None:
-        with redirect_stdout(sys.stderr if prints_json else sys.stdout):
+    run = claim_attempt(run, request, this, output.remark)
+    if run.journal.state.result is None:
+        job_output = sys.stderr if prints_json else sys.stdout
+        with redirect_stdout(job_output):
             run_attempt(run, request, None)
     return run
 
@@ -241,8 +252,12 @@ def _progress(state: State) -> tuple[str, int, int | None]:
     if state.claimed_spec.sweep:
         over = sum(trial.status != "running" for trial in state.trials.values())
         return f"{over} of {len(state.trials)} started trials are over", over, state.claimed_spec.sweep.trial_count()
-    if not (kept := state.kept()):
+    kept = state.kept()
+    if not kept:
         return "No checkpoint yet", 0, None
-    epoch, epochs = kept[-1].metrics.get("epoch"), state.claimed_spec.config.get("epochs")
+    epoch = kept[-1].metrics.get("epoch")
+    epochs = state.claimed_spec.config.get("epochs")
     label = f"Step {kept[-1].step} is committed"
-    return (label, epoch, epochs) if type(epoch) is int and type(epochs) is int else (label, 0, None)
+    if type(epoch) is int and type(epochs) is int:
+        return label, epoch, epochs
+    return label, 0, None

@@ -30,11 +30,15 @@ class Settings:
     is_default_name: bool
 
 
+def names_a_program(options: argparse.Namespace) -> bool:
+    """Whether the command line says what to run."""
+    set_with = [argument.partition("=")[0].strip() for argument in options.arguments]
+    return bool(options.what or options.module or "ray_script" in set_with)
+
+
 def gather(options: argparse.Namespace) -> Settings:
-    """Flags win over the file."""
-    names_ray_script = any(argument.partition("=")[0].strip() == "ray_script" for argument in options.arguments)
-    is_named = options.what or options.module or names_ray_script
-    if not is_named or (options.what and options.module):
+    """The settings of the file and the flags together. Flags win over the file."""
+    if not names_a_program(options) or (options.what and options.module):
         raise InputError("Name one thing to run: train:main, train.py, -m package.module, or a file of arguments.")
     given: Json = {"entrypoint": options.what}
     folder = Path()
@@ -48,21 +52,22 @@ def gather(options: argparse.Namespace) -> Settings:
         given = _anchored(read_settings(file), file.parent)
         folder = file.parent
         file_name = file.stem
-    flags = {name: value for name in ("name", *COMMON_ARGUMENTS) if (value := vars(options).get(name)) is not None}
+    flags = {name: vars(options).get(name) for name in ("name", *COMMON_ARGUMENTS)}
+    flags = {name: value for name, value in flags.items() if value is not None}
     if options.kuberay:
         flags |= read_assignment(f"kuberay={options.kuberay}", "--kuberay")
     layers = [{"config": read_settings(Path(path).expanduser())} for path in options.config_files]
-    layers += [_anchored(read_assignment(one, "--with"), Path()) for one in options.arguments]
-    layers += [_anchored(flags, Path()), *({"config": read_assignment(one, "--set")} for one in options.assignments)]
+    layers += [_anchored(read_assignment(argument, "--with"), Path()) for argument in options.arguments]
+    layers.append(_anchored(flags, Path()))
+    layers += [{"config": read_assignment(assignment, "--set")} for assignment in options.assignments]
     for layer in layers:
         given = merge(given, layer)
     _check_names(given)
     is_default_name = given.get("name") is None
     if is_default_name:
         given["name"] = file_name
-    arguments = {
-        name: value for name, value in check_arguments(with_defaults(given)).items() if name not in _AIRFLOW_ONLY
-    }
+    checked = check_arguments(with_defaults(given))
+    arguments = {name: value for name, value in checked.items() if name not in _AIRFLOW_ONLY}
     arguments["name"] = text(_name(arguments), "name")
     if not arguments["entrypoint"] and "working_dir" not in arguments["runtime_env"]:
         kind = "script" if arguments["script"] else "ray_script"
@@ -110,11 +115,14 @@ def _script_and_folder(arguments: Json, start: Path) -> tuple[str, str | None]:
     """As with `torchrun`, a script below the current folder runs in that folder."""
     script = arguments["script"] or arguments["ray_script"]
     code_dir = arguments["code_dir"] and Path(arguments["code_dir"])
-    if not script.startswith("-m ") and (file := Path(os.path.abspath(start / script))).is_file():
-        is_below = file.is_relative_to(code_dir or start)
-        script, code_dir = (str(file), code_dir or start) if is_below else (script, code_dir)
+    file = Path(os.path.abspath(start / script))
+    if not script.startswith("-m ") and file.is_file() and file.is_relative_to(code_dir or start):
+        script = str(file)
+        code_dir = code_dir or start
     script, folder = locate_script(script, code_dir, start)
-    return script, str(folder) if folder else None
+    if folder is None:
+        return script, None
+    return script, str(folder)
 
 
 def _folder_holding(entrypoint: str, folder: Path) -> str | None:

@@ -22,15 +22,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    (output.print_json if options.json else _print_run)(in_full(locations.find_run(options.uri)))
+    about = in_full(locations.find_run(options.uri))
+    if options.json:
+        output.print_json(about)
+    else:
+        _print_run(about)
     return 0
 
 
-def print_result(result: Json) -> None:
-    shown = {name: value for name, value in result.items() if value is not None and name not in ("trials", "resumes")}
-    for name, value in shown.items():
-        text = describe(value, most=20) if name in ("metrics", "best_metrics") else value
-        output.say(f"{name:<16} {text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)}")
+def print_result(result: Json, as_json: bool = False) -> None:
+    if as_json:
+        output.print_json(result)
+        return
+    for name, value in result.items():
+        if value is None or name in ("trials", "resumes"):
+            continue
+        if name in ("metrics", "best_metrics"):
+            text = describe(value, most=20)
+        elif isinstance(value, str):
+            text = value
+        else:
+            text = json.dumps(value, ensure_ascii=False)
+        output.say(f"{name:<16} {text}")
 
 
 def _print_run(about: Json) -> None:
@@ -41,41 +54,48 @@ def _print_run(about: Json) -> None:
         ("Attempt", "Try", "Started", "Took", "Useful", "Restarts", "Cause", "Message"),
         map(_attempt_row, about["attempts"]),
     )
-    if spent := about["time_spent"]:
-        output.say(f"The time was {build(TimeSpent, spent).describe()}.")
-    if source := about["source_checkpoint"]:
-        output.say(f"It started from {source}")
+    if about["time_spent"]:
+        spent = build(TimeSpent, about["time_spent"])
+        output.say(f"The time was {spent.describe()}.")
+    if about["source_checkpoint"]:
+        output.say(f"It started from {about['source_checkpoint']}")
     for resume in about["resumes"]:
         trial = f"Trial {resume['trial']}: " if resume["trial"] else ""
         output.say(trial + describe_resume(resume))
-    if diverged := about["diverged"]:
+    diverged = about["diverged"]
+    if diverged:
         output.say(f"It diverged at step {diverged['step']}: {diverged['metric']} is NaN or infinite.")
-    if abandoned := about["abandoned"]:
-        output.say(f"Checkpoints that a rewind abandoned: steps {', '.join(str(one['step']) for one in abandoned)}.")
+    if about["abandoned"]:
+        steps = ", ".join(str(checkpoint["step"]) for checkpoint in about["abandoned"])
+        output.say(f"Checkpoints that a rewind abandoned: steps {steps}.")
     if about["stages"]:
         output.say()
         output.table(("Stage", "Class", "Status", "Trials", "Step", "Metrics"), map(_stage_row, about["stages"]))
-    if trials := about["trials"]:
+    trials = about["trials"]
+    if trials:
         output.say()
         output.table(("Trial", "Status", "Iterations", "Params", "Metrics"), map(_trial_row, trials))
     output.say()
-    if checkpoints := about["checkpoints"]:
+    checkpoints = about["checkpoints"]
+    if checkpoints:
         output.table(("Step", "Size", "Note", "Metrics", "Checkpoint"), map(_checkpoint_row, checkpoints))
     else:
         output.say("It has no checkpoint.")
+    detail = about["attempts"][-1]["detail"]
     if about["result"]:
         output.say()
         print_result(about["result"])
-    elif detail := about["attempts"][-1]["detail"]:
+    elif detail:
         output.say(f"\n{detail.rstrip()}")
 
 
-def _attempt_row(one: Json) -> tuple[object, ...]:
-    took = output.duration((one["ended"] or time.time()) - one["started"])
-    message = (one["message"] or "").strip().partition("\n")[0][:300]
-    started = output.moment(one["started"])
-    useful = one["time_spent"] and f"{one['time_spent']['useful_share']:.0%}"
-    return one["number"], one["try_number"], started, took, useful, len(one["restarts"]), one["cause"], message
+def _attempt_row(attempt: Json) -> tuple[object, ...]:
+    took = output.duration((attempt["ended"] or time.time()) - attempt["started"])
+    message = (attempt["message"] or "").strip().partition("\n")[0][:300]
+    started = output.moment(attempt["started"])
+    useful = attempt["time_spent"] and f"{attempt['time_spent']['useful_share']:.0%}"
+    restarts = len(attempt["restarts"])
+    return attempt["number"], attempt["try_number"], started, took, useful, restarts, attempt["cause"], message
 
 
 def _stage_row(stage: Json) -> tuple[object, ...]:
@@ -83,11 +103,14 @@ def _stage_row(stage: Json) -> tuple[object, ...]:
     return stage["number"], stage["name"], stage["status"], stage["trial_count"] or None, stage["step"], metrics
 
 
-def _trial_row(one: Json) -> tuple[object, ...]:
-    outcome = one["error"].strip().partition("\n")[0] if one["error"] else describe(one["metrics"], most=4)
-    return one["id"], one["status"], one["iterations"], describe(one["params"]), outcome
+def _trial_row(trial: Json) -> tuple[object, ...]:
+    outcome = describe(trial["metrics"], most=4)
+    if trial["error"]:
+        outcome = trial["error"].strip().partition("\n")[0]
+    return trial["id"], trial["status"], trial["iterations"], describe(trial["params"]), outcome
 
 
-def _checkpoint_row(one: Json) -> tuple[object, ...]:
-    notes = ", ".join(note for note in ("best", "pinned", "protected", "diverged") if one[note])
-    return one["step"], decimal(one["bytes"]), notes, describe(one["metrics"], most=4), one["uri"]
+def _checkpoint_row(checkpoint: Json) -> tuple[object, ...]:
+    notes = ", ".join(note for note in ("best", "pinned", "protected", "diverged") if checkpoint[note])
+    metrics = describe(checkpoint["metrics"], most=4)
+    return checkpoint["step"], decimal(checkpoint["bytes"]), notes, metrics, checkpoint["uri"]

@@ -41,13 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     found = locations.find_run(options.uri)
     attempt = found.journal.read().attempts[-1]
-    was_live, through = attempt.outcome is None, None
+    was_live = attempt.outcome is None
     if options.finish:
-        with output.progress() as bar:
-            bar.add_task("Waiting for the job's last save", total=None)
+        with output.working("Waiting for the job's last save"):
             finish_early(found)
-        (output.print_json if options.json else print_result)(result_of(found))
+        print_result(result_of(found), options.json)
         return 0
+    through = None
     if was_live:
         through = stop_attempt(found, attempt.number, _candidates(attempt, options))
     outcome = found.journal.read().attempts[attempt.number - 1].outcome
@@ -81,8 +81,7 @@ def stop_attempt(run: Run, number: int, candidates: Sequence[ClusterProvider]) -
     attempt = run.journal.state.attempts[number - 1]
     if attempt.cluster.startswith(KUBERAY):
         through_ray = False
-        with output.progress() as bar:
-            bar.add_task(_WAITING, total=None)
+        with output.working(_WAITING):
             request_stop(run, number)
             wait_for_the_job(run, number)
     else:
@@ -95,9 +94,9 @@ def stop_attempt(run: Run, number: int, candidates: Sequence[ClusterProvider]) -
 
 def _stop_on(cluster: ClusterProvider, run: Run, attempt: Attempt) -> bool:
     try:
-        if (job := cluster.find(run, attempt)) and job.live:
-            with output.progress() as bar:
-                bar.add_task(_WAITING, total=None)
+        job = cluster.find(run, attempt)
+        if job and job.live:
+            with output.working(_WAITING):
                 stop_and_wait(run, cluster, attempt, outage_timeout=0)
             return True
     except XTrainError as error:

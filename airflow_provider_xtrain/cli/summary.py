@@ -16,28 +16,29 @@ from ..run.values import Json
 def in_full(run: Run) -> Json:
     state = run.journal.read()
     best = best_checkpoint(state)
-    spent = [time_spent_of(one, read_heartbeat(run.store, one.number)) for one in state.attempts]
+    spent = [time_spent_of(attempt, read_heartbeat(run.store, attempt.number)) for attempt in state.attempts]
+    total = total_of(filter(None, spent))
     return {
         **in_brief(run),
-        "time_spent": total_of(filter(None, spent)).to_json() if any(spent) else None,
+        "time_spent": total.to_json() if any(spent) else None,
         "closed": state.closed,
         "spec": asdict(state.claimed_spec),
         "attempts": list(map(_attempt, state.attempts, spent)),
         "checkpoints": [
             {
-                "uri": run.uri_of(one.path),
-                "trial": one.trial or None,
-                "step": one.step,
-                "bytes": one.size,
-                "metrics": one.metrics,
-                "best": one is best,
-                "pinned": one.path in state.pins,
-                "protected": one.path in state.protected,
-                "diverged": bool(one.not_finite),
+                "uri": run.uri_of(checkpoint.path),
+                "trial": checkpoint.trial or None,
+                "step": checkpoint.step,
+                "bytes": checkpoint.size,
+                "metrics": checkpoint.metrics,
+                "best": checkpoint is best,
+                "pinned": checkpoint.path in state.pins,
+                "protected": checkpoint.path in state.protected,
+                "diverged": bool(checkpoint.not_finite),
             }
-            for one in state.kept()
+            for checkpoint in state.kept()
         ],
-        "abandoned": [{"uri": run.uri_of(one.path), "step": one.step} for one in state.abandoned],
+        "abandoned": [{"uri": run.uri_of(checkpoint.path), "step": checkpoint.step} for checkpoint in state.abandoned],
         "diverged": state.diverged.get(NO_TRIAL),
         "resumes": state.resumes,
         "stages": stages_of(run),

@@ -4,6 +4,7 @@ It changes nothing. The exit code is 1 if anything is damaged or missing.
 """
 
 import argparse
+import logging
 from dataclasses import replace
 
 from ..checkpoint.listing import Listing
@@ -15,6 +16,8 @@ from ..run.folder import Run, is_shared_file
 from ..run.values import Json
 from . import locations, output
 from .transfer import download_progress
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,15 +31,18 @@ def run(options: argparse.Namespace) -> int:
         kept = _committed(found)
         journal_problem = _check_journal(found)
     except InputError as error:
-        kept, journal_problem = [], str(error)
+        kept = []
+        journal_problem = str(error)
     findings: list[Json] = []
     while kept:
-        with download_progress("Verifying", sum(one.size for one in kept)) as on_bytes:
-            results = [_check(found, one, on_bytes) for one in kept]
+        with download_progress("Verifying", sum(checkpoint.size for checkpoint in kept)) as on_bytes:
+            results = [_check(found, checkpoint, on_bytes) for checkpoint in kept]
         findings += filter(None, results)
         # If the run dropped them all meanwhile, nothing was checked, so go on with those that it has now.
         kept = [] if findings else _committed(found)
-    problems = [problem for problem in (journal_problem, *(one["problem"] for one in findings)) if problem]
+    problems = [finding["problem"] for finding in findings if finding["problem"]]
+    if journal_problem:
+        problems.insert(0, journal_problem)
     if options.json:
         output.print_json({"run_uri": found.uri, "sound": not problems, "problems": problems, "checkpoints": findings})
     else:
@@ -45,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _committed(run: Run) -> list[Checkpoint]:
-    """Including Tune's state, which a sweep needs to resume."""
+    """The run's checkpoints, including Tune's state, which a sweep needs to resume."""
     return run.journal.read().committed
 
 
@@ -54,20 +60,23 @@ def _check_journal(run: Run) -> str | None:
     with output.progress() as bar:
         total = run.journal.state.length
         present = sum(1 for _ in bar.track(run.journal.entries(), total, description="Reading the journal"))
-    if missing := run.journal.state.length - present:
+    missing = run.journal.state.length - present
+    if missing:
         return f"{run.uri}/journal lacks {missing} of its entries. Restore them, and keep expiry rules away from runs."
     return None
 
 
 def _check(run: Run, checkpoint: Checkpoint, on_bytes: OnBytes) -> Json | None:
-    uri, problem = run.uri_of(checkpoint.path), None
+    uri = run.uri_of(checkpoint.path)
+    problem = None
     try:
         ref = CheckpointRef(uri, checkpoint.files)
         ref.download(run.access, None, on_bytes)
         if LISTING_FILE in checkpoint.files:
             _shared_files(ref, run).download(run.access, None, on_bytes)
     except DamagedCheckpointError as error:
-        if checkpoint not in _committed(run):  # a live attempt dropped it meanwhile
+        if checkpoint not in _committed(run):
+            log.debug("A live attempt dropped the checkpoint while it was verified: %s", error)
             return None
         problem = str(error)
     return {"uri": uri, "step": checkpoint.step, "sound": problem is None, "problem": problem}
@@ -82,13 +91,16 @@ def _shared_files(ref: CheckpointRef, run: Run) -> CheckpointRef:
 
 def _print(findings: list[Json], problems: list[str]) -> None:
     if findings:
-        rows = [("valid" if one["sound"] else "damaged", one["step"], one["uri"]) for one in findings]
+        rows = []
+        for finding in findings:
+            status = "valid" if finding["sound"] else "damaged"
+            rows.append((status, finding["step"], finding["uri"]))
         output.table(("Status", "Step", "Checkpoint"), rows)
     for problem in problems:
         output.say(problem)
-    if not problems:
-        output.say(
-            "The journal and every checkpoint are valid." if findings else "The run has no checkpoint to verify."
-        )
-    elif not all(one["sound"] for one in findings):
+    if not problems and findings:
+        output.say("The journal and every checkpoint are valid.")
+    elif not problems:
+        output.say("The run has no checkpoint to verify.")
+    elif not all(finding["sound"] for finding in findings):
         output.say("A retry resumes from the newest valid checkpoint, and fails if there is none.")

@@ -1,4 +1,4 @@
-"""From a task's checked arguments to what a try launches. The operators, `xtrain run` and `run_locally` share this."""
+"""Builds what a try launches from its checked arguments. The operators, `xtrain run` and `run_locally` share this."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

@@ -42,7 +42,7 @@ class Package:
     digest: str
     data: bytes
     hidden_stdlib_modules: tuple[str, ...] = ()
-    """Its top-level modules that have the name of one in the standard library."""
+    """The package's top-level modules that have the name of one in the standard library."""
 
     left_out: tuple[Json, ...] = ()
     """The rules that left something out, as a claim stores them."""

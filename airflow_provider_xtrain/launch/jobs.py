@@ -56,7 +56,7 @@ class ProxyOptions:
     """What a proxy in front of the dashboard wants."""
 
     authorization: str | None = field(default=None, repr=False)
-    """Its own `Authorization` header. Ray's token then goes in `X-Ray-Authorization`."""
+    """The proxy's own `Authorization` header. Ray's token then goes in `X-Ray-Authorization`."""
 
     use_ray_auth_header: bool = False
     client_cert: str | None = None

@@ -32,7 +32,7 @@ class RunMeasures:
         self._clock = clock
         self._next_gauges = clock()
         self._counted: dict[int, set[str]] = {}
-        """For each attempt, the events that some watcher has counted."""
+        """The events that some watcher has counted, by attempt."""
         self._time_spent: dict[int, TimeSpent | None] = {}
 
     def send(self) -> None:
@@ -55,7 +55,7 @@ class RunMeasures:
             self._sink.count("failed_attempts", outcome.cause)
 
     def _is_first_to_count(self, attempt: Attempt, event: str) -> bool:
-        """Of all watchers, also those that run at the same time, only the one that creates the event's file counts."""
+        """Only the watcher that creates an event's file counts it, even if several watch at the same time."""
         store = self._run.store
         folder = attempt_path(attempt.number, "counted")
         if attempt.number not in self._counted:
@@ -81,7 +81,7 @@ class RunMeasures:
 
 
 def _seconds_since_commit(state: State) -> float:
-    """Before the first commit, this counts from the run's start. A finished run has 0, so that an alert ends."""
+    """The time since the last commit, or else since the run began. A finished run has 0, so that an alert ends."""
     if state.result is not None:
         return 0.0
     commits = [attempt.advanced_at for attempt in state.attempts if attempt.advanced_at]

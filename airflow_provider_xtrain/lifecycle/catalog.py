@@ -1,5 +1,6 @@
 """Finds the runs in a storage."""
 
+import logging
 import math
 import re
 from collections import defaultdict
@@ -16,8 +17,10 @@ from ..run.journal import DELETION_MARKER, entry_key
 from ..run.store import Access
 from ..run.values import Json
 
+log = logging.getLogger(__name__)
+
 _DEEPEST = 5
-"""DAG, DAG run, task, map index, generation."""
+"""The most levels of folders above a journal: DAG, DAG run, task, map index and generation."""
 
 _ON_A_SCHEDULE = re.compile(r"/(scheduled|backfill)__\d{4}-")
 
@@ -25,16 +28,16 @@ _ON_A_SCHEDULE = re.compile(r"/(scheduled|backfill)__\d{4}-")
 @dataclass(frozen=True)
 class Found:
     generations: list[Run]
-    """With their journals read. It includes those whose deletion has begun."""
+    """The generations that were found, with their journals read. Those whose deletion has begun are included."""
 
     unreadable: dict[str, str]
-    """The error, by URI."""
+    """The error of each folder that could not be read, by its URI."""
 
     def runs(self) -> list["StoredRun"]:
         by_folder = defaultdict(list)
         for run in sorted(self.generations, key=lambda run: -run.generation):
             by_folder[run.task_uri].append(run)
-        return [StoredRun(*one) for one in by_folder.items()]
+        return [StoredRun(uri, generations) for uri, generations in by_folder.items()]
 
 
 @dataclass(frozen=True)
@@ -43,20 +46,24 @@ class StoredRun:
 
     uri: str
     generations: list[Run]
-    """Newest first."""
+    """The run's generations, newest first."""
 
     @property
     def finished(self) -> Run | None:
         """The newest generation that has finished with a model, or else the newest that finished with no checkpoint."""
-        models = [(one, model_of(one)) for one in self.generations if _result_of(one) is not None]
-        usable = [one for one, model in models if model and not model.not_finite]
-        return next(iter(usable or [one for one, model in models if model is None]), None)
+        models = [(run, model_of(run)) for run in self.generations if _result_of(run) is not None]
+        usable = [run for run, model in models if model and not model.not_finite]
+        without_checkpoint = [run for run, model in models if model is None]
+        return next(iter(usable or without_checkpoint), None)
 
     @property
     def finished_at(self) -> float:
-        if (one := self.finished) is None:
+        finished = self.finished
+        if finished is None:
             return 0.0
-        return _last_change(one) if one.journal.state.result is not None else float(one.journal.state.withdrawn["time"])
+        if finished.journal.state.result is None:
+            return float(finished.journal.state.withdrawn["time"])
+        return _last_change(finished)
 
     @property
     def date(self) -> float | None:
@@ -101,10 +108,10 @@ def find_of_task(run: Run, task_path: str) -> Found:
 
 
 def newest_finished_first(runs: Sequence[StoredRun]) -> list[StoredRun]:
-    """Of one task's runs. Those without a checkpoint count only if none has one, and a link to a run does not."""
-    finished = {last.journal.state.run_id: one for one in runs if (last := one.finished)}.values()
-    with_model = [one for one in finished if one.finished and model_of(one.finished)]
-    return sorted(with_model or finished, key=lambda one: -one.finished_at)
+    """One task's finished runs, without links to them. Those with no checkpoint count only if none has one."""
+    finished = {run.finished.journal.state.run_id: run for run in runs if run.finished}.values()
+    with_model = [run for run in finished if run.finished and model_of(run.finished)]
+    return sorted(with_model or finished, key=lambda run: -run.finished_at)
 
 
 def latest_date_first(runs: Sequence[StoredRun]) -> list[StoredRun]:
@@ -113,25 +120,33 @@ def latest_date_first(runs: Sequence[StoredRun]) -> list[StoredRun]:
 
 
 def model_of(run: Run) -> Checkpoint | None:
-    """The best checkpoint of its result."""
-    return run.journal.state.checkpoint_at((_result_of(run) or {}).get("best_checkpoint"))
+    """The best checkpoint of the generation's result."""
+    result = _result_of(run) or {}
+    return run.journal.state.checkpoint_at(result.get("best_checkpoint"))
 
 
 def _result_of(run: Run) -> Json | None:
     """A run that was reopened keeps the model that it had finished with."""
     state = run.journal.state
-    return state.withdrawn or None if state.result is None else state.result
+    if state.result is not None:
+        return state.result
+    return state.withdrawn or None
 
 
 def find_in_folders(level: list[str], depth: int, access: Access) -> Found:
-    """Level by level, as a listing of every file would cover all checkpoints and logs."""
+    """Find generations level by level, as a listing of every file would cover all checkpoints and logs."""
     found = Found([], {})
     with ThreadPoolExecutor(16) as pool:
         for _ in range(depth + 1):
             answers = dict(zip(level, pool.map(partial(_look, access), level), strict=True))
-            found.generations.extend(one for one in answers.values() if isinstance(one, Run))
-            found.unreadable.update({uri: one for uri, one in answers.items() if isinstance(one, str)})
-            level = [uri for one in answers.values() if isinstance(one, list) for uri in one]
+            level = []
+            for uri, answer in answers.items():
+                if isinstance(answer, Run):
+                    found.generations.append(answer)
+                elif isinstance(answer, str):
+                    found.unreadable[uri] = answer
+                else:
+                    level += answer
     return found
 
 
@@ -140,10 +155,14 @@ def _look(access: Access, uri: str) -> Run | list[str] | str:
     try:
         run = Run(uri, access)
         if re.search(r"/gen-\d+$", uri) and any(run.store.read(key) for key in (entry_key(1), DELETION_MARKER)):
-            return run if (state := run.journal.read()).attempts or state.deleted else []
+            state = run.journal.read()
+            return run if state.attempts or state.deleted else []
         return [f"{uri}/{name}" for name in run.store.names() if not name.startswith(".")]
     except InputError as error:
-        return [] if isinstance(error.__cause__, NotADirectoryError) else str(error)
+        if isinstance(error.__cause__, NotADirectoryError):
+            log.debug("%s is a file, so it holds no run.", uri)
+            return []
+        return str(error)
 
 
 def _last_change(run: Run) -> float:
@@ -152,4 +171,7 @@ def _last_change(run: Run) -> float:
     if state.deleted:
         return 0.0
     last = state.attempts[-1]
-    return float(max([last.ended or last.started, *(one["time"] for one in state.reopenings[-1:])]))
+    changed = last.ended or last.started
+    if state.reopenings:
+        changed = max(changed, state.reopenings[-1]["time"])
+    return changed

@@ -1,5 +1,6 @@
 """Deletes whole runs: which may go, and how, so that a crash or another writer loses nothing that must stay."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,12 +12,15 @@ from ..run.folder import Run, new_deletion_notice
 from ..run.journal import DELETION_MARKER, entry_key
 from ..run.location import PROJECT_FILE
 from ..run.snapshot import SNAPSHOT
+from ..run.state import State
 from ..run.values import digest
 from .catalog import StoredRun, latest_date_first, newest_finished_first
 from .items import items_of
 
+log = logging.getLogger(__name__)
+
 RETRY_WITHIN = 24 * 3600.0
-"""For this long, `keep_runs` takes it that another try may follow one that did not end its task."""
+"""Seconds for which `keep_runs` expects that another try may follow one that did not end its task."""
 
 
 def beyond_count(runs: Sequence[StoredRun], keep: int) -> list[StoredRun]:
@@ -41,21 +45,22 @@ def older_than(runs: Sequence[StoredRun], seconds: float) -> list[StoredRun]:
 
 
 def reason_to_keep(run: StoredRun, release: bool = False) -> str | None:
-    """`release` undoes the protections of warm starts that are over."""
-    for one in run.generations:
-        if (state := one.journal.state).deleted:
+    """Why the run may not be deleted, if it may not. `release` undoes the protections of warm starts that are over."""
+    for generation in run.generations:
+        state = generation.journal.state
+        if state.deleted:
             continue
         if state.attempts and state.is_live(len(state.attempts)):
             return "it is live"
         if state.pins:
             return "a checkpoint is pinned"
-        if protectors(one, release):
+        if protectors(generation, release):
             return "a checkpoint is protected"
     return None
 
 
 def delete_run(run: StoredRun) -> str | None:
-    """Returns why it stays, if it does. One that has trained or was reopened since it was found stays too."""
+    """Delete a run, or return why it stays. One that has trained or was reopened since it was found stays too."""
     newest = run.generations[0]
     folder = newest.access.open(run.uri)
     levels = run.depth_in_dag_run + 1  # with its DAG run's folder
@@ -64,7 +69,8 @@ def delete_run(run: StoredRun) -> str | None:
     folder.write(notice, b"deleting")
     try:
         reason = _delete_generations(run)
-    except RunDeletedError:  # another process is deleting it
+    except RunDeletedError as error:
+        log.debug("Another process is deleting the run: %s", error)
         reason = None
     finally:
         folder.delete_file(notice)
@@ -83,7 +89,8 @@ def _delete_generations(run: StoredRun) -> str | None:
             remaining.append(generation)
         elif generation.store.read(entry_key(1)) is not None:
             return "a new run has taken its place"
-    if reason := reason_to_keep(StoredRun(run.uri, remaining), release=True):
+    reason = reason_to_keep(StoredRun(run.uri, remaining), release=True)
+    if reason:
         return reason
     for generation in remaining:
         if not _close(generation, seen[generation.uri]):
@@ -98,10 +105,14 @@ def _activity(run: Run) -> tuple[object, ...]:
 
 
 def _close(run: Run, seen: tuple[object, ...]) -> bool:
-    """After this entry, nothing can pin, protect or resume the generation."""
-    run.journal.append(
-        lambda now: None if now.deleted or now.pins or now.protected or _activity(run) != seen else Deleted()
-    )
+    """Mark a generation as deleted, unless it is in use again. After that, nothing can pin, protect or resume it."""
+
+    def make_entry(now: State) -> Deleted | None:
+        if now.deleted or now.pins or now.protected or _activity(run) != seen:
+            return None
+        return Deleted()
+
+    run.journal.append(make_entry)
     return run.journal.state.deleted
 
 
@@ -115,9 +126,10 @@ def _delete_files(run: Run) -> None:
 
 
 def _changed_before(runs: Sequence[StoredRun], cutoff: float) -> list[StoredRun]:
-    """Newest first, so that a run goes before the one whose checkpoint it protects."""
-    once = {one.generations[0].journal.state.run_id or one.uri: one for one in reversed(runs)}  # without links to them
-    return sorted((one for one in once.values() if one.changed_at < cutoff), key=lambda one: -one.changed_at)
+    """The runs unchanged since `cutoff`, newest first, so that a run goes before one whose checkpoint it protects."""
+    without_links = {run.generations[0].journal.state.run_id or run.uri: run for run in reversed(runs)}
+    old = [run for run in without_links.values() if run.changed_at < cutoff]
+    return sorted(old, key=lambda run: -run.changed_at)
 
 
 def _may_be_tried_again(run: StoredRun) -> bool:
@@ -133,7 +145,7 @@ def _has_work_to_resume(run: StoredRun) -> bool:
 
 
 def _task_of(run: StoredRun) -> tuple[str, ...]:
-    """In Airflow, its DAG's folder and its task. For `xtrain run`, its storage, its project and what it runs."""
+    """A key for the run's task: its DAG's folder and its task, or for `xtrain run` its storage, project and program."""
     names = run.uri.split("/")
     depth = run.depth_in_dag_run
     if depth:
@@ -141,7 +153,8 @@ def _task_of(run: StoredRun) -> tuple[str, ...]:
     newest = run.generations[0]
     project = newest.access.open(run.uri).read_json(PROJECT_FILE)
     spec = newest.journal.state.spec
-    return *names[:-1], digest(project), spec.program if spec else ""
+    program = spec.program if spec else ""
+    return *names[:-1], digest(project), program
 
 
 def _run_ids(runs: Sequence[StoredRun]) -> set[str]:

@@ -11,7 +11,7 @@ from ..run.secrets import delete_secrets
 from ..run.state import State
 
 ANSWER_WITHIN = 45.0
-"""After this long, the wait goes on only while the job's heartbeat says that it is stopping."""
+"""Seconds to wait for a job to end. After that, the wait goes on only while its heartbeat says that it is stopping."""
 
 
 def finish_early(run: Run) -> None:
@@ -20,7 +20,8 @@ def finish_early(run: Run) -> None:
     if state.claimed_spec.sweep:
         raise InputError("A sweep cannot be finished early. Lower its time_budget, and clear the task.")
     number = len(state.attempts)
-    if run.journal.append(lambda now: FinishRequested(attempt=number) if now.is_live(number) else None):
+    request = run.journal.append(lambda now: FinishRequested(attempt=number) if now.is_live(number) else None)
+    if request:
         wait_for_the_job(run, number)
 
     def make_entry(now: State) -> Finished | None:
@@ -43,9 +44,12 @@ def request_stop(run: Run, number: int) -> None:
 
 
 def wait_for_the_job(run: Run, number: int) -> None:
-    """Until a job that was asked to end has ended, or shows no sign that it will."""
+    """Wait until a job that was asked to end has ended, or shows no sign that it will."""
     began = time.monotonic()
-    while run.journal.read().is_live(number) and is_fresh(heartbeat := read_heartbeat(run.store, number)):
+    while run.journal.read().is_live(number):
+        heartbeat = read_heartbeat(run.store, number)
+        if not is_fresh(heartbeat):
+            return
         if time.monotonic() - began > ANSWER_WITHIN and heartbeat.get("phase") != "stopping":
             return
         time.sleep(0.5)

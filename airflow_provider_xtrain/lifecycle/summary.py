@@ -14,17 +14,19 @@ from .catalog import find_under
 
 
 def summaries_under(prefix: str, access: Access) -> list[Json]:
-    """Newest first. Each generation has its own."""
+    """A summary of each generation under the prefix, newest first."""
     found = find_under(prefix, access)
+    existing = [run for run in found.generations if not run.journal.state.deleted]
     with ThreadPoolExecutor(16) as pool:
-        summaries = list(pool.map(in_brief, [one for one in found.generations if not one.journal.state.deleted]))
+        summaries = list(pool.map(in_brief, existing))
     unreadable = [{"run_uri": uri, "status": "unreadable", "error": error} for uri, error in found.unreadable.items()]
     return [*sorted(summaries, key=lambda about: -about["started"]), *unreadable]
 
 
 def stages_of(run: Run) -> list[Json]:
     """A summary of each stage of a Ray program."""
-    state, stages = run.journal.state, []
+    state = run.journal.state
+    stages = []
     for stage in state.stages:
         at_stage = state.at_stage(stage.number)
         checkpoint = _shown_checkpoint(at_stage)
@@ -43,7 +45,7 @@ def stages_of(run: Run) -> list[Json]:
                 "settings": stage.settings,
                 "trial_count": len(stage.work.trials),
                 "step": checkpoint and checkpoint.step,
-                "metrics": (stage.result or {}).get("metrics") or (checkpoint.metrics if checkpoint else {}),
+                "metrics": _shown_metrics(stage.result, checkpoint),
                 "checkpoint": checkpoint and run.uri_of(checkpoint.path),
             }
         )
@@ -57,11 +59,19 @@ def _shown_checkpoint(state: State) -> Checkpoint | None:
     return next(reversed(state.kept()), None)
 
 
+def _shown_metrics(result: Json | None, checkpoint: Checkpoint | None) -> Json:
+    if result and result.get("metrics"):
+        return dict(result["metrics"])
+    return checkpoint.metrics if checkpoint else {}
+
+
 def in_brief(run: Run) -> Json:
     state = run.journal.state
-    spec, result = state.claimed_spec, state.result or {}
+    spec = state.claimed_spec
+    result = state.result or {}
     shown = _shown_checkpoint(state)
-    paths = result or checkpoint_paths(state.kept(shown.trial if shown else NO_TRIAL), spec)
+    trial = shown.trial if shown else NO_TRIAL
+    paths = result or checkpoint_paths(state.kept(trial), spec)
     best = state.checkpoint_at(paths.get("best_checkpoint"))
     return {
         "run_uri": run.uri,
@@ -74,7 +84,7 @@ def in_brief(run: Run) -> Json:
         "ended": state.attempts[-1].ended,
         "attempt_count": len(state.attempts),
         "step": shown and shown.step,
-        "metrics": result.get("metrics") or (shown.metrics if shown else {}),
+        "metrics": _shown_metrics(result, shown),
         "best_checkpoint": best and run.uri_of(best.path),
         "best_metrics": best and best.metrics,
         "best_step": best and best.step,

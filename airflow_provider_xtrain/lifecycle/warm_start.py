@@ -1,5 +1,6 @@
 """Settles an attempt's `resume_from_checkpoint`: which checkpoint it is, whether it is used, and that it stays."""
 
+import logging
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,12 +19,16 @@ from ..run.values import Json
 from .catalog import Found, StoredRun, find_under, latest_date_first, model_of
 from .items import find_of_item
 
+log = logging.getLogger(__name__)
+
 
 class WarmStart:
-    """Make it before the claim, which stores `spec_to_record`. Call `after_claim` before the job is submitted."""
+    """One attempt's warm start. Make it before the claim, and call `after_claim` before the job is submitted."""
 
     def __init__(self, run: Run, this: Try, log_line: Callable[[str], None]) -> None:
-        self._run, self._log_line, self._spec = run, log_line, this.spec
+        self._run = run
+        self._log_line = log_line
+        self._spec = this.spec
         if this.spec.from_previous and not _resumes_its_own(run.journal.state):
             self._spec = replace(this.spec, resume_from_checkpoint=self._choose(this))
 
@@ -35,7 +40,8 @@ class WarmStart:
         return replace(self._spec, resume_from_checkpoint=used.resume_from_checkpoint, from_previous=used.from_previous)
 
     def after_claim(self) -> None:
-        state, source = self._run.journal.state, self._spec.resume_from_checkpoint
+        state = self._run.journal.state
+        source = self._spec.resume_from_checkpoint
         if source and _resumes_its_own(state):
             self._explain_that_it_is_not_used(state, source)
         elif source:
@@ -45,13 +51,17 @@ class WarmStart:
                 self._log_line(f"WARNING: keep resume_from_checkpoint until this run has a checkpoint. {error}")
 
     def _choose(self, this: Try) -> str | None:
-        if (stored := self._run.journal.state.spec) and stored.from_previous:
+        stored = self._run.journal.state.spec
+        if stored and stored.from_previous:
+            if not stored.resume_from_checkpoint:
+                return None
             with suppress(InputError):  # it has been deleted, so another is chosen
-                return (uri := stored.resume_from_checkpoint) and CheckpointRef.find(uri, self._run.access).uri
+                return CheckpointRef.find(stored.resume_from_checkpoint, self._run.access).uri
         found = self._find(this)
         for earlier in latest_date_first(self._earlier_runs(found, this)):
             assert earlier.finished is not None
-            if (model := model_of(earlier.finished)) and model not in earlier.finished.journal.state.abandoned:
+            model = model_of(earlier.finished)
+            if model and model not in earlier.finished.journal.state.abandoned:
                 self._check_unreadable(found, this, earlier.finished)
                 self._log_line(f"The best checkpoint of the previous run is {earlier.finished.uri_of(model.path)}")
                 return earlier.finished.uri_of(model.path)
@@ -71,7 +81,7 @@ class WarmStart:
         return find_under(self._run.task_uri, self._run.access)
 
     def _earlier_runs(self, found: Found, this: Try) -> list[StoredRun]:
-        """In Airflow, those of DAG runs with earlier dates. Outside, the earlier generations of the same name."""
+        """The runs of DAG runs with earlier dates, or outside Airflow the earlier generations of the same name."""
         if not this.task_path:
             return found.runs()
         own_dag_run = self._run.task_uri.removesuffix(this.task_path)
@@ -83,7 +93,8 @@ class WarmStart:
         for uri, error in found.unreadable.items():
             try:
                 claim = self._run.access.open(uri).read_json(entry_key(1))
-            except InputError:
+            except InputError as claim_error:
+                log.debug("Nor can the first claim of %s be read: %s", uri, claim_error)
                 claim = {}
             if _comes_between(claim, chosen, this):
                 raise InputError(f"The previous run, {uri}, cannot be read. Repair or delete it. {error}")
@@ -92,15 +103,17 @@ class WarmStart:
     def _explain_that_it_is_not_used(self, state: State, source: str) -> None:
         line = f"resume_from_checkpoint={source!r} is not loaded, as this run resumes from its own checkpoint."
         if source == state.claimed_spec.resume_from_checkpoint:
-            return self._log_line(line)
+            self._log_line(line)
+            return
         way = "To start from it, set on_change='restart' or trigger a new run."
-        if own := next((one for one in state.kept(NO_TRIAL) if self._run.uri_of(one.path) == source), None):
+        own = next((kept for kept in state.kept(NO_TRIAL) if self._run.uri_of(kept.path) == source), None)
+        if own:
             self._run.journal.append(
                 lambda now: Pin(own.path) if own in now.kept() and own.path not in now.pins else None
             )
             command = f"xtrain rewind {shlex.quote(self._run.uri)} --step {own.step}"
             way = f"To go back to it, stop the task, run `{command}`, and clear the task. It is pinned for that."
-        return self._log_line(f"WARNING: {line} {way}")
+        self._log_line(f"WARNING: {line} {way}")
 
 
 def _may_be_earlier(date: float | None, this: Try) -> bool:
@@ -123,5 +136,5 @@ def _comes_between(claim: Json, chosen: Run | None, this: Try) -> bool:
 
 
 def _resumes_its_own(state: State) -> bool:
-    """In a sweep, each new trial still starts warm."""
+    """Whether the run has a checkpoint of its own to resume from. A sweep never has: each new trial starts warm."""
     return bool(state.kept(NO_TRIAL))

@@ -1,6 +1,7 @@
 """One attempt on the real journal, with the coordinator on a thread and the user's code on the caller's."""
 
 import asyncio
+import logging
 import threading
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
@@ -28,6 +29,8 @@ from ..runtime.worker.context import AttemptContext
 from ..runtime.worker.session import WorkerSession
 from .user_code import Function, run_user_code
 
+log = logging.getLogger(__name__)
+
 P = ParamSpec("P")
 T = TypeVar("T")
 NewSession = Callable[[AttemptContext, RankInfo, str], WorkerSession]
@@ -50,16 +53,16 @@ class _LocalCoordinator:
             say(line)
 
     def close(self) -> None:
-        """After a `Loop`'s poll for save requests, which may still be waiting, has been answered."""
+        """Stop the loop a little later, so that a `Loop`'s waiting poll for save requests is still answered."""
         self._loop.call_soon_threadsafe(self._loop.call_later, 2, self._loop.stop)
 
 
 def run_attempt(
     run: Run, request: JobRequest, function: Function | None, new_session: NewSession = WorkerSession
 ) -> None:
-    """The newest attempt, which has been claimed. What the user's code raises is recorded, and raised again."""
-    state = run.journal.state
-    number, coordinator = len(state.attempts), _LocalCoordinator(run.uri, len(state.attempts))
+    """Run the newest attempt, which has been claimed. What the user's code raises is recorded, and raised again."""
+    number = len(run.journal.state.attempts)
+    coordinator = _LocalCoordinator(run.uri, number)
     context = AttemptContext.of(run, number, coordinator)
     scratch = context.open_job_scratch()
     try:
@@ -73,8 +76,11 @@ def run_attempt(
         failure, last_row = coordinator.call(Rendezvous.remove_workers, NO_TRIAL)
         with suppress(XTrainError):
             coordinator.call(Commits.close, False)
-        outcome = Outcome("stopped", "it was interrupted") if isinstance(error, KeyboardInterrupt) else failure
-        record_outcome(run, number, replace(outcome or Outcome.of(error), step=last_row.step if last_row else None))
+        if isinstance(error, KeyboardInterrupt):
+            failure = Outcome("stopped", "it was interrupted")
+        outcome = failure or Outcome.of(error)
+        step = last_row.step if last_row else None
+        record_outcome(run, number, replace(outcome, step=step))
         recorded = run.journal.state.attempts[number - 1].outcome
         explanation = recorded and explain_missing_file(recorded, request.left_out)
         if explanation:
@@ -87,12 +93,13 @@ def run_attempt(
 
 
 def _train(context: AttemptContext, request: JobRequest, function: Function | None, new_session: NewSession) -> bool:
-    """False if the checkpoint was found damaged, and there is an older one."""
+    """Run the user's code once. Returns False if its checkpoint was found damaged, and there is an older one."""
     session = new_session(context, RankInfo(NO_TRIAL, uuid.uuid4().hex), "local")
     try:
         run_user_code(session, request, function)
-    except BaseException:
+    except BaseException as error:
         if context.coordinator.call(Resume.falls_back, NO_TRIAL):
+            log.debug("The code runs again, from an older checkpoint: %r", error)
             return False
         raise
     finally:
@@ -107,7 +114,8 @@ def _showing_progress(coordinator: _LocalCoordinator) -> Iterator[None]:
             coordinator.show_log()
 
     ended = threading.Event()
-    (thread := threading.Thread(target=show, daemon=True, name="xtrain-log")).start()
+    thread = threading.Thread(target=show, daemon=True, name="xtrain-log")
+    thread.start()
     try:
         yield
     finally:

@@ -31,7 +31,7 @@ Function = Callable[..., Any]
 
 
 def run_user_code(session: WorkerSession, request: JobRequest, function: Function | None) -> None:
-    """It begins the session, and finishes or fails it. Without a `function`, the spec names what to run."""
+    """Begin the session, run the code, and finish or fail the session. With no `function`, the spec names the code."""
     with _restoring_the_process():
         try:
             os.environ.update(request.runtime_env.get("env_vars", {}))
@@ -49,11 +49,12 @@ def run_user_code(session: WorkerSession, request: JobRequest, function: Functio
 
 
 def _unpack_code(session: WorkerSession, request: JobRequest) -> None:
-    """A copy, so that a file which would not reach the cluster is missing here too."""
+    """The code runs from a copy, so that a file which would not reach the cluster is missing here too."""
     os.environ.pop("XTRAIN_CODE_DIR", None)
     if request.code:
+        folder = str(session.scratch / "code")
         with zipfile.ZipFile(io.BytesIO(request.code.data)) as archive:
-            archive.extractall(folder := str(session.scratch / "code"))
+            archive.extractall(folder)
         os.environ["XTRAIN_CODE_DIR"] = folder
         sys.path.insert(0, folder)
 
@@ -79,11 +80,11 @@ class _InThisProcess:
         self._session.flush()
 
     def kill(self) -> None:
-        """It cannot be killed. Its next optimizer step raises instead."""
+        """A script in this process cannot be killed. Its next optimizer step raises instead."""
 
 
 def _wait_for_threads(others: set[threading.Thread]) -> None:
-    """As Python does before it exits, since they may still be saving. A pool's threads never end, but go idle."""
+    """Wait for the script's threads, which may still be saving, as Python does. A pool's never end, but go idle."""
 
     def is_working(thread: threading.Thread) -> bool:
         frame = sys._current_frames().get(thread.ident or 0)  # noqa: SLF001
@@ -99,23 +100,24 @@ def _wait_for_threads(others: set[threading.Thread]) -> None:
 
 def _run_function(session: WorkerSession, function: Function | None) -> None:
     spec = session.context.spec
-    (folder := session.scratch / "work").mkdir()
+    folder = session.scratch / "work"
+    folder.mkdir()
     os.chdir(folder)
     session.use_working_folder(folder)
     has_torch_trainer = "torch" in (spec.trainer or "torch").lower()
-    with serving_ray_train(session), after_import("torch", _start_process_group if has_torch_trainer else lambda: None):
-        train = (
-            as_function(function, spec.entrypoint, "entrypoint")
-            if function
-            else load_function(spec.entrypoint, "entrypoint")
-        )
+    set_up_torch = _start_process_group if has_torch_trainer else lambda: None
+    with serving_ray_train(session), after_import("torch", set_up_torch):
+        if function:
+            train = as_function(function, spec.entrypoint, "entrypoint")
+        else:
+            train = load_function(spec.entrypoint, "entrypoint")
         with checking_learning_rate(session):
             call_function(train, copy.deepcopy(spec.config))
         session.finish()
 
 
 def _start_process_group() -> None:
-    """As `TorchTrainer` does, also for one worker."""
+    """Start a process group, as `TorchTrainer` does even for one worker."""
     import torch.distributed as dist
 
     if not dist.is_initialized():
@@ -124,20 +126,26 @@ def _start_process_group() -> None:
 
 @contextmanager
 def _restoring_the_process() -> Iterator[None]:
-    variables, folder, path, argv = dict(os.environ), os.getcwd(), list(sys.path), sys.argv
+    variables = dict(os.environ)
+    folder = os.getcwd()
+    path = list(sys.path)
+    argv = sys.argv
     had_process_group = _has_process_group()
     try:
         yield
     finally:
         if _has_process_group() and not had_process_group:
             sys.modules["torch.distributed"].destroy_process_group()
-        for name, module in list(sys.modules.items()):  # they were imported from a copy that is about to be deleted
-            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(scratch_root().resolve())):
+        scratch = str(scratch_root().resolve())
+        for name, module in list(sys.modules.items()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if str(file).startswith(scratch):  # it was imported from a copy that is about to be deleted
                 del sys.modules[name]
         os.environ.clear()
         os.environ.update(variables)
         os.chdir(folder)
-        sys.path[:], sys.argv = path, argv
+        sys.path[:] = path
+        sys.argv = argv
 
 
 def _has_process_group() -> bool:

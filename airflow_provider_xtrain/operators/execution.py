@@ -67,9 +67,11 @@ class Execution:
         self._context = context
         self._arguments = arguments
         self._module = module
-        self._ti = ti = context["ti"]
-        self._task_key = ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index
-        self._task_path = task_uri("", *self._task_key).split("/", 3)[3]
+        ti = context["ti"]
+        self._ti = ti
+        map_index = -1 if ti.map_index is None else ti.map_index
+        self._task_key = ti.dag_id, ti.run_id, ti.task_id, map_index
+        self._task_path = task_uri("", *self._task_key).split("/", 3)[3]  # without the DAG and its run
         self._clears = ti.max_tries - (operator.retries or 0)
         self._is_last_try = ti.try_number > ti.max_tries
         self._dag_run = str(getattr(context.get("dag_run"), "run_after", ""))
@@ -84,16 +86,20 @@ class Execution:
 
     def start(self) -> Json:
         limit = self._operator.execution_timeout
+        deadline = None if limit is None else time.time() + limit.total_seconds()
         with self._airflow_errors():
-            return self._train(None if limit is None else time.time() + limit.total_seconds())
+            return self._train(deadline)
 
     def resume(self, event: Json) -> Json:
         deferral = build(Deferral, event["handover"])
-        watch, self.job_page = Watch.from_json(deferral.watch), deferral.job_page
+        watch = Watch.from_json(deferral.watch)
+        self.job_page = deferral.job_page
         self._cluster = hooks.stored_cluster(deferral.cluster)
         with self._airflow_errors():
-            self._deferred_run = run = Run(watch.run_uri, hooks.access(deferral.aws_conn_id))
-            if trouble := event.get("trouble"):
+            run = Run(watch.run_uri, hooks.access(deferral.aws_conn_id))
+            self._deferred_run = run
+            trouble = event.get("trouble")
+            if trouble:
                 in_time = watch.deadline is None or time.time() < watch.deadline
                 if event["watched"] and in_time:
                     raise XTrainError(trouble)
@@ -120,8 +126,10 @@ class Execution:
 
     def _train(self, deadline: float | None) -> Json:
         arguments = self._arguments()
-        spec, options = spec_of(arguments), build(TaskOptions, arguments)
-        self._cluster = cluster = hooks.choose_cluster(options)
+        spec = spec_of(arguments)
+        options = build(TaskOptions, arguments)
+        cluster = hooks.choose_cluster(options)
+        self._cluster = cluster
         is_embedded = isinstance(cluster, hooks.ClusterRef) and bool(cluster.embedded_on)
         storage = hooks.choose_storage(options.storage, is_embedded)
         request = self._job_request(spec, options, storage)
@@ -129,23 +137,25 @@ class Execution:
         if is_embedded:
             self._check_embedded(run)
         this = self._try(request.spec, request.fingerprint, options, deadline)
-        self._supervisor = supervisor = Supervisor(run, cluster.open(), self._log_line, TaskStats.of(self._ti))
+        supervisor = Supervisor(run, cluster.open(), self._log_line, TaskStats.of(self._ti))
+        self._supervisor = supervisor
 
         def wait(watch: Watch) -> None:
             self.job_page = supervisor.job_page
             self._publish_run(supervisor.run, options.aws_conn_id)
             self._push(RayJobLink().xcom_key, self.job_page)
-            if options.deferrable and (lease := supervisor.lease):
+            lease = supervisor.lease
+            if options.deferrable and lease:
                 deferral = Deferral(watch.to_json(), vars(cluster), options.aws_conn_id, lease.number, self.job_page)
                 self._operator.defer(trigger=XTrainTrigger(**vars(deferral)), method_name="execute_complete")
             supervisor.watch(watch).wait()
 
+        poll_interval = options.poll_interval or hooks.setting("poll_interval", 2)
         try:
-            supervisor.train(request, this, options.poll_interval or hooks.setting("poll_interval", 2), wait)
+            supervisor.train(request, this, poll_interval, wait)
         except RefusedError as error:
-            if (
-                isinstance(cluster, hooks.ClusterRef) and cluster.conn_id is None
-            ):  # so the token is missing, perhaps only for now
+            has_no_connection = isinstance(cluster, hooks.ClusterRef) and cluster.conn_id is None
+            if has_no_connection:  # so the token is missing, perhaps only for now
                 raise ConnectionNotFoundError(hooks.DEFAULT_CONN_ID, str(error)) from None
             raise
         if supervisor.lease is None:  # the result was there already, so `wait` did not run
@@ -174,7 +184,8 @@ class Execution:
         )
 
     def _check_embedded(self, run: Run) -> None:
-        if (last := run.journal.read().attempt) and (last.named_cluster or not _is_here(last.cluster)):
+        last = run.journal.read().attempt
+        if last and (last.named_cluster or not _is_here(last.cluster)):
             advice = f"This run began on the cluster at {last.cluster}, so it does not move to the embedded Ray."
             raise ConnectionNotFoundError(hooks.DEFAULT_CONN_ID, advice)
         self._operator.log.warning(
@@ -228,7 +239,10 @@ class Execution:
                 reason: str | None = "its DAG run has not ended"
             else:
                 reason = delete_run(old)
-            self._log_line(f"keep_runs leaves {old.uri}: {reason}." if reason else f"Deleted {old.uri}")
+            if reason:
+                self._log_line(f"keep_runs leaves {old.uri}: {reason}.")
+            else:
+                self._log_line(f"Deleted {old.uri}")
 
     def _may_yet_be_read(self, run: StoredRun) -> bool:
         """Downstream tasks may use a run's checkpoints until its DAG run has ended."""
@@ -242,7 +256,7 @@ class Execution:
         self._push("xtrain_run", {"run_uri": run.uri, "aws_conn_id": aws_conn_id})
 
     def _push(self, key: str, value: object) -> None:
-        """An XCom that only the UI needs, so a failure must not fail the training."""
+        """Push an XCom that only the UI needs, so that a failure does not fail the training."""
         try:
             self._ti.xcom_push(key, value)
         except AirflowTaskTimeout:
@@ -259,11 +273,13 @@ class Execution:
             self._log_line(RELEASED)
 
     def _give_up(self, error: XTrainError) -> None:
-        if run := self.run:
-            give_up(run, error)
+        run = self.run
+        if run is None:
+            return
+        give_up(run, error)
+        if isinstance(self._cluster, hooks.KubeRayRef) and not isinstance(error, ChangeRefusedError):
             with suppress(XTrainError):
-                if isinstance(self._cluster, hooks.KubeRayRef) and not isinstance(error, ChangeRefusedError):
-                    end_idle_cluster(run, self._cluster.open(), len(run.journal.state.attempts))
+                end_idle_cluster(run, self._cluster.open(), len(run.journal.state.attempts))
 
     @contextmanager
     def _airflow_errors(self) -> Iterator[None]:

@@ -10,17 +10,21 @@ from ..run.spec import Spec
 
 
 def lineage_of(spec: Spec, run: Run | None) -> OperatorLineage[Dataset, Any]:
-    """`run` is the one that this try has read. Before that, only the arguments are known."""
-    source, model = spec.resume_from_checkpoint, None
-    if run and (state := run.journal.state).spec:
-        source = state.source if state.kept() else state.spec.resume_from_checkpoint
-        model = (path := (state.result or {}).get("best_checkpoint")) and run.uri_of(path)
-    inputs = [*(dataset.get("uri") for dataset in spec.datasets.values()), *spec.inputs.values(), source]
-    return OperatorLineage(inputs=[_dataset(uri) for uri in inputs if uri], outputs=[_dataset(model)] if model else [])
+    """The training's datasets. `run` is the one that this try has read. Before that, only the arguments are known."""
+    source = spec.resume_from_checkpoint
+    outputs = []
+    if run and run.journal.state.spec:
+        state = run.journal.state
+        source = state.source if state.kept() else run.journal.state.spec.resume_from_checkpoint
+        model = (state.result or {}).get("best_checkpoint")
+        if model:
+            outputs.append(_dataset(run.uri_of(model)))
+    uris = [*(dataset.get("uri") for dataset in spec.datasets.values()), *spec.inputs.values(), source]
+    return OperatorLineage(inputs=[_dataset(uri) for uri in uris if uri], outputs=outputs)
 
 
 def _dataset(uri: str) -> Dataset:
-    """By OpenLineage's naming rules for object stores and local files."""
+    """The dataset at a URI, named by OpenLineage's rules for object stores and local files."""
     if uri.startswith("/"):
         return Dataset("file", uri)
     scheme, _, rest = uri.partition("://")

@@ -34,7 +34,8 @@ def _from_connection(name: str, source: Json) -> object:
     fields = {field: getattr(connection, field) for field in _FIELDS} | {"extra": connection.extra}
     fields |= {f"extra.{key}": value for key, value in connection.extra_dejson.items()}
     filled = {field: value for field, value in fields.items() if value not in (None, "")}
-    if (field := source.get("field", "password")) not in filled:
+    field = source.get("field", "password")
+    if field not in filled:
         raise InputError(
             f"secret_env[{name!r}]: the connection {source['conn_id']!r} has no {field!r}. Fill that in, or name "
             f"another with {{'conn_id': ..., 'field': ...}}. {suggest(field, filled)}"
@@ -43,7 +44,7 @@ def _from_connection(name: str, source: Json) -> object:
 
 
 def _not_found(name: str, kind: str) -> XTrainError:
-    """It allows a retry: to a task, a secrets back end that is down looks like one without the secret."""
+    """An error that allows a retry: to a task, a secrets back end that is down looks like one without the secret."""
     return XTrainError(
         f"The {kind} that secret_env[{name!r}] names was not found. Define it, or check the secrets back end. "
         f"secret_env takes the {kind}'s name, and never the secret itself."

@@ -28,15 +28,18 @@ class CheckpointCondition:
 
     def choose(self, state: State) -> Checkpoint | None:
         """Among the checkpoints that qualify, the best by `metric`. With no metric, the latest."""
-        fitting = [one for one in state.kept() if self.min_step is None or one.step >= self.min_step]
+        fitting = [kept for kept in state.kept() if self.min_step is None or kept.step >= self.min_step]
         if self.metric is None:
-            return max(reversed(fitting), key=lambda one: one.index, default=None)
-        by = Spec("", metric=self.metric, metric_mode=self.metric_mode)
-        best = next(iter(ranked(fitting, by)), None)
+            return max(reversed(fitting), key=lambda checkpoint: checkpoint.index, default=None)
+        ranking = Spec("", metric=self.metric, metric_mode=self.metric_mode)
+        best = next(iter(ranked(fitting, ranking)), None)
         if best is None or self.threshold is None:
             return best
-        bar, value = score({self.metric: self.threshold}, by), score(best.metrics, by)
-        return best if bar is not None and value is not None and value >= bar else None
+        needed = score({self.metric: self.threshold}, ranking)
+        reached = score(best.metrics, ranking)
+        if needed is None or reached is None or reached < needed:
+            return None
+        return best
 
 
 def find_in_run(run: Run, wanted: CheckpointCondition | None, task_state: str | None) -> Json | None:
@@ -50,24 +53,26 @@ def find_in_run(run: Run, wanted: CheckpointCondition | None, task_state: str | 
         return None
     if wanted is None and state.result is not None:
         return result_of(run)
-    if wanted is not None and (pinned := _pin(run, wanted)):
+    pinned = _pin(run, wanted) if wanted else None
+    if pinned:
         found = {"checkpoint": run.uri_of(pinned.path), "step": pinned.step, "metrics": pinned.metrics}
         return {"run_uri": run.uri, **found, "trial_id": pinned.trial or None}
     if state.result is not None:
-        kept = ", ".join(str(one.step) for one in state.kept()[-10:]) or "none"
+        kept = ", ".join(str(checkpoint.step) for checkpoint in state.kept()[-10:]) or "none"
         raise InputError(f"The run {run.uri} finished with no checkpoint that meets {wanted}. Steps kept: {kept}.")
     if task_state in _OVER and not _has_live_job(run):  # a job can outlive its task
-        raise InputError(
-            f"The training task is over (state {task_state}), and {run.uri} holds no finished run."
-            + ("" if state.attempts else " If it did train, give this sensor the same `storage`.")
-        )
+        message = f"The training task is over (state {task_state}), and {run.uri} holds no finished run."
+        if not state.attempts:
+            message += " If it did train, give this sensor the same `storage`."
+        raise InputError(message)
     if task_state is None and state.gave_up:
         raise InputError(f"The run {run.uri} failed with no retry left: {state.gave_up}")
     return None
 
 
 def _has_live_job(run: Run) -> bool:
-    if (attempt := run.journal.state.attempt) is None:
+    attempt = run.journal.state.attempt
+    if attempt is None:
         return False
     status = read_status(run)
     return status == "running" or (status == "starting" and time.time() - attempt.started < _LONGEST_START)
@@ -80,7 +85,9 @@ def _pin(run: Run, wanted: CheckpointCondition) -> Checkpoint | None:
     def make_entry(state: State) -> Pin | None:
         nonlocal chosen
         chosen = wanted.choose(state)
-        return Pin(chosen.path) if chosen and chosen.path not in state.pins else None
+        if chosen is None or chosen.path in state.pins:
+            return None
+        return Pin(chosen.path)
 
     run.journal.append(make_entry)
     return chosen

@@ -22,19 +22,24 @@ class RunPoller:
         self._run: Run | None = None
 
     def poll(self) -> Json | None:
-        from ..hooks import access
-
         # Asked before the journal is read, so that a task that is over has its result there.
         status = self._query["task"] and task_state(*self._query["task"])
+        wanted = self._query["wanted"] and build(CheckpointCondition, self._query["wanted"])
         with suppress(StorageError):  # the next poll tries again, until the sensor's timeout
-            if self._run is None or not self._run.journal.state.attempts:
-                self._run = Run.find(self.uri, access(self._query["aws_conn_id"], outage_timeout=0))
-            while (state := self._run.journal.read()).closed and (self._run.uri != self.uri or state.result is None):
-                self._run = self._run.successor()
-            return find_in_run(
-                self._run, self._query["wanted"] and build(CheckpointCondition, self._query["wanted"]), status
-            )
+            return find_in_run(self._current_generation(), wanted, status)
         return None
+
+    def _current_generation(self) -> Run:
+        """The newest generation, unless the sensor names one that has a result."""
+        from ..hooks import access
+
+        if self._run is None or not self._run.journal.state.attempts:
+            self._run = Run.find(self.uri, access(self._query["aws_conn_id"], outage_timeout=0))
+        while self._run.journal.read().closed:
+            if self._run.uri == self.uri and self._run.journal.state.result is not None:
+                break
+            self._run = self._run.successor()
+        return self._run
 
 
 class XTrainSensorTrigger(BaseTrigger):
@@ -47,8 +52,11 @@ class XTrainSensorTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", {"query": self._query, "poke_interval": self._poke_interval}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        poller, found = RunPoller(self._query), None
+        poller = RunPoller(self._query)
+        found = None
         with suppress(InputError):
-            while (found := await in_thread(poller.poll)) is None:
+            found = await in_thread(poller.poll)
+            while found is None:
                 await asyncio.sleep(self._poke_interval)
+                found = await in_thread(poller.poll)
         yield TriggerEvent({"found": found})

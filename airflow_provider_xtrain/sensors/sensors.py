@@ -86,7 +86,8 @@ class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
 
         try:
             trigger = XTrainSensorTrigger(self._query(context), self.poke_interval)
-        except InputError:
+        except InputError as error:
+            self.log.debug("The sensor cannot defer, so it pokes here: %s", error)
             return super().execute(context)  # so that soft_fail and never_fail apply
         return self.defer(trigger=trigger, method_name="execute_complete", timeout=timedelta(seconds=self.timeout))
 
@@ -102,9 +103,10 @@ class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
             found = self._poller.poll()
         except InputError as error:
             raise AirflowFailException(str(error)) from None
-        self.log.info(
-            "Found %s" if found else "Still waiting for %s", (found or {}).get("checkpoint") or self._poller.uri
-        )
+        if found:
+            self.log.info("Found %s", found.get("checkpoint") or self._poller.uri)
+        else:
+            self.log.info("Still waiting for %s", self._poller.uri)
         return PokeReturnValue(found is not None, found)
 
     def _query(self, context: Context) -> Json:
@@ -115,14 +117,14 @@ class XTrainRunSensor(TypedTemplates, BaseSensorOperator):
         query = {"aws_conn_id": self.aws_conn_id, "wanted": self._wanted()}
         if self.external_task_id is None:
             return {**query, "uri": clean_uri(self.run_uri, "run_uri"), "task": None}
-        task = (
-            checks.text(self.external_dag_id or context["ti"].dag_id, "external_dag_id"),
-            str(self.external_run_id or context["ti"].run_id),
-            checks.text(self.external_task_id, "external_task_id"),
-            checks.whole(-1)(self.external_map_index, "external_map_index"),
-        )
-        if task[0] == context["ti"].dag_id and (dag := self.get_dag()):
-            _check_task(dag, *task[2:])
+        dag_id = checks.text(self.external_dag_id or context["ti"].dag_id, "external_dag_id")
+        run_id = str(self.external_run_id or context["ti"].run_id)
+        task_id = checks.text(self.external_task_id, "external_task_id")
+        map_index = checks.whole(-1)(self.external_map_index, "external_map_index")
+        dag = self.get_dag()
+        if dag and dag_id == context["ti"].dag_id:
+            _check_task(dag, task_id, map_index)
+        task = dag_id, run_id, task_id, map_index
         storage = choose_storage(str(self.storage or ""), embedded=ray_is_installed())
         return {**query, "uri": task_uri(storage, *task), "task": list(task)}
 

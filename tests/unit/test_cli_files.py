@@ -94,6 +94,12 @@ def test_paths_in_a_file_start_at_its_folder(tmp_path, understood):
     assert understood("installed:main")["code_dir"] is None
 
 
+def test_a_ray_script_takes_its_options_after_two_dashes(tmp_path, capsys):
+    (tmp_path / "train_ray.py").touch()
+    assert main(["run", "--dry-run", "--with", "ray_script=train_ray.py", "--", "--epochs", "20"]) == 0
+    assert json.loads(capsys.readouterr().out)["args"] == ["--epochs", "20"]
+
+
 def test_a_search_space_makes_a_sweep(tmp_path, understood):
     (tmp_path / "sweep.yaml").write_text("entrypoint: a:b\nsearch_space:\n  lr: {loguniform: [1e-4, 1e-1]}")
     arguments = understood("sweep.yaml")

@@ -129,7 +129,9 @@ class Namespace:
         if status == unless and is_from_kubernetes:
             return {}
         said = str(answer.get("message") or text)[:2000].rstrip(". \n")
-        raise self._error(status if is_from_kubernetes else 0, said)
+        if not is_from_kubernetes:
+            status = 0  # as for no answer at all
+        raise self._error(status, said)
 
     def _error(self, status: int, said: str) -> Exception:
         if "CERTIFICATE_VERIFY_FAILED" in said:

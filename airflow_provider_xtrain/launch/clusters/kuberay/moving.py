@@ -24,7 +24,7 @@ PLACEMENT_WAIT = 300.0
 """Seconds for which a pod waits for another node, which a cluster autoscaler may have to start."""
 
 PERMISSIONS = [("get", "rayclusters.ray.io"), ("patch", "rayclusters.ray.io"), ("delete", "pods")]
-"""Each is a verb and a resource. A task that lacks them still trains."""
+"""The permissions that moving a pod takes, each as a verb and a resource. A task that lacks them still trains."""
 
 _USED_ANYWAY = "xtrain/nodes-used-anyway"
 """The RayCluster's annotation that lists the nodes whose ban was lifted, so that a later watcher does not renew it."""

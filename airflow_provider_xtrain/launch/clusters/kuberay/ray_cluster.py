@@ -1,4 +1,4 @@
-"""From the argument `kuberay` to the manifest of a RayCluster."""
+"""Makes the manifest of a RayCluster from the argument `kuberay`."""
 
 import math
 import re

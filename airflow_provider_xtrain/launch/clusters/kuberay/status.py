@@ -1,4 +1,4 @@
-"""From what Kubernetes shows of a RayJob to the state of its attempt's job. It sends no request."""
+"""Judges the state of an attempt's job by what Kubernetes shows of its RayJob. It sends no request."""
 
 import re
 import time
