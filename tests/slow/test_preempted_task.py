@@ -41,11 +41,17 @@ def test_the_one_try_resumes_and_the_triggerer_counts_each_event_once(tmp_path):
             def task():
                 return airflow.api("GET", f"dags/dag/dagRuns/{run_id}/taskInstances/train")
 
-            wait_for(lambda: task()["state"] == "deferred", every=1)
+            def wait_for_deferral(count):
+                """Airflow fails a task that wakes before the executor has reported the end of its earlier process."""
+                scheduler_log = airflow.services["scheduler"].log
+                wait_for(lambda: scheduler_log.read_text().count("Received executor event") == count, every=1)
+                assert (task()["state"], len(ray.jobs)) == ("deferred", count)
+
+            wait_for_deferral(1)
             (first,) = ray.jobs.values()
             restart(Run(first["metadata"]["xtrain_run_uri"], Access()), 1, "gpu_fault")
             preempt(first)
-            wait_for(lambda: len(ray.jobs) == 2 and task()["state"] == "deferred", every=1)
+            wait_for_deferral(2)
             finish(list(ray.jobs.values())[-1])
             wait_for(lambda: task()["state"] in ("success", "failed"), every=1)
             assert (task()["state"], task()["try_number"]) == ("success", 1)
