@@ -1,6 +1,7 @@
 """Which checkpoints are best, and which stay."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from ..run.entries import NO_TRIAL, Checkpoint
 from ..run.folder import attempt_path
@@ -59,6 +60,9 @@ def to_drop(
     if spec.keep_checkpoints is None:
         kept = {*always, *newest[:2]}
     else:
+        if spec.retention_metric is not None:
+            by_own_score = replace(spec, metric=spec.retention_metric, metric_mode=spec.retention_mode)
+            best = [checkpoint.path for checkpoint in ranked(checkpoints, by_own_score)]
         by_priority = list(dict.fromkeys([*newest[:1], *best, *newest]))
         kept = {*always, *by_priority[: spec.keep_checkpoints]}
     return [path for path in reversed(newest) if path not in kept and path not in pins]
@@ -79,7 +83,7 @@ def best_checkpoint(state: State) -> Checkpoint | None:
     if not scores:
         return None
     best_trial = max(scores, key=scores.__getitem__)
-    return next(iter(ranked(state.kept(best_trial), spec)), None)
+    return next(iter(ranked(state.work.kept_by(best_trial), spec)), None)
 
 
 def checkpoint_paths(kept: Sequence[Checkpoint], spec: Spec) -> Json:
