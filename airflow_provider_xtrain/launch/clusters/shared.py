@@ -3,7 +3,7 @@
 import logging
 import re
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from functools import partial
 from typing import ClassVar
 
@@ -12,18 +12,17 @@ from ...run.ray_versions import check_ray_version
 from ...run.state import Attempt
 from ..jobs import Job, Jobs, retry_while_unreachable
 from ..request import JobRequest
-from . import Destination
+from . import ClusterProvider, Destination
 
 log = logging.getLogger(__name__)
 
 
-class SharedCluster(ABC):
-    is_per_attempt = False
+class SharedCluster(ClusterProvider):
     is_named: ClassVar[bool]
 
     @abstractmethod
     def connect(self) -> Jobs:
-        """Its Jobs API. An embedded Ray starts here."""
+        """The cluster's Jobs API. An embedded Ray starts here."""
 
     def find(self, run: Run, attempt: Attempt) -> Job | None:
         return self.connect().find(attempt.job_id)
@@ -31,12 +30,12 @@ class SharedCluster(ABC):
     def stop(self, run: Run, attempt: Attempt) -> None:
         self.connect().stop(attempt.job_id)
 
-    def clean_up(self, run: Run, attempt: Attempt) -> None:  # noqa: B027
-        """Ray removes a job's packages by itself."""
-
     def prepare(self, run: Run, attempt: int, request: JobRequest) -> Destination:
-        jobs, timeout = self.connect(), run.access.outage_timeout
-        if warning := check_ray_version(retry_while_unreachable(jobs.version, timeout)["ray_version"]):
+        jobs = self.connect()
+        timeout = run.access.outage_timeout
+        version = retry_while_unreachable(jobs.version, timeout)
+        warning = check_ray_version(version["ray_version"])
+        if warning:
             log.warning("%s", warning)
         for package in request.packages:
             retry_while_unreachable(partial(jobs.upload, package), timeout)
@@ -47,11 +46,5 @@ class SharedCluster(ABC):
         body = request.body(run.uri, attempt.number, attempt.job_id, secrets_pad)
         retry_while_unreachable(partial(self.connect().submit, body), run.access.outage_timeout)
 
-    def attach(self, run: Run, attempt: Attempt, request: JobRequest, deadline: float | None) -> None:  # noqa: B027
-        """The job takes its new deadline from the try's lease."""
-
     def page(self, attempt: Attempt) -> str:
         return self.connect().page(attempt.job_id)
-
-    def describe(self, attempt: Attempt) -> str:
-        return f"Ray job {self.page(attempt)}"
