@@ -20,11 +20,11 @@ from .launch.clusters.kuberay import KUBECONFIG_ERRORS, importing_the_extra, own
 from .launch.clusters.local_ray import ray_is_installed
 from .launch.clusters.static import StaticCluster
 from .launch.jobs import Jobs, ProxyOptions
-from .run.checks import flag, number
+from .run.arguments.checks import flag, number
+from .run.arguments.location import clean_uri, local_home
+from .run.arguments.spec import TaskOptions
 from .run.errors import ConnectionNotFoundError, InputError, XTrainError
-from .run.location import clean_uri, local_home
 from .run.ray_versions import check_ray_version
-from .run.spec import TaskOptions
 from .run.store import Access
 from .run.values import Json, build
 

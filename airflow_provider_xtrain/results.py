@@ -9,11 +9,11 @@ from typing import Any
 from .checkpoint.protection import protect, unprotect
 from .checkpoint.ref import CheckpointRef
 from .lifecycle.summary import summaries_under
-from .run import history
-from .run.checks import checkpoint_uri
+from .run.arguments.checks import checkpoint_uri
+from .run.arguments.location import clean_uri
 from .run.errors import InputError
-from .run.folder import Run
-from .run.location import clean_uri
+from .run.history import rows as history
+from .run.journal.folder import Run
 from .run.store import Access
 from .run.values import revive
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow.providers.common.compat.sdk import Stats, conf
 
-from .run.failures import Cause
+from .run.failures.causes import Cause
 
 
 class TaskStats:

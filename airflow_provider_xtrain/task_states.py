@@ -1,7 +1,8 @@
 """Asking Airflow for the state of a task instance or a DAG run, from a task or from a trigger's thread."""
 
 import logging
-from contextlib import suppress
+
+from .run.logs import ignoring
 
 log = logging.getLogger(__name__)
 
@@ -10,7 +11,7 @@ def task_state(dag_id: str, run_id: str, task_id: str, map_index: int, if_unknow
     """The task instance's state: None if Airflow does not answer, and `if_unknown` if it does not know the instance."""
     from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
-    with suppress(Exception):
+    with ignoring(Exception):
         states = RuntimeTaskInstance.get_task_states(dag_id, map_index, task_ids=[task_id], run_ids=[run_id])
         return next((state or "none" for state in states.get(run_id, {}).values()), if_unknown)
     return None

@@ -12,13 +12,13 @@ from .launch.assembly import job_request, next_try
 from .launch.request import JobRequest
 from .local.attempt import run_attempt
 from .local.claim import claim_attempt
-from .run.arguments import COMMON_ARGUMENTS, check_arguments, spec_of, with_defaults
-from .run.checks import whole
+from .run.arguments.checks import whole
+from .run.arguments.parsing import COMMON_ARGUMENTS, check_arguments, spec_of, with_defaults
+from .run.arguments.spec import TaskOptions
+from .run.decisions.result import result_of
 from .run.errors import InputError, suggest
-from .run.folder import Run
-from .run.history import step_of
-from .run.result import result_of
-from .run.spec import TaskOptions
+from .run.history.rows import step_of
+from .run.journal.folder import Run
 from .run.store import Access
 from .run.values import build, plain_metrics
 from .runtime.common.process import say

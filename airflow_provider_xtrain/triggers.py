@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -16,6 +15,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
 
 from .run.errors import StorageError, XTrainError
+from .run.logs import ignoring
 from .run.retry import retry_async
 from .run.values import Json
 from .task_states import task_state
@@ -84,12 +84,12 @@ class XTrainTrigger(BaseTrigger):
     async def cleanup(self) -> None:
         """Keeps the task's log open for the job's last lines. Airflow cancels a killed trigger again every second."""
         while self._following and not self._following.done():
-            with suppress(asyncio.CancelledError):
+            with ignoring(asyncio.CancelledError):
                 await asyncio.wait([self._following])
 
     async def _show_last_lines(self, released: Awaitable[None]) -> None:
         give_up = time.monotonic() + _FOLLOW_TIMEOUT
-        with suppress(XTrainError):
+        with ignoring(XTrainError):
             await released
             while time.monotonic() < give_up and not await in_thread(self._open().follow_released_job):
                 await asyncio.sleep(1)
@@ -105,7 +105,7 @@ class XTrainTrigger(BaseTrigger):
         from .hooks import access, stored_cluster
         from .launch.clusters.nonblocking import NonBlockingCluster
         from .launch.watcher import Watch, Watcher
-        from .run.folder import Run
+        from .run.journal.folder import Run
         from .stats import TaskStats
 
         with self._lock:

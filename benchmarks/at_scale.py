@@ -14,10 +14,10 @@ import psutil
 
 from airflow_provider_xtrain.launch.jobs import Job
 from airflow_provider_xtrain.launch.watcher import Watch, Watcher
-from airflow_provider_xtrain.run.chunks import Chunks
-from airflow_provider_xtrain.run.entries import Checkpoint
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.leases import WatcherLease
+from airflow_provider_xtrain.run.history.chunks import Chunks
+from airflow_provider_xtrain.run.journal.entries import Checkpoint
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.leases.leases import WatcherLease
 from airflow_provider_xtrain.runtime.coordinator.run_writer import RunWriter
 from airflow_provider_xtrain.runtime.driver.output import CHUNK_BYTES
 from tests.support.runs import claim

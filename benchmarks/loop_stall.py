@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.loop.trees import tensors_of
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.failures.outcome import Outcome
 from benchmarks.memory import Peak
 from tests.support.runs import Job, new_run
 

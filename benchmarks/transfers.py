@@ -13,7 +13,7 @@ from unittest import mock
 from airflow_provider_xtrain.checkpoint.local_copy import LocalCopy
 from airflow_provider_xtrain.checkpoint.ref import CheckpointRef
 from airflow_provider_xtrain.checkpoint.writer import files_in, upload
-from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.journal.folder import Run
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.run.store.s3_client import default_client
 from benchmarks.memory import Peak

@@ -4,9 +4,9 @@ import json
 import posixpath
 from dataclasses import dataclass, field
 
-from ..run.entries import Manifest
 from ..run.errors import DamagedCheckpointError
-from ..run.folder import Run, attempt_path
+from ..run.journal.entries import Manifest
+from ..run.journal.folder import Run, attempt_path
 from ..run.store import Store
 from ..run.values import encode
 from .transfer import for_each_file

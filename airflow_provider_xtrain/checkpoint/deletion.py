@@ -2,8 +2,8 @@
 
 import logging
 
-from ..run.entries import LISTING_FILE
-from ..run.folder import Run, block_hashes_path, is_shared_file, shared_files_path, trial_of
+from ..run.journal.entries import LISTING_FILE
+from ..run.journal.folder import Run, block_hashes_path, is_shared_file, shared_files_path, trial_of
 from .listing import Listing
 from .transfer import for_each_file
 

@@ -10,8 +10,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..run.entries import LISTING_FILE, Manifest
 from ..run.errors import DamagedCheckpointError
+from ..run.journal.entries import LISTING_FILE, Manifest
 from ..run.store import Store
 from ..run.values import Json, build, encode
 

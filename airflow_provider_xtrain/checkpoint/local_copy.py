@@ -5,12 +5,13 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import cache, partial
 from pathlib import Path
 
 from ..run.errors import DamagedCheckpointError, StorageError
-from ..run.folder import block_hashes_path
+from ..run.journal.folder import block_hashes_path
+from ..run.logs import ignoring
 from ..run.store import Access
 from ..run.store.base import COPY_BUFFER
 from ..run.store.parts import PART, in_parallel
@@ -89,7 +90,7 @@ class LocalCopy(CheckpointReader):
     def _has_whole(self, name: str, on_bytes: OnBytes) -> bool:
         expected = self.ref.files[name]
         checksum = hashlib.sha256()
-        with suppress(FileNotFoundError), (self.folder / name).open("rb") as file:
+        with ignoring(FileNotFoundError), (self.folder / name).open("rb") as file:
             if "sha256" in expected and os.fstat(file.fileno()).st_size == expected["size"]:
                 for data in iter(partial(file.read, COPY_BUFFER), b""):
                     checksum.update(data)
@@ -170,6 +171,6 @@ class LocalCopy(CheckpointReader):
 
 def _allocated(path: Path) -> int:
     """The bytes that a file takes on disk, without its holes."""
-    with suppress(FileNotFoundError):
+    with ignoring(FileNotFoundError):
         return path.stat().st_blocks * 512
     return 0

@@ -1,12 +1,12 @@
 """Protecting a checkpoint from retention, from `xtrain prune` and from the deletion of its run."""
 
 import re
-from contextlib import suppress
 
-from ..run.entries import BY_USER, Pin, Unprotected
 from ..run.errors import InputError, XTrainError
-from ..run.folder import Run
-from ..run.state import State
+from ..run.journal.entries import BY_USER, Pin, Unprotected
+from ..run.journal.folder import Run
+from ..run.journal.state import State
+from ..run.logs import ignoring
 from ..run.store import Access
 
 _INSIDE_A_RUN = re.compile(r"(?P<run>.+/gen-\d+)/(?P<path>attempts/\d+/(checkpoints/[^/]+|artifacts))")
@@ -60,7 +60,7 @@ def _unprotect(run: Run, path: str, by: str) -> bool:
 
 def _needs_its_source(run_uri: str, access: Access) -> bool:
     """Whether a run may still load its `resume_from_checkpoint`. One that cannot be read may."""
-    with suppress(XTrainError):
+    with ignoring(XTrainError):
         state = Run(run_uri, access).journal.read()
         if state.spec is None or state.closed or state.result is not None:
             return False

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..run.entries import LISTING_FILE, Checkpoint, Commit, Manifest, size_of
+from ..run.arguments.spec import Spec
 from ..run.errors import DamagedCheckpointError, InputError
-from ..run.folder import Run
-from ..run.journal import entry_key
-from ..run.spec import Spec
+from ..run.journal.entries import LISTING_FILE, Checkpoint, Commit, Manifest, size_of
+from ..run.journal.folder import Run
+from ..run.journal.journal import entry_key
 from ..run.store import Access
 from .artifacts import read_contents
 from .disk import empty_folder, require_space

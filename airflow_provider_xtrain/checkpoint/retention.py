@@ -3,11 +3,11 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from ..run.entries import NO_TRIAL, Checkpoint
-from ..run.folder import attempt_path
-from ..run.history import Row
-from ..run.spec import Spec
-from ..run.state import State
+from ..run.arguments.spec import Spec
+from ..run.history.rows import Row
+from ..run.journal.entries import NO_TRIAL, Checkpoint
+from ..run.journal.folder import attempt_path
+from ..run.journal.state import State
 from ..run.values import NOT_FINITE, Json, finite, flatten
 
 Scores = dict[str, float | None]

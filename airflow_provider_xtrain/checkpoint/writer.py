@@ -1,14 +1,15 @@
 """Uploading a checkpoint's files, with the checksums that its commit will hold."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from ..run.entries import Manifest
 from ..run.errors import FileChangedError
-from ..run.folder import block_hashes_path
+from ..run.journal.entries import Manifest
+from ..run.journal.folder import block_hashes_path
+from ..run.logs import ignoring
 from ..run.store import Access, Source, Store
 from ..run.store.folder import walk
 from ..run.values import Json
@@ -100,7 +101,7 @@ def unchanged(folder: Path, names: Collection[str]) -> Iterator[None]:
     """Raise if any of these files was written to, replaced or deleted during the block."""
 
     def signature(name: str) -> object:
-        with suppress(FileNotFoundError):
+        with ignoring(FileNotFoundError):
             about = (folder / name).stat()
             return about.st_size, about.st_mtime_ns, about.st_ino
         return None

@@ -14,11 +14,11 @@ example:
 import argparse
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
 
 from ..launch.jobs import Jobs, RefusedError, UnreachableError
-from ..run.checks import seconds
+from ..run.arguments.checks import seconds
 from ..run.errors import InputError, StorageError, XTrainError
+from ..run.logs import ignoring
 from ..run.ray_versions import check_ray_version
 from ..run.store import Access
 from ..runtime.probe import nodes as probe
@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
             else:
                 findings += _check_cluster(address, shared, options)
         finally:
-            with suppress(XTrainError):
+            with ignoring(XTrainError):
                 Access(outage_timeout=0).open(storage).delete(name)
     ok = all(finding.status != "failed" for finding in findings)
     if options.json:
@@ -109,7 +109,7 @@ def _check_cluster(address: str | None, shared: str | None, options: argparse.Na
 
 def _try_cluster(address: str | None, shared: str | None, options: argparse.Namespace) -> Iterator[Finding]:
     jobs = clusters.open_cluster(address, options).connect()
-    with suppress(RefusedError):  # the cluster did answer, and the token check explains the refusal
+    with ignoring(RefusedError):  # the cluster did answer, and the token check explains the refusal
         jobs.version()
     if address:
         yield Finding("cluster", "ok", f"{jobs.address} answers.")

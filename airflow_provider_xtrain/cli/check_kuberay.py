@@ -7,9 +7,9 @@ from ..launch.assembly import job_request
 from ..launch.clusters.kuberay import manifests
 from ..launch.clusters.kuberay.ray_cluster import read_kuberay
 from ..launch.settings_files import read_assignment
+from ..run.arguments.kuberay_checks import kuberay
+from ..run.arguments.spec import Spec, TaskOptions
 from ..run.errors import XTrainError
-from ..run.kuberay_checks import kuberay
-from ..run.spec import Spec, TaskOptions
 from . import clusters
 from .probing import Finding
 

@@ -5,9 +5,9 @@ import re
 
 from ..checkpoint.ref import CheckpointRef
 from ..checkpoint.retention import best_checkpoint, ranked
-from ..run.entries import Checkpoint
 from ..run.errors import InputError, suggest
-from ..run.state import State, chosen_stage
+from ..run.journal.entries import Checkpoint
+from ..run.journal.state import State, chosen_stage
 from ..run.store import Access
 from . import locations, output
 

@@ -13,8 +13,8 @@ from ..launch.clusters.local_ray import ray_is_installed
 from ..launch.clusters.shared import SharedCluster
 from ..launch.clusters.static import StaticCluster
 from ..launch.jobs import Jobs
+from ..run.arguments.location import local_home
 from ..run.errors import InputError
-from ..run.location import local_home
 from ..run.values import Json
 
 if TYPE_CHECKING:

@@ -6,15 +6,16 @@ import os
 import signal
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
 from ..launch.clusters.local_ray import LocalRay
-from ..run.chunks import Chunks
+from ..run.arguments.location import clean_uri, task_uri
 from ..run.errors import InputError, XTrainError
-from ..run.folder import Run
-from ..run.location import clean_uri, task_uri
+from ..run.history.chunks import Chunks
+from ..run.journal.folder import Run
+from ..run.logs import ignoring
 from ..run.store import Access
 from .local_airflow import LocalAirflow
 
@@ -37,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     finished = False
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
+    with ignoring(KeyboardInterrupt), ExitStack() as stack:
         home = options.home or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="xtrain-demo-")))
         storage = clean_uri(options.storage or home.resolve() / "runs")
         Access(outage_timeout=5).open(storage).names()

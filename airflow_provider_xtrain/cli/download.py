@@ -11,8 +11,8 @@ import argparse
 import logging
 from pathlib import Path
 
-from ..run.entries import size_of
 from ..run.errors import DamagedCheckpointError
+from ..run.journal.entries import size_of
 from ..run.store import Access
 from . import choosing, output
 from .transfer import download_progress

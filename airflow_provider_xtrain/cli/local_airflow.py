@@ -6,7 +6,6 @@ import sys
 import time
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import httpx
 
 from ..launch.clusters.processes import Servers, Service, free_ports
 from ..run.errors import XTrainError
+from ..run.logs import ignoring
 from ..run.values import Json
 
 COMPONENTS = {
@@ -102,7 +102,7 @@ class LocalAirflow(Servers):
         return self.services[label]
 
     def _log_in(self) -> bool:
-        with suppress(httpx.HTTPError):
+        with ignoring(httpx.HTTPError):
             reply = self.http.get("/auth/token")  # gives a token only where no login is required
             if reply.is_success:
                 self.http.headers["Authorization"] = f"Bearer {reply.json()['access_token']}"

@@ -4,9 +4,9 @@ import argparse
 import os
 from pathlib import Path
 
+from ..run.arguments.location import clean_uri, local_home
 from ..run.errors import InputError
-from ..run.folder import Run
-from ..run.location import clean_uri, local_home
+from ..run.journal.folder import Run
 from ..run.store import Access
 
 OUTAGE_TIMEOUT = 10.0

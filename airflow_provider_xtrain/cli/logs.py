@@ -5,10 +5,10 @@ import codecs
 import json
 import time
 
-from ..run.chunks import Chunks
 from ..run.errors import InputError
-from ..run.folder import Run
-from ..run.status import read_status
+from ..run.history.chunks import Chunks
+from ..run.journal.folder import Run
+from ..run.leases.status import read_status
 from . import locations, output
 
 

@@ -6,14 +6,14 @@ import shlex
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 from ..launch.jobs import Jobs, retry_while_unreachable
 from ..launch.request import JobRequest
+from ..run.arguments.spec import Spec
 from ..run.errors import XTrainError
-from ..run.spec import Spec
+from ..run.logs import ignoring
 from ..run.values import Json
 from ..runtime.probe import nodes as probe
 
@@ -51,7 +51,7 @@ def ask_nodes(jobs: Jobs, shared: str | None, variables: Mapping[str, str], time
                 )
             time.sleep(0.25)
     except BaseException:
-        with suppress(XTrainError):
+        with ignoring(XTrainError):
             jobs.stop(job_id)
         raise
     printed = jobs.logs(job_id) if job and job.status == "SUCCEEDED" else ""

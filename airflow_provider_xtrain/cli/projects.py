@@ -6,7 +6,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from ..run.location import PROJECT_FILE, segment
+from ..run.arguments.location import PROJECT_FILE, segment
 from ..run.store import Access, Store
 from ..run.values import Json, digest, encode
 from . import locations, output

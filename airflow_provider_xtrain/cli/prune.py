@@ -17,10 +17,10 @@ from rich.filesize import decimal
 from ..checkpoint.deletion import delete_checkpoint
 from ..checkpoint.protection import protectors
 from ..checkpoint.retention import to_drop
-from ..run.checks import optional, whole
-from ..run.entries import SWEEP_STATE, Prune
-from ..run.folder import shared_files_path
-from ..run.state import State
+from ..run.arguments.checks import optional, whole
+from ..run.journal.entries import SWEEP_STATE, Prune
+from ..run.journal.folder import shared_files_path
+from ..run.journal.state import State
 from ..run.values import Json
 from . import locations, output
 from .prune_runs import prune_runs

@@ -34,17 +34,17 @@ from ..launch.jobs import retry_while_unreachable
 from ..launch.request import JobRequest
 from ..launch.supervisor import Supervisor
 from ..launch.watcher import Watch
-from ..run.arguments import spec_of
-from ..run.checks import names
-from ..run.decide import Try, decide
-from ..run.entries import Closed
+from ..run.arguments.checks import names
+from ..run.arguments.location import local_home, segment
+from ..run.arguments.parsing import spec_of
+from ..run.arguments.spec import Spec, TaskOptions
+from ..run.decisions.decide import Try, decide
+from ..run.decisions.result import result_of
 from ..run.errors import InputError
-from ..run.folder import Run
-from ..run.location import local_home, segment
+from ..run.journal.entries import Closed
+from ..run.journal.folder import Run
+from ..run.journal.state import State
 from ..run.masking import start_masking
-from ..run.result import result_of
-from ..run.spec import Spec, TaskOptions
-from ..run.state import State
 from ..run.store import Access
 from ..run.values import build
 from . import clusters, locations, output, projects, settings

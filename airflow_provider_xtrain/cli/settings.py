@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ..launch.script_folder import locate_script
 from ..launch.settings_files import PARSERS, read_assignment, read_settings
-from ..run.arguments import COMMON_ARGUMENTS, SWEEP_ARGUMENTS, check_arguments, with_defaults
-from ..run.checks import PREVIOUS, text
+from ..run.arguments.checks import PREVIOUS, text
+from ..run.arguments.parsing import COMMON_ARGUMENTS, SWEEP_ARGUMENTS, check_arguments, with_defaults
+from ..run.arguments.spec import PATH, OnlyInAirflow
 from ..run.errors import InputError, suggest
-from ..run.spec import PATH, OnlyInAirflow
 from ..run.values import Json, merge
 from .locations import locate
 

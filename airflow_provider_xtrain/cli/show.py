@@ -9,8 +9,8 @@ import time
 
 from rich.filesize import decimal
 
-from ..run.resume_check import describe_resume
-from ..run.time_spent import TimeSpent
+from ..run.history.resume_check import describe_resume
+from ..run.history.time_spent import TimeSpent
 from ..run.values import Json, build, describe
 from . import locations, output
 from .summary import in_full

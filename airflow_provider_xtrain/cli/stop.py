@@ -13,18 +13,18 @@ only the storage.
 
 import argparse
 from collections.abc import Sequence
-from contextlib import suppress
 
 from ..launch.address import clean_address
 from ..launch.clusters import ClusterProvider
 from ..launch.stopping import clean_up, stop_and_wait
 from ..lifecycle.finishing import finish_early, request_stop, wait_for_the_job
-from ..run.entries import IN_PROCESS, KUBERAY
+from ..run.decisions.result import record_outcome, result_of
 from ..run.errors import XTrainError
-from ..run.folder import Run
-from ..run.outcome import Outcome
-from ..run.result import record_outcome, result_of
-from ..run.state import Attempt
+from ..run.failures.outcome import Outcome
+from ..run.journal.entries import IN_PROCESS, KUBERAY
+from ..run.journal.folder import Run
+from ..run.journal.state import Attempt
+from ..run.logs import ignoring
 from . import clusters, locations, output
 from .show import print_result
 
@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
 def _candidates(attempt: Attempt, options: argparse.Namespace) -> list[ClusterProvider]:
     """The clusters that may have its job."""
     if attempt.cluster.startswith(KUBERAY):
-        with suppress(XTrainError):  # without Kubernetes, its task or KubeRay removes the cluster
+        with ignoring(XTrainError):  # without Kubernetes, its task or KubeRay removes the cluster
             return [clusters.kuberay()]
         return []
     if options.ray_address:

@@ -4,12 +4,12 @@ from dataclasses import asdict
 
 from ..checkpoint.retention import best_checkpoint
 from ..lifecycle.summary import in_brief, stages_of
-from ..run.entries import NO_TRIAL
-from ..run.folder import Run
-from ..run.heartbeat import read_heartbeat
-from ..run.result import result_of
-from ..run.state import Attempt
-from ..run.time_spent import TimeSpent, time_spent_of, total_of
+from ..run.decisions.result import result_of
+from ..run.history.time_spent import TimeSpent, time_spent_of, total_of
+from ..run.journal.entries import NO_TRIAL
+from ..run.journal.folder import Run
+from ..run.journal.state import Attempt
+from ..run.leases.heartbeat import read_heartbeat
 from ..run.values import Json
 
 

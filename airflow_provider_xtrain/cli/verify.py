@@ -10,9 +10,9 @@ from dataclasses import replace
 from ..checkpoint.listing import Listing
 from ..checkpoint.ref import CheckpointRef
 from ..checkpoint.transfer import OnBytes
-from ..run.entries import LISTING_FILE, Checkpoint
 from ..run.errors import DamagedCheckpointError, InputError
-from ..run.folder import Run, is_shared_file
+from ..run.journal.entries import LISTING_FILE, Checkpoint
+from ..run.journal.folder import Run, is_shared_file
 from ..run.values import Json
 from . import locations, output
 from .transfer import download_progress

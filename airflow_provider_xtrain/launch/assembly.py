@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..run.decide import Try
-from ..run.spec import Spec, TaskOptions
-from ..run.state import State
+from ..run.arguments.spec import Spec, TaskOptions
+from ..run.decisions.decide import Try
+from ..run.journal.state import State
 from .bundle import Package, code_package
 from .clusters.kuberay.ray_cluster import ray_cluster_of
 from .request import JobRequest

@@ -6,7 +6,6 @@ import re
 import sys
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from ..run.errors import InputError
+from ..run.logs import ignoring
 from ..run.values import Json
 
 MAX_BYTES = 95 << 20  # Ray's dashboard takes 100 MiB
@@ -118,7 +118,7 @@ def _parse(lines: Iterable[str]) -> GitIgnoreSpec:
     """Parse ignore patterns. A line that is not a valid pattern is skipped, as git does."""
     spec = GitIgnoreSpec.from_lines([])
     for line in lines:
-        with suppress(ValueError, re.error):
+        with ignoring(ValueError, re.error):
             spec += GitIgnoreSpec.from_lines([line])
     return spec
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from ..run.errors import InputError, XTrainError
-from ..run.outcome import Outcome
+from ..run.failures.outcome import Outcome
 from ..run.retry import retry
 from ..run.values import Json
 from .bundle import Package

@@ -4,20 +4,20 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 
 from ..lifecycle.reopening import reopen
 from ..lifecycle.warm_start import WarmStart
-from ..run.decide import JobStatus, Try, decide
-from ..run.entries import Claim, Closed
+from ..run.decisions.decide import JobStatus, Try, decide
+from ..run.decisions.result import hidden_modules_warning, record_outcome
 from ..run.errors import ChangeRefusedError, InputError, XTrainError
-from ..run.folder import Run
-from ..run.heartbeat import is_fresh, read_heartbeat
-from ..run.leases import WatcherLease
-from ..run.outcome import Outcome
-from ..run.result import hidden_modules_warning, record_outcome
-from ..run.secrets import delete_secrets, split, store_secrets
-from ..run.state import Attempt, State
+from ..run.failures.outcome import Outcome
+from ..run.journal.entries import Claim, Closed
+from ..run.journal.folder import Run
+from ..run.journal.state import Attempt, State
+from ..run.leases.heartbeat import is_fresh, read_heartbeat
+from ..run.leases.leases import WatcherLease
+from ..run.leases.secrets import delete_secrets, split, store_secrets
+from ..run.logs import ignoring
 from .clusters import ClusterProvider, Destination
 from .jobs import UnreachableError
 from .request import JobRequest
@@ -115,7 +115,7 @@ class Launcher:
         live = state.attempt if state.is_live(before) else None
         closed = self.run.journal.append(lambda now: None if now.closed or len(now.attempts) != before else Closed())
         if closed and live:
-            with suppress(XTrainError):  # the job is fenced now, so it also exits by itself
+            with ignoring(XTrainError):  # the job is fenced now, so it also exits by itself
                 self._cluster.stop(self.run, live)
 
     def _start_attempt(

@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Callable
 from typing import Protocol
 
-from ..run.failures import Cause
-from ..run.folder import Run, attempt_path
-from ..run.heartbeat import read_heartbeat
-from ..run.state import Attempt, State
-from ..run.time_spent import TimeSpent, time_spent_of, total_of
+from ..run.failures.causes import Cause
+from ..run.history.time_spent import TimeSpent, time_spent_of, total_of
+from ..run.journal.folder import Run, attempt_path
+from ..run.journal.state import Attempt, State
+from ..run.leases.heartbeat import read_heartbeat
 
 GAUGES_EVERY = 30.0
 

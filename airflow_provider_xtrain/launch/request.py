@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
-from ..run.secrets import PAD_VARIABLE
-from ..run.spec import Spec, Sweep
+from ..run.arguments.spec import Spec, Sweep
+from ..run.leases.secrets import PAD_VARIABLE
 from ..run.values import Json, digest
 from .bundle import Package, runtime_package
 

@@ -2,15 +2,15 @@
 
 import logging
 import time
-from contextlib import suppress
 
+from ..run.decisions.result import record_outcome
 from ..run.errors import XTrainError
-from ..run.folder import Run
-from ..run.heartbeat import is_fresh, read_heartbeat
-from ..run.leases import WatcherLease
-from ..run.outcome import Outcome
-from ..run.result import record_outcome
-from ..run.state import Attempt
+from ..run.failures.outcome import Outcome
+from ..run.journal.folder import Run
+from ..run.journal.state import Attempt
+from ..run.leases.heartbeat import is_fresh, read_heartbeat
+from ..run.leases.leases import WatcherLease
+from ..run.logs import ignoring
 from .clusters import WatchedCluster
 from .jobs import retry_while_unreachable
 
@@ -38,7 +38,7 @@ def _wait_for_stop(run: Run, cluster: WatchedCluster, attempt: Attempt) -> None:
         heartbeat = read_heartbeat(run.store, attempt.number)
         return waited < longest and is_fresh(heartbeat) and heartbeat.get("phase") == "stopping"
 
-    with suppress(XTrainError):
+    with ignoring(XTrainError):
         while has_time() and run.journal.read().is_live(attempt.number):
             job = cluster.find(run, attempt)
             if job is None or job.status != "RUNNING":  # Ray cannot stop a pending job. It exits when it is fenced.

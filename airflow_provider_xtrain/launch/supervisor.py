@@ -3,28 +3,22 @@
 import json
 import shlex
 from collections.abc import Callable
-from contextlib import suppress
 
 from ..checkpoint.ref import check_warm_start
-from ..run.decide import Try
+from ..run.decisions.decide import Try
+from ..run.decisions.failure_policy import TRY_ENDS, decide_on_ended_attempt
+from ..run.decisions.result import failure_of, record_giving_up, stopped_for_earlier_try
 from ..run.errors import ChangeRefusedError, XTrainError
-from ..run.folder import Run
-from ..run.leases import WatcherLease, release
-from ..run.outcome import shorten
-from ..run.result import failure_of, record_giving_up, stopped_for_earlier_try
-from ..run.state import State
+from ..run.failures.outcome import shorten
+from ..run.journal.folder import Run
+from ..run.leases.leases import WatcherLease, release
+from ..run.logs import ignoring
 from .clusters import ClusterProvider
 from .launcher import Launcher
 from .measures import MetricsSink
 from .request import JobRequest
 from .stopping import end_idle_cluster, end_timed_out_cluster
 from .watcher import Watch, Watcher
-
-PREEMPTIONS_WITHOUT_PROGRESS = 5
-"""A try fails when this many of its attempts in a row were preempted before they stored any work."""
-
-MOST_PREEMPTIONS = 100
-"""The limit for one try. Code that does not resume seems to get further with every save, though it repeats its work."""
 
 
 class Supervisor:
@@ -75,7 +69,7 @@ class Supervisor:
         attempt = self._launcher.launch(self._log_line)
         if attempt is None:
             return None
-        with suppress(XTrainError):
+        with ignoring(XTrainError):
             self.job_page = self._cluster.page(attempt)
             self._log_line(f"Attempt {attempt.number} is {self._cluster.describe(attempt)}")
         self._log_line(f"The run is kept in {self.run.uri}")
@@ -96,7 +90,7 @@ class Supervisor:
         lease = self.lease
         if lease is None:
             return
-        with suppress(XTrainError):  # the job also stops at its deadline, and at orphan_timeout
+        with ignoring(XTrainError):  # the job also stops at its deadline, and at orphan_timeout
             release(self.run, lease)
             if not lease.is_superseded():
                 end_idle_cluster(self.run, self._cluster, lease.attempt, lease.number)
@@ -104,7 +98,7 @@ class Supervisor:
     def clean_up_after_timeout(self) -> None:
         """Call this after `release`. It returns once a cluster that was made for the attempt is removed."""
         if self.lease:
-            with suppress(XTrainError):  # KubeRay also ends the pods, and a later task removes the RayJob
+            with ignoring(XTrainError):  # KubeRay also ends the pods, and a later task removes the RayJob
                 end_timed_out_cluster(self.run, self._cluster, self.lease)
 
 
@@ -120,35 +114,20 @@ def conclude(
         return False
     if state.pending_reopening and len(state.attempts) == attempt and not state.closed:  # it has just been rewound
         return False
-    goes_on, reason = after_preemption(state, attempt)
-    if goes_on:
-        watch.check_deadline()
-        log_line(reason)
-        return False
-    if reason:
-        log_line(reason)
+    if not state.closed and len(state.attempts) == attempt:
+        decision = decide_on_ended_attempt(state)
+        if decision.action == "next_attempt":
+            watch.check_deadline()
+            log_line(decision.reason)
+            return False
+        if decision.reason.startswith(TRY_ENDS):
+            log_line(decision.reason)
     raise failure_of(state, attempt, tries_left, run.uri)
-
-
-def after_preemption(state: State, number: int) -> tuple[bool, str]:
-    """Whether the same try starts the next attempt, and why. There is no reason if no preemption ended this one."""
-    attempt = state.attempts[number - 1]
-    was_preempted = attempt.outcome is not None and attempt.outcome.cause == "preempted"
-    was_taken_over = state.closed or len(state.attempts) > number
-    if not was_preempted or was_taken_over or attempt.stop_requested:
-        return False, ""
-    of_this_try = [earlier for earlier in state.attempts if earlier.try_number == attempt.try_number]
-    latest = of_this_try[-PREEMPTIONS_WITHOUT_PROGRESS:]
-    if len(latest) == PREEMPTIONS_WITHOUT_PROGRESS and not any(earlier.advanced_at for earlier in latest):
-        return False, f"This try ends: {len(latest)} attempts in a row were preempted before they committed anything."
-    if len(of_this_try) >= MOST_PREEMPTIONS:
-        return False, f"This try ends: it was preempted {len(of_this_try)} times."
-    return True, f"Attempt {number} was preempted. That costs no retry: this try starts the next attempt."
 
 
 def give_up(run: Run, error: XTrainError) -> None:
     """No try follows. Tell the sensors, and let a job that still runs stop."""
-    with suppress(XTrainError):
+    with ignoring(XTrainError):
         attempts = len(run.journal.read().attempts)
         if attempts == 0:
             return

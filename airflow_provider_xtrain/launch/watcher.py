@@ -6,20 +6,20 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
-from ..run.chunks import Chunks
+from ..run.decisions.result import record_outcome
 from ..run.errors import InputError, StorageError, XTrainError
-from ..run.failures import classify
-from ..run.folder import Run
-from ..run.heartbeat import read_heartbeat
-from ..run.leases import RELEASED, RENEW_EVERY, LeaseMonitor, WatcherLease, release
-from ..run.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome, shorten
+from ..run.failures.causes import classify
+from ..run.failures.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome, shorten
+from ..run.history.chunks import Chunks
+from ..run.journal.folder import Run
+from ..run.journal.state import Attempt
+from ..run.leases.heartbeat import read_heartbeat
+from ..run.leases.leases import RELEASED, RENEW_EVERY, LeaseMonitor, WatcherLease, release
+from ..run.leases.pod_status import PodStatus
+from ..run.logs import ignoring
 from ..run.pacing import pace
-from ..run.pod_status import PodStatus
-from ..run.result import record_outcome
-from ..run.state import Attempt
 from ..run.values import Json, build
 from .clusters import WatchedCluster
 from .jobs import Job, UnreachableError
@@ -200,7 +200,7 @@ class Watcher:
 
     def _is_running(self) -> bool:
         """Asks only Ray, which is free, so that a job's end is noticed at once however rarely the storage is read."""
-        with suppress(XTrainError):
+        with ignoring(XTrainError):
             job = self._find(self._run.journal.state.attempts[self._watch.attempt - 1])
             return job is not None and job.status == "RUNNING"
         return True
@@ -224,7 +224,7 @@ class Watcher:
             self._silent_since = None
             return self._pending_too_long(attempt, job)
         if silence > self._silence_limit:
-            with suppress(UnreachableError):
+            with ignoring(UnreachableError):
                 self._cluster.stop(self._run, attempt)
             return Outcome("lost", f"its job wrote no heartbeat for {silence:.0f} s")
         return None

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
-from ..run.entries import Checkpoint
 from ..run.errors import InputError
-from ..run.folder import Run
-from ..run.journal import DELETION_MARKER, entry_key
+from ..run.journal.entries import Checkpoint
+from ..run.journal.folder import Run
+from ..run.journal.journal import DELETION_MARKER, entry_key
 from ..run.store import Access
 from ..run.values import Json
 

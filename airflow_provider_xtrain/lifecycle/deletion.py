@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..checkpoint.protection import protectors
-from ..run.entries import Deleted
+from ..run.arguments.location import PROJECT_FILE
 from ..run.errors import RunDeletedError
-from ..run.folder import Run, new_deletion_notice
-from ..run.journal import DELETION_MARKER, entry_key
-from ..run.location import PROJECT_FILE
-from ..run.snapshot import SNAPSHOT
-from ..run.state import State
+from ..run.journal.entries import Deleted
+from ..run.journal.folder import Run, new_deletion_notice
+from ..run.journal.journal import DELETION_MARKER, entry_key
+from ..run.journal.snapshot import SNAPSHOT
+from ..run.journal.state import State
 from ..run.values import digest
 from .catalog import StoredRun, latest_date_first, newest_finished_first
 from .items import items_of

@@ -3,12 +3,12 @@
 import time
 
 from ..checkpoint.retention import early_result
-from ..run.entries import Finished, FinishRequested, StopRequested
 from ..run.errors import InputError
-from ..run.folder import Run
-from ..run.heartbeat import is_fresh, read_heartbeat
-from ..run.secrets import delete_secrets
-from ..run.state import State
+from ..run.journal.entries import Finished, FinishRequested, StopRequested
+from ..run.journal.folder import Run
+from ..run.journal.state import State
+from ..run.leases.heartbeat import is_fresh, read_heartbeat
+from ..run.leases.secrets import delete_secrets
 
 ANSWER_WITHIN = 45.0
 """Seconds to wait for a job to end. After that, the wait goes on only while its heartbeat says that it is stopping."""

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from ..run.decide import Try
-from ..run.folder import Run
-from ..run.state import Attempt
+from ..run.decisions.decide import Try
+from ..run.journal.folder import Run
+from ..run.journal.state import Attempt
 from ..run.values import digest
 from .catalog import Found, StoredRun, find_in_folders, find_of_task
 

@@ -1,9 +1,9 @@
 """Makes a run resume from an earlier checkpoint, or go on after it has finished."""
 
-from ..run.entries import NO_TRIAL, Reopened
 from ..run.errors import InputError
-from ..run.folder import Run
-from ..run.state import State, chosen_stage
+from ..run.journal.entries import NO_TRIAL, Reopened
+from ..run.journal.folder import Run
+from ..run.journal.state import State, chosen_stage
 
 
 def rewind(run: Run, step: int, stage: int | None = None) -> Reopened:

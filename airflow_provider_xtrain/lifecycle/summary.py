@@ -3,11 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from ..checkpoint.retention import best_checkpoint, checkpoint_paths
-from ..run.entries import BY_USER, NO_TRIAL, Checkpoint
-from ..run.folder import Run
-from ..run.result import cost_of
-from ..run.state import State
-from ..run.status import read_status
+from ..run.decisions.result import cost_of
+from ..run.journal.entries import BY_USER, NO_TRIAL, Checkpoint
+from ..run.journal.folder import Run
+from ..run.journal.state import State
+from ..run.leases.status import read_status
 from ..run.store import Access
 from ..run.values import Json
 from .catalog import find_under

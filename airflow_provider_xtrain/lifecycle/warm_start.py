@@ -3,18 +3,18 @@
 import logging
 import shlex
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 from ..checkpoint.protection import protect
 from ..checkpoint.ref import CheckpointRef
-from ..run.decide import Try
-from ..run.entries import NO_TRIAL, Pin
+from ..run.arguments.spec import Spec
+from ..run.decisions.decide import Try
 from ..run.errors import InputError, XTrainError
-from ..run.folder import Run
-from ..run.journal import entry_key
-from ..run.spec import Spec
-from ..run.state import State
+from ..run.journal.entries import NO_TRIAL, Pin
+from ..run.journal.folder import Run
+from ..run.journal.journal import entry_key
+from ..run.journal.state import State
+from ..run.logs import ignoring
 from ..run.values import Json
 from .catalog import Found, StoredRun, find_under, latest_date_first, model_of
 from .items import find_of_item
@@ -55,7 +55,7 @@ class WarmStart:
         if stored and stored.from_previous:
             if not stored.resume_from_checkpoint:
                 return None
-            with suppress(InputError):  # it has been deleted, so another is chosen
+            with ignoring(InputError):  # it has been deleted, so another is chosen
                 return CheckpointRef.find(stored.resume_from_checkpoint, self._run.access).uri
         found = self._find(this)
         for earlier in latest_date_first(self._earlier_runs(found, this)):

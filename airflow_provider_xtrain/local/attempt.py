@@ -5,18 +5,19 @@ import logging
 import threading
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ..checkpoint.retention import training_result
 from ..launch.request import JobRequest
-from ..run.entries import NO_TRIAL, Finished
+from ..run.decisions.result import record_outcome
 from ..run.errors import XTrainError
-from ..run.folder import Run
-from ..run.left_out import explain_missing_file
-from ..run.outcome import Outcome
-from ..run.result import record_outcome
+from ..run.failures.left_out import explain_missing_file
+from ..run.failures.outcome import Outcome
+from ..run.journal.entries import NO_TRIAL, Finished
+from ..run.journal.folder import Run
+from ..run.logs import ignoring
 from ..runtime.common.process import say
 from ..runtime.common.script_folders import remove_job_files
 from ..runtime.coordinator.commits import Commits
@@ -74,7 +75,7 @@ def run_attempt(
         run.journal.append_as(number, lambda now: Finished(training_result(now, last_row)))
     except BaseException as error:
         failure, last_row = coordinator.call(Rendezvous.remove_workers, NO_TRIAL)
-        with suppress(XTrainError):
+        with ignoring(XTrainError):
             coordinator.call(Commits.close, False)
         if isinstance(error, KeyboardInterrupt):
             failure = Outcome("stopped", "it was interrupted")

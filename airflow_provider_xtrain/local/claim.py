@@ -8,13 +8,13 @@ from ..launch.clusters import ClusterProvider, Destination
 from ..launch.jobs import Job
 from ..launch.launcher import Launcher
 from ..launch.request import JobRequest
-from ..run.decide import Try
-from ..run.entries import IN_PROCESS
+from ..run.decisions.decide import Try
 from ..run.errors import InputError
-from ..run.folder import Run
-from ..run.heartbeat import is_fresh, read_heartbeat
-from ..run.outcome import Outcome
-from ..run.state import Attempt
+from ..run.failures.outcome import Outcome
+from ..run.journal.entries import IN_PROCESS
+from ..run.journal.folder import Run
+from ..run.journal.state import Attempt
+from ..run.leases.heartbeat import is_fresh, read_heartbeat
 
 
 class _ThisProcess(ClusterProvider):

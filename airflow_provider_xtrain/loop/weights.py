@@ -15,9 +15,9 @@ from ..checkpoint.disk import empty_folder, require_space
 from ..checkpoint.local_copy import LocalCopy
 from ..checkpoint.reader import CheckpointReader, FolderReader
 from ..checkpoint.ref import CheckpointRef
-from ..run.checks import checkpoint_uri
+from ..run.arguments.checks import checkpoint_uri
 from ..run.errors import InputError, suggest
-from ..run.folder import block_hashes_path
+from ..run.journal.folder import block_hashes_path
 from ..run.store import Access
 from .files import load, object_names
 from .shards import ShardReader

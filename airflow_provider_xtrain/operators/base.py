@@ -1,4 +1,4 @@
-"""What both operators share. Their arguments are declared in run/spec.py, and described in docs/reference.md."""
+"""What both operators share. Their arguments are declared in run/arguments/spec.py, and described in docs/reference.md."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from airflow.sdk import Context
 
 from ..deferring import default_deferrable
 from ..links import RayJobLink
-from ..run.arguments import COMMON_ARGUMENTS, check_arguments, spec_of, templated
-from ..run.checks import AUTO
+from ..run.arguments.checks import AUTO
+from ..run.arguments.parsing import COMMON_ARGUMENTS, check_arguments, spec_of, templated
 from ..run.errors import InputError
 from ..run.values import Json
 from ..templating import Templated, TypedTemplates, is_settled

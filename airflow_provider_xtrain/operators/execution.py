@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -24,15 +24,16 @@ from ..lifecycle.catalog import StoredRun
 from ..lifecycle.deletion import beyond_count, delete_run
 from ..lifecycle.items import find_of_item
 from ..links import RayJobLink
-from ..run.arguments import spec_of
-from ..run.decide import Try
-from ..run.entries import IN_PROCESS
+from ..run.arguments.location import task_uri
+from ..run.arguments.parsing import spec_of
+from ..run.arguments.spec import Spec, TaskOptions
+from ..run.decisions.decide import Try
+from ..run.decisions.result import deliver
 from ..run.errors import ChangeRefusedError, ConnectionNotFoundError, FencedError, InputError, XTrainError
-from ..run.folder import Run
-from ..run.leases import RELEASED
-from ..run.location import task_uri
-from ..run.result import deliver
-from ..run.spec import Spec, TaskOptions
+from ..run.journal.entries import IN_PROCESS
+from ..run.journal.folder import Run
+from ..run.leases.leases import RELEASED
+from ..run.logs import ignoring
 from ..run.values import Json, build
 from ..stats import TaskStats
 from ..task_states import may_be_active, task_state
@@ -116,7 +117,7 @@ class Execution:
         if not self._active:
             return
         # If Airflow does not answer, the job goes on: the next try attaches, or orphan_timeout ends it.
-        with suppress(Exception):
+        with ignoring(Exception):
             state = task_state(*self._task_key, if_unknown="removed")
             if state not in ("running", None):
                 self._release()
@@ -278,7 +279,7 @@ class Execution:
             return
         give_up(run, error)
         if isinstance(self._cluster, hooks.KubeRayRef) and not isinstance(error, ChangeRefusedError):
-            with suppress(XTrainError):
+            with ignoring(XTrainError):
                 end_idle_cluster(run, self._cluster.open(), len(run.journal.state.attempts))
 
     @contextmanager

@@ -5,8 +5,8 @@ from typing import Any
 from airflow.providers.openlineage.extractors import OperatorLineage
 from openlineage.client.event_v2 import Dataset
 
-from ..run.folder import Run
-from ..run.spec import Spec
+from ..run.arguments.spec import Spec
+from ..run.journal.folder import Run
 
 
 def lineage_of(spec: Spec, run: Run | None) -> OperatorLineage[Dataset, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from airflow.sdk import BaseOperator, Context
 
-from ..run.arguments import COMMON_ARGUMENTS, SWEEP_ARGUMENTS
+from ..run.arguments.parsing import COMMON_ARGUMENTS, SWEEP_ARGUMENTS
 from ..run.values import Json, digest, flatten
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..run.arguments import SWEEP_ARGUMENTS, templated
+from ..run.arguments.parsing import SWEEP_ARGUMENTS, templated
 from ..templating import Templated
 from .base import Seconds, TrainingOperator
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from .metric_names import usual_mode
+from .arguments.metric_names import usual_mode
 from .values import NOT_FINITE, Json, flatten
 
 _NEVER = re.compile(r"grad|scale|best|^(global_)?step$|^epoch$", re.IGNORECASE)

@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 
-from ..run.spec import Spec
+from ..run.arguments.spec import Spec
 from ..run.values import Json
 from .common import startup, user_code
 from .forkserver.job import fast_start_settings

@@ -4,13 +4,13 @@ import time
 from dataclasses import dataclass
 
 from ..checkpoint.retention import ranked, score
-from ..run.entries import Checkpoint, Pin
+from ..run.arguments.spec import Spec
+from ..run.decisions.result import result_of
 from ..run.errors import InputError
-from ..run.folder import Run
-from ..run.result import result_of
-from ..run.spec import Spec
-from ..run.state import State
-from ..run.status import read_status
+from ..run.journal.entries import Checkpoint, Pin
+from ..run.journal.folder import Run
+from ..run.journal.state import State
+from ..run.leases.status import read_status
 from ..run.values import Json
 
 _LONGEST_START = 600.0

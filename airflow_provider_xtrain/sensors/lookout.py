@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from ..run.errors import InputError, StorageError
-from ..run.folder import Run
+from ..run.journal.folder import Run
+from ..run.logs import ignoring
 from ..run.values import Json, build
 from ..task_states import task_state
 from ..triggers import in_thread
@@ -25,7 +25,7 @@ class RunPoller:
         # Asked before the journal is read, so that a task that is over has its result there.
         status = self._query["task"] and task_state(*self._query["task"])
         wanted = self._query["wanted"] and build(CheckpointCondition, self._query["wanted"])
-        with suppress(StorageError):  # the next poll tries again, until the sensor's timeout
+        with ignoring(StorageError):  # the next poll tries again, until the sensor's timeout
             return find_in_run(self._current_generation(), wanted, status)
         return None
 
@@ -54,7 +54,7 @@ class XTrainSensorTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         poller = RunPoller(self._query)
         found = None
-        with suppress(InputError):
+        with ignoring(InputError):
             found = await in_thread(poller.poll)
             while found is None:
                 await asyncio.sleep(self._poke_interval)

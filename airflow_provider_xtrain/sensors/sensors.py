@@ -11,10 +11,10 @@ from airflow.providers.common.compat.sdk import AirflowFailException
 from airflow.sdk import DAG, BaseSensorOperator, Context, PokeReturnValue
 
 from ..deferring import default_deferrable
-from ..run import checks
+from ..run.arguments import checks
+from ..run.arguments.location import clean_uri, task_uri
+from ..run.arguments.metric_names import ask_for_mode, usual_mode
 from ..run.errors import InputError, suggest
-from ..run.location import clean_uri, task_uri
-from ..run.metric_names import ask_for_mode, usual_mode
 from ..run.values import Json
 from ..templating import Templated, TypedTemplates, is_settled
 

@@ -6,8 +6,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-from ..run.entries import NO_TRIAL
-from ..run.history import STEP_METRICS, roll_back
+from ..run.history.rows import STEP_METRICS, roll_back
+from ..run.journal.entries import NO_TRIAL
 from ..run.values import NOT_FINITE, Json, flatten
 from .series import Series
 

@@ -1,7 +1,6 @@
 """What Airflow's database knows of a task instance."""
 
 import json
-from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Annotated, Any
@@ -15,6 +14,7 @@ from airflow.utils.session import create_session
 from fastapi import Query
 from sqlalchemy import select
 
+from ..run.logs import ignoring
 from .locate import Identity, Task
 
 EARLIER_RUNS = 3
@@ -57,11 +57,11 @@ def trainings_of(dag_id: str, run_id: str) -> list[Identity]:
 def _decoded(pointer: Any) -> Any:
     """Text is JSON that Airflow's public API stored, or an XCom back end's reference to where it put the value."""
     if isinstance(pointer, str):
-        with suppress(ValueError):
+        with ignoring(ValueError):
             pointer = json.loads(pointer)
     if isinstance(pointer, str):
         from airflow.sdk.execution_time.xcom import XCom
 
-        with suppress(Exception):
+        with ignoring(Exception):
             return XCom.deserialize_value(SimpleNamespace(value=pointer))
     return pointer

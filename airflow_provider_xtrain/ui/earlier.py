@@ -2,8 +2,8 @@
 
 import json
 
-from ..run.entries import NO_TRIAL
-from ..run.spec import Spec
+from ..run.arguments.spec import Spec
+from ..run.journal.entries import NO_TRIAL
 from ..run.values import Json, flatten
 from .overview import line_of
 from .reader import RunReader

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from .. import hooks
+from ..run.arguments.location import clean_uri, task_uri
 from ..run.errors import InputError, XTrainError
-from ..run.folder import Run
-from ..run.location import clean_uri, task_uri
+from ..run.journal.folder import Run
+from ..run.logs import ignoring
 
 OUTAGE_TIMEOUT = 0.0
 """The page asks again in a moment, and a request that waits holds one of the API server's threads."""
@@ -68,7 +68,7 @@ def pointed_at(task: Task) -> RunLocation | None:
 
 def in_default_storage(identity: Identity) -> RunLocation | None:
     """Where the run would be, for a task without the XCom. Most such tasks do not train, so errors are ignored."""
-    with suppress(XTrainError):
+    with ignoring(XTrainError):
         return RunLocation(
             Run.newest(task_uri(_default_storage(), **vars(identity)), hooks.access(None, OUTAGE_TIMEOUT)).uri
         )

@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 from ..checkpoint.retention import best_checkpoint, ranked, score
-from ..run.entries import NO_TRIAL, Checkpoint, Trial
-from ..run.outcome import shorten
-from ..run.result import advice, how_to_rewind
-from ..run.resume_check import describe_resume
-from ..run.spec import Spec
-from ..run.state import Attempt, State
-from ..run.status import status_of
-from ..run.time_spent import total_of
+from ..run.arguments.spec import Spec
+from ..run.decisions.result import advice, how_to_rewind
+from ..run.failures.outcome import shorten
+from ..run.history.resume_check import describe_resume
+from ..run.history.time_spent import total_of
+from ..run.journal.entries import NO_TRIAL, Checkpoint, Trial
+from ..run.journal.state import Attempt, State
+from ..run.leases.status import status_of
 from ..run.values import Json, flatten, plain
 from .curves import MAX_METRICS, MAX_TRIALS, Curves, TrialHistory, WorkerStart
 from .progress import progress

@@ -1,8 +1,8 @@
 """How far a run has come, where its config or its sweep says how far it will go."""
 
-from ..run.entries import NO_TRIAL
-from ..run.spec import Sweep
-from ..run.state import State
+from ..run.arguments.spec import Sweep
+from ..run.journal.entries import NO_TRIAL
+from ..run.journal.state import State
 from ..run.values import Json
 from .curves import Curves
 

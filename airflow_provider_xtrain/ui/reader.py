@@ -5,13 +5,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from ..run.chunks import Chunks
-from ..run.entries import KUBERAY, NO_TRIAL
-from ..run.folder import Run
-from ..run.heartbeat import read_heartbeat
-from ..run.journal import entry_key
-from ..run.pod_status import read_pod_status
-from ..run.time_spent import TimeSpent, time_spent_of
+from ..run.history.chunks import Chunks
+from ..run.history.time_spent import TimeSpent, time_spent_of
+from ..run.journal.entries import KUBERAY, NO_TRIAL
+from ..run.journal.folder import Run
+from ..run.journal.journal import entry_key
+from ..run.leases.heartbeat import read_heartbeat
+from ..run.leases.pod_status import read_pod_status
 from ..run.values import Json
 from .curves import Curves
 

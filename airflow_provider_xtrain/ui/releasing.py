@@ -3,7 +3,7 @@
 import logging
 
 from ..run.errors import XTrainError
-from ..run.leases import WatcherLease, release
+from ..run.leases.leases import WatcherLease, release
 from .database import read_task, trainings_of
 from .locate import Identity, in_default_storage, pointed_at
 

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from cachetools import LRUCache
 
 from ..run.errors import StorageError, XTrainError
+from ..run.logs import ignoring
 from ..run.values import Json
 from .earlier import earlier_run
 from .locate import Identity, RunLocation, Task, in_default_storage, pointed_at
@@ -45,7 +46,7 @@ class Viewer:
 
     def _earlier(self, task: Task, later: RunReader) -> Json | None:
         """One that is deleted or cannot be read is left out."""
-        with suppress(XTrainError):
+        with ignoring(XTrainError):
             if location := pointed_at(task):
                 with self._refreshed(location, READING_TIME / 4) as reader:
                     return earlier_run(reader, task.identity.run_id, later) if reader else None

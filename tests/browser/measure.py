@@ -5,8 +5,8 @@ import math
 import tempfile
 import time
 
-from airflow_provider_xtrain.run.location import task_uri
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.location import task_uri
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.ui.locate import Identity, Task
 from airflow_provider_xtrain.ui.viewer import Viewer
 from tests.browser.stories import Story

@@ -6,13 +6,13 @@ import time
 from dataclasses import replace
 
 from airflow_provider_xtrain.checkpoint.retention import to_drop
-from airflow_provider_xtrain.run.chunks import Chunks
-from airflow_provider_xtrain.run.entries import Checkpoint
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.history import Row
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.spec import Spec, Sweep
+from airflow_provider_xtrain.run.arguments.spec import Spec, Sweep
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.history.chunks import Chunks
+from airflow_provider_xtrain.run.history.rows import Row
+from airflow_provider_xtrain.run.journal.entries import Checkpoint
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.run.values import encode, plain
 from tests.support.runs import store_entry

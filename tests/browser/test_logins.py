@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 from airflow_provider_xtrain.cli.local_airflow import LocalAirflow
-from airflow_provider_xtrain.run.location import task_uri
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.location import task_uri
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from tests.browser.journey import fail_clear_and_resume
 from tests.browser.stories import Story
 from tests.support.browser import chart, log_in, open_training_tab, screenshot, task_page

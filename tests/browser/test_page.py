@@ -11,10 +11,10 @@ from playwright.sync_api import expect
 
 from airflow_provider_xtrain import protect_checkpoint
 from airflow_provider_xtrain.lifecycle.reopening import rewind
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.location import task_uri
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.spec import Spec, Sweep
+from airflow_provider_xtrain.run.arguments.location import task_uri
+from airflow_provider_xtrain.run.arguments.spec import Spec, Sweep
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from airflow_provider_xtrain.ui.app import PERMISSIONS, app
 from airflow_provider_xtrain.ui.database import read_task
 from airflow_provider_xtrain.ui.locate import Identity, Task

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.journal.folder import Run
 from tests.support.waiting import wait_for
 
 TRAINING = """

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from airflow_provider_xtrain.run.chunks import Chunks
+from airflow_provider_xtrain.run.history.chunks import Chunks
 from tests.support.hanging import hanging
 
 

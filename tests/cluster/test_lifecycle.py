@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from airflow_provider_xtrain.run.history import read_lines, surviving
+from airflow_provider_xtrain.run.history.rows import read_lines, surviving
 from tests.support.sweeps import table_of
 from tests.support.trainings import is_idle
 from tests.support.waiting import wait_for

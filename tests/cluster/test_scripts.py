@@ -5,7 +5,7 @@ import re
 import pytest
 
 from airflow_provider_xtrain.checkpoint.ref import CheckpointRef
-from airflow_provider_xtrain.run.history import read_lines, surviving
+from airflow_provider_xtrain.run.history.rows import read_lines, surviving
 from tests.support.runs import stored_entries
 from tests.support.script_kinds import FRAMEWORKS, KINDS, undisturbed_weights, weights_in
 from tests.support.trainings import CODE

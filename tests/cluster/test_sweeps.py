@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from airflow_provider_xtrain.run.entries import SWEEP_STATE
 from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.journal.entries import SWEEP_STATE
 from airflow_provider_xtrain.run.store import Access
 from tests.support.docs import ROOT
 from tests.support.sweeps import STORED_SEARCH, STORED_SWEEP, kill_driver_at, steps_by_trial, table_of

@@ -1,6 +1,6 @@
 """`Loop` under a real job."""
 
-from airflow_provider_xtrain.run import history
+from airflow_provider_xtrain.run.history import rows as history
 from tests.support.docs import ROOT
 
 

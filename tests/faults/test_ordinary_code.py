@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.heartbeat import read_heartbeat
+from airflow_provider_xtrain.run.leases.heartbeat import read_heartbeat
 from tests.support.proxy import Proxy
 from tests.support.trainings import NO_TORCH
 from tests.support.waiting import wait_for

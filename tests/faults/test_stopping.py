@@ -6,8 +6,8 @@ import zipfile
 
 import pytest
 
-from airflow_provider_xtrain.run.heartbeat import read_heartbeat
-from airflow_provider_xtrain.run.leases import RELEASE_GRACE
+from airflow_provider_xtrain.run.leases.heartbeat import read_heartbeat
+from airflow_provider_xtrain.run.leases.leases import RELEASE_GRACE
 from tests.support.trainings import Trace, is_idle
 from tests.support.waiting import wait_for
 

@@ -4,9 +4,9 @@ import signal
 
 import psutil
 
-from airflow_provider_xtrain.run.entries import SWEEP_STATE
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.heartbeat import read_heartbeat
+from airflow_provider_xtrain.run.journal.entries import SWEEP_STATE
+from airflow_provider_xtrain.run.leases.heartbeat import read_heartbeat
 from tests.support.sweeps import kill_driver_at, steps_by_trial, table_of
 from tests.support.trainings import ElsewhereNow, is_idle
 from tests.support.waiting import wait_for

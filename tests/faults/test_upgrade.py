@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_provider_xtrain.run.entries import FORMAT
+from airflow_provider_xtrain.run.journal.entries import FORMAT
 from tests.support import released
 from tests.support.trainings import Trace
 

@@ -4,7 +4,7 @@ import pytest
 
 from airflow_provider_xtrain.launch.clusters.kuberay import moving
 from airflow_provider_xtrain.launch.clusters.kuberay.pods import is_unschedulable
-from airflow_provider_xtrain.run.entries import NodeLeftOut
+from airflow_provider_xtrain.run.journal.entries import NodeLeftOut
 from tests.kuberay.kubelet import SLOW_IMAGE
 from tests.kuberay.stand_in import is_head
 from tests.support.waiting import wait_for

@@ -7,8 +7,8 @@ import pytest
 
 from airflow_provider_xtrain import cli
 from airflow_provider_xtrain.launch.clusters.kuberay.ray_cluster import ray_cluster_of
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.ui.overview import overview
 from airflow_provider_xtrain.ui.reader import RunReader
 from tests.kuberay.control_plane import ControlPlane

@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from airflow_provider_xtrain.run.spec import Spec, Sweep
+from airflow_provider_xtrain.run.arguments.spec import Spec, Sweep
 from airflow_provider_xtrain.runtime.forkserver import job
 from tests.support.docs import ROOT
 from tests.support.waiting import wait_for

@@ -12,7 +12,7 @@ import pytest
 from airflow_provider_xtrain.results import download_checkpoint, read_metrics
 from airflow_provider_xtrain.run import masking
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.journal.folder import Run
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.testing import run_locally
 from tests.support.docs import ROOT, blocks, run_block

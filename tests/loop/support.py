@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.results import read_metrics
-from airflow_provider_xtrain.run.outcome import Outcome
+from airflow_provider_xtrain.run.failures.outcome import Outcome
 from airflow_provider_xtrain.runtime.coordinator.commits import Commits
 from airflow_provider_xtrain.runtime.coordinator.messages import RankInfo
 from airflow_provider_xtrain.runtime.coordinator.resume import Resume

@@ -9,7 +9,7 @@ import torch
 from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
 
 from airflow_provider_xtrain.loop import Loop
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from tests.loop.support import attempt, newest
 from tests.support.runs import new_run
 

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 from airflow_provider_xtrain import cli
 from airflow_provider_xtrain.loop import Loop, export_weights, load_weights, weights
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.errors import DamagedCheckpointError, InputError
-from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from airflow_provider_xtrain.runtime.worker.session import current_session
 from tests.loop.support import attempt, attempt_on, checkpoints, newest, sharded, succeeded

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.loop.ranks import _gloo_group
 from airflow_provider_xtrain.results import read_metrics
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.runtime.coordinator.progress import Progress
 from airflow_provider_xtrain.runtime.coordinator.stopping import Stopping
 from tests.loop.support import (

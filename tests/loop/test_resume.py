@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.results import read_metrics
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from tests.loop.support import Killed, Noisy, attempt, checkpoints, history, make_model, newest, same, train
 from tests.support.runs import Job, new_run, report

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.loop.snapshot import Snapshot
-from airflow_provider_xtrain.run.history import read_lines
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.history.rows import read_lines
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from airflow_provider_xtrain.runtime.worker.session import current_session
 from tests.loop.support import attempt, checkpoints, history, make_model, newest, train

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from airflow_provider_xtrain.loop import Loop
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.runtime.coordinator import stopping
 from airflow_provider_xtrain.runtime.coordinator.rendezvous import Rendezvous
 from airflow_provider_xtrain.runtime.coordinator.stopping import Stopping

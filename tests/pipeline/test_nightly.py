@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from airflow_provider_xtrain.run.history import read_lines, surviving
+from airflow_provider_xtrain.run.history.rows import read_lines, surviving
 from tests.support.deployment import Deployment
 from tests.support.waiting import wait_for
 

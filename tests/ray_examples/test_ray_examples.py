@@ -5,7 +5,7 @@ import os
 import pytest
 
 from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
-from airflow_provider_xtrain.run.history import read_lines
+from airflow_provider_xtrain.run.history.rows import read_lines
 from tests.support.docs import ROOT
 
 SMOKE = ["--smoke-test"]

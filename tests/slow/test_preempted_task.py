@@ -4,7 +4,7 @@ import json
 import socket
 
 from airflow_provider_xtrain.cli.local_airflow import LocalAirflow
-from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.journal.folder import Run
 from airflow_provider_xtrain.run.store import Access
 from tests.support.fake_ray import FakeRay
 from tests.support.waiting import wait_for

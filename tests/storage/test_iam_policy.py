@@ -8,9 +8,9 @@ import re
 import pytest
 
 from airflow_provider_xtrain import XTrainOperator, hooks
-from airflow_provider_xtrain.run.entries import Finished
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.journal.entries import Finished
+from airflow_provider_xtrain.run.journal.folder import Run
 from tests.support.docs import ROOT
 from tests.support.fake_kubernetes import FakeKubernetes
 from tests.support.s3 import S3Server, find_weed

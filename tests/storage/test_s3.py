@@ -19,8 +19,8 @@ from airflow_provider_xtrain.aws import storage_variables
 from airflow_provider_xtrain.checkpoint.ref import CheckpointRef
 from airflow_provider_xtrain.checkpoint.writer import upload
 from airflow_provider_xtrain.run.errors import CredentialsError, DamagedCheckpointError, InputError, StorageError
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.journal import entry_key
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.journal.journal import entry_key
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.run.store.s3_client import CLIENT_CONFIG, default_client
 from airflow_provider_xtrain.runtime.data.files import list_files, paths_of

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 import pytest
 
-from airflow_provider_xtrain.run.entries import Checkpoint, Commit, Pin, from_json
 from airflow_provider_xtrain.run.errors import FencedError
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.state import State
+from airflow_provider_xtrain.run.journal.entries import Checkpoint, Commit, Pin, from_json
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.journal.state import State
 from tests.support.runs import claim, stored_entries
 from tests.support.taps import WRITES, Crash, Tapped
 
@@ -150,7 +150,7 @@ class StorageContract:
             assert [entry.get("step") for entry in entries[-4:]] == [0, 1, 2, 3], seed
 
     def test_a_crash_after_any_write_loses_nothing(self, uri, access, monkeypatch):
-        monkeypatch.setattr("airflow_provider_xtrain.run.journal.SNAPSHOT_EVERY", 2)
+        monkeypatch.setattr("airflow_provider_xtrain.run.journal.journal.SNAPSHOT_EVERY", 2)
         for last in range(1, 7):  # four entries and two snapshots
             writes, acknowledged = itertools.count(1), []
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 
 from airflow_provider_xtrain.cli.local_airflow import LocalAirflow
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.location import task_uri
+from airflow_provider_xtrain.run.arguments.location import task_uri
+from airflow_provider_xtrain.run.journal.folder import Run
 from tests.support.environments import python_without
 from tests.support.waiting import wait_for
 

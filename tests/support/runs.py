@@ -9,10 +9,10 @@ import uuid
 from concurrent.futures import Future
 from pathlib import Path
 
-from airflow_provider_xtrain.run.entries import Claim
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.journal import entry_key
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.journal.entries import Claim
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.journal.journal import entry_key
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.run.values import encode
 from airflow_provider_xtrain.runtime.coordinator.commits import Commits

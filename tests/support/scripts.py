@@ -9,8 +9,8 @@ from unittest import mock
 from airflow_provider_xtrain.checkpoint.listing import Listing
 from airflow_provider_xtrain.checkpoint.retention import training_result
 from airflow_provider_xtrain.results import download_checkpoint
-from airflow_provider_xtrain.run.arguments import check_arguments, spec_of, with_defaults
-from airflow_provider_xtrain.run.entries import LISTING_FILE
+from airflow_provider_xtrain.run.arguments.parsing import check_arguments, spec_of, with_defaults
+from airflow_provider_xtrain.run.journal.entries import LISTING_FILE
 from airflow_provider_xtrain.runtime.common.scratch import Scratch
 from airflow_provider_xtrain.runtime.coordinator.commits import Commits
 from airflow_provider_xtrain.runtime.coordinator.messages import RankInfo

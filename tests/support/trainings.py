@@ -13,11 +13,11 @@ from airflow_provider_xtrain.launch.clusters.kuberay.ray_cluster import ray_clus
 from airflow_provider_xtrain.launch.clusters.static import StaticCluster
 from airflow_provider_xtrain.launch.request import JobRequest
 from airflow_provider_xtrain.launch.supervisor import Supervisor
-from airflow_provider_xtrain.run.arguments import check_arguments, spec_of, with_defaults
-from airflow_provider_xtrain.run.decide import Try
+from airflow_provider_xtrain.run.arguments.parsing import check_arguments, spec_of, with_defaults
+from airflow_provider_xtrain.run.decisions.decide import Try
+from airflow_provider_xtrain.run.decisions.result import deliver, failure_of
 from airflow_provider_xtrain.run.errors import XTrainError
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.result import deliver, failure_of
+from airflow_provider_xtrain.run.journal.folder import Run
 from tests.support.waiting import wait_for
 
 NO_TORCH = "ray.train.data_parallel_trainer:DataParallelTrainer"

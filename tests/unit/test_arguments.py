@@ -1,4 +1,4 @@
-"""The operators' signatures agree with the declarations in run/spec.py."""
+"""The operators' signatures agree with the declarations in run/arguments/spec.py."""
 
 import inspect
 from dataclasses import dataclass, fields
@@ -8,8 +8,8 @@ import pytest
 from airflow_provider_xtrain import XTuneOperator
 from airflow_provider_xtrain.launch.request import JobRequest
 from airflow_provider_xtrain.operators.base import TrainingOperator
-from airflow_provider_xtrain.run.arguments import COMMON_ARGUMENTS, SWEEP_ARGUMENTS, with_defaults
-from airflow_provider_xtrain.run.spec import Spec, Sweep, TaskOptions
+from airflow_provider_xtrain.run.arguments.parsing import COMMON_ARGUMENTS, SWEEP_ARGUMENTS, with_defaults
+from airflow_provider_xtrain.run.arguments.spec import Spec, Sweep, TaskOptions
 
 
 @pytest.mark.parametrize(("kind", "declared"), [(TrainingOperator, COMMON_ARGUMENTS), (XTuneOperator, SWEEP_ARGUMENTS)])

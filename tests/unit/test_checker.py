@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_xtrain.run.entries import Finished
-from airflow_provider_xtrain.run.state import State
+from airflow_provider_xtrain.run.journal.entries import Finished
+from airflow_provider_xtrain.run.journal.state import State
 from tests.support.checker import total_of, violations
 from tests.support.runs import Job, new_run, report
 from tests.support.trainings import Trace

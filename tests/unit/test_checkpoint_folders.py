@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_provider_xtrain import download_checkpoint, read_metrics
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.errors import InputError, StorageError
-from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from airflow_provider_xtrain.runtime.coordinator import progress
 from airflow_provider_xtrain.runtime.coordinator.commits import Commits

@@ -11,9 +11,9 @@ import pytest
 
 from airflow_provider_xtrain import download_checkpoint, read_metrics
 from airflow_provider_xtrain.checkpoint.retention import to_drop
-from airflow_provider_xtrain.run.entries import Checkpoint, Pin
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.errors import DamagedCheckpointError, InputError
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.journal.entries import Checkpoint, Pin
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from airflow_provider_xtrain.runtime.coordinator.commits import Commits
 from airflow_provider_xtrain.runtime.coordinator.stopping import Stopping

@@ -13,12 +13,12 @@ import pytest
 
 from airflow_provider_xtrain.checkpoint.ref import CheckpointRef
 from airflow_provider_xtrain.cli import main
-from airflow_provider_xtrain.run.chunks import Chunks
-from airflow_provider_xtrain.run.entries import Checkpoint, Finished
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import record_outcome
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.decisions.result import record_outcome
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.history.chunks import Chunks
+from airflow_provider_xtrain.run.journal.entries import Checkpoint, Finished
+from airflow_provider_xtrain.run.journal.folder import Run
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.runtime.coordinator.run_writer import RunWriter
 from airflow_provider_xtrain.runtime.probe import nodes as probe

@@ -8,12 +8,12 @@ import pytest
 
 from airflow_provider_xtrain.checkpoint.writer import upload
 from airflow_provider_xtrain.cli import logs, main, prune
-from airflow_provider_xtrain.run.chunks import Chunks
-from airflow_provider_xtrain.run.entries import SWEEP_STATE, Checkpoint, Pin
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import record_outcome
-from airflow_provider_xtrain.run.spec import Spec, Sweep
+from airflow_provider_xtrain.run.arguments.spec import Spec, Sweep
+from airflow_provider_xtrain.run.decisions.result import record_outcome
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.history.chunks import Chunks
+from airflow_provider_xtrain.run.journal.entries import SWEEP_STATE, Checkpoint, Pin
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from airflow_provider_xtrain.runtime.coordinator.run_writer import RunWriter
 from tests.support.runs import claim, new_run
 

@@ -7,7 +7,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
-from airflow_provider_xtrain.run import checks
+from airflow_provider_xtrain.run.arguments import checks
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.runtime.data import csv_files, datasets
 from airflow_provider_xtrain.runtime.data.files import list_files

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from airflow_provider_xtrain.run.decide import Try, decide
-from airflow_provider_xtrain.run.entries import Checkpoint, Delivered
+from airflow_provider_xtrain.run.arguments.spec import Spec, Sweep
+from airflow_provider_xtrain.run.decisions.decide import Try, decide
+from airflow_provider_xtrain.run.decisions.result import failure_of, stopped_for_earlier_try
 from airflow_provider_xtrain.run.errors import FencedError, InputError, XTrainError
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import failure_of, stopped_for_earlier_try
-from airflow_provider_xtrain.run.spec import Spec, Sweep
-from airflow_provider_xtrain.run.stage import Work
-from airflow_provider_xtrain.run.state import Attempt, State
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.journal.entries import Checkpoint, Delivered
+from airflow_provider_xtrain.run.journal.stage import Work
+from airflow_provider_xtrain.run.journal.state import Attempt, State
 
 SPEC = Spec("train:main", {"lr": 0.1, "epochs": 3, "model": {"depth": 2, "betas": [1.0, 0.5]}})
 SAME = Try(SPEC, "same", number=2)

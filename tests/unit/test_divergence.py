@@ -7,10 +7,10 @@ import pytest
 from airflow_provider_xtrain.checkpoint.retention import checkpoint_paths
 from airflow_provider_xtrain.lifecycle.finishing import finish_early
 from airflow_provider_xtrain.lifecycle.reopening import rewind
-from airflow_provider_xtrain.run.history import read_lines, surviving
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import advice, record_outcome
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.decisions.result import advice, record_outcome
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.history.rows import read_lines, surviving
 from tests.support.runs import Job, new_run, report
 
 NAN, INF = math.nan, math.inf

@@ -2,9 +2,9 @@
 
 import pytest
 
-from airflow_provider_xtrain.run.failure_policy import nodes_to_avoid
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import record_failure, record_outcome
+from airflow_provider_xtrain.run.decisions.failure_policy import nodes_to_avoid
+from airflow_provider_xtrain.run.decisions.result import record_failure, record_outcome
+from airflow_provider_xtrain.run.failures.outcome import Outcome
 from airflow_provider_xtrain.runtime.worker.placement import have_room
 from tests.support.contracts import commit
 from tests.support.runs import claim, new_run

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from botocore import exceptions as boto
 from torch.distributed.checkpoint import CheckpointException
 
+from airflow_provider_xtrain.run.decisions.result import advice, failure_of, record_outcome
 from airflow_provider_xtrain.run.errors import (
     CredentialsError,
     DamagedCheckpointError,
@@ -15,9 +16,8 @@ from airflow_provider_xtrain.run.errors import (
     InputError,
     StorageError,
 )
-from airflow_provider_xtrain.run.failures import classify
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import advice, failure_of, record_outcome
+from airflow_provider_xtrain.run.failures.causes import classify
+from airflow_provider_xtrain.run.failures.outcome import Outcome
 from airflow_provider_xtrain.runtime.coordinator.rendezvous import Rendezvous
 from tests.support.contracts import commit
 from tests.support.runs import Job, claim, new_run

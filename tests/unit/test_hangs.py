@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.runtime.coordinator.hung_rank import describe_stacks, hung_rank
 from airflow_provider_xtrain.runtime.coordinator.messages import RankStack
 from airflow_provider_xtrain.runtime.coordinator.progress import Progress

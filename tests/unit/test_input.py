@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from airflow_provider_xtrain.launch import bundle
-from airflow_provider_xtrain.run.arguments import check_arguments
+from airflow_provider_xtrain.run.arguments.location import clean_uri, task_uri
+from airflow_provider_xtrain.run.arguments.parsing import check_arguments
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.location import clean_uri, task_uri
 from airflow_provider_xtrain.run.values import MAX_METRICS, finite, plain_metrics, revive
 
 

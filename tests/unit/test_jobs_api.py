@@ -18,8 +18,8 @@ from airflow_provider_xtrain.launch.address import clean_address
 from airflow_provider_xtrain.launch.bundle import module_package
 from airflow_provider_xtrain.launch.jobs import Jobs
 from airflow_provider_xtrain.launch.request import JobRequest
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.errors import ConnectionNotFoundError, InputError
-from airflow_provider_xtrain.run.spec import Spec
 from airflow_provider_xtrain.run.store.s3_client import S3Options
 from tests.support.fake_ray import FakeRay
 from tests.support.proxy import LoopbackServer

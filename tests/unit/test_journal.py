@@ -7,7 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_xtrain.run.entries import (
+from airflow_provider_xtrain.run.arguments.spec import Spec, Sweep
+from airflow_provider_xtrain.run.decisions.result import record_outcome
+from airflow_provider_xtrain.run.errors import FencedError, InputError
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.journal.entries import (
     FORMAT,
     Closed,
     Damaged,
@@ -22,14 +26,10 @@ from airflow_provider_xtrain.run.entries import (
     Trial,
     TrialUpdate,
 )
-from airflow_provider_xtrain.run.errors import FencedError, InputError
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.journal import SNAPSHOT_EVERY, Journal, entry_key
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import record_outcome
-from airflow_provider_xtrain.run.snapshot import SNAPSHOT
-from airflow_provider_xtrain.run.spec import Spec, Sweep
-from airflow_provider_xtrain.run.state import State
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.journal.journal import SNAPSHOT_EVERY, Journal, entry_key
+from airflow_provider_xtrain.run.journal.snapshot import SNAPSHOT
+from airflow_provider_xtrain.run.journal.state import State
 from airflow_provider_xtrain.run.store import Access, Store
 from airflow_provider_xtrain.run.values import encode
 from tests.support.contracts import commit
@@ -220,7 +220,7 @@ def test_requests_to_resume_and_to_poll_do_not_grow_with_ten_thousand_checkpoint
 
 
 def test_snapshots_keep_up_with_a_growing_sweep(monkeypatch):
-    monkeypatch.setattr("airflow_provider_xtrain.run.journal.SNAPSHOT_EVERY", 100)
+    monkeypatch.setattr("airflow_provider_xtrain.run.journal.journal.SNAPSHOT_EVERY", 100)
     store = InMemory()
     journal = Journal(store)
     for number in range(6000):

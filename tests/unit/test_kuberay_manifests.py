@@ -17,9 +17,9 @@ from airflow_provider_xtrain.launch.clusters.kuberay import manifests, moving, p
 from airflow_provider_xtrain.launch.clusters.kuberay.affinity import affinity_away_from, forbids
 from airflow_provider_xtrain.launch.clusters.kuberay.ray_cluster import groups_of, ray_cluster_of
 from airflow_provider_xtrain.launch.request import JobRequest
-from airflow_provider_xtrain.run.arguments import check_arguments, spec_of, with_defaults
+from airflow_provider_xtrain.run.arguments.parsing import check_arguments, spec_of, with_defaults
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.spec import Spec
 from tests.support.docs import ROOT
 
 BAN = {"key": "metadata.name", "operator": "NotIn", "values": ["bad"]}

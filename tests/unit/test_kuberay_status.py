@@ -6,8 +6,8 @@ import pytest
 
 from airflow_provider_xtrain.launch.clusters.kuberay.status import RayJobStatus
 from airflow_provider_xtrain.launch.watcher import outcome_of
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.pod_status import PodStatus, explain_by_lost_pod
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.leases.pod_status import PodStatus, explain_by_lost_pod
 from airflow_provider_xtrain.run.store import Access
 
 HEAD, WORKER = "job-abcde-head-11111", "job-abcde-workers-worker-22222"

@@ -10,12 +10,12 @@ from airflow.providers.common.compat.sdk import AirflowFailException, AirflowTas
 from airflow_provider_xtrain.hooks import KubeRayRef
 from airflow_provider_xtrain.launch import stopping
 from airflow_provider_xtrain.launch.watcher import Watch, Watcher
-from airflow_provider_xtrain.run.entries import NodeLeftOut
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.leases import WatcherLease
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import record_outcome
+from airflow_provider_xtrain.run.decisions.result import record_outcome
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.journal.entries import NodeLeftOut
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
+from airflow_provider_xtrain.run.leases.leases import WatcherLease
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.runtime.driver import __main__ as driver
 from tests.support.fake_kubernetes import FakeKubernetes

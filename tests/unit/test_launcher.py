@@ -11,13 +11,13 @@ from airflow_provider_xtrain.launch.clusters.static import StaticCluster
 from airflow_provider_xtrain.launch.jobs import Jobs, UnreachableError
 from airflow_provider_xtrain.launch.launcher import Launcher
 from airflow_provider_xtrain.launch.request import JobRequest
-from airflow_provider_xtrain.run.decide import Try
-from airflow_provider_xtrain.run.entries import Finished
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.decisions.decide import Try
+from airflow_provider_xtrain.run.decisions.result import deliver
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.result import deliver
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.journal.entries import Finished
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.store import Access
 from tests.support.contracts import commit
 from tests.support.fake_ray import FakeRay

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from airflow_provider_xtrain.run.leases import RELEASE_GRACE, LeaseMonitor, WatcherLease
+from airflow_provider_xtrain.run.leases.leases import RELEASE_GRACE, LeaseMonitor, WatcherLease
 from airflow_provider_xtrain.run.store import Access
 from tests.support.taps import Clock, Tapped
 

@@ -18,10 +18,10 @@ from airflow_provider_xtrain.lifecycle.catalog import StoredRun, find_under
 from airflow_provider_xtrain.lifecycle.deletion import delete_run
 from airflow_provider_xtrain.lifecycle.reopening import reopen, rewind
 from airflow_provider_xtrain.lifecycle.summary import summaries_under
-from airflow_provider_xtrain.run.entries import Checkpoint, Claim, Finished, Prune
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.errors import FencedError, InputError, RunDeletedError
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.journal.entries import Checkpoint, Claim, Finished, Prune
+from airflow_provider_xtrain.run.journal.folder import Run
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.runtime.coordinator.run_writer import RunWriter
 from tests.support.contracts import Turns
@@ -141,7 +141,7 @@ class Race:
 @pytest.mark.parametrize("seeds", [range(start, start + 30) for start in range(0, 120, 30)], ids=str)
 def test_no_kept_checkpoint_is_lost_and_no_run_looks_damaged(tmp_path, seeds, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)
-    monkeypatch.setattr("airflow_provider_xtrain.run.journal.SNAPSHOT_EVERY", 3)
+    monkeypatch.setattr("airflow_provider_xtrain.run.journal.journal.SNAPSHOT_EVERY", 3)
     endings = Counter()
     for seed in seeds:
         race = Race(tmp_path / str(seed), seed)

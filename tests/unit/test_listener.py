@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from airflow_provider_xtrain.run.location import task_uri
+from airflow_provider_xtrain.run.arguments.location import task_uri
 from airflow_provider_xtrain.ui import plugin, releasing
 from airflow_provider_xtrain.ui.locate import Identity, Task
 from tests.support.runs import claim, new_run

@@ -7,7 +7,7 @@ from airflow.providers.common.compat.sdk import AirflowFailException
 from airflow.sdk import DAG, task, task_group
 
 from airflow_provider_xtrain import XTrainOperator
-from airflow_provider_xtrain.run.folder import Run
+from airflow_provider_xtrain.run.journal.folder import Run
 from airflow_provider_xtrain.run.store import Access
 from tests.unit.test_nightly import PREVIOUS, forget_in_claims, nights, prune  # noqa: F401
 from tests.unit.test_operator import Instance

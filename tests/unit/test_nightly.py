@@ -13,13 +13,13 @@ from airflow_provider_xtrain import XTrainOperator, cli, download_checkpoint, li
 from airflow_provider_xtrain.checkpoint.retention import training_result
 from airflow_provider_xtrain.lifecycle import deletion
 from airflow_provider_xtrain.operators.execution import Execution
-from airflow_provider_xtrain.run.entries import Checkpoint, Claim, Commit, Finished, Pin
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.decisions.result import cost_of, record_outcome
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import cost_of, record_outcome
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.journal.entries import Checkpoint, Claim, Commit, Finished, Pin
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.store import Access
 from tests.support.runs import claim, store_entry
 from tests.unit.test_operator import Instance, defer

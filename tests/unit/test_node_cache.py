@@ -12,7 +12,7 @@ import pyarrow.fs
 import pytest
 
 from airflow_provider_xtrain import read_metrics
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from airflow_provider_xtrain.runtime.worker.ray_checkpoints import CheckpointReporter, latest_checkpoint
 from tests.support.runs import Job, new_run, report

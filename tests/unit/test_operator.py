@@ -19,12 +19,12 @@ from airflow.sdk import DAG, BaseOperator
 from airflow_provider_xtrain import XTrainOperator, XTrainRunSensor, deferring
 from airflow_provider_xtrain.hooks import XTrainHook
 from airflow_provider_xtrain.provider import get_provider_info
-from airflow_provider_xtrain.run.entries import Finished
+from airflow_provider_xtrain.run.decisions.result import record_outcome
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import record_outcome
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.journal.entries import Finished
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.sensors.conditions import find_in_run
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from airflow_provider_xtrain.run.chunks import Chunks
 from airflow_provider_xtrain.run.errors import StorageError
+from airflow_provider_xtrain.run.history.chunks import Chunks
 from airflow_provider_xtrain.runtime.driver.output import Output
 from tests.support.runs import new_run
 from tests.support.taps import Tapped

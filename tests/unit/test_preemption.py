@@ -8,15 +8,16 @@ import pytest
 from airflow.providers.common.compat.sdk import AirflowTaskTimeout, TaskDeferred
 
 from airflow_provider_xtrain.cli import main
-from airflow_provider_xtrain.launch import supervisor
-from airflow_provider_xtrain.launch.supervisor import after_preemption
+from airflow_provider_xtrain.launch.supervisor import conclude
+from airflow_provider_xtrain.launch.watcher import Watch
 from airflow_provider_xtrain.lifecycle.finishing import request_stop
 from airflow_provider_xtrain.operators.execution import Execution
-from airflow_provider_xtrain.run.entries import Checkpoint, Commit, Trial, TrialUpdate
-from airflow_provider_xtrain.run.errors import XTrainError
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import record_outcome
+from airflow_provider_xtrain.run.decisions import failure_policy
+from airflow_provider_xtrain.run.decisions.result import record_outcome
+from airflow_provider_xtrain.run.errors import FencedError, XTrainError
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.journal.entries import Checkpoint, Commit, Trial, TrialUpdate
+from airflow_provider_xtrain.run.journal.folder import Run
 from airflow_provider_xtrain.run.store import Access
 from tests.support.runs import claim, new_run
 from tests.unit.test_operator import Instance, defer, finish
@@ -51,7 +52,7 @@ def goes_on_after(run, work=None, try_number=1):
     if work:
         work(run, attempt)
     record_outcome(run, attempt, PREEMPTED)
-    return after_preemption(run.journal.state, attempt)[0]
+    return failure_policy.decide_on_ended_attempt(run.journal.state).action == "next_attempt"
 
 
 @pytest.mark.parametrize("work", [commit, finish_a_trial])
@@ -64,7 +65,7 @@ def test_a_try_ends_after_five_preemptions_in_a_row_without_progress(tmp_path, w
 
 
 def test_a_try_ends_at_last_even_if_each_attempt_commits(tmp_path, monkeypatch):
-    monkeypatch.setattr(supervisor, "MOST_PREEMPTIONS", 7)
+    monkeypatch.setattr(failure_policy, "MOST_PREEMPTIONS", 7)
     run = new_run(tmp_path)
     assert [goes_on_after(run, commit) for _ in range(7)] == [True] * 6 + [False]
 
@@ -72,11 +73,12 @@ def test_a_try_ends_at_last_even_if_each_attempt_commits(tmp_path, monkeypatch):
 def test_no_attempt_follows_another_cause_a_stop_or_a_takeover(tmp_path):
     run = new_run(tmp_path)
     record_outcome(run, claim(run), Outcome("node_lost", "its node died"))
-    assert after_preemption(run.journal.state, 1) == (False, "")
+    assert failure_policy.decide_on_ended_attempt(run.journal.state).action == "fail_try"
     assert not goes_on_after(run, request_stop)
     assert goes_on_after(run)
     claim(run, try_number=2)
-    assert after_preemption(run.journal.state, 3) == (False, "")
+    with pytest.raises(FencedError):
+        conclude(run, Watch(run.uri, 3, 1, 1), 1, True, print)
 
 
 @pytest.fixture

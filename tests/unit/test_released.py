@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_xtrain import XTrainCheckpointSensor, XTrainOperator, XTuneOperator
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import record_outcome
+from airflow_provider_xtrain.run.decisions.result import record_outcome
+from airflow_provider_xtrain.run.failures.outcome import Outcome
 from tests.support.contracts import commit
 from tests.support.fake_ray import FakeRay
 from tests.support.released import FIXTURES

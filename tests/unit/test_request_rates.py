@@ -8,12 +8,12 @@ import pytest
 
 from airflow_provider_xtrain.launch.jobs import Job
 from airflow_provider_xtrain.launch.watcher import Watch, Watcher
-from airflow_provider_xtrain.run.chunks import Chunks, flush_interval
-from airflow_provider_xtrain.run.entries import Finished
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.leases import RELEASE_GRACE, WatcherLease, release
-from airflow_provider_xtrain.run.spec import Spec
-from airflow_provider_xtrain.run.time_spent import TimeSpent
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.history.chunks import Chunks, flush_interval
+from airflow_provider_xtrain.run.history.time_spent import TimeSpent
+from airflow_provider_xtrain.run.journal.entries import Finished
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.leases.leases import RELEASE_GRACE, WatcherLease, release
 from airflow_provider_xtrain.runtime.driver.monitor import StorageMonitor
 from tests.support.runs import claim, new_run
 from tests.support.taps import WRITES, Clock, Tapped

@@ -3,8 +3,8 @@
 import random
 
 from airflow_provider_xtrain import cli
-from airflow_provider_xtrain.run.history import Row
-from airflow_provider_xtrain.run.resume_check import ResumeCheck
+from airflow_provider_xtrain.run.history.resume_check import ResumeCheck
+from airflow_provider_xtrain.run.history.rows import Row
 from tests.support.runs import Job, new_run, report
 
 

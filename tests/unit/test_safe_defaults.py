@@ -5,12 +5,12 @@ import math
 import pytest
 
 from airflow_provider_xtrain import XTrainCheckpointSensor
-from airflow_provider_xtrain.run.decide import Try, decide
+from airflow_provider_xtrain.run.arguments.metric_names import usual_mode
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.decisions.decide import Try, decide
 from airflow_provider_xtrain.run.errors import InputError
+from airflow_provider_xtrain.run.journal.state import State
 from airflow_provider_xtrain.run.losses import lasting_divergence
-from airflow_provider_xtrain.run.metric_names import usual_mode
-from airflow_provider_xtrain.run.spec import Spec
-from airflow_provider_xtrain.run.state import State
 from tests.support.runs import Job, new_run, report
 
 NAN = "NaN"

@@ -3,13 +3,13 @@
 import pytest
 
 from airflow_provider_xtrain import XTuneOperator
-from airflow_provider_xtrain.run.arguments import check_arguments, spec_of, with_defaults
-from airflow_provider_xtrain.run.decide import Try, decide
-from airflow_provider_xtrain.run.entries import Trial, TrialUpdate
+from airflow_provider_xtrain.run.arguments.parsing import check_arguments, spec_of, with_defaults
+from airflow_provider_xtrain.run.arguments.spec import Sweep
+from airflow_provider_xtrain.run.decisions.decide import Try, decide
+from airflow_provider_xtrain.run.decisions.result import record_outcome
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import record_outcome
-from airflow_provider_xtrain.run.spec import Sweep
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.journal.entries import Trial, TrialUpdate
 from airflow_provider_xtrain.runtime.tune.callbacks import make_callbacks
 from tests.support.runs import claim, new_run
 

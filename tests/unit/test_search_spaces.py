@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from ray.tune.search.variant_generator import generate_variants
 from ray.tune.utils.util import merge_dicts
 
-from airflow_provider_xtrain.run.arguments import check_arguments, spec_of, with_defaults
-from airflow_provider_xtrain.run.entries import Trial, TrialUpdate
+from airflow_provider_xtrain.run.arguments.parsing import check_arguments, spec_of, with_defaults
+from airflow_provider_xtrain.run.arguments.search_checks import as_distribution
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.search_checks import as_distribution
+from airflow_provider_xtrain.run.journal.entries import Trial, TrialUpdate
 from airflow_provider_xtrain.runtime.tune import search
 from airflow_provider_xtrain.runtime.tune.results import write_table
 from tests.support.runs import claim, new_run

@@ -9,12 +9,12 @@ from airflow.providers.common.compat.sdk import AirflowFailException
 
 from airflow_provider_xtrain import XTrainOperator
 from airflow_provider_xtrain.run import masking
+from airflow_provider_xtrain.run.decisions.result import record_outcome
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import record_outcome
-from airflow_provider_xtrain.run.secrets import PAD_VARIABLE, read_secrets, split
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
+from airflow_provider_xtrain.run.leases.secrets import PAD_VARIABLE, read_secrets, split
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.run.values import plain_metrics
 from tests.unit.test_operator import Instance, defer, finish

@@ -10,13 +10,13 @@ from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSki
 from airflow.sdk import DAG
 
 from airflow_provider_xtrain import XTrainCheckpointSensor, XTrainOperator, XTrainRunSensor, download_checkpoint
-from airflow_provider_xtrain.run.entries import Closed, Finished, Trial, TrialUpdate
+from airflow_provider_xtrain.run.arguments.location import task_uri
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.decisions.result import deliver, record_giving_up, record_outcome
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.location import task_uri
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import deliver, record_giving_up, record_outcome
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.journal.entries import Closed, Finished, Trial, TrialUpdate
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from airflow_provider_xtrain.sensors.conditions import CheckpointCondition, find_in_run
 from tests.support.runs import Job, claim, new_run, report
 

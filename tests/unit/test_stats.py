@@ -9,11 +9,11 @@ import pytest
 from airflow.sdk import serde
 
 from airflow_provider_xtrain.launch import measures
-from airflow_provider_xtrain.run.entries import Finished, Restart
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import record_outcome
+from airflow_provider_xtrain.run.decisions.result import record_outcome
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.journal.entries import Finished, Restart
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.stats import TaskStats
 from airflow_provider_xtrain.triggers import XTrainTrigger

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_xtrain import download_checkpoint, read_metrics
-from airflow_provider_xtrain.run.decide import Try, decide
-from airflow_provider_xtrain.run.entries import FORMAT, Released, from_json, to_json
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.snapshot import SNAPSHOT, load_snapshot
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.decisions.decide import Try, decide
+from airflow_provider_xtrain.run.journal.entries import FORMAT, Released, from_json, to_json
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.journal.snapshot import SNAPSHOT, load_snapshot
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.run.values import encode
 from tests.support.runs import Job, claim, new_run, report, stored_entries

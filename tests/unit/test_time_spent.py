@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.time_spent import TimeSpent, time_spent_of, total_of
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.history.time_spent import TimeSpent, time_spent_of, total_of
 from airflow_provider_xtrain.runtime.coordinator.time_account import TimeAccount
 
 

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from airflow_provider_xtrain.cli.summary import in_full
-from airflow_provider_xtrain.run.chunks import Chunks
+from airflow_provider_xtrain.run.arguments.location import task_uri
+from airflow_provider_xtrain.run.arguments.spec import Spec, Sweep
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.history import read_lines, surviving
-from airflow_provider_xtrain.run.location import task_uri
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.spec import Spec, Sweep
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.history.chunks import Chunks
+from airflow_provider_xtrain.run.history.rows import read_lines, surviving
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from airflow_provider_xtrain.ui.curves import MAX_METRICS, MAX_POINTS
 from airflow_provider_xtrain.ui.locate import Identity, Task

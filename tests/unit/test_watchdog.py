@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import ray
 
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.runtime.common.actor_deaths import outcome_of_death
 from airflow_provider_xtrain.runtime.controller import hangs, watchdog
 from airflow_provider_xtrain.runtime.controller.gpu_metrics import metrics_of

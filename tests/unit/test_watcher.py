@@ -13,14 +13,14 @@ from airflow_provider_xtrain import hooks, triggers
 from airflow_provider_xtrain.launch.clusters.static import StaticCluster
 from airflow_provider_xtrain.launch.jobs import Jobs
 from airflow_provider_xtrain.launch.watcher import LOG_BYTES_PER_POLL, ExecutionTimeoutError, Watch, Watcher
-from airflow_provider_xtrain.run.chunks import Chunks
-from airflow_provider_xtrain.run.entries import Finished
+from airflow_provider_xtrain.run.decisions.result import record_outcome
 from airflow_provider_xtrain.run.errors import StorageError
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.journal import entry_key
-from airflow_provider_xtrain.run.outcome import NO_STORAGE_EXIT_CODE, Outcome
-from airflow_provider_xtrain.run.result import record_outcome
+from airflow_provider_xtrain.run.failures.outcome import NO_STORAGE_EXIT_CODE, Outcome
+from airflow_provider_xtrain.run.history.chunks import Chunks
+from airflow_provider_xtrain.run.journal.entries import Finished
+from airflow_provider_xtrain.run.journal.folder import Run
+from airflow_provider_xtrain.run.journal.journal import entry_key
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from airflow_provider_xtrain.triggers import XTrainTrigger
 from tests.support.contracts import commit
 from tests.support.fake_ray import FakeRay

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from ...run.folder import Run
-from ...run.state import Attempt
+from ...run.journal.folder import Run
+from ...run.journal.state import Attempt
 from ..jobs import Job
 from ..request import JobRequest
 

@@ -11,13 +11,13 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ...run.folder import Run
-from ...run.state import Attempt
+from ...run.journal.folder import Run
+from ...run.journal.state import Attempt
+from ...run.logs import ignoring
 from ..jobs import Job, Jobs, UnreachableError
 from .local_ray import LocalRay
 from .processes import Service
@@ -79,14 +79,14 @@ class EmbeddedCluster(SharedCluster):
         except UnreachableError as error:
             log.debug("The embedded Ray does not answer, which more likely means busy than idle: %s", error)
             idle_limit = SILENT_SECONDS
-        with suppress(Timeout), self._start_lock.acquire(timeout=0):
+        with ignoring(Timeout), self._start_lock.acquire(timeout=0):
             if time.time() - self._record.stat().st_mtime > idle_limit:
                 self._record.unlink()
                 return True
         return False
 
     def _running(self) -> Jobs | None:
-        with suppress(FileNotFoundError):
+        with ignoring(FileNotFoundError):
             record = json.loads(self._record.read_text())
             try:
                 with self._daemon_lock.acquire(timeout=0.2):  # not 0: another process may be testing this lock too

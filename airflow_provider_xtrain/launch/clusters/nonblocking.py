@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 
-from ...run.folder import Run
-from ...run.state import Attempt
+from ...run.journal.folder import Run
+from ...run.journal.state import Attempt
 from ..jobs import Job, UnreachableError
 from . import WatchedCluster
 

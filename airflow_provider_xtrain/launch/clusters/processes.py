@@ -6,13 +6,14 @@ import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
 import psutil
 
 from ...run.errors import XTrainError
+from ...run.logs import ignoring
 
 T = TypeVar("T", bound="Servers")
 
@@ -68,21 +69,21 @@ class Service:
         """The descendants, and those of its session whose parents have died."""
         members = []
         for process in psutil.process_iter():
-            with suppress(OSError):
+            with ignoring(OSError):
                 if os.getsid(process.pid) == self.process.pid:
                     members.append(process)
         for member in list(members):
-            with suppress(psutil.Error):
+            with ignoring(psutil.Error):
                 members += member.children(recursive=True)
         return list(set(members))
 
     def stop(self, grace: float = 5) -> None:
         family = self.family()
         self.process.terminate()
-        with suppress(subprocess.TimeoutExpired):
+        with ignoring(subprocess.TimeoutExpired):
             self.process.wait(grace)
         for process in {*family, *self.family()}:
-            with suppress(psutil.Error):
+            with ignoring(psutil.Error):
                 process.kill()
         self.process.wait()
         give_up = time.monotonic() + 5
@@ -91,6 +92,6 @@ class Service:
 
 
 def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
+    with ignoring(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

@@ -7,9 +7,9 @@ from abc import abstractmethod
 from functools import partial
 from typing import ClassVar
 
-from ...run.folder import Run
+from ...run.journal.folder import Run
+from ...run.journal.state import Attempt
 from ...run.ray_versions import check_ray_version
-from ...run.state import Attempt
 from ..jobs import Job, Jobs, retry_while_unreachable
 from ..request import JobRequest
 from . import ClusterProvider, Destination

@@ -4,10 +4,10 @@ import json
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
 from typing import IO
 
 from ..errors import InputError
+from ..logs import ignoring
 from ..values import Json
 
 Source = Callable[[], IO[bytes]]
@@ -76,7 +76,7 @@ class Store(ABC):
 
     def read_json(self, key: str) -> Json:
         """The file's JSON object. Empty if the file is absent or half written."""
-        with suppress(ValueError):
+        with ignoring(ValueError):
             return dict(json.loads(self.read(key) or b""))
         return {}
 

@@ -2,9 +2,10 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from ..errors import InputError, StorageError, XTrainError
+from ..logs import ignoring
 from .base import COPY_BUFFER, Source, Store
 
 
@@ -24,7 +25,7 @@ class FsspecStore(Store):
         self._root: str = root.rstrip("/")
 
     def read(self, key: str) -> bytes | None:
-        with self._explained(), suppress(FileNotFoundError):
+        with self._explained(), ignoring(FileNotFoundError):
             return bytes(self._fs.cat_file(self._path(key)))
         return None
 
@@ -34,7 +35,7 @@ class FsspecStore(Store):
 
     def create(self, key: str, data: bytes) -> bool:
         # Not pipe_file(mode="create"): fsspec's default for that looks first and writes after, which is a race.
-        with self._explained(), suppress(FileExistsError):
+        with self._explained(), ignoring(FileExistsError):
             path = self._prepared(key)
             try:
                 with self._fs.open(path, "xb") as file:
@@ -48,7 +49,7 @@ class FsspecStore(Store):
         return False
 
     def names(self, folder: str = "", after: str = "") -> list[str]:
-        with self._explained(), suppress(FileNotFoundError):
+        with self._explained(), ignoring(FileNotFoundError):
             paths = (path.rstrip("/") for path in self._fs.ls(self._path(folder), detail=False))
             found = (path.rpartition("/")[2] for path in paths if path != self._path(folder))
             return sorted(name for name in found if name > after)
@@ -70,11 +71,11 @@ class FsspecStore(Store):
             self._fs.cp_file(self._path(source), self._prepared(key))
 
     def delete(self, folder: str) -> None:
-        with self._explained(), suppress(FileNotFoundError):
+        with self._explained(), ignoring(FileNotFoundError):
             self._fs.rm(self._path(folder), recursive=True)
 
     def delete_file(self, key: str) -> None:
-        with self._explained(), suppress(FileNotFoundError):
+        with self._explained(), ignoring(FileNotFoundError):
             self._fs.rm_file(self._path(key))
 
     def upload(self, key: str, source: Source, size: int) -> None:
@@ -82,7 +83,7 @@ class FsspecStore(Store):
             shutil.copyfileobj(stream, file, COPY_BUFFER)
 
     def read_range(self, key: str, start: int, stop: int) -> tuple[bytes, int] | None:
-        with self._explained(), suppress(FileNotFoundError):
+        with self._explained(), ignoring(FileNotFoundError):
             path = self._path(key)
             size = self._fs.size(path)
             stop = min(stop, size)

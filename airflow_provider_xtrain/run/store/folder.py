@@ -6,11 +6,12 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from ..errors import InputError, StorageError
+from ..logs import ignoring
 from .base import COPY_BUFFER, Source, Store
 
 _DRAFT = ".xtrain-draft-"
@@ -19,7 +20,7 @@ _PERMANENT_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errn
 
 class FolderStore(Store):
     def read(self, key: str) -> bytes | None:
-        with self._explained(), suppress(FileNotFoundError):
+        with self._explained(), ignoring(FileNotFoundError):
             return Path(self.uri, key).read_bytes()
         return None
 
@@ -27,14 +28,14 @@ class FolderStore(Store):
         self.upload(key, lambda: io.BytesIO(data), len(data))
 
     def create(self, key: str, data: bytes) -> bool:
-        with self._explained(), self._draft(key, io.BytesIO(data)) as draft, suppress(FileExistsError):
+        with self._explained(), self._draft(key, io.BytesIO(data)) as draft, ignoring(FileExistsError):
             os.link(draft, Path(self.uri, key))  # unlike O_EXCL, a link never shows a half-written file
             _sync(draft.parent)  # a commit must survive a power cut, as older checkpoints are deleted next
             return True
         return False
 
     def names(self, folder: str = "", after: str = "") -> list[str]:
-        with self._explained(), suppress(FileNotFoundError):
+        with self._explained(), ignoring(FileNotFoundError):
             found = os.listdir(Path(self.uri, folder))
             return sorted(name for name in found if name > after and not name.startswith(_DRAFT))
         return []
@@ -65,7 +66,7 @@ class FolderStore(Store):
     def delete(self, folder: str) -> None:
         with self._explained():
             while Path(self.uri, folder).exists():
-                with suppress(FileNotFoundError):  # another process is deleting it too
+                with ignoring(FileNotFoundError):  # another process is deleting it too
                     shutil.rmtree(Path(self.uri, folder))
 
     def delete_file(self, key: str) -> None:
@@ -74,7 +75,7 @@ class FolderStore(Store):
 
     def remove_empty_folders(self, levels: int) -> None:
         for folder in [Path(self.uri), *Path(self.uri).parents][:levels]:
-            with suppress(OSError):
+            with ignoring(OSError):
                 folder.rmdir()
 
     def upload(self, key: str, source: Source, size: int) -> None:
@@ -82,7 +83,7 @@ class FolderStore(Store):
             draft.replace(Path(self.uri, key))
 
     def read_range(self, key: str, start: int, stop: int) -> tuple[bytes, int] | None:
-        with self._explained(), suppress(FileNotFoundError), Path(self.uri, key).open("rb") as file:
+        with self._explained(), ignoring(FileNotFoundError), Path(self.uri, key).open("rb") as file:
             file.seek(start)
             return file.read(stop - start), os.fstat(file.fileno()).st_size
         return None
@@ -135,7 +136,7 @@ def _raise_unless_absent(error: OSError) -> None:
 
 
 def _sync(folder: Path) -> None:
-    with suppress(OSError):  # some filesystems cannot sync a folder
+    with ignoring(OSError):  # some filesystems cannot sync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -6,7 +6,6 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,7 +13,8 @@ from botocore import exceptions as boto
 from urllib3.exceptions import HTTPError
 
 from ..errors import CredentialsError, InputError, StorageError, XTrainError
-from ..failures import classify
+from ..failures.causes import classify
+from ..logs import ignoring
 from ..retry import retry
 from .base import Source, Store
 from .parts import PART, in_parallel
@@ -199,7 +199,7 @@ class S3Store(Store):
             sent = list(in_parallel(send_part, enumerate(parts, 1), size))
             self._request(lambda s3: s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": sent}))
         except BaseException:
-            with suppress(Exception):
+            with ignoring(Exception):
                 self._client().abort_multipart_upload(**upload)
             raise
 

@@ -4,8 +4,8 @@ import time
 
 import ray
 
-from ...run.failures import Cause, classify
-from ...run.outcome import Outcome, shorten
+from ...run.failures.causes import Cause, classify
+from ...run.failures.outcome import Outcome, shorten
 
 NODE_DEATH_WAIT = 45.0
 """Ray takes 15 s or more to declare a silent node dead."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import math
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...run.outcome import Outcome
-from ...run.time_spent import TimeSpent
+from ...run.failures.outcome import Outcome
+from ...run.history.time_spent import TimeSpent
+from ...run.logs import ignoring
 from ...run.values import Json, build, encode
 
 PHASE_FILE = "phase.json"
@@ -37,30 +37,30 @@ class ExitReport:
 
 
 def write_phase(path: Path, phase: str, detail: str = "") -> None:
-    with suppress(OSError):
+    with ignoring(OSError):
         path.write_bytes(encode({"phase": phase, "phase_detail": detail}))
 
 
 def read_phase(path: Path) -> Json:
-    with suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         return dict(json.loads(path.read_bytes()))
     return {"phase": "starting"}
 
 
 def phase_age(path: Path) -> float:
     """Seconds since the phase was last written."""
-    with suppress(OSError):
+    with ignoring(OSError):
         return time.time() - path.stat().st_mtime
     return math.inf
 
 
 def write_time_spent(path: Path, spent: TimeSpent) -> None:
-    with suppress(OSError):
+    with ignoring(OSError):
         (draft := path.with_suffix(".new")).write_bytes(encode(vars(spent)))
         draft.replace(path)
 
 
 def read_time_spent(path: Path) -> TimeSpent:
-    with suppress(OSError):
+    with ignoring(OSError):
         return build(TimeSpent, json.loads(path.read_bytes()))
     return TimeSpent()

@@ -5,8 +5,9 @@ import os
 import shutil
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
+
+from ...run.logs import ignoring
 
 _GRACE = 5.0
 """Seconds for which a new folder is left alone, as its owner may not have locked it yet."""
@@ -18,7 +19,7 @@ class HeldFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         while True:
-            with suppress(FileNotFoundError):
+            with ignoring(FileNotFoundError):
                 path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._held = os.open(path, os.O_RDONLY)
                 fcntl.flock(self._held, fcntl.LOCK_SH)
@@ -53,7 +54,7 @@ class Scratch(HeldFolder):
             (parent := scratch_root()).mkdir(mode=0o700, exist_ok=True)
         super().__init__(parent / name)
         for other in parent.iterdir():
-            with suppress(OSError):
+            with ignoring(OSError):
                 if time.time() - other.stat().st_mtime > _GRACE:
                     remove_if_free(other)
 
@@ -68,7 +69,7 @@ def job_scratch_name(run_id: str, attempt: int) -> str:
 
 
 def remove_if_free(folder: Path) -> None:
-    with suppress(OSError):
+    with ignoring(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

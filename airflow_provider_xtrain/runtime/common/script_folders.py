@@ -10,10 +10,11 @@ import os
 import shutil
 import signal
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ...run.errors import FencedError
+from ...run.logs import ignoring
 from ...run.values import Json
 from .scratch import Scratch, job_scratch_name, scratch_root
 
@@ -104,7 +105,7 @@ def _end_scripts(owner: Json) -> None:
     for pid, started in owner["scripts"]:
         # With another start time, the id now belongs to another process. With none, the script's children may be left.
         if started is not None and _start_time(pid) in (started, None):
-            with suppress(ProcessLookupError, PermissionError):
+            with ignoring(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)
 
 

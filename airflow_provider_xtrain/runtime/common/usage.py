@@ -3,9 +3,10 @@
 import os
 import time
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from ...run.logs import ignoring
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -35,7 +36,7 @@ class Usage:
 def usage_of(pids: list[int]) -> Usage:
     cpu_seconds, transferred, memory = 0.0, 0, 0
     for pid in pids:
-        with suppress(OSError):  # it has ended
+        with ignoring(OSError):  # it has ended
             fields = _stat(f"/proc/{pid}")
             cpu_seconds += sum(map(int, fields[11:15])) / _TICKS_PER_SECOND  # with the children that it has waited for
             memory += int(fields[21]) * _PAGE_BYTES
@@ -45,7 +46,7 @@ def usage_of(pids: list[int]) -> Usage:
 
 
 def cpu_seconds_of_thread(native_id: int | None) -> float:
-    with suppress(OSError):
+    with ignoring(OSError):
         return sum(map(int, _stat(f"/proc/self/task/{native_id}")[11:13])) / _TICKS_PER_SECOND
     return 0.0
 
@@ -53,7 +54,7 @@ def cpu_seconds_of_thread(native_id: int | None) -> float:
 def descendants_of(pid: int) -> list[int]:
     children = defaultdict(list)
     for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
+        with ignoring(OSError):
             children[int(_stat(folder)[1])].append(int(folder.name))
     found = list(children[pid])
     for child in found:  # the list grows while it is read

@@ -14,8 +14,9 @@ from types import ModuleType
 from typing import Any
 
 from ...run.errors import InputError, suggest
+from ...run.leases.secrets import PAD_VARIABLE, read_secrets
+from ...run.logs import use_log_level_of_environment
 from ...run.masking import MaskedOutput
-from ...run.secrets import PAD_VARIABLE, read_secrets
 from .process import ACCESS
 from .thread_count import use_rays_thread_count
 
@@ -25,6 +26,7 @@ JOB_VARIABLE = "XTRAIN_JOB"
 
 def prepare_for_user_code(run_uri: str, attempt: int) -> None:
     use_rays_thread_count()
+    use_log_level_of_environment()
     logging.getLogger("botocore").setLevel("WARNING")  # Ray Train shows every library's INFO lines
     if home := os.environ.get("XTRAIN_REAL_HOME"):  # a local Ray runs with a HOME of its own
         os.environ["HOME"] = home

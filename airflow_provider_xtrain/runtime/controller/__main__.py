@@ -14,8 +14,8 @@ from pathlib import Path
 
 import ray
 
-from ...run.folder import Run
-from ...run.outcome import Outcome
+from ...run.failures.outcome import Outcome
+from ...run.journal.folder import Run
 from ...run.values import Json
 from ..common import startup
 from ..common.exit_report import FINISH_FILE, PHASE_FILE, TIME_FILE, ExitReport, write_phase, write_time_spent

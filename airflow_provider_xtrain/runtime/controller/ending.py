@@ -7,9 +7,9 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...run.entries import NO_TRIAL
-from ...run.folder import attempt_path
-from ...run.outcome import Outcome
+from ...run.failures.outcome import Outcome
+from ...run.journal.entries import NO_TRIAL
+from ...run.journal.folder import attempt_path
 from ...run.values import Json
 from ..common.process import say
 from ..coordinator.client import CoordinatorClient

@@ -7,11 +7,11 @@ import urllib.request
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from statistics import fmean
 
 import ray
 
+from ...run.logs import ignoring
 from ...run.values import Json
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.health import Health
@@ -69,6 +69,6 @@ def _metrics_page(node: Json) -> str:
     address = node["NodeManagerAddress"]
     host = f"[{address}]" if ":" in address else address
     without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with suppress(OSError), without_proxy.open(f"http://{host}:{node['MetricsExportPort']}/metrics", timeout=5) as page:
+    with ignoring(OSError), without_proxy.open(f"http://{host}:{node['MetricsExportPort']}/metrics", timeout=5) as page:
         return str(page.read(), "utf-8", "replace")
     return ""

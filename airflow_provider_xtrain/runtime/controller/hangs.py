@@ -1,7 +1,7 @@
 """Applies `stall_timeout`: it ends workers that hang, and names the rank that the others wait for."""
 
-from ...run.checks import AUTO
-from ...run.outcome import Outcome
+from ...run.arguments.checks import AUTO
+from ...run.failures.outcome import Outcome
 from ..common.process import say
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.health import Health

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import ray
 
-from ...run.entries import NO_TRIAL
-from ...run.outcome import Outcome
-from ...run.resources import resource_demand
-from ...run.spec import Spec
-from ...run.time_spent import TimeSpent
+from ...run.arguments.resources import resource_demand
+from ...run.arguments.spec import Spec
+from ...run.failures.outcome import Outcome
+from ...run.history.time_spent import TimeSpent
+from ...run.journal.entries import NO_TRIAL
 from ..common.process import say
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.messages import JobProgress, Silence, TrainController

@@ -12,10 +12,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from ...checkpoint.retention import ranked
-from ...run.entries import Checkpoint, Manifest
 from ...run.errors import InputError, XTrainError
-from ...run.folder import attempt_path
-from ...run.history import Row, step_of
+from ...run.history.rows import Row, step_of
+from ...run.journal.entries import Checkpoint, Manifest
+from ...run.journal.folder import attempt_path
 from .divergence import not_finite_now
 from .files_left import check_what_is_kept
 from .messages import Assignment, RankInfo, RankReport, Report

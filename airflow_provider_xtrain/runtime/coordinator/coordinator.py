@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ...run.entries import NO_TRIAL, StageEntered, StageFinished
-from ...run.folder import Run
+from ...run.journal.entries import NO_TRIAL, StageEntered, StageFinished
+from ...run.journal.folder import Run
+from ...run.logs import use_log_level_of_environment
 from ...run.values import Json
 from ..common.process import ACCESS
 from .commits import Commits
@@ -20,6 +21,7 @@ from .sweeps import Sweeps
 
 class Coordinator:
     def __init__(self, run_uri: str, attempt: int) -> None:
+        use_log_level_of_environment()
         self._writer = RunWriter(Run(run_uri, ACCESS), attempt)
         # Only what earlier attempts left. This attempt's controller may already have uploaded Tune's state.
         self._writer.clean_up_later(include_own=False)

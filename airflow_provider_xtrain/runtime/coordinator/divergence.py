@@ -1,10 +1,10 @@
 """Notices a loss that stays NaN or infinite, records since when, and applies `on_nan`."""
 
-from ...run.entries import Diverged
+from ...run.decisions.result import how_to_rewind
 from ...run.errors import DivergedError
-from ...run.history import Row, require_finite_ending
+from ...run.history.rows import Row, require_finite_ending
+from ...run.journal.entries import Diverged
 from ...run.losses import relevance, watched
-from ...run.result import how_to_rewind
 from .group import RankGroup
 from .progress_log import ProgressLog
 from .run_writer import RunWriter

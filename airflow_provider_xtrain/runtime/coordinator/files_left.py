@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from ...run.entries import LISTING_FILE, Checkpoint
+from ...run.arguments.spec import Spec
 from ...run.errors import InputError
-from ...run.spec import Spec
+from ...run.journal.entries import LISTING_FILE, Checkpoint
 from .progress_log import ProgressLog
 
 _MOST_NAMED = 20

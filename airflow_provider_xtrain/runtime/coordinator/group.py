@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ...run.entries import Checkpoint
 from ...run.errors import XTrainError
-from ...run.history import Row
-from ...run.outcome import Outcome
+from ...run.failures.outcome import Outcome
+from ...run.history.rows import Row
+from ...run.journal.entries import Checkpoint
 from .messages import RankInfo, Report, StartingPoint, WorkerLocation
 from .progress_log import TransferLog
 
@@ -66,9 +66,9 @@ class RankGroup:
         self.save_requests: set[str] = set()
         """The reasons so far for which it was asked to save at once."""
         self.save_requested = asyncio.Event()
-        self.looks_asked_for = 0
+        self.scans_asked_for = 0
         """The number of the newest look at a script's working folder that a rank has asked for."""
-        self.look_asked_for = asyncio.Condition()
+        self.scan_asked_for = asyncio.Condition()
         self.files_left: set[str] = set()
         """Some of what the ranks that have returned wrote to their working folders."""
         self.failure: Outcome | None = None

@@ -4,9 +4,9 @@ import time
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from ...run.entries import GapSeen, StragglerFound
-from ...run.failure_policy import nodes_to_avoid
-from ...run.outcome import Outcome
+from ...run.decisions.failure_policy import nodes_to_avoid
+from ...run.failures.outcome import Outcome
+from ...run.journal.entries import GapSeen, StragglerFound
 from ...run.values import Json, plain
 from ..common.hang_floor import hang_floor, straggler_period
 from .group import RankGroup

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...checkpoint.ref import CheckpointRef
-from ...run.entries import Checkpoint
-from ...run.history import Row
-from ...run.time_spent import TimeSpent
+from ...run.history.rows import Row
+from ...run.history.time_spent import TimeSpent
+from ...run.journal.entries import Checkpoint
 from ...run.values import Json, digest
 
 

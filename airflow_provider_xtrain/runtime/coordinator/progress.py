@@ -4,15 +4,15 @@ import logging
 import time
 from dataclasses import replace
 
-from ...run.chunks import flush_interval
-from ...run.entries import NO_TRIAL
+from ...run.arguments.resources import resource_demand
+from ...run.decisions.result import record_failure
 from ...run.errors import DivergedError
-from ...run.history import Row
-from ...run.outcome import Outcome
-from ...run.resources import resource_demand
-from ...run.result import record_failure
-from ...run.stage import parent_trial
-from ...run.time_spent import Activity
+from ...run.failures.outcome import Outcome
+from ...run.history.chunks import flush_interval
+from ...run.history.rows import Row
+from ...run.history.time_spent import Activity
+from ...run.journal.entries import NO_TRIAL
+from ...run.journal.stage import parent_trial
 from ...run.values import Json
 from .divergence import Divergence
 from .group import RankGroup

@@ -3,9 +3,9 @@
 import time
 
 from ...checkpoint.disk import describe_size
-from ...run.entries import NO_TRIAL
 from ...run.errors import InputError, suggest
-from ...run.history import Row
+from ...run.history.rows import Row
+from ...run.journal.entries import NO_TRIAL
 from ...run.values import Json, describe, flatten
 from .messages import Transfer
 

@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections import defaultdict
-from contextlib import suppress
 from typing import TypeVar
 
 from ...run.errors import XTrainError
-from ...run.history import Row
-from ...run.outcome import Outcome
-from ...run.stage import parent_trial
+from ...run.failures.outcome import Outcome
+from ...run.history.rows import Row
+from ...run.journal.stage import parent_trial
+from ...run.logs import ignoring
 from .group import OtherRankFailedError, RankGroup
 from .messages import RankInfo, Relayed, TrainController
 from .time_account import TimeAccount
@@ -79,29 +79,29 @@ class Rendezvous:
         """How often the group was asked to save at once, because a node is being drained or the job is stopping."""
         group = self.group_of(caller)
         group.takes_save_requests, group.longest_step = True, longest_step
-        with suppress(asyncio.TimeoutError):
+        with ignoring(asyncio.TimeoutError):
             await asyncio.wait_for(group.save_requested.wait(), timeout)
         group.save_requested.clear()
         return len(group.save_requests)
 
-    async def ask_for_look(self, caller: RankInfo, number: int) -> None:
+    async def ask_for_scan(self, caller: RankInfo, number: int) -> None:
         """Have all ranks look at their script's working folder. They number their looks from 1."""
         group = self.group_of(caller)
-        async with group.look_asked_for:
-            group.looks_asked_for = max(group.looks_asked_for, number)
-            group.look_asked_for.notify_all()
+        async with group.scan_asked_for:
+            group.scans_asked_for = max(group.scans_asked_for, number)
+            group.scan_asked_for.notify_all()
 
-    async def wait_for_look(self, caller: RankInfo, number: int, timeout: float) -> bool:
+    async def wait_for_scan(self, caller: RankInfo, number: int, timeout: float) -> bool:
         """Whether a rank has asked for that look in this time."""
         group = self.group_of(caller)
 
         async def asked_for() -> None:
-            async with group.look_asked_for:
-                await group.look_asked_for.wait_for(lambda: group.looks_asked_for >= number)
+            async with group.scan_asked_for:
+                await group.scan_asked_for.wait_for(lambda: group.scans_asked_for >= number)
 
-        with suppress(asyncio.TimeoutError):
+        with ignoring(asyncio.TimeoutError):
             await asyncio.wait_for(asked_for(), timeout)
-        return group.looks_asked_for >= number
+        return group.scans_asked_for >= number
 
     async def record_failure(self, trial: str, outcome: Outcome, group_id: str | None = None) -> None:
         """Keep the group's first failure. A collective error gives way to any other, which is its likely cause."""

@@ -8,8 +8,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ...checkpoint.ref import CheckpointRef
-from ...run.entries import Damaged
 from ...run.errors import DamagedCheckpointError, InputError
+from ...run.journal.entries import Damaged
 from ..common.process import ACCESS
 from .group import RankGroup
 from .messages import RankInfo, StartingPoint, WorkerLocation

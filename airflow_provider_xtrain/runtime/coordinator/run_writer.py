@@ -11,13 +11,13 @@ from typing import TypeVar
 from ...checkpoint.deletion import delete_checkpoint
 from ...checkpoint.protection import unprotect
 from ...checkpoint.retention import to_drop
-from ...run.chunks import Chunks
-from ...run.entries import SWEEP_STATE, Checkpoint, Commit, Entry, StageEntered
+from ...run.arguments.spec import Spec
 from ...run.errors import XTrainError
-from ...run.folder import Run
-from ...run.history import Row
-from ...run.spec import Spec
-from ...run.state import State
+from ...run.history.chunks import Chunks
+from ...run.history.rows import Row
+from ...run.journal.entries import SWEEP_STATE, Checkpoint, Commit, Entry, StageEntered
+from ...run.journal.folder import Run
+from ...run.journal.state import State
 from ...run.values import Json, encode
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from ...run.spec import LONGEST_DEFAULT_STOP
+from ...run.arguments.spec import LONGEST_DEFAULT_STOP
 from .group import RankGroup
 from .progress import Progress
 from .rendezvous import Rendezvous

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ...run.entries import Checkpoint, Trial, TrialStatus, TrialUpdate
-from ...run.heartbeat import read_heartbeat
-from ...run.history import Row, read_lines, surviving
-from ...run.spec import Spec
+from ...run.arguments.spec import Spec
+from ...run.history.rows import Row, read_lines, surviving
+from ...run.journal.entries import Checkpoint, Trial, TrialStatus, TrialUpdate
+from ...run.leases.heartbeat import read_heartbeat
 from ...run.values import Json, merge
 from .messages import Backlog, TrialStart
 from .progress import Progress

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
-from ...run.time_spent import Activity, TimeSpent
+from ...run.history.time_spent import Activity, TimeSpent
 
 
 class TimeAccount:

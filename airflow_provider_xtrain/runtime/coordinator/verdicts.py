@@ -1,11 +1,10 @@
 """Checks each resume against the steps that were lost, and records the verdict in the journal and the log."""
 
-from contextlib import suppress
-
-from ...run.entries import Checkpoint, ResumeChecked
 from ...run.errors import XTrainError
-from ...run.history import Row, rows_around
-from ...run.resume_check import ROWS_FOR_NOISE, ResumeCheck, describe_resume
+from ...run.history.resume_check import ROWS_FOR_NOISE, ResumeCheck, describe_resume
+from ...run.history.rows import Row, rows_around
+from ...run.journal.entries import Checkpoint, ResumeChecked
+from ...run.logs import ignoring
 from .progress_log import ProgressLog
 from .run_writer import RunWriter
 
@@ -23,7 +22,7 @@ class Verdicts:
         earlier = [row for row in trial_reports if (row.index or 0) <= checkpoint.index]
         lost = trial_reports[len(earlier) :]
         if not checkpoint.trial:
-            with suppress(XTrainError):  # there is then nothing to compare
+            with ignoring(XTrainError):  # there is then nothing to compare
                 earlier, lost = await self._writer.in_order(lambda: self._read_history(checkpoint))
         earlier = list(filter(self._is_comparable, earlier))
         lost = list(filter(self._is_comparable, lost))

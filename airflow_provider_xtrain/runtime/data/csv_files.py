@@ -15,7 +15,7 @@ import pyarrow.csv
 import ray.data
 
 from ...run.errors import InputError, suggest
-from ...run.failures import CSV_TYPE_CHANGE
+from ...run.failures.causes import CSV_TYPE_CHANGE
 from ...run.values import Json
 from ..common.process import say
 from .files import filesystem_of

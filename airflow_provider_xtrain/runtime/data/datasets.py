@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow.parquet
 import ray
 
-from ...run.checks import DATA_FORMATS
+from ...run.arguments.checks import DATA_FORMATS
+from ...run.arguments.resources import resource_demand
+from ...run.arguments.spec import Spec
 from ...run.errors import InputError, XTrainError
-from ...run.resources import resource_demand
-from ...run.spec import Spec
 from ...run.values import Json
 from ..common.process import say
 from ..common.user_code import load_function

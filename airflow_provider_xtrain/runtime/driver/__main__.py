@@ -11,22 +11,22 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 from ...checkpoint.retention import early_result
-from ...run.chunks import Chunks, flush_interval
-from ...run.entries import Finished
+from ...run.decisions.result import record_failure, record_outcome
 from ...run.errors import CredentialsError, FencedError, XTrainError
-from ...run.folder import Run, attempt_path
-from ...run.heartbeat import is_fresh, read_heartbeat
-from ...run.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome
-from ...run.pod_status import explain_by_lost_pod
-from ...run.result import record_failure, record_outcome
-from ...run.secrets import delete_secrets, read_secrets
-from ...run.state import State
+from ...run.failures.outcome import NO_CREDENTIALS_EXIT_CODE, NO_STORAGE_EXIT_CODE, STOPPED_THROUGH_RAY, Outcome
+from ...run.history.chunks import Chunks, flush_interval
+from ...run.history.time_spent import TimeSpent, total_of
+from ...run.journal.entries import Finished
+from ...run.journal.folder import Run, attempt_path
+from ...run.journal.state import State
+from ...run.leases.heartbeat import is_fresh, read_heartbeat
+from ...run.leases.pod_status import explain_by_lost_pod
+from ...run.leases.secrets import delete_secrets, read_secrets
+from ...run.logs import ignoring, use_log_level_of_environment
 from ...run.store import Access
-from ...run.time_spent import TimeSpent, total_of
 from ...run.values import Json
 from ..common.exit_report import FINISH_FILE, PHASE_FILE, TIME_FILE, ExitReport, phase_age, read_phase, read_time_spent
 from ..common.process import ACCESS
@@ -73,7 +73,7 @@ class Driver:
             spent = self._time_spent().interrupted() if isinstance(result, Outcome) else self._time_spent()
             self._output.say(f"This attempt's time was {spent.describe()}.")
             lost = self._output.finish()
-            with suppress(XTrainError):
+            with ignoring(XTrainError):
                 self._monitor.write_heartbeat(self._output.chunks_written, spent, log_bytes_lost=lost)
             if isinstance(result, Outcome):
                 record_outcome(self._run, self._attempt, explain_by_lost_pod(self._run.store, self._attempt, result))
@@ -156,7 +156,7 @@ class Driver:
 
     def _repeat(self, work: Callable[[], None], pause: Callable[[], float]) -> None:
         while True:
-            with suppress(XTrainError):  # if the storage stays down, the training fails at its next commit and says so
+            with ignoring(XTrainError):  # if the storage stays down, the training fails at its next commit and says so
                 work()
             since = time.monotonic()
             while time.monotonic() - since < pause():
@@ -178,6 +178,7 @@ def _is_first_start(run: Run, attempt: int) -> bool:
 
 
 def main(run_uri: str, attempt: int) -> int:
+    use_log_level_of_environment()
     try:
         Run(run_uri, Access(outage_timeout=120)).exists()  # a wrong endpoint should fail sooner than an outage
         run = Run(run_uri, ACCESS)

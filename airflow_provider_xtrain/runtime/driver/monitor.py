@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 
 from ...run.errors import FencedError
-from ...run.folder import Run
-from ...run.heartbeat import write_heartbeat
-from ...run.leases import LeaseMonitor
-from ...run.outcome import Outcome
+from ...run.failures.outcome import Outcome
+from ...run.history.time_spent import TimeSpent
+from ...run.journal.folder import Run
+from ...run.leases.heartbeat import write_heartbeat
+from ...run.leases.leases import LeaseMonitor
 from ...run.pacing import pace
-from ...run.time_spent import TimeSpent
 from ...run.values import Json
 
 _ALERT_FOR = 60.0

@@ -3,11 +3,11 @@
 import re
 import sys
 import threading
-from contextlib import suppress
 from io import BufferedIOBase
 
-from ...run.chunks import Chunks
 from ...run.errors import XTrainError
+from ...run.history.chunks import Chunks
+from ...run.logs import ignoring
 from ...run.masking import masked_pieces
 
 CHUNK_BYTES = 256 << 10
@@ -34,7 +34,7 @@ class Output:
             self.write(data)
 
     def write(self, data: bytes) -> None:
-        with suppress(OSError):  # a full disk must not stop the reading, or the training would block in `print`
+        with ignoring(OSError):  # a full disk must not stop the reading, or the training would block in `print`
             # Ray's own log endpoint answers 500 for one byte that is not UTF-8.
             sys.stdout.buffer.write(data.decode(errors="replace").encode())
             sys.stdout.buffer.flush()
@@ -58,7 +58,7 @@ class Output:
 
     def finish(self) -> int:
         """Write the rest, without ever raising. Returns how many bytes could not be written."""
-        with suppress(XTrainError):
+        with ignoring(XTrainError):
             self.flush(final=True)
         return len(self._unwritten) + len(self._backlog)
 

@@ -6,13 +6,13 @@ import socket
 import sys
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ...run.arguments.spec import Spec
+from ...run.logs import ignoring
 from ...run.ray_versions import release_of
-from ...run.spec import Spec
 from ..common.process import say
 from .scripts import begins_by_importing_torch
 
@@ -65,7 +65,7 @@ def modules_to_preload(spec: Spec) -> list[str]:
 def _mentions_torch(module: str) -> bool:
     relative = module.replace(".", "/") + ".py"
     for folder in sys.path:
-        with suppress(OSError):
+        with ignoring(OSError):
             return b"torch" in Path(folder, relative).read_bytes()
     return False
 

@@ -11,10 +11,10 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from ...run.logs import ignoring
 from ..common.scratch import Scratch
 from .messages import COLD_START_VARIABLE, CannotForkError, Channel
 
@@ -47,7 +47,7 @@ def main(name: str, host: str, port: str, modules: str, *command: str) -> NoRetu
 
 def _rays_python() -> str | None:
     """The Python that Ray would have run, which need not be on PATH. None if a `runtime_env` has activated another."""
-    with suppress(KeyError, OSError):
+    with ignoring(KeyError, OSError):
         raylet = Path("/proc", os.environ["RAY_RAYLET_PID"])
         arguments = os.fsdecode((raylet / "cmdline").read_bytes()).split("\0")
         variables = os.fsdecode((raylet / "environ").read_bytes()).split("\0")
@@ -105,7 +105,7 @@ def _stand_in_for(pid: int, channel: Channel) -> NoReturn:
     """Pass signals on to the worker, and end as it does."""
 
     def pass_on(number: int, _: object = None) -> None:
-        with suppress(ProcessLookupError):
+        with ignoring(ProcessLookupError):
             os.kill(pid, number)
 
     for number in _FORWARDED:
@@ -116,7 +116,7 @@ def _stand_in_for(pid: int, channel: Channel) -> NoReturn:
         pass_on(signal.SIGKILL)
         code = -signal.SIGKILL
     if code < 0:
-        with suppress(OSError):  # SIGKILL has no handler to reset
+        with ignoring(OSError):  # SIGKILL has no handler to reset
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)
     os._exit(code)

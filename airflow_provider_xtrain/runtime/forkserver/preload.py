@@ -5,8 +5,9 @@ import importlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
+
+from ...run.logs import ignoring
 
 _DURING_IMPORTS = {
     # No library may start threads. `use_rays_thread_count` gives a worker its own count.
@@ -57,7 +58,7 @@ class Preloaded:
 def _import_all(modules: Sequence[str]) -> str | None:
     for module in modules:
         try:
-            with suppress(ModuleNotFoundError):  # a worker that needs it fails in its own words
+            with ignoring(ModuleNotFoundError):  # a worker that needs it fails in its own words
                 importlib.import_module(module)
         except Exception as error:
             return f"importing {module} raised {error!r}"
@@ -98,6 +99,6 @@ def _id_in_a_child() -> bytes:
 def _open_files() -> list[str]:
     paths = []
     for descriptor in Path("/proc/self/fd").iterdir():
-        with suppress(OSError):  # one was the listing's own
+        with ignoring(OSError):  # one was the listing's own
             paths.append(os.readlink(descriptor))
     return paths

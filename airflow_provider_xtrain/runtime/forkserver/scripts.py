@@ -7,9 +7,9 @@ import signal
 import socket
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
+from ...run.logs import ignoring
 from .messages import CannotForkError, Channel
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class ForkedScript:
 
     def kill(self) -> None:
         if not self._has_ended:
-            with suppress(ProcessLookupError):
+            with ignoring(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
 
 

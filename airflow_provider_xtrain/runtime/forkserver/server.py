@@ -10,10 +10,10 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...run.logs import ignoring
 from ..common.scratch import HeldFolder
 from ..common.thread_count import use_rays_thread_count
 from .messages import Channel
@@ -71,7 +71,7 @@ def _serve(listener: socket.socket, job: socket.socket) -> Channel | None:
 
 def _fork_worker(channel: Channel, preloaded: Preloaded) -> Any:
     """Returns the launcher's request, in the worker. This process stays as its monitor."""
-    with suppress(OSError):
+    with ignoring(OSError):
         channel.send("ready")
         _, streams, _, _ = socket.recv_fds(channel.socket, 1, 3)
         request = channel.receive()
@@ -95,11 +95,11 @@ def _fork_worker(channel: Channel, preloaded: Preloaded) -> Any:
 
 def _monitor(pid: int, channel: Channel) -> None:
     def kill_when_the_launcher_ends() -> None:
-        with suppress(OSError):
+        with ignoring(OSError):
             channel.send({"pid": pid})
             announced.set()
             channel.receive()
-        with suppress(ProcessLookupError):  # it has just ended by itself
+        with ignoring(ProcessLookupError):  # it has just ended by itself
             os.kill(pid, signal.SIGKILL)
         announced.set()
 

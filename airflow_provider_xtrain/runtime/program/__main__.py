@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from ...run.folder import Run
+from ...run.journal.folder import Run
 from ...run.values import build
 from ..common import startup
 from ..common.process import ACCESS, end_with_the_parent, say

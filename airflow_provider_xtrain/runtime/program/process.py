@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,9 +16,10 @@ from ...checkpoint.artifacts import artifacts_path
 from ...checkpoint.ref import check_warm_start
 from ...checkpoint.transfer import ignore_progress
 from ...checkpoint.writer import files_named
-from ...run.folder import Run
-from ...run.outcome import Outcome
-from ...run.spec import Spec
+from ...run.arguments.spec import Spec
+from ...run.failures.outcome import Outcome
+from ...run.journal.folder import Run
+from ...run.logs import ignoring
 from ...run.values import Json
 from ..common.exit_report import ExitReport
 from ..common.process import ACCESS, say
@@ -95,9 +96,9 @@ def _run_process(folder: ScriptFolder, setup: ProgramSetup) -> int:
     while process.poll() is None and not os.path.exists(setup.cancel_file):
         time.sleep(0.05)
     process.terminate()
-    with suppress(subprocess.TimeoutExpired):
+    with ignoring(subprocess.TimeoutExpired):
         process.wait(END_WAIT)
-    with suppress(ProcessLookupError):
+    with ignoring(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     return process.wait()
 

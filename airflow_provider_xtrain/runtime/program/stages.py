@@ -20,13 +20,13 @@ from ray import cloudpickle
 from ...checkpoint.artifacts import artifacts_path, copy_folder
 from ...checkpoint.ref import CheckpointRef
 from ...checkpoint.writer import files_named
-from ...run.decide_stage import decide_stage
-from ...run.entries import StageEntered
+from ...run.decisions.decide_stage import decide_stage
 from ...run.errors import ChangeRefusedError, suggest
-from ...run.folder import Run, attempt_path
-from ...run.history import read_lines
-from ...run.outcome import Outcome
-from ...run.state import State
+from ...run.failures.outcome import Outcome
+from ...run.history.rows import read_lines
+from ...run.journal.entries import StageEntered
+from ...run.journal.folder import Run, attempt_path
+from ...run.journal.state import State
 from ...run.values import Json, flatten
 from ..common.exit_report import ExitReport
 from ..common.process import ACCESS, say

@@ -10,13 +10,13 @@ import ray
 from ray import tune
 from ray.tune.registry import get_trainable_cls
 
-from ...run.decide import is_exempt
-from ...run.entries import Checkpoint, StageEntered
+from ...run.arguments.spec import Sweep
+from ...run.decisions.decide import is_exempt
 from ...run.errors import InputError
-from ...run.history import Row, read_lines, surviving
-from ...run.outcome import Outcome
-from ...run.spec import Sweep
-from ...run.stage import Stage, Work
+from ...run.failures.outcome import Outcome
+from ...run.history.rows import Row, read_lines, surviving
+from ...run.journal.entries import Checkpoint, StageEntered
+from ...run.journal.stage import Stage, Work
 from ...run.values import Json, revive
 from ..ray_compat.analysis import TrialRecord, analysis_of, trial_of
 from ..train.own_trainer import best_checkpoints, ray_checkpoint, retention_of

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpoint.retention import training_result
-from ...run.entries import NO_TRIAL, StageEntered
+from ...run.journal.entries import NO_TRIAL, StageEntered
 from ..ray_compat import names
 from ..ray_compat.fit_calls import rays_own, replacing, replacing_trainer_fit
 from ..worker.context import AttemptContext

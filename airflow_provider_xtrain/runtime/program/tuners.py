@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ...run.decide_stage import changed_since
+from ...run.decisions.decide_stage import changed_since
 from ...run.errors import InputError
-from ...run.folder import attempt_path
+from ...run.journal.folder import attempt_path
+from ...run.journal.stage import Stage
 from ...run.masking import mask
-from ...run.stage import Stage
 from ...run.values import digest
 from ..ray_compat import names
 from ..ray_compat.fit_calls import rays_own, replacing, replacing_tune_run

@@ -24,9 +24,9 @@ from ray.tune.schedulers import PopulationBasedTraining
 from ray.tune.search import BasicVariantGenerator, SearchGenerator, basic_variant
 from ray.tune.search.variant_generator import _count_spec_samples
 
+from ...run.arguments.spec import Sweep
 from ...run.errors import InputError
-from ...run.outcome import Outcome
-from ...run.spec import Sweep
+from ...run.failures.outcome import Outcome
 from ...run.values import Json, merge, plain
 from .trainables import CHECKPOINT_KEY
 

@@ -5,13 +5,14 @@ import functools
 import os
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, cast
 
+from ...run.leases.secrets import PAD_VARIABLE
+from ...run.logs import ignoring, use_log_level_of_environment
 from ...run.masking import start_masking
-from ...run.secrets import PAD_VARIABLE
 from ..common.process import end_with_the_parent
 from ..common.user_code import error_behind
 from ..worker.session import WorkerSession
@@ -45,6 +46,7 @@ def _take_connection() -> Connection:
 
 def main() -> None:
     os.setpgid(0, 0)
+    use_log_level_of_environment()
     end_with_the_parent()  # `Caller` does so too, but its thread cannot run while native code is stuck with the GIL
     connection = _take_connection()
     setup: Setup = connection.recv()
@@ -64,7 +66,7 @@ def main() -> None:
         if cause:
             parent.call(ScriptProcess.record_failure, session.fail(cause))
         else:
-            with suppress(Exception):
+            with ignoring(Exception):
                 session.wait()
         timer = threading.Timer(EXIT_GRACE, os._exit, [1])
         timer.daemon = True

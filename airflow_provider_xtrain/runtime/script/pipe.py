@@ -5,11 +5,11 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from ...run.errors import XTrainError
+from ...run.logs import ignoring
 
 
 class Caller:
@@ -28,7 +28,7 @@ class Caller:
         return answer.result()
 
     def _receive(self) -> None:
-        with suppress(EOFError, OSError):
+        with ignoring(EOFError, OSError):
             while True:
                 number, value, error = self._connection.recv()
                 answer = self._waiting.pop(number)
@@ -46,9 +46,9 @@ def answer_calls(connection: Connection, run: Callable[..., Any]) -> None:
         except Exception as error:
             is_portable = type(error).__module__.partition(".")[0] in ("builtins", __name__.partition(".")[0])
             reply = number, None, error if is_portable else XTrainError(str(error))
-        with sending, suppress(OSError):
+        with sending, ignoring(OSError):
             connection.send(reply)
 
-    with suppress(EOFError, OSError):
+    with ignoring(EOFError, OSError):
         while True:
             threading.Thread(target=answer, args=connection.recv(), daemon=True).start()

@@ -6,15 +6,15 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from io import BufferedIOBase
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from ...run.failures.outcome import KnownFailureError, Outcome, shorten
+from ...run.logs import ignoring
 from ...run.masking import masked_pieces
-from ...run.outcome import KnownFailureError, Outcome, shorten
 from ..common.script_folders import ScriptFolder
 from ..coordinator.messages import RankInfo
 from ..forkserver.scripts import ForkedScript, fork_script
@@ -74,7 +74,7 @@ class ScriptProcess:
         process, self._process = self._process, None
         if process:
             process.kill()  # it leads a process group only once it has started up
-            with suppress(ProcessLookupError, PermissionError):
+            with ignoring(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
 
     def record_failure(self, outcome: Outcome) -> None:
@@ -104,7 +104,7 @@ class ScriptProcess:
         with output:
             for piece in masked_pieces(output):
                 self._tail = (self._tail + piece)[-_TAIL_BYTES:]
-                with suppress(OSError):  # a full disk must not stop the reading, or the script would block in `print`
+                with ignoring(OSError):  # a full disk must not stop the reading, or the script would block in `print`
                     sys.stdout.buffer.write(piece)
                     sys.stdout.buffer.flush()
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
-from ...run.script_args import fill_in
+from ...run.arguments.script_args import fill_in
 from ...run.values import Json, flatten
 from ..common.process import say
 from ..common.script_folders import ScriptFolder, default_path

@@ -13,9 +13,9 @@ import ray.train
 
 from ...checkpoint.ref import CheckpointRef
 from ...checkpoint.retention import ranked
-from ...run.entries import Checkpoint
-from ...run.outcome import Outcome
-from ...run.spec import Spec
+from ...run.arguments.spec import Spec
+from ...run.failures.outcome import Outcome
+from ...run.journal.entries import Checkpoint
 from ...run.values import Json, revive
 from ..ray_compat.train import with_one_config
 from ..worker.context import AttemptContext

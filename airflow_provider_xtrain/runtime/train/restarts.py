@@ -9,8 +9,8 @@ from typing import Any
 import ray
 import ray.train
 
-from ...run.outcome import Outcome, shorten
-from ...run.resources import resource_demand
+from ...run.arguments.resources import resource_demand
+from ...run.failures.outcome import Outcome, shorten
 from ..common.actor_deaths import NODE_DEATH_WAIT, outcome_of_death
 from ..common.nodes import get_all
 from ..coordinator.health import Health

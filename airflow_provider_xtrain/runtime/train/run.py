@@ -6,8 +6,8 @@ from typing import Any
 
 from ...checkpoint.ref import check_warm_start
 from ...checkpoint.retention import training_result
-from ...run.folder import Run
-from ...run.outcome import Outcome
+from ...run.failures.outcome import Outcome
+from ...run.journal.folder import Run
 from ...run.values import Json
 from ..common import startup
 from ..common.process import ACCESS

@@ -8,10 +8,10 @@ from typing import Any
 from ray.train import DataConfig, RunConfig, ScalingConfig, UserCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from ...run.checks import import_path
+from ...run.arguments.checks import import_path
+from ...run.arguments.resources import resource_demand
+from ...run.arguments.spec import Spec
 from ...run.errors import InputError, suggest
-from ...run.resources import resource_demand
-from ...run.spec import Spec
 from ..common.user_code import load
 from ..worker.context import AttemptContext
 from ..worker.train_function import Work, run_entrypoint

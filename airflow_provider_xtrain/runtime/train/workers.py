@@ -13,8 +13,8 @@ import ray.train
 from ray import cloudpickle
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from ...run.history import Row
-from ...run.outcome import Outcome
+from ...run.failures.outcome import Outcome
+from ...run.history.rows import Row
 from ...run.values import revive
 from ..common.scratch import Scratch
 from ..coordinator.messages import Report

@@ -10,8 +10,8 @@ from typing import Any
 
 from ray import tune
 
+from ...run.arguments.spec import Sweep
 from ...run.errors import InputError, XTrainError
-from ...run.spec import Sweep
 from ...run.store import Access
 from ..common.process import say
 from ..common.user_code import load

@@ -6,12 +6,12 @@ from typing import Any
 from ray import tune
 
 from ...checkpoint.ref import check_warm_start
-from ...run.arguments import check_searched_values_are_used
+from ...run.arguments.parsing import check_searched_values_are_used
+from ...run.arguments.resources import resource_demand
+from ...run.arguments.spec import Spec, Sweep
 from ...run.errors import InputError
-from ...run.folder import Run
-from ...run.outcome import Outcome
-from ...run.resources import resource_demand
-from ...run.spec import Spec, Sweep
+from ...run.failures.outcome import Outcome
+from ...run.journal.folder import Run
 from ...run.values import Json
 from ..common import startup
 from ..common.process import ACCESS

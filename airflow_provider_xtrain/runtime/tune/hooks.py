@@ -8,13 +8,13 @@ from typing import Any
 
 import ray
 
+from ...run.arguments.resources import how_many_fit
+from ...run.arguments.search_checks import MAX_TRIALS
+from ...run.arguments.spec import Sweep
 from ...run.errors import InputError
-from ...run.folder import Run
+from ...run.failures.outcome import Outcome, first_line
+from ...run.journal.folder import Run
 from ...run.masking import mask_values
-from ...run.outcome import Outcome, first_line
-from ...run.resources import how_many_fit
-from ...run.search_checks import MAX_TRIALS
-from ...run.spec import Sweep
 from ...run.values import Json
 from ..common.actor_deaths import outcome_of_death
 from ..coordinator.health import Health

@@ -10,11 +10,11 @@ import pyarrow.parquet
 
 from ...checkpoint.artifacts import copy_earlier_trials
 from ...checkpoint.retention import checkpoint_paths, score
-from ...run.entries import Trial
-from ...run.folder import Run, attempt_path
-from ...run.history import lasting_divergences
-from ...run.outcome import Outcome, shorten
-from ...run.spec import Spec
+from ...run.arguments.spec import Spec
+from ...run.failures.outcome import Outcome, shorten
+from ...run.history.rows import lasting_divergences
+from ...run.journal.entries import Trial
+from ...run.journal.folder import Run, attempt_path
 from ...run.values import Json, encode, flatten, merge, revive
 
 SUMMARY_ROWS = 20

@@ -8,9 +8,9 @@ from ray.tune import schedulers
 from ray.tune.search import BasicVariantGenerator, SearchAlgorithm, Searcher
 from ray.tune.search.sample import Domain
 
+from ...run.arguments.search_checks import GRIDS, as_distribution
+from ...run.arguments.spec import Spec, Sweep
 from ...run.errors import InputError, suggest
-from ...run.search_checks import GRIDS, as_distribution
-from ...run.spec import Spec, Sweep
 from ...run.values import Json
 from ..common.process import say
 from ..common.user_code import load

@@ -13,9 +13,9 @@ from ray.tune.experiment import Trial
 
 from ...checkpoint.ref import CheckpointRef
 from ...checkpoint.writer import upload
-from ...run.entries import SWEEP_STATE, Checkpoint
 from ...run.errors import DamagedCheckpointError
-from ...run.folder import Run, attempt_path
+from ...run.journal.entries import SWEEP_STATE, Checkpoint
+from ...run.journal.folder import Run, attempt_path
 from ...run.values import Json
 from ..common.process import ACCESS, say
 from ..coordinator.commits import Commits

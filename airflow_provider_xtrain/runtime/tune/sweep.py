@@ -9,9 +9,9 @@ from typing import Any
 
 from ray import tune
 
-from ...run.folder import Run, attempt_path
-from ...run.outcome import Outcome
-from ...run.spec import Sweep
+from ...run.arguments.spec import Sweep
+from ...run.failures.outcome import Outcome
+from ...run.journal.folder import Run, attempt_path
 from ...run.values import Json
 from ..common.scratch import Scratch
 from ..coordinator.rendezvous import Rendezvous

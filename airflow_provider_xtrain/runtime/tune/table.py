@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ...checkpoint.retention import score
-from ...run.outcome import Outcome
-from ...run.spec import Spec
+from ...run.arguments.spec import Spec
+from ...run.failures.outcome import Outcome
 from ...run.values import describe, flatten, plain
 from ..common.process import say
 from ..ray_compat.tune_controller import TrialView

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from ray import tune
 
+from ...run.arguments.spec import Spec
 from ...run.errors import suggest
-from ...run.history import Row
-from ...run.outcome import Outcome
-from ...run.spec import Spec
+from ...run.failures.outcome import Outcome
+from ...run.history.rows import Row
 from ...run.values import Json, finite, flatten, merge, revive
 from ..common.process import say
 from ..common.user_code import prepare_for_user_code

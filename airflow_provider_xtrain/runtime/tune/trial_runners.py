@@ -12,9 +12,9 @@ from typing import Any
 import ray
 from ray import tune
 
+from ...run.arguments.spec import Spec
 from ...run.errors import InputError
-from ...run.history import Row
-from ...run.spec import Spec
+from ...run.history.rows import Row
 from ..common import startup
 from ..common.user_code import load
 from ..coordinator.messages import RankInfo

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from ...run.entries import NO_TRIAL
-from ...run.folder import Run
-from ...run.spec import Spec
+from ...run.arguments.spec import Spec
+from ...run.journal.entries import NO_TRIAL
+from ...run.journal.folder import Run
 from ...run.values import Json
 from ..common.scratch import Scratch, job_scratch_name
 

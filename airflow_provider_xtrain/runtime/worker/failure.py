@@ -1,8 +1,8 @@
 """The exception with which a worker fails."""
 
-from contextlib import suppress
-
 from ray import cloudpickle
+
+from ...run.logs import ignoring
 
 
 class WorkerFailedError(Exception):
@@ -14,11 +14,11 @@ class WorkerFailedError(Exception):
 
     @classmethod
     def wrap(cls, headline: str, error: BaseException) -> "WorkerFailedError":
-        with suppress(Exception):
+        with ignoring(Exception):
             return cls(headline, cloudpickle.dumps(error))
         return cls(headline)
 
     def unwrap(self) -> Exception:
-        with suppress(Exception):
+        with ignoring(Exception):
             return cloudpickle.loads(self.pickled)  # type: ignore[no-any-return]
         return self

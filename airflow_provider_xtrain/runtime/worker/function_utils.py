@@ -6,8 +6,8 @@ from typing import Any
 
 import ray.train
 
+from ...run.arguments.spec import Spec
 from ...run.errors import InputError
-from ...run.spec import Spec
 from ...run.values import revive
 from ..ray_compat.fit_calls import replacing_trainer_fit, replacing_tune_run
 from .ray_checkpoints import CheckpointReporter, latest_checkpoint

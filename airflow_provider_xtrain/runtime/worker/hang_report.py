@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ...run.outcome import Outcome, shorten
+from ...run.failures.outcome import Outcome, shorten
 from ..common.nodes import run_on_nodes
 from ..coordinator.hung_rank import describe_stacks, hung_rank
 from ..coordinator.messages import RankStack, RanksView, WorkerLocation

@@ -15,8 +15,8 @@ from ...checkpoint.disk import MOVE_SCRATCH, describe_size
 from ...checkpoint.ranges import download_file
 from ...checkpoint.ref import CheckpointRef, is_in_a_run
 from ...checkpoint.transfer import OnBytes, for_each_file
+from ...run.arguments.spec import Spec
 from ...run.errors import InputError, StorageError
-from ...run.spec import Spec
 from ...run.values import Json
 from ..common.process import ACCESS, say
 from ..common.scratch import HeldFolder, remove_if_free, scratch_root

@@ -3,9 +3,10 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from ...checkpoint.transfer import OnBytes
+from ...run.logs import ignoring
 from ..coordinator.messages import RankInfo, Transfer
 from ..coordinator.progress import Progress
 from .context import AttemptContext
@@ -31,7 +32,7 @@ def metered(context: AttemptContext, rank_info: RankInfo, label: str, total: int
         context.coordinator.call(Progress.transferring, rank_info, transfer)
 
     def tick() -> None:
-        with suppress(Exception):  # if the coordinator is gone, the next call that matters says so
+        with ignoring(Exception):  # if the coordinator is gone, the next call that matters says so
             while not ended.wait(TICK):
                 if time.monotonic() - moved_at < SILENCE_LIMIT:
                     send(is_over=False)

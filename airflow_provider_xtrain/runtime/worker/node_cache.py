@@ -8,7 +8,6 @@ import hashlib
 import io
 import os
 import shutil
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +16,7 @@ from ...checkpoint.local_copy import LocalCopy
 from ...checkpoint.ref import CheckpointRef
 from ...checkpoint.writer import Files, files_in, total_size
 from ...run.errors import XTrainError
+from ...run.logs import ignoring
 from ...run.store import Source
 from ..common.process import ACCESS
 from ..common.scratch import HeldFolder, Scratch, remove_if_free
@@ -54,14 +54,14 @@ class NodeCache:
         """Remove older checkpoints. This one stays only if the disk then has room for saving and staging the next."""
         for older in [one for one in list(self._held) if one != uri and one not in self.in_use]:
             self._held.pop(older).close()
-        with suppress(OSError, XTrainError):  # another rank may be removing it
+        with ignoring(OSError, XTrainError):  # another rank may be removing it
             if uri not in self._held or _has_room(folder := self.folder_for(uri), 2 * total_size(files_in(folder))):
                 return
         self._held.pop(uri).close()
 
     def keeping(self, uri: str, files: Files) -> Files:
         """The same files. Reading one also writes it to the cache, for as long as the disk has room."""
-        with suppress(OSError):
+        with ignoring(OSError):
             if files and _has_room(folder := self.folder_for(uri), 3 * total_size(files)):
                 return {
                     name: (partial(_Tee.open, source, folder / name), size) for name, (source, size) in files.items()
@@ -86,7 +86,7 @@ class _Tee(io.RawIOBase):
     def __init__(self, stream: IO[bytes], path: Path) -> None:
         self._stream, self._path = stream, path
         self._file: IO[bytes] | None = None
-        with suppress(OSError):
+        with ignoring(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("wb", buffering=0)
 
@@ -97,7 +97,7 @@ class _Tee(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         data = self._stream.read(size)
         if self._file:
-            with suppress(OSError):
+            with ignoring(OSError):
                 if _has_room(self._path, len(data)) and self._file.write(data) == len(data):
                     return data
             self._close_file()
@@ -111,6 +111,6 @@ class _Tee(io.RawIOBase):
 
     def _close_file(self) -> None:
         file, self._file = self._file, None
-        with suppress(OSError):
+        with ignoring(OSError):
             if file:
                 file.close()

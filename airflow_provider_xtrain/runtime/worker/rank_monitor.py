@@ -5,10 +5,11 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
+from ...run.logs import ignoring
 from ..common.hang_floor import work_period
 from ..common.usage import Usage, cpu_seconds_of_thread, descendants_of, usage_of
 from ..coordinator.health import Health
@@ -68,7 +69,7 @@ class RankMonitor:
             period = min(period, self._context.spec.stall_timeout / 4)
         pause = SAMPLE_EVERY if self._rank_info.world_size > 1 else period
         sent_at, sent_steps = time.monotonic(), (0, 0)
-        with suppress(Exception):  # if the coordinator is gone, the next call that matters says so
+        with ignoring(Exception):  # if the coordinator is gone, the next call that matters says so
             while not self.ended.wait(pause):
                 waiting = waiting_for(self._thread().ident)
                 self._samples[self._steps].append(waiting == "other ranks")

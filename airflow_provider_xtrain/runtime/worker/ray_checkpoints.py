@@ -19,7 +19,7 @@ from ...checkpoint.ref import CheckpointRef
 from ...checkpoint.transfer import OnBytes
 from ...checkpoint.writer import empty_folders, files_in
 from ...run.errors import FileChangedError, StorageError, XTrainError
-from ...run.failures import classify
+from ...run.failures.causes import classify
 from ..common.process import ACCESS
 from .session import WorkerSession
 from .staging import stage

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,11 +21,12 @@ from ...checkpoint.reader import CheckpointReader
 from ...checkpoint.ref import CheckpointRef
 from ...checkpoint.transfer import OnBytes
 from ...checkpoint.writer import Files, LazyFiles, empty_folders, files_in, total_size, upload
-from ...run.entries import LISTING_FILE, Checkpoint, Manifest
 from ...run.errors import DamagedCheckpointError, InputError
-from ...run.history import Row
-from ...run.journal import entry_key
-from ...run.outcome import Outcome
+from ...run.failures.outcome import Outcome
+from ...run.history.rows import Row
+from ...run.journal.entries import LISTING_FILE, Checkpoint, Manifest
+from ...run.journal.journal import entry_key
+from ...run.logs import ignoring
 from ...run.values import Json, plain_metrics
 from ..common.process import ACCESS
 from ..common.scratch import Scratch
@@ -300,7 +301,7 @@ class WorkerSession:
     def record_failure(self, error: BaseException) -> Outcome:
         outcome = Outcome.of((self._start and self._start.damage) or error, self.rank_info.rank)
         outcome = replace(outcome, message=outcome.message + hint_for_missing_file(error))
-        with suppress(Exception):
+        with ignoring(Exception):
             self._call(Rendezvous.record_failure, self.rank_info.trial, outcome, self.rank_info.group_id)
         return outcome
 
@@ -308,7 +309,7 @@ class WorkerSession:
         """Call this when the user's function has raised. It records the failure, then waits for pending commits."""
         self._failed = True
         outcome = self.record_failure(error)
-        with suppress(Exception):
+        with ignoring(Exception):
             self.wait()
             self.send_lines()
             if not self.context.spec.script:
@@ -325,7 +326,7 @@ class WorkerSession:
             self._upload_working_folder()
 
     def _upload_working_folder(self) -> None:
-        with suppress(FileExistsError):
+        with ignoring(FileExistsError):
             (self._scratch.path / "artifacts-taken").mkdir()
             path = artifacts_path(self.context.attempt, self.rank_info.trial, self.context.stage)
             files = self.working_folder.artifacts()

@@ -4,10 +4,10 @@ import faulthandler
 import os
 import signal
 import time
-from contextlib import suppress
 from pathlib import Path
 
-from ...run.outcome import without_shipped_folder
+from ...run.failures.outcome import without_shipped_folder
+from ...run.logs import ignoring
 from ..common.usage import descendants_of, usage_of
 from ..coordinator.messages import RankStack, WorkerLocation
 
@@ -39,7 +39,7 @@ def read_stacks(locations: list[WorkerLocation]) -> list[RankStack]:
     sizes = []
     for location in locations:
         sizes.append(len(_read(location)))
-        with suppress(OSError):
+        with ignoring(OSError):
             os.kill(location.pid, _SIGNAL)
     time.sleep(1)
     stacks = []
@@ -51,12 +51,12 @@ def read_stacks(locations: list[WorkerLocation]) -> list[RankStack]:
 
 def kill_ranks(locations: list[WorkerLocation]) -> None:
     for location in locations:
-        with suppress(OSError):
+        with ignoring(OSError):
             os.kill(location.pid, signal.SIGKILL)
 
 
 def _read(location: WorkerLocation) -> bytes:
-    with suppress(OSError):
+    with ignoring(OSError):
         return Path(location.stacks_file).read_bytes()
     return b""
 

@@ -3,13 +3,13 @@
 import os
 import shutil
 import zlib
-from contextlib import suppress
 from pathlib import Path
 
 from ...checkpoint.disk import MOVE_SCRATCH, require_space
 from ...checkpoint.transfer import OnBytes
 from ...checkpoint.writer import Files, total_size
 from ...run.errors import StorageError
+from ...run.logs import ignoring
 from ...run.store import Source
 
 
@@ -40,7 +40,7 @@ def stage(folder: Path, files: Files, target: Path, may_link: bool, on_bytes: On
 
 
 def _link(source: Path, target: Path) -> bool:
-    with suppress(OSError):  # for example, the target is on another disk
+    with ignoring(OSError):  # for example, the target is on another disk
         if not source.is_symlink() and source.stat().st_nlink == 1:
             os.link(source, target)
             return True

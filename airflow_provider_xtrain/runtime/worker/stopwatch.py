@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...run.time_spent import Activity
+from ...run.history.time_spent import Activity
 from ..coordinator.messages import RankInfo
 from ..coordinator.progress import Progress
 from .context import AttemptContext

@@ -9,8 +9,8 @@ from typing import Any
 
 from ...checkpoint.transfer import OnBytes, for_each_file
 from ...checkpoint.writer import upload
-from ...run.entries import Manifest
 from ...run.errors import FileChangedError
+from ...run.journal.entries import Manifest
 from ...run.store import Store
 
 Listing = dict[str, tuple[int, float]]

@@ -3,14 +3,14 @@
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import ray
 import ray.train
 
-from ...run.resources import resource_demand
+from ...run.arguments.resources import resource_demand
+from ...run.logs import ignoring
 from ..common import startup
 from ..common.scratch import Scratch
 from ..common.user_code import call_function, load_function, prepare_for_user_code
@@ -73,7 +73,7 @@ def _forget_earlier_workers(storage: Path, experiment: str, group_id: str) -> No
         os.chdir(group_id)
     for path in (storage / experiment).glob("[!.]*"):  # no rank runs the user's code before all have joined
         shutil.rmtree(path, ignore_errors=True)
-        with suppress(OSError):
+        with ignoring(OSError):
             path.unlink()
 
 

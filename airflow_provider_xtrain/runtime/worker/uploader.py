@@ -20,8 +20,8 @@ from ...checkpoint.writer import (
     unchanged,
     upload,
 )
-from ...run.entries import Manifest
 from ...run.errors import StorageError, XTrainError
+from ...run.journal.entries import Manifest
 from ...run.store import Source
 from ..common.process import ACCESS
 from ..coordinator.commits import Commits

@@ -3,8 +3,9 @@
 import json
 import sys
 import traceback
-from contextlib import suppress
 from typing import Literal
+
+from ...run.logs import ignoring
 
 WaitingFor = Literal["other ranks", "Ray", None]
 
@@ -36,9 +37,10 @@ def waiting_for(thread_id: int | None) -> WaitingFor:
 def _is_in_a_collective() -> bool:
     """torch's flight recorder also knows the collectives that native code starts, as in a backward pass."""
     library = sys.modules.get("torch._C._distributed_c10d")
-    for name in _FLIGHT_RECORDERS:
-        with suppress(AttributeError, TypeError, KeyError, RuntimeError):  # the functions are private, and may change
-            groups = json.loads(getattr(library, name)(False, False)).get("pg_status", {})
+    recorders = [getattr(library, name, None) for name in _FLIGHT_RECORDERS]
+    for dump in filter(None, recorders):
+        with ignoring(TypeError, KeyError, RuntimeError):  # the functions are private, and may change
+            groups = json.loads(dump(False, False)).get("pg_status", {})
             if any(map(_has_open_collective, groups.values())):
                 return True
     return False

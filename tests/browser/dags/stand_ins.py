@@ -4,9 +4,9 @@ import logging
 
 from airflow.sdk import DAG, Param, conf, task
 
-from airflow_provider_xtrain.run.location import task_uri
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.location import task_uri
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.failures.outcome import Outcome
 from tests.browser.stories import Story
 
 with DAG("digits", params={"fail_once_at_epoch": Param(0, type="integer", title="Fail once at epoch")}):

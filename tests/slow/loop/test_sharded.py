@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from airflow_provider_xtrain.loop import Loop
 from airflow_provider_xtrain.loop.trees import map_tensors
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec
 from tests.loop.support import (
     attempt,
     attempt_on,

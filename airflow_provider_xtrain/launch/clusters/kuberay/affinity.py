@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from copy import deepcopy
 
-from ....run.state import State
+from ....run.journal.state import State
 from ....run.values import Json
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"

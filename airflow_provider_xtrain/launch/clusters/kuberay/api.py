@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +9,7 @@ import urllib3
 from kubernetes import client
 
 from ....run.errors import InputError
+from ....run.logs import ignoring
 from ....run.values import Json
 from ...jobs import UnreachableError
 from .manifests import OUR_LABEL
@@ -119,7 +119,7 @@ class Namespace:
             status = 0
             body = str(error)
         answer: Json = {}
-        with suppress(ValueError, TypeError):
+        with ignoring(ValueError, TypeError):
             answer = dict(json.loads(body))
         if 200 <= status < 300 and answer:
             return answer

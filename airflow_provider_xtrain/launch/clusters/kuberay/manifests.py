@@ -8,9 +8,9 @@ import uuid
 from collections.abc import Collection
 from dataclasses import replace
 
-from ....run.folder import attempt_path
+from ....run.arguments.spec import Spec
+from ....run.journal.folder import attempt_path
 from ....run.ray_versions import OLDEST
-from ....run.spec import Spec
 from ....run.values import Json
 from ...bundle import Package
 from ...request import JobRequest

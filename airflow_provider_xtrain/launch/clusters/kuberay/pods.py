@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ....run.outcome import Outcome, shorten
+from ....run.failures.outcome import Outcome, shorten
 from ....run.ray_versions import TESTED_RANGE
 from ....run.values import Json
 

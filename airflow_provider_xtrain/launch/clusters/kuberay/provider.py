@@ -2,16 +2,16 @@
 
 import logging
 import time
-from contextlib import suppress
 from functools import partial
 
 from kubernetes.client import ApiClient
 
 from ....lifecycle.finishing import request_stop
-from ....run.entries import KUBERAY
 from ....run.errors import XTrainError
-from ....run.folder import Run
-from ....run.state import Attempt
+from ....run.journal.entries import KUBERAY
+from ....run.journal.folder import Run
+from ....run.journal.state import Attempt
+from ....run.logs import ignoring
 from ....run.values import Json
 from ...jobs import Job, retry_while_unreachable
 from ...request import JobRequest
@@ -110,7 +110,7 @@ class KubeRayCluster(ClusterProvider):
 
 def _remove_left_over(namespace: Namespace) -> None:
     """Delete the finished RayJobs of tasks that died. They have no pods, but each keeps its Secret."""
-    with suppress(XTrainError):
+    with ignoring(XTrainError):
         for ray_job in namespace.our_ray_jobs():
             ended = ray_job.get("status", {}).get("endTime") or ray_job["metadata"]["creationTimestamp"]
             age = time.time() - seconds_of(ended)

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ....run.arguments.kuberay_checks import bytes_of, settings_or_manifest
+from ....run.arguments.resources import resource_demand
+from ....run.arguments.spec import Spec
 from ....run.errors import InputError
-from ....run.kuberay_checks import bytes_of, settings_or_manifest
 from ....run.ray_versions import OLDEST, check_ray_version
-from ....run.resources import resource_demand
-from ....run.spec import Spec
 from ....run.values import Json
 from ...settings_files import read_settings
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from ....run.outcome import Outcome
+from ....run.failures.outcome import Outcome
 from ....run.values import Json
 from ...jobs import Job
 from .manifests import runs_on_another_cluster

@@ -2,9 +2,9 @@
 
 import time
 
-from ....run.folder import Run
-from ....run.heartbeat import is_fresh, read_heartbeat
-from ....run.state import Attempt
+from ....run.journal.folder import Run
+from ....run.journal.state import Attempt
+from ....run.leases.heartbeat import is_fresh, read_heartbeat
 from ....run.values import Json
 from ...jobs import Job
 from .affinity import left_out_nodes

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ....checkpoint.disk import describe_size
 from ....checkpoint.listing import Listing
-from ....run.entries import LISTING_FILE, Manifest
+from ....run.journal.entries import LISTING_FILE, Manifest
 from ....run.values import Json
 from ...common.process import say
 from ...coordinator.messages import Assignment

@@ -1,10 +1,10 @@
 """What the hooks in a script's process tell its worker. Each method is called from there, and may make it wait."""
 
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 
 from ....run.errors import InputError
+from ....run.logs import ignoring
 from ....run.values import Json
 from ...coordinator.progress import Progress
 from ...coordinator.rendezvous import Rendezvous
@@ -146,7 +146,7 @@ class ScriptEvents:
     def script_ended(self, by_itself: bool) -> None:
         """Unlike the other events, this one comes from the worker."""
         self.gate.script_ended(by_itself)
-        with suppress(Exception):  # the scans then fail too, and say why
+        with ignoring(Exception):  # the scans then fail too, and say why
             self.ask_for_scan()
 
     def warn(self, line: str) -> None:
@@ -163,7 +163,7 @@ class ScriptEvents:
         return is_check_due or self.metrics.tune_is_waiting
 
     def ask_for_scan(self) -> None:
-        self._session.context.coordinator.call(Rendezvous.ask_for_look, self._session.rank_info, self.scan_number)
+        self._session.context.coordinator.call(Rendezvous.ask_for_scan, self._session.rank_info, self.scan_number)
 
     def _time_on_disk(self) -> int:
         """The present time by the file system's clock, which lags behind `time.time()`."""

@@ -4,9 +4,9 @@ import logging
 import os
 import re
 import time
-from contextlib import suppress
 from pathlib import Path
 
+from ....run.logs import ignoring
 from ..folder.changes import LARGEST_UNNAMED_LOG, status_of
 from ..folder.rules import FolderRules
 
@@ -37,7 +37,7 @@ class ScriptWriters:
         """The names of the files in the working folder that are open for writing."""
         names = set()
         for pid in (self.pid, *self._children()):
-            with suppress(OSError):  # it has ended
+            with ignoring(OSError):  # it has ended
                 for descriptor in os.scandir(f"/proc/{pid}/fd"):
                     name = self._name_if_written(descriptor)
                     if name:
@@ -69,7 +69,7 @@ class ScriptWriters:
         return any(map(self._rules.may_be_save, self.open_files() - self._lasting_files))
 
     def _name_if_written(self, descriptor: os.DirEntry[str]) -> str | None:
-        with suppress(OSError):  # it was closed just now
+        with ignoring(OSError):  # it was closed just now
             path = os.readlink(descriptor.path)
             is_writable = descriptor.stat(follow_symlinks=False).st_mode & 0o200  # the link's mode tells how it is open
             if is_writable and os.path.isabs(path):
@@ -82,7 +82,7 @@ class ScriptWriters:
             return set()
         children_of: dict[int, list[int]] = {}
         for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-            with suppress(OSError, ValueError):
+            with ignoring(OSError, ValueError):
                 after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2]
                 state, parent, group = after_name.split()[:3]
                 if state != "Z" and pid != self.pid:

@@ -10,11 +10,11 @@ import posixpath
 import stat
 import sys
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ....checkpoint.listing import Item, Listing
+from ....run.logs import ignoring
 from .rules import FolderRules, is_inside
 
 log = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ class NodeFolder:
         for name, status in self._on_disk.items():
             if status == self._committed.get(name):
                 continue
-            with suppress(FileNotFoundError):  # it was deleted just now
+            with ignoring(FileNotFoundError):  # it was deleted just now
                 committed_name = names_by_inode.get(status.inode, "")
                 changes.written[name] = self._item(name, status, listing.items.get(committed_name))
                 changes.writers[name] = self._rank
@@ -149,7 +149,7 @@ class NodeFolder:
             if item.kind == "link":
                 pointers[name] = posixpath.basename(item.target.rstrip("/"))
             elif item.kind == "file" and item.size < 1024:
-                with suppress(OSError):
+                with ignoring(OSError):
                     text = (self._rules.path / name).read_text(errors="replace")
                     pointers[name] = posixpath.basename(text.strip().rstrip("/"))
         return pointers
@@ -178,7 +178,7 @@ class NodeFolder:
         """Delete as a shared disk would have. Else a node would keep its part of every save that rank 0 has deleted."""
         names = [name for name in self._committed.keys() - self._not_the_scripts if is_inside(name, deleted)]
         for name in sorted(names, reverse=True):  # a folder comes after what is in it
-            with suppress(OSError):
+            with ignoring(OSError):
                 if stat.S_ISDIR(self._committed[name].mode):
                     os.rmdir(self._rules.path / name)
                 elif status_of(self._rules, name) == self._committed[name]:
@@ -229,7 +229,7 @@ def scan(rules: FolderRules) -> dict[str, FileStatus]:
     found = {}
     for root in rules.roots:
         for name, entry in walk(rules, root):
-            with suppress(FileNotFoundError):
+            with ignoring(FileNotFoundError):
                 status = FileStatus.of(entry.stat(follow_symlinks=False))
                 if stat.S_IFMT(status.mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
                     found[name] = status

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from ....checkpoint.listing import Listing
 from ....checkpoint.ref import CheckpointRef
-from ....run.entries import LISTING_FILE
-from ....run.script_checks import path_inside
+from ....run.arguments.script_checks import path_inside
+from ....run.journal.entries import LISTING_FILE
 from ...common.process import ACCESS
 
 ORIGIN_FILE = ".xtrain-origin.json"

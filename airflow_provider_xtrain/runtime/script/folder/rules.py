@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ....run.script_checks import fixed_folder
+from ....run.arguments.script_checks import fixed_folder
 
 UNFINISHED_SAVES = ".xtrain-unfinished"
 """The subfolder to which a restart moves the uncommitted saves of an absolute `checkpoint_glob`."""

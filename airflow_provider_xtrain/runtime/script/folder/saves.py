@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ....checkpoint.listing import Item, Listing
-from ....run.folder import checkpoint_that_stored, is_shared_file
+from ....run.journal.folder import checkpoint_that_stored, is_shared_file
 from .rules import FolderRules, is_inside, numbers_in, series_of
 
 Matches = dict[str, list[str]]

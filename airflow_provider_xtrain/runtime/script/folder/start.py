@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from ....checkpoint.disk import describe_size, require_space
 from ....checkpoint.listing import Listing
 from ....checkpoint.ref import CheckpointRef
-from ....run.entries import LISTING_FILE, size_of
+from ....run.arguments.script_args import fill_in
 from ....run.errors import InputError
-from ....run.script_args import fill_in
+from ....run.journal.entries import LISTING_FILE, size_of
 from ...common.process import ACCESS, say
 from ...coordinator.progress import Progress
 from ...worker.session import WorkerSession

@@ -15,9 +15,9 @@ from ....checkpoint.disk import MOVE_SCRATCH, require_space
 from ....checkpoint.listing import Item, Listing
 from ....checkpoint.transfer import for_each_file
 from ....checkpoint.writer import Files, files_named, total_size, upload
-from ....run.entries import LISTING_FILE, Manifest
 from ....run.errors import StorageError
-from ....run.folder import is_shared_file, shared_files_path
+from ....run.journal.entries import LISTING_FILE, Manifest
+from ....run.journal.folder import is_shared_file, shared_files_path
 from ....run.values import Json
 from ...coordinator.messages import Assignment
 from ...coordinator.rendezvous import Rendezvous

@@ -7,9 +7,10 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
+from ....run.logs import ignoring
 from ..commits.events import ScriptEvents
 from ..commits.gate import StepCounter
 from ..folder.rules import FolderRules
@@ -57,7 +58,7 @@ class _Watcher:
     def _before_rename(self, source: str, target: str) -> None:
         name = self._rules.name_of(target)
         if name and self._rules.match_of(name) == name:
-            with suppress(OSError):
+            with ignoring(OSError):
                 status = os.lstat(source)
                 self._events.before_rename(status.st_ino, status.st_mtime_ns)
 

@@ -8,9 +8,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
 
+from ....run.logs import ignoring
 from ....run.values import plain_metrics
 from ...common.after_import import after_import
 from ...worker.session import WorkerSession
@@ -86,7 +87,7 @@ def reading_tensorboard(log: MetricLog, events: ScriptEvents) -> Iterator[None]:
     def record(name: str, value: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
         if log.has_framework:
             return
-        with suppress(TypeError, ValueError):
+        with ignoring(TypeError, ValueError):
             if hasattr(value, "item"):
                 value = value.item()
             step = None if global_step is None else int(global_step)

@@ -6,11 +6,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from ...common.after_import import after_import
+from ...worker.optimizer_hook import before_each_optimizer_step
 from ..commits.events import LOADED_BY_STEP, ScriptEvents
 from ..commits.gate import StepCounter
 from ..folder.rules import FolderRules
@@ -36,22 +36,11 @@ class OptimizerSteps:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            registered = stack.enter_context(ExitStack())
-
-            def register() -> None:
-                from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-                hook = self._before_step
-                if "torch._dynamo" in sys.modules:  # else torch.compile would trace the hook along with the step
-                    hook = sys.modules["torch"].compiler.disable(hook)
-                registered.close()
-                registered.callback(register_optimizer_step_pre_hook(hook).remove)
-
-            stack.enter_context(after_import("torch", register))
-            stack.enter_context(after_import("torch._dynamo", register))
-            stack.callback(self._close_watcher)
-            yield
+        try:
+            with before_each_optimizer_step(self._before_step):
+                yield
+        finally:
+            self._close_watcher()
 
     def _close_watcher(self) -> None:
         if self._watcher:

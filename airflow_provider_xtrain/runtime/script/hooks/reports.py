@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ....run.history import STEP_METRICS
+from ....run.history.rows import STEP_METRICS
 from ....run.values import plain_metrics
 from ..commits.events import ScriptEvents
 from .metrics import MetricLog

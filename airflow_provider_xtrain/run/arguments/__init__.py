@@ -1,0 +1,1 @@
+"""The operators' arguments: their declarations and their checks."""

@@ -1,0 +1,1 @@
+"""What a failure is: its cause, and how it is described."""

@@ -1,0 +1,70 @@
+"""A stage of a Ray program, which is one call of `fit()`."""
+
+from dataclasses import dataclass, field
+
+from ..values import Json
+from .entries import SWEEP_STATE, Checkpoint, Trial
+
+
+def parent_trial(trial: str) -> str | None:
+    """A trainer inside a Tune function trains under an id of its own: the trial's, a dot, and its place."""
+    parent, dot, _ = trial.rpartition(".")
+    return parent if dot else None
+
+
+@dataclass
+class Work:
+    """What a training or a sweep has stored. In a Ray program, each stage has its own."""
+
+    checkpoints: dict[str, list[Checkpoint]] = field(default_factory=dict)
+    """The committed checkpoints that are still kept, by trial, oldest first."""
+
+    trials: dict[str, Trial] = field(default_factory=dict)
+    diverged: dict[str, Json] = field(default_factory=dict)
+    """For each trial whose loss is not finite: that `metric`, and since which `step`."""
+
+    def kept(self, trial: str | None = None) -> list[Checkpoint]:
+        """The training's checkpoints that exist: one trial's, oldest first, or all trials'."""
+        if trial is not None:
+            return list(self.checkpoints.get(trial, []))
+        by_trial = list(self.checkpoints.items())
+        return [checkpoint for name, kept in by_trial if name != SWEEP_STATE for checkpoint in kept]
+
+    def trainers_in(self, trial: str) -> list[str]:
+        """The ids under which the trainers inside a Tune function have committed checkpoints, oldest first."""
+        return [name for name in list(self.checkpoints) if parent_trial(name) == trial]
+
+    def kept_by(self, trial: str) -> list[Checkpoint]:
+        """A trial's own checkpoints. If it has none, those of the last trainer that its function ran."""
+        own, trainers = self.kept(trial), self.trainers_in(trial)
+        if own or not trainers:
+            return own
+        return self.kept(trainers[-1])
+
+    def forget(self, trial: str, paths: list[str]) -> None:
+        if paths:
+            gone = set(paths)
+            self.checkpoints[trial] = [checkpoint for checkpoint in self.kept(trial) if checkpoint.path not in gone]
+
+
+@dataclass
+class Stage:
+    """`StageEntered` describes the fields that come from it."""
+
+    number: int
+    name: str
+    location: str
+    settings: Json
+    code: str
+    overrides: Json
+    id: int
+    """The number of the entry that began it, or last started it over. Its lines in the metric history have this id."""
+
+    entered_at: int
+    """The number of the entry with which it was last entered."""
+
+    changed_at: int = 0
+    """The number of the last entry that changed what its `fit()` returns."""
+
+    result: Json | None = None
+    work: Work = field(default_factory=Work)

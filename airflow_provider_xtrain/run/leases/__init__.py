@@ -1,0 +1,1 @@
+"""The files through which a live job and its watchers learn of each other."""
