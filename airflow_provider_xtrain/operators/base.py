@@ -1,4 +1,4 @@
-"""What both operators share. Their arguments are declared in run/arguments/spec.py, and described in docs/reference.md."""
+"""What both operators share. Their arguments are declared in run/arguments/spec.py."""
 
 from __future__ import annotations
 
