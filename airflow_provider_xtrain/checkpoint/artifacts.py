@@ -1,4 +1,4 @@
-"""The checksums of a script's artifacts, which are stored beside them so that a download can be verified."""
+"""The checksums of a run's artifacts, which are stored beside them so that a download can be verified."""
 
 import json
 import posixpath

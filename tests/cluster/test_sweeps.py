@@ -115,7 +115,7 @@ def test_distributed_trials_resume_and_never_starve_their_workers(sweep):
 
     assert task.trace.steps(x=1) == task.trace.steps(x=2) == [1, 2, 3, 4]
     assert result["metrics"]["total"] == 10
-    assert len(task.run.store.files("attempts/2/artifacts")) == 4
+    assert len([name for name in task.run.store.files("attempts/2/artifacts") if name.endswith(".txt")]) == 4
 
 
 def test_a_metric_that_is_never_reported_is_warned_of_at_once_and_fails_at_the_end(sweep):

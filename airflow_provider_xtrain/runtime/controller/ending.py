@@ -14,7 +14,7 @@ from ...run.values import Json
 from ..common.process import say
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.commits import Commits
-from ..coordinator.progress import Progress
+from ..coordinator.metrics import Metrics
 from ..coordinator.stopping import Stopping
 from ..worker.context import AttemptContext
 from .watchdog import Watchdog
@@ -64,7 +64,7 @@ class Ending:
         say(f"Ending the training early: {reason}.")
         self._save()
         was_asked = self.finish_file.exists()
-        divergence = None if was_asked else self.coordinator.call(Progress.divergence_at_early_end)
+        divergence = None if was_asked else self.coordinator.call(Metrics.divergence_at_early_end)
         self._cancel(CANCEL_WAIT if self.watchdog.has_workers else 0)
         ended = self.work.result() if self.work.done() else None
         if ended is not None and (not isinstance(ended, Outcome) or ended.permanent):  # it ended by itself meanwhile

@@ -46,5 +46,5 @@ class CoordinatorClient:
     def submit(
         self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
     ) -> Future[T]:
-        """As `call`, without waiting."""
+        """Make the same call as `call`, without waiting for the answer."""
         return self.actor.call.remote(method, *args, **kwargs).future()  # type: ignore[no-any-return]

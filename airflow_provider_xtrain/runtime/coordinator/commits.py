@@ -1,25 +1,26 @@
 """Pairs the ranks' `report()` calls and commits their checkpoints.
 
-Each rank calls `report`, uploads the files that it is assigned, and calls `finish_upload`. If the user's code puts
-the checkpoint in storage itself, the files are assigned in between, by `assign_stored_files`.
+Each rank calls `report`, uploads the files that it is assigned, and calls `finish_upload`. In between, it calls
+`compare_files` if ranks have saved files of one name, and `assign_stored_files` if the user's code has put the
+checkpoint in storage itself. A rank's answers hold only its own files, so their size does not grow with the ranks.
 """
 
-import asyncio
 import time
 import uuid
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from ...checkpoint.retention import ranked
-from ...run.errors import InputError, XTrainError
+from ...run.errors import XTrainError
 from ...run.history.rows import Row, step_of
 from ...run.journal.entries import Checkpoint, Manifest
 from ...run.journal.folder import attempt_path
-from .divergence import not_finite_now
-from .files_left import check_what_is_kept
+from .group import PerGroup, RankGroup
 from .messages import Assignment, RankInfo, RankReport, Report
-from .progress import Progress
+from .metrics import Metrics
+from .rank_files import FileNames, compare_versions
+from .relay import Relay
 from .rendezvous import Rendezvous
 from .resume import Resume
 from .run_writer import RunWriter
@@ -27,57 +28,69 @@ from .run_writer import RunWriter
 _CopyStep = Literal["written", "listed", "copied"]
 
 
+@dataclass
+class _Upload:
+    """A checkpoint that is reported and not yet committed."""
+
+    row: Row
+    checkpoint: Checkpoint
+    """Its `files` are empty until the ranks have sent their checksums."""
+
+    uploaded_names: set[str]
+    """The files that the ranks upload from their nodes."""
+
+    trained: float
+    """Seconds of training that led to it, since the workers started."""
+
+
+@dataclass
+class _Pending:
+    """A group's unfinished reports, by the number of the call."""
+
+    uploads: dict[int, _Upload] = field(default_factory=dict)
+    to_relay: dict[int, Report] = field(default_factory=dict)
+
+
 class Commits:
-    def __init__(self, writer: RunWriter, rendezvous: Rendezvous, progress: Progress, resume: Resume) -> None:
+    def __init__(
+        self, writer: RunWriter, rendezvous: Rendezvous, relay: Relay, metrics: Metrics, resume: Resume
+    ) -> None:
         self._writer = writer
         self._rendezvous = rendezvous
-        self._progress = progress
+        self._relay = relay
+        self._metrics = metrics
         self._resume = resume
+        self._pending = PerGroup(_Pending)
 
     async def report(self, caller: RankInfo, call: int, own: RankReport, relay: bool) -> Assignment:
         """Wait for every rank's report number `call`. Record the metrics, and say who uploads which file to where."""
-        group, attempt = self._rendezvous.group_of(caller), self._writer.attempt
+        group = self._rendezvous.group_of(caller)
 
         async def combine(reports: list[RankReport]) -> list[Assignment]:
             await self._resume.record_start(group)
-            group.report_count += 1
-            is_stored = any(one.is_stored for one in reports)
-            index, metrics, uploaders = group.report_count, reports[0].metrics, self._assign_files(reports)
-            name = "-".join(filter(None, (group.trial, f"{index:06d}", uuid.uuid4().hex[:6])))
-            path = attempt_path(attempt, f"checkpoints/{name}") if uploaders or is_stored else None
-            seconds = round(time.monotonic() - group.clock_start, 3)
-            current = {name: value for name, value in metrics.items() if name not in reports[0].older_metrics}
-            shown = metrics if group.trial else current
-            row = Row(step_of(metrics, index), shown, time.time(), attempt, group.trial, index, seconds, path)
-            has_asked = any(rank_report.asked_for_checkpoint for rank_report in reports)
-            self._resume.check_report(group, has_asked, saves=bool(path))
-            group.has_reported = True
-            self._progress.record_row(group, row, for_result=metrics)
-            self._progress.divergence.require_none(group)
-            folders = sorted({name for one in reports for name in one.empty_folders})
-            report = Report(
-                row,
-                [one.metrics for one in reports],
-                current,
-                folders,
-                set(uploaders),
-                self._rendezvous.time_account.trained(group.trial),
-                not_finite_now(group),
-            )
+            row = self._next_row(group, reports)
+            has_asked = any(report.asked_for_checkpoint for report in reports)
+            self._resume.check_report(group, has_asked, saves=bool(row.checkpoint))
+            self._metrics.record_report(group, row, reports[0].metrics)
             if relay:
-                group.to_relay[call] = report
-            if path:
-                group.uploading[call] = report
-            counts = Counter(name for rank_report in reports for name in rank_report.files)
-            has_shared_names = max(counts.values(), default=0) > 1
-            assignments = []
-            for rank, rank_report in enumerate(reports):
-                files = [name for name in rank_report.files if uploaders[name] == rank]
-                shared_names = [name for name in rank_report.files if counts[name] > 1] if has_shared_names else None
-                assignments.append(Assignment(call, row, files, bool(uploaders), is_stored, shared_names))
-            return assignments
+                self._pending[group].to_relay[call] = Report(row, [report.metrics for report in reports])
+            if row.checkpoint:
+                self._pending[group].uploads[call] = self._new_upload(group, row, reports)
+            return _assign_files(call, row, reports)
 
-        return (await group.gather(("report", call), caller.rank, own, combine))[caller.rank]
+        assignments = await group.gather(("report", call), caller.rank, own, combine)
+        return assignments[caller.rank]
+
+    async def compare_files(self, caller: RankInfo, call: int, checksums: Mapping[str, int]) -> FileNames:
+        """Returns this rank's files that differ from a lower rank's of the same name, which it must upload too."""
+
+        async def combine(checksums_by_rank: list[Mapping[str, int]]) -> list[FileNames]:
+            _, differing = compare_versions(checksums_by_rank)
+            return differing
+
+        group = self._rendezvous.group_of(caller)
+        differing = await group.gather(("checksums", call), caller.rank, checksums, combine)
+        return differing[caller.rank]
 
     async def wait_for_ranks(self, caller: RankInfo, call: int, step: _CopyStep) -> None:
         """Raises if a rank's part of this checkpoint has failed."""
@@ -85,33 +98,27 @@ class Commits:
 
     async def assign_stored_files(
         self, caller: RankInfo, call: int, files: Mapping[str, object], empty_folders: list[str]
-    ) -> tuple[list[str], list[str]]:
-        """The files that this rank copies, and those that differ from a lower rank's of the same name.
-
-        Ranks that list the same file, with the same size and time, take turns.
-        """
+    ) -> FileNames:
+        """Returns the files that this rank copies. Ranks that list a file with the same size and time take turns."""
         group = self._rendezvous.group_of(caller)
 
-        async def combine(listings: list[tuple[Mapping[str, object], list[str]]]) -> list[tuple[list[str], list[str]]]:
-            report = group.uploading[call]
-            shares: list[list[str]] = [[] for _ in listings]
-            own_versions: list[list[str]] = [[] for _ in listings]
-            report.empty_folders.extend({name for _, names in listings for name in names} - {*report.empty_folders})
-            listed_by: dict[str, list[int]] = {}
-            for rank, (listing, _) in enumerate(listings):
-                for name in listing.keys() - report.uploaded_names:
-                    ranks = listed_by.setdefault(name, [])
-                    if not ranks or listing[name] == listings[ranks[0]][0][name]:
-                        ranks.append(rank)
-                    else:
-                        own_versions[rank].append(name)
-            if not listed_by and not report.uploaded_names:
+        async def combine(listings: list[tuple[Mapping[str, object], list[str]]]) -> list[FileNames]:
+            upload = self._pending[group].uploads[call]
+            folders = {name for _, names in listings for name in names}
+            upload.checkpoint.folders.extend(folders.difference(upload.checkpoint.folders))
+            versions = []
+            for listing, _ in listings:
+                versions.append({name: listing[name] for name in listing if name not in upload.uploaded_names})
+            holders, shares = compare_versions(versions)
+            if not holders and not upload.uploaded_names:
                 raise XTrainError("The folder that was reported holds no file.")
-            for turn, (name, ranks) in enumerate(sorted(listed_by.items())):
-                shares[ranks[turn % len(ranks)]].append(name)
-            return list(zip(shares, own_versions, strict=True))
+            for turn, (name, ranks) in enumerate(sorted(holders.items())):
+                rank = ranks[turn % len(ranks)]
+                shares[rank][name] = name
+            return shares
 
-        return (await group.gather(("listed", call), caller.rank, (files, empty_folders), combine))[caller.rank]
+        shares = await group.gather(("listed", call), caller.rank, (files, empty_folders), combine)
+        return shares[caller.rank]
 
     async def finish_upload(self, caller: RankInfo, call: int, uploaded: Manifest | XTrainError) -> str:
         """Commit once every rank has sent its files' checksums. A rank whose upload failed sends the error."""
@@ -121,98 +128,105 @@ class Commits:
                 group.abort((step, call), uploaded)
 
         async def combine(parts: list[Any]) -> str:
-            report = group.uploading[call]
-            row = report.row
-            assert row.checkpoint is not None
-            assert row.index is not None
+            upload = self._pending[group].uploads[call]
+            checkpoint = upload.checkpoint
             try:
-                if failure := next((part for part in parts if isinstance(part, XTrainError)), None):
-                    raise type(failure)(f"The checkpoint of step {row.step} could not be saved. {failure}")
-                manifest = {name: about for part in parts for name, about in part.items()}
-                checkpoint = Checkpoint(
-                    row.checkpoint,
-                    manifest,
-                    report.checkpoint_metrics,
-                    row.step,
-                    row.index,
-                    row.seconds,
-                    row.trial,
-                    group.origin,
-                    report.empty_folders,
-                    report.not_finite,
-                    group.source,
-                )
+                for part in parts:
+                    if isinstance(part, XTrainError):
+                        raise type(part)(f"The checkpoint of step {checkpoint.step} could not be saved. {part}")
+                    checkpoint.files.update(part)
                 await self.commit(checkpoint)
             finally:
-                del group.uploading[call]
+                del self._pending[group].uploads[call]
             if not group.checkpoint and not self._writer.spec.loads_its_source_again:
                 self._writer.release_source_later()
-            group.checkpoint = checkpoint
-            self._rendezvous.time_account.committed(group.trial, report.trained)
-            self._progress.log.committed(row)
-            self._progress.metric.warn_if_missing()
+            group.note_commit(checkpoint)
+            self._rendezvous.time_account.committed(group.trial, upload.trained)
+            self._metrics.note_commit(upload.row)
             return checkpoint.path
 
         return await group.gather(("commit", call), caller.rank, uploaded, combine)
 
+    async def relay_report(self, caller: RankInfo, call: int) -> None:
+        """Wait until Tune or the user's callbacks have handled this report."""
+        group = self._rendezvous.group_of(caller)
+
+        async def combine(_: list[None]) -> None:
+            report = self._pending[group].to_relay.pop(call)
+            await self._relay.send_and_wait(group, report)
+
+        await group.gather(("relay", call), caller.rank, None, combine)
+
     async def commit(self, checkpoint: Checkpoint) -> None:
         """Write the journal entry, and then delete the checkpoints that retention dropped with it."""
         dropped = await self._writer.in_order(lambda: self._writer.write_commit(checkpoint))
-        # One that a rank may still want to load stays until the clean-up at the end of the job.
-        starts = (one.start for one in self._rendezvous.groups.values() if len(one.loaded) < one.world_size)
-        in_use = {start.checkpoint.path for start in starts if start and start.checkpoint}
+        # A checkpoint that a rank may still want to load stays until the clean-up at the end of the job.
+        in_use = set()
+        for group in self._rendezvous.groups.values():
+            if group.start and group.start.checkpoint and not group.all_have_loaded:
+                in_use.add(group.start.checkpoint.path)
         self._writer.delete_later([path for path in dropped if path not in in_use])
 
     async def kept(self, trial: str) -> list[Checkpoint]:
         return self._writer.state.kept(trial)
 
-    async def function_returned(self, caller: RankInfo, files_left: Sequence[str]) -> None:
-        """Raises if the training cannot count as finished."""
-        group, spec = self._rendezvous.group_of(caller), self._writer.spec
-        if group.uploading:
-            raise XTrainError("The script ended before its last checkpoint was committed. Do not end it with os._exit.")
-        group.returned(caller.rank)
-        group.files_left.update(files_left)
-        if group.returned_count == group.world_size:
-            self._rendezvous.time_account.trial_ended(group.trial)
-            await self._resume.record_start(group)
-            self._progress.verdicts.end(group.trial)
-            await self._progress.divergence.training_ended(group)
-            if not spec.sweep:
-                check_what_is_kept(spec, self._writer.state.kept(), group.files_left, self._progress.log)
-        is_warm = group.start and group.start.ref.uri == self._writer.task_spec.resume_from_checkpoint
-        if is_warm and group.start and not group.start.checkpoint and group.last_row is None and not spec.script:
-            raise InputError(
-                "The function started from resume_from_checkpoint and returned without reporting anything. It "
-                "probably took the upstream's epoch count for its own. When os.environ['XTRAIN_START'] is 'warm', "
-                "load the weights only."
-            )
-        # Another trial, or a later stage, may still report it.
-        if group.has_reported and not spec.sweep and not spec.ray_script:
-            self._progress.metric.require()
-            self._warn_if_none_is_ranked()
-
     async def close(self, clean_up: bool) -> None:
         """Finish all writes and deletions. `clean_up` is safe only once nothing is uploading."""
         writer = self._writer
         await writer.in_order(writer.flush)
-        if clean_up and writer.spec.loads_its_source_again:
-            writer.release_source_later()
-        await asyncio.wrap_future(writer.clean_up_later(include_own=True) if clean_up else writer.delete_later([]))
+        if clean_up:
+            if writer.spec.loads_its_source_again:
+                writer.release_source_later()
+            writer.clean_up_later(include_own=True)
+        await writer.wait_for_deletions()
 
-    def _warn_if_none_is_ranked(self) -> None:
-        spec, kept = self._writer.spec, self._writer.state.kept()
-        if spec.metric and kept and not ranked(kept, spec):
-            self._progress.log.warn_once(
-                "unranked",
-                f"no checkpoint has a finite {spec.metric!r} of its own step, so best_checkpoint is the latest. Report "
-                "it with the checkpoint. With Loop, log it at a multiple of every_steps.",
-            )
+    def uploading(self, group: RankGroup) -> list[Checkpoint]:
+        return [upload.checkpoint for upload in self._pending[group].uploads.values()]
 
-    def _assign_files(self, reports: list[RankReport]) -> dict[str, int]:
-        """Ranks often save the same file. The lowest rank's is the one that is stored under its name."""
-        uploaders: dict[str, int] = {}
-        for rank, report in enumerate(reports):
-            for name in report.files:
-                uploaders.setdefault(name, rank)
-        return uploaders
+    def _next_row(self, group: RankGroup, reports: list[RankReport]) -> Row:
+        attempt = self._writer.attempt
+        index = group.count_report()
+        path = None
+        if any(report.files or report.is_stored for report in reports):
+            name = "-".join(filter(None, (group.trial, f"{index:06d}", uuid.uuid4().hex[:6])))
+            path = attempt_path(attempt, f"checkpoints/{name}")
+        rank_zero = reports[0]
+        step = step_of(rank_zero.metrics, index)
+        metrics = rank_zero.metrics if group.trial else rank_zero.current_metrics
+        return Row(step, metrics, time.time(), attempt, group.trial, index, round(group.train_time, 3), path)
+
+    def _new_upload(self, group: RankGroup, row: Row, reports: list[RankReport]) -> _Upload:
+        assert row.checkpoint is not None
+        checkpoint = Checkpoint(
+            path=row.checkpoint,
+            files={},
+            metrics=reports[0].current_metrics,
+            step=row.step,
+            index=group.report_count,
+            seconds=row.seconds,
+            trial=group.trial,
+            origin=group.origin,
+            folders=sorted({name for report in reports for name in report.empty_folders}),
+            not_finite=self._metrics.divergence.not_finite_now(group),
+            source=self._resume.source_of(group),
+        )
+        names = {name for report in reports for name in report.files}
+        return _Upload(row, checkpoint, names, self._rendezvous.time_account.trained(group.trial))
+
+
+def _assign_files(call: int, row: Row, reports: list[RankReport]) -> list[Assignment]:
+    """Ranks often save the same file. The lowest rank's is the one that is stored under its name."""
+    has_files = any(report.files for report in reports)
+    has_stored_files = any(report.is_stored for report in reports)
+    counts = Counter(name for report in reports if report.is_on_disk for name in report.files)
+    must_compare = any(count > 1 for count in counts.values())
+    assigned: set[str] = set()
+    assignments = []
+    for report in reports:
+        files = {name: name for name in report.files if name not in assigned}
+        assigned.update(files)
+        to_compare = None
+        if must_compare:
+            to_compare = [name for name in report.files if report.is_on_disk and counts[name] > 1]
+        assignments.append(Assignment(call, row, files, has_files, has_stored_files, to_compare))
+    return assignments

@@ -1,4 +1,7 @@
-"""Puts the coordinator's parts together, and routes each call to one of them. It is plain asyncio, without Ray."""
+"""Puts the coordinator's parts together, and routes each call to one of them. It is plain asyncio, without Ray.
+
+A part gets the parts that it calls when it is made, so it can call only those that were made before it.
+"""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -8,13 +11,19 @@ from ...run.journal.folder import Run
 from ...run.logs import use_log_level_of_environment
 from ...run.values import Json
 from ..common.process import ACCESS
+from .artifacts import Artifacts
 from .commits import Commits
 from .health import Health
+from .metrics import Metrics
 from .progress import Progress
 from .progress_log import ProgressLog
+from .relay import Relay
 from .rendezvous import Rendezvous
 from .resume import Resume
+from .returns import Returns
 from .run_writer import RunWriter
+from .save_requests import SaveRequests
+from .scan_requests import ScanRequests
 from .stopping import Stopping
 from .sweeps import Sweeps
 
@@ -23,11 +32,13 @@ class Coordinator:
     def __init__(self, run_uri: str, attempt: int) -> None:
         use_log_level_of_environment()
         self._writer = RunWriter(Run(run_uri, ACCESS), attempt)
-        # Only what earlier attempts left. This attempt's controller may already have uploaded Tune's state.
+        # This attempt's folder is left alone, as its controller may already have uploaded Tune's state.
         self._writer.clean_up_later(include_own=False)
-        self._rendezvous = Rendezvous()
+        self._relay = Relay()
+        self._rendezvous = Rendezvous(self._relay)
         self._log = ProgressLog()
         self._health = Health(self._writer, self._rendezvous, self._log)
+        self._artifacts = Artifacts(self._writer)
         self._parts = self._make_parts()
 
     async def call(self, method: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
@@ -42,17 +53,23 @@ class Coordinator:
 
     async def leave_stage(self, result: Json | None) -> None:
         """`result` is None if the stage has not finished."""
-        self._rendezvous.scheduling_since = None
+        self._rendezvous.scheduling_ended()
         await self._rendezvous.remove_trial(NO_TRIAL)
         if result is not None:
             await self._writer.append(StageFinished(result))
         await self._writer.in_order(self._writer.flush)
 
     def _make_parts(self) -> dict[str, Any]:
-        writer, rendezvous = self._writer, self._rendezvous
-        progress = Progress(writer, rendezvous, self._log, self._health)
-        sweeps = Sweeps(writer, progress, rendezvous.time_account) if writer.spec.sweep else None
-        resume = Resume(writer, rendezvous, progress, sweeps)
-        commits = Commits(writer, rendezvous, progress, resume)
-        parts = self, self._health, rendezvous, progress, commits, sweeps, resume, Stopping(rendezvous, progress)
-        return {type(part).__name__: part for part in parts}
+        writer, rendezvous, log = self._writer, self._rendezvous, self._log
+        save_requests = SaveRequests(rendezvous)
+        scan_requests = ScanRequests(rendezvous)
+        metrics = Metrics(writer, rendezvous, log, save_requests)
+        sweeps = Sweeps(writer, metrics, rendezvous.time_account) if writer.spec.sweep else None
+        resume = Resume(writer, rendezvous, log, metrics, sweeps)
+        commits = Commits(writer, rendezvous, self._relay, metrics, resume)
+        progress = Progress(writer, rendezvous, log, self._relay, self._health, save_requests, metrics)
+        returns = Returns(writer, rendezvous, log, metrics, resume, commits)
+        stopping = Stopping(rendezvous, save_requests, commits, progress)
+        of_job = self, self._relay, rendezvous, self._health, self._artifacts
+        of_stage = save_requests, scan_requests, metrics, sweeps, resume, commits, progress, returns, stopping
+        return {type(part).__name__: part for part in (*of_job, *of_stage)}

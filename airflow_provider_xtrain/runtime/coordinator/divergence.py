@@ -1,86 +1,114 @@
-"""Notices a loss that stays NaN or infinite, records since when, and applies `on_nan`."""
+"""Notices a loss that stays NaN or infinite, records since when, and applies `on_nan`.
+
+This sees each row as it comes, and can take a warning back. Whether a training has *ended* diverged is decided from
+its whole history, by `lasting_divergence` in `run/losses.py`.
+"""
+
+from dataclasses import dataclass, field
 
 from ...run.decisions.result import how_to_rewind
 from ...run.errors import DivergedError
 from ...run.history.rows import Row, require_finite_ending
 from ...run.journal.entries import Diverged
 from ...run.losses import relevance, watched
-from .group import RankGroup
+from .group import PerGroup, RankGroup
 from .progress_log import ProgressLog
 from .run_writer import RunWriter
+from .save_requests import SaveRequests
 
 IN_A_ROW = 3
 """So many steps with such a loss are a divergence. Fewer may be steps that mixed precision skipped."""
 IN_A_ROW_AT_THE_END = 2
 
 
-def not_finite_now(group: RankGroup) -> str:
-    """The name of such a loss, or "". One that was NaN at an earlier step, and has not been reported since, is none."""
-    losses = group.steps_not_finite.items()
-    return next((name for name, steps in losses if len(steps) >= IN_A_ROW or steps[-1] >= group.last_loss_step), "")
+@dataclass
+class _Losses:
+    last_step: int = -1
+    """The last step at which a group reported a loss."""
+
+    not_finite: dict[str, list[int]] = field(default_factory=dict)
+    """Maps each loss whose last value was NaN or infinite to the first steps since it was last finite."""
 
 
 class Divergence:
-    def __init__(self, writer: RunWriter, log: ProgressLog) -> None:
-        self._writer, self._log = writer, log
-        self._since = {trial: (one["metric"], one["step"]) for trial, one in writer.state.diverged.items()}
+    def __init__(self, writer: RunWriter, log: ProgressLog, save_requests: SaveRequests) -> None:
+        self._writer = writer
+        self._log = log
+        self._save_requests = save_requests
+        self._losses = PerGroup(_Losses)
+        self._diverged = {trial: (since["metric"], since["step"]) for trial, since in writer.state.diverged.items()}
         self._relevance = 0
-        """Of the most relevant metrics so far. Rows without any of those say nothing."""
+        """The highest relevance of any metric so far. Less relevant metrics are no sign of a divergence."""
 
     def workers_started(self, group: RankGroup) -> None:
-        if (checkpoint := group.checkpoint) and checkpoint.not_finite:
-            group.steps_not_finite[checkpoint.not_finite] = [checkpoint.step]
+        checkpoint = group.checkpoint
+        if checkpoint and checkpoint.not_finite:
+            self._losses[group].not_finite[checkpoint.not_finite] = [checkpoint.step]
             self._warn(group, f"it resumes from step {checkpoint.step}, where {checkpoint.not_finite} was not finite.")
-        else:
-            self._clear(group)
+        elif group.trial in self._diverged:
+            self._clear(group.trial)
 
-    def look_at(self, group: RankGroup, row: Row) -> None:
+    def check(self, group: RankGroup, row: Row) -> None:
+        losses = self._losses[group]
         for name, is_finite in watched(row.metrics).items():
             self._relevance = max(self._relevance, relevance(name))
             if relevance(name) == self._relevance:
-                group.last_loss_step = row.step
+                losses.last_step = row.step
             if is_finite:
-                group.steps_not_finite.pop(name, None)
-            elif row.step not in (steps := group.steps_not_finite.setdefault(name, []))[-1:] and len(steps) < IN_A_ROW:
+                losses.not_finite.pop(name, None)
+                continue
+            steps = losses.not_finite.setdefault(name, [])
+            if steps[-1:] != [row.step] and len(steps) < IN_A_ROW:
                 steps.append(row.step)
-        group.steps_not_finite = {
-            name: steps for name, steps in group.steps_not_finite.items() if relevance(name) >= self._relevance
-        }
+        for name in list(losses.not_finite):
+            if relevance(name) < self._relevance:
+                del losses.not_finite[name]
         self._record(group, IN_A_ROW)
-        if not group.steps_not_finite and self._clear(group):
+        if not losses.not_finite and group.trial in self._diverged:
+            self._clear(group.trial)
             self._log.add(f"The metrics are finite again at step {row.step}.", group.trial)
+
+    def not_finite_now(self, group: RankGroup) -> str:
+        """Returns the name of such a loss, or "". A loss that was briefly NaN and is no longer reported is left out."""
+        losses = self._losses[group]
+        for name, steps in losses.not_finite.items():
+            if len(steps) >= IN_A_ROW or steps[-1] >= losses.last_step:
+                return name
+        return ""
 
     async def training_ended(self, group: RankGroup) -> None:
         self._record(group, IN_A_ROW_AT_THE_END)
-        if (name := not_finite_now(group)) and group.trial not in self._since:
+        name = self.not_finite_now(group)
+        if name and group.trial not in self._diverged:
             self._log.add(f"WARNING: the last {name} was NaN or infinite.", group.trial)
         self.require_none(group)
         await self.require_finite_ending(group)
 
     async def require_finite_ending(self, group: RankGroup) -> None:
-        """A trial that diverges only loses to the others."""
-        if self._writer.spec.on_nan != "warn" and group.steps_not_finite and not group.trial:
+        """This does not apply to a trial, which only loses to the others if it diverges."""
+        if self._writer.spec.on_nan != "warn" and self._losses[group].not_finite and not group.trial:
             await self._writer.in_order(self._writer.flush)
             await self._writer.in_order(lambda: require_finite_ending(self._writer.run))
 
     def require_none(self, group: RankGroup) -> None:
-        if self._writer.spec.on_nan == "fail" and (since := self._since.get(group.trial)):
-            raise DivergedError(f"{since[0]} has been NaN or infinite since step {since[1]}, and on_nan is 'fail'.")
+        if self._writer.spec.on_nan == "fail" and group.trial in self._diverged:
+            name, step = self._diverged[group.trial]
+            raise DivergedError(f"{name} has been NaN or infinite since step {step}, and on_nan is 'fail'.")
 
     def _record(self, group: RankGroup, in_a_row: int) -> None:
-        for name, steps in group.steps_not_finite.items():
-            if len(steps) >= in_a_row and group.trial not in self._since:
-                self._since[group.trial] = name, steps[0]
+        for name, steps in self._losses[group].not_finite.items():
+            if len(steps) >= in_a_row and group.trial not in self._diverged:
+                self._diverged[group.trial] = name, steps[0]
                 self._writer.append_later(Diverged(group.trial, name, steps[0]))
                 self._warn(group, f"the training diverged at step {steps[0]}: {name} is NaN or infinite.")
                 if self._writer.spec.on_nan == "fail":
-                    group.request_save("diverged")  # a Loop then reports, which raises
+                    self._save_requests.ask(group, "diverged")  # a Loop then reports, which raises
 
-    def _clear(self, group: RankGroup) -> bool:
-        if since := self._since.pop(group.trial, None):
-            self._writer.append_later(Diverged(group.trial, since[0], None))
-        return since is not None
+    def _clear(self, trial: str) -> None:
+        name, _ = self._diverged.pop(trial)
+        self._writer.append_later(Diverged(trial, name, None))
 
     def _warn(self, group: RankGroup, line: str) -> None:
-        advice = "" if group.trial else f" {how_to_rewind(self._writer.state, self._writer.run.uri)}"
-        self._log.add(f"WARNING: {line}{advice}", group.trial)
+        if not group.trial:
+            line += f" {how_to_rewind(self._writer.state, self._writer.run.uri)}"
+        self._log.add(f"WARNING: {line}", group.trial)

@@ -1,19 +1,25 @@
-"""The state of one start of one trial's workers, and the barrier at which their calls are paired."""
+"""The state of one start of one trial's workers, and the barriers at which their calls are paired."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 from ...run.errors import XTrainError
 from ...run.failures.outcome import Outcome
 from ...run.history.rows import Row
 from ...run.journal.entries import Checkpoint
-from .messages import RankInfo, Report, StartingPoint, WorkerLocation
-from .progress_log import TransferLog
+from .messages import RankInfo, StartingPoint, WorkerLocation
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+AFTER_RETURN = "end"
+"""The key of the one barrier that ranks enter after their function has returned."""
 
 
 class UnevenReportsError(XTrainError):
@@ -24,6 +30,16 @@ class OtherRankFailedError(XTrainError):
     pass
 
 
+class GroupState(Enum):
+    JOINING = auto()
+    """Some rank has not joined yet, or the checkpoint to start from is being chosen."""
+
+    LOADING = auto()
+    """The ranks know their checkpoint, and may still find it damaged. The history does not show their start yet."""
+
+    TRAINING = auto()
+
+
 @dataclass
 class _Barrier:
     values: dict[int, Any] = field(default_factory=dict)
@@ -32,75 +48,29 @@ class _Barrier:
 
 
 class RankGroup:
+    """Any part of the coordinator may read these fields. Only the methods here change them."""
+
     def __init__(self, first: RankInfo) -> None:
-        self.trial, self.id, self.world_size = first.trial, first.group_id, first.world_size
+        self.trial = first.trial
+        self.id = first.group_id
+        self.world_size = first.world_size
+        self.state = GroupState.JOINING
         self.locations: list[WorkerLocation] = []
         self.start: StartingPoint | None = None
         self.origin: str | None = None
-        self.started = False
-        """Whether all ranks have joined."""
-        self.loaded: set[int] = set()
-        """The ranks that have read what they need of `start`."""
-        self.start_is_recorded = False
-        self.report_count = 0
-        """Includes the reports that led to the checkpoint that it started from."""
-        self.clock_start = self.progressed_at = time.monotonic()
-        self.saving_at = 0.0
-        """When a rank last said that it was busy with a save."""
-        self.transfers = TransferLog()
-        self.has_reported = False
-        self.last_row: Row | None = None
-        self.last_loss_step = -1
-        self.steps_not_finite: dict[str, list[int]] = {}
-        """For each loss whose last value was NaN or infinite: the first steps of that stretch."""
-        self.source = ""
-        """The URI of `resume_from_checkpoint`, once these workers are known to have asked for it."""
+        """The `origin` of the checkpoints that these workers commit."""
         self.checkpoint: Checkpoint | None = None
-        """The newest one that it started from or committed."""
-        self.uploading: dict[int, Report] = {}
-        self.to_relay: dict[int, Report] = {}
-        self.waits_for_relay = False
-        """It waits for Tune or a callback to take a report, which is not a stall."""
-        self.takes_save_requests = False
-        self.longest_step = 0.0
-        self.save_requests: set[str] = set()
-        """The reasons so far for which it was asked to save at once."""
-        self.save_requested = asyncio.Event()
-        self.scans_asked_for = 0
-        """The number of the newest look at a script's working folder that a rank has asked for."""
-        self.scan_asked_for = asyncio.Condition()
-        self.files_left: set[str] = set()
-        """Some of what the ranks that have returned wrote to their working folders."""
+        """The newest checkpoint that these workers have started from or committed."""
+        self.report_count = 0
+        """The count includes the reports that led to the checkpoint that they started from."""
+        self.last_row: Row | None = None
+        self.progressed_at = time.monotonic()
+        self.loaded_ranks: set[int] = set()
+        self.returned_ranks: set[int] = set()
         self.failure: Outcome | None = None
+        self._clock_start = time.monotonic()
         self._barriers: dict[object, _Barrier] = {}
-        self._returned: set[int] = set()
         self._aborted: dict[object, XTrainError] = {}
-
-    async def gather(
-        self, key: object, rank: int, value: Any, combine: Callable[[list[Any]], Awaitable[T]], is_progress: bool = True
-    ) -> T:
-        """Wait for every rank's value under this key. `combine` runs once, and all get what it returns or raises."""
-        if error := self._aborted.get(key):
-            raise error
-        barrier = self._barriers.setdefault(key, _Barrier())
-        barrier.values[rank] = value
-        if len(barrier.values) == self.world_size:
-            del self._barriers[key]
-            try:
-                barrier.answer.set_result(await combine([barrier.values[one] for one in range(self.world_size)]))
-            except Exception as error:
-                barrier.answer.set_exception(error)
-            if is_progress:
-                self.progressed_at = time.monotonic()
-        else:
-            self._fail_barriers_of_returned_ranks()
-        return await barrier.answer  # type: ignore[no-any-return]
-
-    def absent_ranks(self, after: float) -> Iterator[tuple[list[int], float]]:
-        """The ranks for which others have waited in `report()` for more than `after` seconds, and how long."""
-        for key, barrier in self._barriers.items():
-            if isinstance(key, tuple) and key[0] == "report" and (waited := time.monotonic() - barrier.since) > after:
-                yield [rank for rank in range(self.world_size) if rank not in barrier.values], waited
 
     @property
     def step(self) -> int | None:
@@ -109,44 +79,131 @@ class RankGroup:
         return latest.step if latest else None
 
     @property
-    def returned_ranks(self) -> set[int]:
-        return set(self._returned)
+    def train_time(self) -> float:
+        """Seconds of training, including those that led to the checkpoint that these workers started from."""
+        return time.monotonic() - self._clock_start
+
+    @property
+    def has_reported(self) -> bool:
+        if self.start and self.start.checkpoint:
+            return self.report_count > self.start.checkpoint.index
+        return self.report_count > 0
+
+    @property
+    def all_have_loaded(self) -> bool:
+        return len(self.loaded_ranks) == self.world_size
+
+    @property
+    def all_have_returned(self) -> bool:
+        return len(self.returned_ranks) == self.world_size
+
+    def note_locations(self, locations: list[WorkerLocation]) -> None:
+        self.locations = locations
+
+    def note_new_process(self, rank: int, location: WorkerLocation) -> None:
+        self.locations[rank] = replace(self.locations[rank], pid=location.pid, stacks_file=location.stacks_file)
+
+    def begin_loading(self, start: StartingPoint | None, origin: str | None) -> None:
+        self.state = GroupState.LOADING
+        self.start = start
+        self.origin = origin
+        self._clock_start = time.monotonic()
+        if start and start.checkpoint:
+            self.checkpoint = start.checkpoint
+            self.report_count = start.checkpoint.index
+            self._clock_start -= start.checkpoint.seconds
+
+    def note_load(self, rank: int) -> None:
+        self.loaded_ranks.add(rank)
+
+    def begin_training(self) -> None:
+        self.state = GroupState.TRAINING
+
+    def count_report(self) -> int:
+        """Returns the new report's position among the trial's reports."""
+        self.report_count += 1
+        return self.report_count
+
+    def note_row(self, row: Row) -> None:
+        self.last_row = row
+
+    def note_commit(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
 
     def note_progress(self) -> None:
         self.progressed_at = time.monotonic()
 
-    def returned(self, rank: int) -> None:
-        self._returned.add(rank)
+    def note_return(self, rank: int) -> None:
+        self.returned_ranks.add(rank)
         self._fail_barriers_of_returned_ranks()
 
-    @property
-    def returned_count(self) -> int:
-        return len(self._returned)
+    def note_failure(self, outcome: Outcome) -> None:
+        """Keep the first failure. A collective error gives way to any other, which is its likely cause."""
+        if self.failure is None or (self.failure.cause == "collective" and outcome.cause != "collective"):
+            self.failure = outcome
+        self.abort(AFTER_RETURN, OtherRankFailedError(outcome.message))
+
+    async def gather(
+        self, key: object, rank: int, value: Any, combine: Callable[[list[Any]], Awaitable[T]], is_progress: bool = True
+    ) -> T:
+        """Wait for every rank's value under this key. `combine` runs once, and all get what it returns or raises."""
+        if key in self._aborted:
+            raise self._aborted[key]
+        barrier = self._barriers.setdefault(key, _Barrier())
+        barrier.values[rank] = value
+        if len(barrier.values) == self.world_size:
+            del self._barriers[key]
+            values = [barrier.values[index] for index in range(self.world_size)]
+            try:
+                barrier.answer.set_result(await combine(values))
+            except Exception as error:
+                barrier.answer.set_exception(error)
+            if is_progress:
+                self.note_progress()
+        else:
+            self._fail_barriers_of_returned_ranks()
+        return await barrier.answer  # type: ignore[no-any-return]
+
+    def absent_ranks(self, after: float) -> Iterator[tuple[list[int], float]]:
+        """Yields the ranks for which others have waited in `report()` for more than `after` seconds, and how long."""
+        for key, barrier in self._barriers.items():
+            waited = time.monotonic() - barrier.since
+            if isinstance(key, tuple) and key[0] == "report" and waited > after:
+                yield [rank for rank in range(self.world_size) if rank not in barrier.values], waited
 
     def cancel(self) -> None:
-        for barrier in self._barriers.values():
-            barrier.answer.set_exception(XTrainError("These workers were replaced."))
-        self._barriers.clear()
+        for key in list(self._barriers):
+            self._fail_barrier(key, XTrainError("These workers were replaced."))
 
     def abort(self, key: object, error: XTrainError) -> None:
         """Fail the ranks that wait under this key, and those that come later."""
         self._aborted[key] = error
-        if barrier := self._barriers.pop(key, None):
-            barrier.answer.set_exception(error)
+        if key in self._barriers:
+            self._fail_barrier(key, error)
 
-    def request_save(self, reason: str) -> None:
-        if reason not in self.save_requests:
-            self.save_requests.add(reason)
-            self.save_requested.set()
+    def _fail_barrier(self, key: object, error: XTrainError) -> None:
+        log.debug("The ranks that wait at %r fail: %s", key, error)
+        self._barriers.pop(key).answer.set_exception(error)
 
     def _fail_barriers_of_returned_ranks(self) -> None:
-        """All but the barrier named "end", which ranks enter after their function has returned."""
-        for key, barrier in list(self._barriers.items()):
-            if key != "end" and (absent := self._returned.difference(barrier.values)):
-                del self._barriers[key]
-                barrier.answer.set_exception(
-                    UnevenReportsError(
-                        f"Rank {min(absent)} returned while others wait for it in report(). "
-                        "Every rank must call ray.train.report() the same number of times."
-                    )
+        for key in self._barriers.keys() - {AFTER_RETURN}:
+            absent = self.returned_ranks.difference(self._barriers[key].values)
+            if absent:
+                message = (
+                    f"Rank {min(absent)} returned while others wait for it in report(). "
+                    "Every rank must call ray.train.report() the same number of times."
                 )
+                self._fail_barrier(key, UnevenReportsError(message))
+
+
+class PerGroup(Generic[T]):
+    """What one part of the coordinator keeps for each group. It is made on first use, and freed with the group."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._values: WeakKeyDictionary[RankGroup, T] = WeakKeyDictionary()
+
+    def __getitem__(self, group: RankGroup) -> T:
+        if group not in self._values:
+            self._values[group] = self._make()
+        return self._values[group]

@@ -9,6 +9,7 @@ from ...run.history.rows import Row
 from ...run.history.time_spent import TimeSpent
 from ...run.journal.entries import Checkpoint
 from ...run.values import Json, digest
+from .rank_files import FileNames
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class RankInfo:
 
     trial: str
     group_id: str
-    """The same for all ranks that started together, and new after each restart."""
+    """The id is the same for all ranks that started together, and new after each restart."""
 
     rank: int = 0
     world_size: int = 1
@@ -62,7 +63,7 @@ class RankStatus:
     """Whether it waits for other ranks right now."""
 
     waiting_shares: list[float]
-    """For each step that was sampled, the part of it in which the rank waited for other ranks."""
+    """The part of each sampled step in which the rank waited for other ranks."""
 
     learning_rate: float | None = None
 
@@ -70,7 +71,7 @@ class RankStatus:
 @dataclass(frozen=True)
 class RankStack:
     text: str
-    """Empty if the rank did not answer."""
+    """The text is empty if the rank did not answer."""
 
     is_busy: bool = False
 
@@ -94,7 +95,7 @@ class Silence:
     """Seconds without progress, and without any rank being seen at work."""
 
     has_joined: bool = True
-    """False while the workers are starting."""
+    """This is False while the workers are starting."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class StartingPoint:
 
     ref: CheckpointRef
     checkpoint: Checkpoint | None = None
-    """None for a warm start from outside the run."""
+    """The journal's record of it. A warm start from outside the run has none."""
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,15 @@ class RankReport:
     is_stored: bool = False
     """Whether its checkpoint is one that the user's code puts in storage. Its files are then named later."""
 
+    is_on_disk: bool = False
+    """Whether its files are in a folder, where they may differ from other ranks' files of the same names."""
+
     older_metrics: Sequence[str] = ()
-    """Those that a `Loop` logged at earlier steps. They count for Tune and the result, and not for the checkpoint."""
+    """The metrics that a `Loop` logged at earlier steps. They count for Tune and the result, not for the checkpoint."""
+
+    @property
+    def current_metrics(self) -> Json:
+        return {name: value for name, value in self.metrics.items() if name not in self.older_metrics}
 
 
 @dataclass(frozen=True)
@@ -131,20 +139,10 @@ class Report:
 
     row: Row
     metrics_by_rank: list[Json]
-    checkpoint_metrics: Json
-    empty_folders: list[str]
-    uploaded_names: set[str]
-    """The files that the ranks upload from their nodes."""
-
-    trained: float
-    """Seconds of training that led to it, since the workers started."""
-
-    not_finite: str = ""
-    """A loss whose last value was NaN or infinite."""
 
 
 Relayed = Report | bytes | None
-"""For the process that calls `trainer.fit()`: a report, the workers' pickled exceptions, or None once it returns."""
+"""What the process that calls `trainer.fit()` gets: a report, the workers' pickled exceptions, or None at the end."""
 
 
 @dataclass(frozen=True)
@@ -161,8 +159,8 @@ class Assignment:
 
     call: int
     row: Row
-    files: list[str]
-    """Those that this rank uploads, to the folder `row.checkpoint`."""
+    files: FileNames
+    """The files that this rank uploads, to the folder `row.checkpoint`."""
 
     has_files: bool
     """Whether any rank uploads some."""
@@ -170,11 +168,8 @@ class Assignment:
     has_stored_files: bool
     """Whether any rank's report `is_stored`."""
 
-    shared_names: list[str] | None = None
-    """The names that this rank and another have both saved. None if no two ranks have saved one name."""
-
-    own_versions: list[str] = field(default_factory=list)
-    """The files of this rank that differ from a lower rank's of the same name. The worker fills this in."""
+    to_compare: list[str] | None = None
+    """The files that this rank and another both have on disk. If it is not None, every rank calls `compare_files`."""
 
 
 @dataclass(frozen=True)
@@ -203,7 +198,7 @@ class JobProgress:
     """How many processes it asks for, and what each needs."""
 
     silences: dict[str, Silence]
-    """By trial."""
+    """How long each trial's workers have been silent."""
 
     step: int | None
     is_training: bool = True
@@ -211,10 +206,10 @@ class JobProgress:
 
     time_spent: TimeSpent = field(default_factory=TimeSpent)
     controllers: dict[str, TrainController] = field(default_factory=dict)
-    """By trial."""
+    """Each trial's controller."""
 
     train_time: float | None = None
-    """Over all attempts, without lost work. None while ending early would leave no checkpoint."""
+    """Seconds of training in all attempts, without lost work. None while ending early would leave no checkpoint."""
 
     learned_limit: float = math.inf
     """The seconds without progress or work that are a hang, if `stall_timeout` is "auto"."""
@@ -231,7 +226,7 @@ class TrialStart:
     """The last iteration whose result reached the searcher and the scheduler."""
 
     copies: tuple[str, str] | None = None
-    """In population-based training, the trial and the checkpoint's path that this trial must continue from."""
+    """The trial and the checkpoint's path from which population-based training has this trial continue."""
 
     @property
     def origin(self) -> str:

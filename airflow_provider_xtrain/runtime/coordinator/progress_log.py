@@ -1,12 +1,12 @@
 """The coordinator's lines for the task's log: progress, commits and warnings."""
 
 import time
+from dataclasses import dataclass, field
 
 from ...checkpoint.disk import describe_size
-from ...run.errors import InputError, suggest
 from ...run.history.rows import Row
 from ...run.journal.entries import NO_TRIAL
-from ...run.values import Json, describe, flatten
+from ...run.values import describe
 from .messages import Transfer
 
 PROGRESS_EVERY = 10.0
@@ -19,11 +19,14 @@ class ProgressLog:
         self._shown_at = 0.0
 
     def take(self) -> list[str]:
-        lines, self._lines = self._lines, []
+        lines = self._lines
+        self._lines = []
         return lines
 
     def add(self, line: str, trial: str = NO_TRIAL) -> None:
-        self._lines.append(f"Trial {trial}: {line}" if trial else line)
+        if trial:
+            line = f"Trial {trial}: {line}"
+        self._lines.append(line)
 
     def warn_once(self, subject: str, line: str) -> None:
         if subject not in self._warned:
@@ -48,53 +51,43 @@ class ProgressLog:
             self.add(f"{words} {row.step}: {describe(row.metrics)}")
 
 
+@dataclass
+class _Parts:
+    """The ranks' parts of one transfer."""
+
+    shown_at: float
+    unfinished: set[int] = field(default_factory=set)
+    moving: dict[int, Transfer] = field(default_factory=dict)
+    """The parts that have moved bytes. Other ranks may be waiting for a file that a rank on their node fetches."""
+
+
 class TransferLog:
     """Adds up the ranks' parts of each transfer."""
 
     def __init__(self) -> None:
-        self._parts: dict[str, dict[int, Transfer]] = {}
-        self._shown_at: dict[str, float] = {}
+        self.saving_at = 0.0
+        """When a rank last said that it was busy with a save."""
+        self._parts: dict[str, _Parts] = {}
 
     def update(self, rank: int, transfer: Transfer) -> str | None:
-        """A line for the log, if one is due."""
-        label = transfer.label
-        parts = self._parts.setdefault(label, {})
-        parts[rank] = transfer
-        if transfer.is_over and all(part.is_over for part in parts.values()):
-            del self._parts[label]
-            self._shown_at.pop(label, None)
-            return None
+        """Returns a line for the log, if one is due."""
         now = time.monotonic()
-        if now - self._shown_at.setdefault(label, now - transfer.seconds) < PROGRESS_EVERY:
+        if transfer.saves:
+            self.saving_at = now
+        parts = self._parts.setdefault(transfer.label, _Parts(shown_at=now - transfer.seconds))
+        if transfer.done:
+            parts.moving[rank] = transfer
+        if transfer.is_over:
+            parts.unfinished.discard(rank)
+        else:
+            parts.unfinished.add(rank)
+        if not parts.unfinished:
+            del self._parts[transfer.label]
             return None
-        # A rank that has moved nothing may be waiting for a file that another rank on its node fetches.
-        if not (moving := [part for part in parts.values() if part.done]):
+        if now - parts.shown_at < PROGRESS_EVERY or not parts.moving:
             return None
-        self._shown_at[label] = now
-        done, total = sum(part.done for part in moving), sum(part.total for part in moving)
-        rate = done / max(part.seconds for part in moving)
-        return f"{label}: {describe_size(done)} of {describe_size(total)}, at {describe_size(rate)}/s."
-
-
-class RankingMetric:
-    """Whether the task's `metric` has been reported."""
-
-    def __init__(self, name: str | None, log: ProgressLog) -> None:
-        self._missing = name
-        self._others: set[str] = set()
-        self._log = log
-
-    def look_in(self, metrics: Json) -> None:
-        if self._missing:
-            self._others.update(flatten(metrics))
-            self._missing = None if self._missing in self._others else self._missing
-
-    def warn_if_missing(self) -> None:
-        """Only a warning, as a metric may be computed only now and then."""
-        if name := self._missing:
-            advice = f"If it never is, this fails at the end. {suggest(name, self._others)}"
-            self._log.warn_once(name, f"the metric {name!r} has not been reported yet. {advice}")
-
-    def require(self) -> None:
-        if name := self._missing:
-            raise InputError(f"The metric {name!r} was never reported. {suggest(name, self._others)}")
+        parts.shown_at = now
+        done = sum(part.done for part in parts.moving.values())
+        total = sum(part.total for part in parts.moving.values())
+        rate = done / max(part.seconds for part in parts.moving.values())
+        return f"{transfer.label}: {describe_size(done)} of {describe_size(total)}, at {describe_size(rate)}/s."

@@ -4,46 +4,50 @@ import asyncio
 import time
 
 from ...run.arguments.spec import LONGEST_DEFAULT_STOP
+from .commits import Commits
 from .group import RankGroup
 from .progress import Progress
 from .rendezvous import Rendezvous
+from .save_requests import SaveRequests
 
 STOP_SILENCE = 25.0
 """Without a `stop_timeout`, a stop gives up once no rank has been busy with a save for this long."""
 
 
 class Stopping:
-    def __init__(self, rendezvous: Rendezvous, progress: Progress) -> None:
+    def __init__(
+        self, rendezvous: Rendezvous, save_requests: SaveRequests, commits: Commits, progress: Progress
+    ) -> None:
         self._rendezvous = rendezvous
+        self._save_requests = save_requests
+        self._commits = commits
         self._progress = progress
 
     async def save_before_stop(self, timeout: float | None) -> None:
         """Wait until the checkpoints that are uploading are committed, and each `Loop` has committed a last one."""
-        groups = self._rendezvous.groups
-        awaited = [(group, _last_awaited_report(group)) for group in groups.values()]
-
-        def is_pending(group: RankGroup, index: int) -> bool:
-            return groups.get(group.trial) is group and (group.checkpoint.index if group.checkpoint else 0) < index
-
-        for group, _ in awaited:
-            group.request_save("stop")
+        awaited = {group: self._last_awaited_report(group) for group in self._rendezvous.groups.values()}
+        for group in awaited:
+            self._save_requests.ask(group, "stop")
         began = time.monotonic()
-
-        def has_time() -> bool:
-            if timeout is not None:
-                return time.monotonic() - began < timeout
-            # With several ranks, a Loop learns of the request within two steps.
-            busy_at = max(max(began + 2 * group.longest_step, group.saving_at) for group, _ in awaited)
-            return time.monotonic() < min(busy_at + STOP_SILENCE, began + LONGEST_DEFAULT_STOP)
-
-        while any(is_pending(*one) for one in awaited):
-            if not has_time():
-                self._progress.log.add("WARNING: the last checkpoint was not committed in time. Raise stop_timeout.")
+        while any(self._is_pending(group, index) for group, index in awaited.items()):
+            if time.monotonic() >= self._deadline(list(awaited), began, timeout):
+                await self._progress.warn("the last checkpoint was not committed in time. Raise stop_timeout.")
                 return
             await asyncio.sleep(0.05)
 
+    def _last_awaited_report(self, group: RankGroup) -> int:
+        if self._save_requests.are_taken_by(group):
+            return group.report_count + 1
+        return max((checkpoint.index for checkpoint in self._commits.uploading(group)), default=0)
 
-def _last_awaited_report(group: RankGroup) -> int:
-    if group.takes_save_requests:
-        return group.report_count + 1
-    return max((report.row.index or 0 for report in group.uploading.values()), default=0)
+    def _is_pending(self, group: RankGroup, index: int) -> bool:
+        committed_index = group.checkpoint.index if group.checkpoint else 0
+        return self._rendezvous.groups.get(group.trial) is group and committed_index < index
+
+    def _deadline(self, groups: list[RankGroup], began: float, timeout: float | None) -> float:
+        if timeout is not None:
+            return began + timeout
+        # With several ranks, a Loop learns of the request within two steps.
+        learned_at = began + 2 * max(map(self._save_requests.longest_step, groups))
+        saving_at = max(map(self._progress.last_seen_saving, groups))
+        return min(max(learned_at, saving_at) + STOP_SILENCE, began + LONGEST_DEFAULT_STOP)

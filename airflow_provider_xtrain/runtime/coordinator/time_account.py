@@ -15,9 +15,9 @@ class TimeAccount:
         self._running: dict[str, float] = {}
         """How many GPUs each running trial has."""
         self._trained: dict[str, float] = {}
-        """For each trial that has not ended: its share of the training time since its workers last started."""
+        """Each unfinished trial's share of the training time since its workers last started."""
         self._saved: dict[str, float] = {}
-        """The value of `_trained` at its newest committed checkpoint."""
+        """The value of `_trained` at each trial's newest committed checkpoint."""
 
     def workers_started(self, trial: str, gpus: float = 0) -> None:
         self._advance()
@@ -44,7 +44,7 @@ class TimeAccount:
             self._seconds[activity] += share
 
     def trained(self, trial: str) -> float:
-        """Take this at a report, and pass it to `committed`."""
+        """Returns the trial's training time so far. Read it at a report, and pass it to `committed`."""
         self._advance()
         return self._trained.get(trial, 0.0)
 
@@ -61,9 +61,12 @@ class TimeAccount:
 
     def _advance(self, is_waiting: bool = False) -> None:
         now = self._clock()
-        passed, self._counted_until = now - self._counted_until, now
-        if self._running or is_waiting:
-            self._seconds["training" if self._running else "waiting"] += passed
+        passed = now - self._counted_until
+        self._counted_until = now
+        if self._running:
+            self._seconds["training"] += passed
+        elif is_waiting:
+            self._seconds["waiting"] += passed
         self._seconds["gpu_seconds"] += passed * sum(self._running.values())
         for trial in self._running:
             self._trained[trial] += passed / len(self._running)

@@ -14,7 +14,7 @@ class Verdicts:
         self._writer = writer
         self._log = log
         self._checks: dict[str, tuple[int, ResumeCheck]] = {}
-        """For each trial whose resume has no verdict yet: the checkpoint's step, and the check."""
+        """Maps each trial whose resume has no verdict yet to its checkpoint's step, and the check."""
 
     async def begin(self, checkpoint: Checkpoint, trial_reports: list[Row]) -> None:
         """`trial_reports` has a trial's rows so far, with the lost ones. A training's are read from its history."""
@@ -31,10 +31,15 @@ class Verdicts:
 
     def note_unloaded_checkpoint(self, trial: str) -> None:
         if trial in self._checks:
-            self._checks[trial][1].has_started_over = True
+            _, check = self._checks[trial]
+            check.has_started_over = True
 
-    def look_at(self, row: Row) -> None:
-        if row.trial in self._checks and self._is_comparable(row) and self._checks[row.trial][1].add(row):
+    def check(self, row: Row) -> None:
+        if row.trial not in self._checks or not self._is_comparable(row):
+            return
+        _, check = self._checks[row.trial]
+        is_final = check.add(row)
+        if is_final:
             self.end(row.trial)
 
     def end(self, trial: str) -> None:
@@ -42,11 +47,13 @@ class Verdicts:
             return
         step, check = self._checks.pop(trial)
         resume = {"from_step": step, **check.verdict()}
-        if trial and resume["verdict"] == "nothing to compare":  # as whenever a scheduler has paused it
+        if trial and resume["verdict"] == "nothing to compare":  # the usual verdict after a scheduler's pause
             return
         self._writer.append_later(ResumeChecked(trial, resume))
-        is_wrong = resume["verdict"] in ("differs", "started over")
-        self._log.add(f"{'WARNING: ' if is_wrong else ''}{describe_resume(resume)}", trial)
+        line = describe_resume(resume)
+        if resume["verdict"] in ("differs", "started over"):
+            line = f"WARNING: {line}"
+        self._log.add(line, trial)
 
     def _is_comparable(self, row: Row) -> bool:
         """A match of `checkpoint_glob` has its step from its name, and Accelerate numbers from 0 after a resume."""

@@ -18,6 +18,7 @@ from ...run.history.rows import Row
 from ...run.values import revive
 from ..common.scratch import Scratch
 from ..coordinator.messages import Report
+from ..coordinator.relay import Relay
 from ..coordinator.rendezvous import Rendezvous
 from ..ray_compat.core import remove_placement_groups_of
 from ..ray_compat.fit_calls import rays_own
@@ -90,13 +91,13 @@ class Workers:
         except BaseException as raised:
             error = raised
         try:
-            self._coordinator.call(Rendezvous.relay, self._context.trial, None)
+            self._coordinator.call(Relay.send, self._context.trial, None)
         finally:
             fitted.set_result(error)
 
     def _relay(self) -> Generator[Report, None, None]:
         run_context, is_first = self._run_context, True
-        while event := self._coordinator.call(Rendezvous.next_relayed, self._context.trial, not is_first):
+        while event := self._coordinator.call(Relay.receive, self._context.trial, not is_first):
             is_first = False
             if isinstance(event, bytes):
                 raised = cloudpickle.loads(event).items()
@@ -123,7 +124,7 @@ class _ExceptionRelay(ray.train.UserCallback):  # type: ignore[misc]
         self._context = context
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
-        self._context.coordinator.call(Rendezvous.relay, self._context.trial, cloudpickle.dumps(worker_exceptions))
+        self._context.coordinator.call(Relay.send, self._context.trial, cloudpickle.dumps(worker_exceptions))
 
 
 def release_resources(coordinator: CoordinatorCalls, trial: str, was_killed: bool) -> None:

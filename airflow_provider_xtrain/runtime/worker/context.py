@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from ...run.arguments.spec import Spec
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class CoordinatorCalls(Protocol):
-    """`CoordinatorClient`, or what takes its place in a script's process or in a run without a cluster."""
+    """A `CoordinatorClient`, or what takes its place in a script's process or in a run without a cluster."""
 
     def call(self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T: ...
 
@@ -49,10 +49,19 @@ class AttemptContext:
     @classmethod
     def of(cls, run: Run, attempt: int, coordinator: CoordinatorCalls) -> AttemptContext:
         state = run.journal.state
-        spec, has_changed = state.claimed_spec, len({one.fingerprint for one in state.attempts}) > 1
-        context = cls(run.uri, state.run_id, attempt, spec, coordinator, config=spec.config, has_changed=has_changed)
-        return replace(context, run_began=state.attempts[0].started, stage=state.stage_number)
+        fingerprints = {claimed.fingerprint for claimed in state.attempts}
+        return cls(
+            run.uri,
+            state.run_id,
+            attempt,
+            state.claimed_spec,
+            coordinator,
+            config=state.claimed_spec.config,
+            has_changed=len(fingerprints) > 1,
+            run_began=state.attempts[0].started,
+            stage=state.stage_number,
+        )
 
     def open_job_scratch(self) -> Scratch:
-        """On this node. Release it without closing it: it is removed when the job ends."""
+        """Open the job's folder on this node. Release it without closing it: it is removed when the job ends."""
         return Scratch(job_scratch_name(self.run_id, self.attempt))

@@ -57,11 +57,11 @@ class SessionFunctionUtils:
     def get_all_reported_checkpoints(self, **_: Any) -> list[Any]:
         from ray.train import ReportedCheckpoint, ReportedCheckpointStatus
 
-        run_uri, status = self._session.context.run_uri, ReportedCheckpointStatus.COMMITTED
-        return [
-            ReportedCheckpoint(ray.train.Checkpoint(f"{run_uri}/{one.path}"), revive(one.metrics), status)
-            for one in self._session.kept()
-        ]
+        reported = []
+        for kept in self._session.kept():
+            checkpoint = ray.train.Checkpoint(f"{self._session.context.run_uri}/{kept.path}")
+            reported.append(ReportedCheckpoint(checkpoint, revive(kept.metrics), ReportedCheckpointStatus.COMMITTED))
+        return reported
 
     def get_dataset_shard(self, dataset_info: Any) -> Any:
         known = list(self._session.context.spec.datasets)

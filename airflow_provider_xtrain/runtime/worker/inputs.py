@@ -17,6 +17,7 @@ from ...checkpoint.ref import CheckpointRef, is_in_a_run
 from ...checkpoint.transfer import OnBytes, for_each_file
 from ...run.arguments.spec import Spec
 from ...run.errors import InputError, StorageError
+from ...run.logs import ignoring
 from ...run.values import Json
 from ..common.process import ACCESS, say
 from ..common.scratch import HeldFolder, remove_if_free, scratch_root
@@ -44,7 +45,9 @@ class NodeInput:
     def place(self, working_folder: Path, busy: Busy) -> list[str]:
         """Returns the names that its files have in the working folder."""
         ref = _list_input(self._path, self._uri)
-        names = {name: f"{self._path}/{name}" if name else self._path for name in ref.files}
+        names = {name: f"{self._path}/{name}" for name in ref.files}
+        if "" in names:
+            names[""] = self._path
         with (self._held.path / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self._fetch_changed_files(ref, busy)
@@ -63,7 +66,9 @@ class NodeInput:
 
     def _fetch_changed_files(self, ref: CheckpointRef, busy: Busy) -> None:
         index_file = self._held.path / "index.json"
-        index: Json = json.loads(index_file.read_text()) if index_file.exists() else {}
+        index: Json = {}
+        if index_file.exists():
+            index = json.loads(index_file.read_text())
         for name in index.keys() - ref.files.keys():
             self._local(name).unlink(missing_ok=True)
             del index[name]
@@ -90,12 +95,11 @@ class NodeInput:
             index_file.with_suffix(".new").replace(index_file)
 
     def _state(self, name: str, about: Json) -> list[object]:
-        """It changes if the file does in storage, or if training code writes to the node's copy."""
-        try:
+        """Returns a value that changes if the file does in storage, or if training code writes to the node's copy."""
+        with ignoring(FileNotFoundError):
             local = self._local(name).stat()
-        except FileNotFoundError:
-            return []
-        return [about.get("version") or about.get("sha256"), about["size"], local.st_size, local.st_mtime_ns]
+            return [about.get("version") or about.get("sha256"), about["size"], local.st_size, local.st_mtime_ns]
+        return []
 
     def _local(self, name: str) -> Path:
         return self._held.path / "files" / hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
@@ -118,7 +122,8 @@ def _list_input(path: str, uri: str) -> CheckpointRef:
     """A run's checkpoint or artifacts come with checksums. An input that is one file has the name ""."""
     if is_in_a_run(uri):
         return CheckpointRef.find(uri, ACCESS).for_download(ACCESS)
-    files: Json = {name: {"size": size, "version": text} for name, (size, text) in ACCESS.open(uri).versions().items()}
+    versions = ACCESS.open(uri).versions()
+    files: Json = {name: {"size": size, "version": version} for name, (size, version) in versions.items()}
     if not files:
         raise InputError(f"inputs[{path!r}] names {uri}, where the cluster finds no file. Correct the URI.")
     if "" in files:

@@ -20,12 +20,15 @@ SILENCE_LIMIT = 300.0
 def metered(context: AttemptContext, rank_info: RankInfo, label: str, total: int, saves: bool) -> Iterator[OnBytes]:
     """Yields the function to call with each piece's size. `label` begins the line in the log."""
     began = moved_at = time.monotonic()
-    done, lock, ended = 0, threading.Lock(), threading.Event()
+    done = 0
+    lock = threading.Lock()
+    ended = threading.Event()
 
     def count(size: int) -> None:
         nonlocal done, moved_at
         with lock:
-            done, moved_at = min(done + size, total), time.monotonic()
+            done = min(done + size, total)
+            moved_at = time.monotonic()
 
     def send(is_over: bool) -> None:
         transfer = Transfer(label, done, total, time.monotonic() - began, saves, is_over)

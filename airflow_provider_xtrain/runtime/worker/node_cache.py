@@ -6,6 +6,7 @@ that its function may still be reading. A folder is removed when the last rank o
 
 import hashlib
 import io
+import logging
 import os
 import shutil
 from functools import partial
@@ -22,6 +23,8 @@ from ..common.process import ACCESS
 from ..common.scratch import HeldFolder, Scratch, remove_if_free
 from ..coordinator.messages import RankInfo
 
+log = logging.getLogger(__name__)
+
 RESERVE = 0.05
 """The share of the disk that kept files never take."""
 
@@ -37,7 +40,8 @@ class NodeCache:
     def folder_for(self, uri: str) -> Path:
         if uri not in self._held:
             self._held[uri] = HeldFolder(self._trial.path / hashlib.sha256(uri.encode()).hexdigest()[:16])
-        (folder := self._held[uri].path / "files").mkdir(exist_ok=True)
+        folder = self._held[uri].path / "files"
+        folder.mkdir(exist_ok=True)
         return folder
 
     def copy_of(self, ref: CheckpointRef) -> LocalCopy:
@@ -46,23 +50,30 @@ class NodeCache:
         return LocalCopy(ref, ACCESS, folder, folder.with_name(f"verified-{self._group_id}"))
 
     def remove_leftovers(self) -> None:
-        """Those of the workers before a restart. Call `folder_for` first, for the one that is still needed."""
+        """Remove what workers left before a restart. Call `folder_for` first, for the checkpoint that is needed."""
         for folder in self._trial.path.iterdir():
             remove_if_free(folder)
 
     def committed(self, uri: str) -> None:
         """Remove older checkpoints. This one stays only if the disk then has room for saving and staging the next."""
-        for older in [one for one in list(self._held) if one != uri and one not in self.in_use]:
+        for older in set(self._held) - self.in_use - {uri}:
             self._held.pop(older).close()
+        if uri not in self._held:
+            return
         with ignoring(OSError, XTrainError):  # another rank may be removing it
-            if uri not in self._held or _has_room(folder := self.folder_for(uri), 2 * total_size(files_in(folder))):
+            folder = self.folder_for(uri)
+            if _has_room(folder, 2 * total_size(files_in(folder))):
                 return
+        log.debug("This node does not keep %s", uri)
         self._held.pop(uri).close()
 
     def keeping(self, uri: str, files: Files) -> Files:
-        """The same files. Reading one also writes it to the cache, for as long as the disk has room."""
+        """Returns the same files. Reading one also writes it to the cache, for as long as the disk has room."""
+        if not files:
+            return files
         with ignoring(OSError):
-            if files and _has_room(folder := self.folder_for(uri), 3 * total_size(files)):
+            folder = self.folder_for(uri)
+            if _has_room(folder, 3 * total_size(files)):
                 return {
                     name: (partial(_Tee.open, source, folder / name), size) for name, (source, size) in files.items()
                 }
@@ -70,12 +81,15 @@ class NodeCache:
 
     def close(self, keep: bool) -> None:
         for held in (*self._held.values(), self._trial):
-            held.release() if keep else held.close()
+            if keep:
+                held.release()
+            else:
+                held.close()
         self._held.clear()
 
 
 def _has_room(folder: Path, size: int) -> bool:
-    """A container's limit on its disk cannot be seen from inside, so there is a switch."""
+    """A container's limit on its disk cannot be seen from inside, so XTRAIN_NODE_CACHE=0 says that it has none."""
     disk = shutil.disk_usage(folder)
     return os.environ.get("XTRAIN_NODE_CACHE") != "0" and disk.free - size >= RESERVE * disk.total
 
@@ -84,7 +98,8 @@ class _Tee(io.RawIOBase):
     """Passes a stream through, and copies it to a file. If that fails, the file is removed and the stream goes on."""
 
     def __init__(self, stream: IO[bytes], path: Path) -> None:
-        self._stream, self._path = stream, path
+        self._stream = stream
+        self._path = path
         self._file: IO[bytes] | None = None
         with ignoring(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -110,7 +125,7 @@ class _Tee(io.RawIOBase):
         super().close()
 
     def _close_file(self) -> None:
-        file, self._file = self._file, None
-        with ignoring(OSError):
-            if file:
-                file.close()
+        if self._file:
+            with ignoring(OSError):
+                self._file.close()
+        self._file = None

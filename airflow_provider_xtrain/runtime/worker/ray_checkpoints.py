@@ -1,4 +1,4 @@
-"""Between Ray's `Checkpoint` objects and the worker's session."""
+"""Translates between Ray's `Checkpoint` objects and the worker's session."""
 
 import copy
 import os
@@ -30,10 +30,14 @@ UploadFunction = Callable[[Any, str], Any]
 
 
 def latest_checkpoint(session: WorkerSession, kind: type) -> Any:
-    """What `get_checkpoint()` returns. `kind` is Ray Train's or Ray Tune's `Checkpoint`."""
-    if uri := session.committed_uri():
+    """Returns what `get_checkpoint()` does. `kind` is Ray Train's or Ray Tune's `Checkpoint`."""
+    uri = session.committed_uri()
+    if uri:
         return kind(uri)
-    return _lazy(kind)(reader) if (reader := session.start_reader()) else None
+    reader = session.start_reader()
+    if reader is None:
+        return None
+    return _lazy(kind)(reader)
 
 
 @cache
@@ -82,24 +86,29 @@ class CheckpointReporter:
         is_async: bool = False,
     ) -> None:
         if checkpoint is None:
-            return self._session.report(metrics)
-        name, uploaded = name or f"checkpoint_{uuid.uuid4().hex}", checkpoint
+            self._session.report(metrics)
+            return
+        name = name or f"checkpoint_{uuid.uuid4().hex}"
+        uploaded = checkpoint
         if upload and is_async:
             background = _BackgroundUpload(upload, checkpoint, name)
-            needs_copy = _is_local(checkpoint) and not self._is_in_storage(checkpoint)
-            stored = StoredCheckpoint(background.run, background.copy_folder if needs_copy else None)
+            stored = StoredCheckpoint(background.run)
+            if _is_local(checkpoint) and not self._is_in_storage(checkpoint):
+                stored.stage = background.copy_folder
             self._session.report_stored(metrics, stored, wait_for_copy=False)
         else:
-            uploaded = _upload(upload, checkpoint, name) if upload else checkpoint
+            if upload:
+                uploaded = _upload(upload, checkpoint, name)
             if _is_local(uploaded):
                 self._session.report(metrics, uploaded.path, then_delete and _may_delete(uploaded))
             else:
                 stored = StoredCheckpoint(lambda: StoredFolder(uploaded.filesystem, uploaded.path))
                 self._session.report_stored(metrics, stored, wait_for_copy=not is_async)
-        temporary = [
-            one for one in (checkpoint, uploaded) if self._is_in_storage(one) or (then_delete and _may_delete(one))
-        ]
-        return self.delete_earlier([Path(one.path) for one in temporary])
+        temporary = []
+        for reported in (checkpoint, uploaded):
+            if self._is_in_storage(reported) or (then_delete and _may_delete(reported)):
+                temporary.append(Path(reported.path))
+        self.delete_earlier(temporary)
 
     def delete_earlier(self, now: Sequence[Path] = ()) -> None:
         """Call this once the earlier report is committed."""
@@ -116,18 +125,22 @@ class _BackgroundUpload:
     """A `checkpoint_upload_fn` in `ASYNC` mode."""
 
     def __init__(self, upload: UploadFunction, checkpoint: Any, name: str) -> None:
-        self._upload, self._reported, self._name = upload, checkpoint, name
+        self._upload = upload
+        self._reported = checkpoint
+        self._name = name
         self._copy: Any = None
         self._names: set[str] = set()
 
     def copy_folder(self, target: Path, on_bytes: OnBytes) -> None:
-        """So that the user's code may overwrite or delete its folder as soon as `report()` returns."""
+        """With this copy, the user's code may overwrite or delete its folder as soon as `report()` returns."""
         folder = Path(self._reported.path)
-        if files := files_in(folder):
-            stage(folder, files, target, may_link=False, on_bytes=on_bytes)
+        names = {name: name for name in files_in(folder)}
+        if names:
+            stage(folder, names, target, may_link=False, on_bytes=on_bytes)
             for name in empty_folders(folder):
                 (target / name).mkdir(parents=True, exist_ok=True)
-            self._copy, self._names = copy.copy(self._reported), set(files)
+            self._names = set(names)
+            self._copy = copy.copy(self._reported)
             self._copy.path = str(target)
 
     def run(self) -> StoredFolder:
@@ -136,11 +149,17 @@ class _BackgroundUpload:
         except Exception as error:  # it goes to all ranks, so it becomes text
             kind = StorageError if classify(error).cause == "storage" else XTrainError
             raise kind(f"checkpoint_upload_fn raised {error!r}.\n{traceback.format_exc()}") from None
-        if self._copy and (added := sorted(files_in(self._reported.path).keys() - self._names)):
+        added = self._files_added_since_the_copy()
+        if added:
             if uploaded.path != self._copy.path:
-                raise FileChangedError.of(Path(self._reported.path, added[0]))
+                raise FileChangedError.of(Path(self._reported.path, min(added)))
             uploaded = self._reported  # the function only waited for an asynchronous save to end
         return StoredFolder(uploaded.filesystem, uploaded.path)
+
+    def _files_added_since_the_copy(self) -> set[str]:
+        if not self._copy:
+            return set()
+        return files_in(self._reported.path).keys() - self._names
 
 
 def _is_local(checkpoint: Any) -> bool:
@@ -152,13 +171,14 @@ def _may_delete(checkpoint: Any) -> bool:
 
 
 def _upload(upload: UploadFunction, checkpoint: Any, name: str) -> Any:
-    if not hasattr(uploaded := upload(checkpoint, name), "filesystem"):
+    uploaded = upload(checkpoint, name)
+    if not hasattr(uploaded, "filesystem"):
         raise TypeError(f"checkpoint_upload_fn must return a ray.train.Checkpoint, not a {type(uploaded).__name__}.")
     return uploaded
 
 
 def stored_checkpoint(kind: type, ref: CheckpointRef) -> Any:
-    """A committed checkpoint, for a `Result`. `kind` is Ray Train's or Ray Tune's `Checkpoint`."""
+    """Returns a committed checkpoint, for a `Result`. `kind` is Ray Train's or Ray Tune's `Checkpoint`."""
     return _verified(kind)(ref)
 
 

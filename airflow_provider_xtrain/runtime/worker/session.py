@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 import socket
@@ -9,14 +10,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint.artifacts import artifacts_path
+from ...checkpoint.artifacts import Contents, artifacts_path
 from ...checkpoint.reader import CheckpointReader
 from ...checkpoint.ref import CheckpointRef
 from ...checkpoint.transfer import OnBytes
@@ -27,16 +27,19 @@ from ...run.history.rows import Row
 from ...run.journal.entries import LISTING_FILE, Checkpoint, Manifest
 from ...run.journal.journal import entry_key
 from ...run.logs import ignoring
-from ...run.values import Json, plain_metrics
+from ...run.values import plain_metrics
 from ..common.process import ACCESS
 from ..common.scratch import Scratch
 from ..common.user_code import hint_for_missing_file
+from ..coordinator.artifacts import Artifacts
 from ..coordinator.commits import Commits
-from ..coordinator.group import OtherRankFailedError
+from ..coordinator.group import AFTER_RETURN, OtherRankFailedError
 from ..coordinator.messages import Assignment, RankInfo, RankReport, WorkerLocation
-from ..coordinator.progress import Progress
+from ..coordinator.metrics import Metrics
 from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.resume import Resume
+from ..coordinator.returns import Returns
+from ..coordinator.save_requests import SaveRequests
 from ..forkserver.messages import COLD_START_VARIABLE
 from .context import AttemptContext
 from .inputs import NodeInput
@@ -49,11 +52,13 @@ from .stopwatch import Stopwatch
 from .uploader import StoredCheckpoint, Uploader
 from .working_folder import WorkingFolder
 
+log = logging.getLogger(__name__)
+
 _current: WorkerSession | None = None
 
 
 def current_session() -> WorkerSession | None:
-    """The session of the training that this process runs, if it runs one."""
+    """Returns the session of the training that this process runs, if it runs one."""
     return _current
 
 
@@ -98,38 +103,16 @@ class WorkerSession:
         `has_joined` is for a script's process, whose parent is the rank that joined.
         """
         global _current
-        stacks_file = dump_stacks_on_signal(self._scratch.path / f"stacks-{self.rank_info.rank}")
-        location = WorkerLocation(
-            self.node,
-            os.getpid(),
-            stacks_file,
-            os.environ.get(COLD_START_VARIABLE),
-            self._gpus,
-            self._gpu_ids,
-            socket.gethostname(),
-            os.environ.get("XTRAIN_KUBERNETES_NODE", ""),
-        )
-        start = self._call(Resume.move if has_joined else Resume.join, self.rank_info, location)
-        self.stopwatch.start()
-        if self.store.read(entry_key(1)) is None:
-            raise InputError(f"A worker's node cannot see {self.store.uri}. Use S3, or mount it on every node.")
-        self._start = StartReader(self.context, self.rank_info, start, self._cache, self.stopwatch) if start else None
-        self._cache.remove_leftovers()
-        if load_now and self._start:
-            try:
-                self._start.whole_folder()
-            except DamagedCheckpointError:
-                if not self._call(Resume.falls_back, self.rank_info.trial):
-                    raise
-                return self.begin(load_now)
+        self._join(has_joined)
+        while load_now and not self._fetch_start():
+            self._join(has_joined=False)
         os.environ.update(
             XTRAIN_RUN_ID="-".join(filter(None, (self.context.run_id, self.context.trial))),
             XTRAIN_RUN_URI=self.context.run_uri,
             XTRAIN_ATTEMPT=str(self.context.attempt),
-            XTRAIN_START="fresh" if self._start is None else "warm" if self.is_warm else "resume",
+            XTRAIN_START=self._kind_of_start(),
         )
         _current = self
-        return None
 
     @property
     def scratch(self) -> Path:
@@ -155,7 +138,7 @@ class WorkerSession:
         return self._finish_loop is not None
 
     def start_reader(self) -> CheckpointReader | None:
-        """Of the checkpoint to go on from. Ranks on one node share what they fetch."""
+        """Returns a reader of the checkpoint to start from. Ranks on one node share what they fetch."""
         self._asked_for_checkpoint = True
         if self.started_from and LISTING_FILE in self.started_from.files:  # it is a script's folder, and is put back
             return None
@@ -163,83 +146,88 @@ class WorkerSession:
 
     @property
     def starting_point(self) -> StartReader | None:
-        """As `start_reader`, without noting that the user's code has asked for it."""
+        """The checkpoint to start from. Unlike `start_reader`, this does not count as the user's code asking for it."""
         return self._start
 
     def use_working_folder(self, folder: Path) -> None:
         """Record where the user's code runs, and put the task's inputs there."""
         self.working_folder.path = folder
         for path, uri in self.context.spec.inputs.items():
-            self._inputs.append(NodeInput(path, uri))
+            node_input = NodeInput(path, uri)
+            self._inputs.append(node_input)
             with self.stopwatch.measure("loading"):
-                self.working_folder.inputs.update(self._inputs[-1].place(folder, self.busy))
+                names = node_input.place(folder, self.busy)
+            self.working_folder.inputs.update(names)
 
     def start_folder(self) -> Path | None:
-        return reader.whole_folder() if (reader := self.start_reader()) else None
+        reader = self.start_reader()
+        return reader.whole_folder() if reader else None
 
     def committed_uri(self) -> str | None:
-        """Of the newest checkpoint that these workers have reported."""
+        """Returns the URI of the newest checkpoint that these workers have reported."""
         self.wait()
-        return self._uploader.committed_path and f"{self.context.run_uri}/{self._uploader.committed_path}"
+        path = self._uploader.committed_path
+        return f"{self.context.run_uri}/{path}" if path else None
 
     def latest_reader(self) -> CheckpointReader | None:
-        """Of the newest checkpoint: the last that these workers have reported, or else `start_reader`."""
-        if not (uri := self.committed_uri()):
+        """Returns a reader of the last checkpoint that these workers have reported, or else `start_reader`."""
+        uri = self.committed_uri()
+        if uri is None:
             return self.start_reader()
         newest = self.kept()[-1]
         return self._cache.copy_of(CheckpointRef(uri, newest.files, newest.folders))
 
     def report(self, metrics: Mapping[str, Any], folder: str | Path | None = None, then_delete: bool = False) -> None:
         """Every rank calls this, and waits for the others. The folder may be changed as soon as it returns."""
-        if folder is not None and not os.path.isdir(folder):
-            raise FileNotFoundError(f"The checkpoint's folder {folder} does not exist. Report it before it is deleted.")
         path = Path(os.path.abspath(folder or ""))
-        files, folders = ({}, []) if folder is None else (files_in(path), empty_folders(path))
+        files: Files = {}
+        folders = []
+        if folder is not None:
+            if not os.path.isdir(folder):
+                raise FileNotFoundError(
+                    f"The checkpoint's folder {folder} does not exist. Report it before it is deleted."
+                )
+            files = files_in(path)
+            folders = empty_folders(path)
         assignment = self._pair_with_other_ranks(metrics, list(files), folders, on_disk=files)
-        if assignment.has_files and self._in_background:
-            self._uploader.submit(assignment, self._uploader.stage(assignment, path, may_link=then_delete))
-        else:
-            self._uploader.submit(assignment, partial(self._uploader.upload_folder, assignment, path))
+        upload_own = self._uploader.from_folder(assignment, path, may_link=then_delete)
+        self._uploader.submit(assignment, upload_own)
         self._end_report(assignment)
         if folder and then_delete:
             shutil.rmtree(folder, ignore_errors=True)
 
     def report_stored(self, metrics: Mapping[str, Any], stored: StoredCheckpoint, wait_for_copy: bool) -> None:
-        """As `report`. Without `wait_for_copy`, the user's folder must stay as it is until the commit."""
+        """Report a checkpoint that is in storage. Without `wait_for_copy`, it must stay as it is until the commit."""
         assignment = self._pair_with_other_ranks(metrics, [], is_stored=True)
         self._uploader.stage_stored(assignment, stored)
-        if assignment.has_files and self._in_background:  # another rank has reported a local folder
-            self._uploader.stage(assignment, Path(), may_link=False)
-        self._uploader.submit(assignment, stored=stored)
+        no_files = self._uploader.from_folder(assignment, Path(), may_link=False)  # other ranks may report a folder
+        self._uploader.submit(assignment, no_files, stored)
         if wait_for_copy:
             stored.copied.wait()
         self._end_report(assignment)
 
     def save(self, metrics: Mapping[str, Any], snapshot: Callable[[], LazyFiles], older: Sequence[str] = ()) -> None:
-        """As `report`, from memory. `snapshot` is called once the last upload has ended, so it may reuse buffers.
-
-        `older` names the metrics that are from earlier steps.
-        """
+        """Report files that are in memory. `snapshot` is called after the last upload, so it may reuse buffers."""
         with self.stopwatch.measure("saving"):
             self.wait()
             with self.busy("Copying the state", saves=True):
                 files = snapshot()
-        assignment = self._pair_with_other_ranks(metrics, list(files), older=older)
-        self._uploader.submit(assignment, partial(self._uploader.upload_from_memory, assignment, files))
-        self._end_report(assignment)
+        self.report_with_upload(metrics, list(files), partial(self._uploader.upload_from_memory, files), older)
 
-    def report_with_upload(self, metrics: Json, name: str, upload_own: Callable[[Assignment], Manifest]) -> None:
-        """As `report`. The checkpoint has a file of this name, and those that the ranks' `upload_own` put there."""
-        assignment = self._pair_with_other_ranks(metrics, [name])
+    def report_with_upload(
+        self,
+        metrics: Mapping[str, Any],
+        names: list[str],
+        upload_own: Callable[[Assignment], Manifest],
+        older: Sequence[str] = (),
+    ) -> None:
+        """Report a checkpoint of the files that the ranks' `upload_own` store. `older` metrics are of earlier steps."""
+        assignment = self._pair_with_other_ranks(metrics, names, older=older)
         self._uploader.submit(assignment, partial(upload_own, assignment))
         self._end_report(assignment)
 
     def wait_for_upload(self, timeout: float) -> None:
-        """As `wait`, but for no longer than this."""
-        wait(list(self._uploader.pending), timeout)
-        for future in list(self._uploader.pending):
-            if future.done():
-                future.result()
+        self._uploader.wait_at_most(timeout)
 
     def wait(self) -> None:
         """Wait until all that was reported is committed. Raises if an upload or a commit failed."""
@@ -247,10 +235,10 @@ class WorkerSession:
 
     @property
     def is_uploading(self) -> bool:
-        return any(not future.done() for future in list(self._uploader.pending))
+        return self._uploader.is_uploading
 
     def busy(self, label: str, total: int = 0, saves: bool = False) -> AbstractContextManager[OnBytes]:
-        """For long work that is not a stall while it calls the function that this yields."""
+        """Wraps long work, which is not a stall while it calls the function that this yields."""
         return metered(self.context, self.rank_info, label, total, saves)
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
@@ -288,18 +276,20 @@ class WorkerSession:
     def finish(self) -> None:
         """Call this when the user's function has returned."""
         self.flush()
-        self._call(Commits.function_returned, self.rank_info, self.working_folder.some_new_names())
+        self._call(Returns.function_returned, self.rank_info, self.working_folder.some_new_names())
         spec = self.context.spec
         has_checkpoint = bool(self.started_from or self._uploader.committed_path)
         if not spec.script and spec.keeps_artifacts_at_end(has_checkpoint):
             try:
-                self._call(Rendezvous.barrier, self.rank_info, "end")
-            except OtherRankFailedError:
+                self._call(Rendezvous.barrier, self.rank_info, AFTER_RETURN)
+            except OtherRankFailedError as error:
+                log.debug("This rank uploads no artifacts, as another has failed: %s", error)
                 return
             self._upload_working_folder()
 
     def record_failure(self, error: BaseException) -> Outcome:
-        outcome = Outcome.of((self._start and self._start.damage) or error, self.rank_info.rank)
+        damage = self._start.damage if self._start else None
+        outcome = Outcome.of(damage or error, self.rank_info.rank)
         outcome = replace(outcome, message=outcome.message + hint_for_missing_file(error))
         with ignoring(Exception):
             self._call(Rendezvous.record_failure, self.rank_info.trial, outcome, self.rank_info.group_id)
@@ -317,7 +307,7 @@ class WorkerSession:
         return outcome
 
     def keep_artifacts(self) -> None:
-        """Upload the working folder, once for each node. Ranks on a node share it."""
+        """Upload the working folder, if the task keeps artifacts however it ends."""
         if not self.context.spec.keeps_artifacts:
             return
         if self.working_folder.upload_artifacts:
@@ -325,24 +315,77 @@ class WorkerSession:
         elif not self.context.spec.script:
             self._upload_working_folder()
 
+    @property
+    def artifacts_path(self) -> str:
+        return artifacts_path(self.context.attempt, self.rank_info.trial, self.context.stage)
+
+    def upload_artifacts(self, files: Files, also_stored: Contents | None = None) -> None:
+        """Upload these files with their checksums. `also_stored` is what the caller has put among the artifacts."""
+        if not files and not also_stored:
+            return
+        names = self._call(Artifacts.claim, self.rank_info, self.artifacts_path, list(files))
+        claimed = {name: files[name] for name in names}
+        with self.busy("Uploading the artifacts", total_size(claimed)) as on_bytes:
+            manifest = upload(self.store, self.artifacts_path, claimed, on_bytes)
+        contents = also_stored or Contents()
+        contents.files.update(manifest)
+        self._call(Artifacts.record, self.rank_info, self.artifacts_path, contents)
+
     def _upload_working_folder(self) -> None:
+        """The ranks on a node share the folder, so only the first of them uploads it."""
         with ignoring(FileExistsError):
             (self._scratch.path / "artifacts-taken").mkdir()
-            path = artifacts_path(self.context.attempt, self.rank_info.trial, self.context.stage)
-            files = self.working_folder.artifacts()
-            with self.busy("Uploading the artifacts", total_size(files)) as on_bytes:
-                upload(self.store, path, files, on_bytes)
+            self.upload_artifacts(self.working_folder.artifacts())
 
     def close(self) -> None:
         global _current
         if not self._closed:
-            _current, self._closed = None, True
+            _current = None
+            self._closed = True
             self._uploader.close()
             for node_input in self._inputs:
                 node_input.close()
             self._cache.close(keep=self._failed or not self.rank_info.trial)  # another rank may still fail
             self._scratch.close()
             self._job_scratch.release()
+
+    def _join(self, has_joined: bool) -> None:
+        location = WorkerLocation(
+            node=self.node,
+            pid=os.getpid(),
+            stacks_file=dump_stacks_on_signal(self._scratch.path / f"stacks-{self.rank_info.rank}"),
+            cold_start=os.environ.get(COLD_START_VARIABLE),
+            gpus=self._gpus,
+            gpu_ids=self._gpu_ids,
+            host=socket.gethostname(),
+            kubernetes_node=os.environ.get("XTRAIN_KUBERNETES_NODE", ""),
+        )
+        join = Resume.move if has_joined else Resume.join
+        start = self._call(join, self.rank_info, location)
+        self.stopwatch.start()
+        if self.store.read(entry_key(1)) is None:
+            raise InputError(f"A worker's node cannot see {self.store.uri}. Use S3, or mount it on every node.")
+        self._start = None
+        if start:
+            self._start = StartReader(self.context, self.rank_info, start, self._cache, self.stopwatch)
+        self._cache.remove_leftovers()
+
+    def _fetch_start(self) -> bool:
+        """Returns False if the checkpoint is damaged, and there is another to start from."""
+        try:
+            if self._start:
+                self._start.whole_folder()
+        except DamagedCheckpointError as error:
+            if not self._call(Resume.falls_back, self.rank_info.trial):
+                raise
+            log.debug("Falling back to an older checkpoint: %s", error)
+            return False
+        return True
+
+    def _kind_of_start(self) -> str:
+        if self._start is None:
+            return "fresh"
+        return "warm" if self.is_warm else "resume"
 
     def _raise_damage(self) -> None:
         if self._start and self._start.damage:
@@ -364,50 +407,44 @@ class WorkerSession:
         self._uploader.wait(only_finished=True)
         self.send_lines()
         self._calls += 1
-        own = RankReport(plain_metrics(metrics), names, self._asked_for_checkpoint, folders, is_stored, older)
+        own = RankReport(
+            metrics=plain_metrics(metrics),
+            files=names,
+            asked_for_checkpoint=self._asked_for_checkpoint,
+            empty_folders=folders,
+            is_stored=is_stored,
+            is_on_disk=bool(on_disk),
+            older_metrics=older,
+        )
         assignment = self._call(Commits.report, self.rank_info, self._calls, own, self.context.relay)
-        self.last_row, self._paired_at = assignment.row, time.monotonic()
-        if assignment.shared_names is not None:
-            assignment = replace(assignment, own_versions=self._compare_with_other_ranks(assignment, on_disk or {}))
-        return assignment
-
-    def _compare_with_other_ranks(self, assignment: Assignment, files: Files) -> list[str]:
-        """Returns the names of this rank's files that differ from those of the lowest rank that has them."""
-        shared = {name: files[name] for name in assignment.shared_names or () if name in files}
+        self.last_row = assignment.row
+        self._paired_at = time.monotonic()
+        if assignment.to_compare is None:
+            return assignment
+        shared = {name: on_disk[name] for name in assignment.to_compare} if on_disk else {}
         with self.busy("Comparing the ranks' files", total_size(shared), saves=True) as on_bytes:
-            own = {name: checksum(source, on_bytes) for name, (source, _) in shared.items()}
-        ranks = self._call(Rendezvous.all_gather, self.rank_info, ("checksums", assignment.call), own)
-        lowest: dict[str, int] = {}
-        for checksums in reversed(ranks):
-            lowest |= checksums
-        return [name for name in own if own[name] != lowest[name]]
+            checksums = {name: checksum(source, on_bytes) for name, (source, _) in shared.items()}
+        differing = self._call(Commits.compare_files, self.rank_info, assignment.call, checksums)
+        return replace(assignment, files=assignment.files | differing)
 
     def _end_report(self, assignment: Assignment) -> None:
-        if not self._in_background:
+        if not self._uploader.is_in_background:
             self.wait()
         if assignment.row.checkpoint:
             self.stopwatch.count("saving", time.monotonic() - self._paired_at)
         self.after_report()
 
-    @property
-    def _in_background(self) -> bool:
-        return self.context.spec.background_upload and not self.rank_info.trial  # Tune may see only committed results
-
     def send_lines(self) -> None:
         with self._lines_lock:  # lines must reach the coordinator before the report that follows them
             taken = [self._lines.popleft() for _ in range(len(self._lines))]
             if taken:
-                lines = [(step, at, plain_metrics(metrics)) for step, at, metrics in taken]
-                self._call(Progress.log_metrics, self.rank_info, lines)
+                lines = [(step, logged_at, plain_metrics(metrics)) for step, logged_at, metrics in taken]
+                self._call(Metrics.log_metrics, self.rank_info, lines)
 
     def _poll_save_requests(self) -> None:
         try:
             while not self._closed:
-                self.save_requests = self._call(
-                    Rendezvous.wait_for_save_request, self.rank_info, 1.0, self.longest_step
-                )
+                self.save_requests = self._call(SaveRequests.poll, self.rank_info, 1.0, self.longest_step)
                 self.send_lines()
         except Exception as error:
-            failed: Future[None] = Future()
-            failed.set_exception(error)
-            self._uploader.pending.append(failed)
+            self._uploader.add_failure(error)

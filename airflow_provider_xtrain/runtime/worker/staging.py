@@ -7,36 +7,48 @@ from pathlib import Path
 
 from ...checkpoint.disk import MOVE_SCRATCH, require_space
 from ...checkpoint.transfer import OnBytes
-from ...checkpoint.writer import Files, total_size
+from ...checkpoint.writer import Files, files_named, total_size
 from ...run.errors import StorageError
 from ...run.logs import ignoring
 from ...run.store import Source
+from ..coordinator.rank_files import FileNames
 
 
 def checksum(source: Source, on_bytes: OnBytes) -> int:
     """Returns a CRC-32, which is fast enough to compare a file with another rank's."""
     crc = 0
     with source() as stream:
-        while data := stream.read(1 << 20):
+        for data in iter(lambda: stream.read(1 << 20), b""):
             crc = zlib.crc32(data, crc)
             on_bytes(len(data))
     return crc
 
 
-def stage(folder: Path, files: Files, target: Path, may_link: bool, on_bytes: OnBytes) -> None:
-    """With `may_link`, the caller will not write to the files again, so a hard link can replace the copy."""
+def renamed_files(folder: Path, names: FileNames) -> Files:
+    """Returns the folder's files under the names that they have in the checkpoint."""
+    files = files_named(folder, names.values())
+    return {stored_name: files[name] for stored_name, name in names.items()}
+
+
+def stage(folder: Path, names: FileNames, target: Path, may_link: bool, on_bytes: OnBytes) -> Files:
+    """Returns the copies. With `may_link`, nothing will write to the files again, so hard links can serve."""
     advice = f"{MOVE_SCRATCH} With background_upload=False, no copy is needed."
     try:
-        for name in files:
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-        to_copy = {name: file for name, file in files.items() if not (may_link and _link(folder / name, target / name))}
-        require_space(target, total_size(to_copy), advice)
-        for name, (_, size) in to_copy.items():
-            shutil.copyfile(folder / name, target / name)
+        to_copy = {}
+        for stored_name, name in names.items():
+            (target / stored_name).parent.mkdir(parents=True, exist_ok=True)
+            is_linked = may_link and _link(folder / name, target / stored_name)
+            if not is_linked:
+                to_copy[stored_name] = name
+        files = renamed_files(folder, to_copy)
+        require_space(target, total_size(files), advice)
+        for stored_name, (_, size) in files.items():
+            shutil.copyfile(folder / names[stored_name], target / stored_name)
             on_bytes(size)
     except OSError as error:
         shutil.rmtree(target, ignore_errors=True)
         raise StorageError(f"Could not copy the checkpoint for its upload: {error}. {advice}") from None
+    return files_named(target, names)
 
 
 def _link(source: Path, target: Path) -> bool:

@@ -8,11 +8,11 @@ from ...checkpoint.reader import CheckpointReader, Wanted
 from ...checkpoint.transfer import OnBytes
 from ...run.errors import DamagedCheckpointError
 from ..coordinator.messages import RankInfo, StartingPoint
+from ..coordinator.rank_files import stored_names
 from ..coordinator.resume import Resume
 from .context import AttemptContext
 from .meter import metered
 from .node_cache import NodeCache
-from .rank_files import stored_names
 from .stopwatch import Stopwatch
 
 
@@ -28,18 +28,22 @@ class StartReader(CheckpointReader):
         super().__init__(folder, {name: self._copy.sizes[stored] for name, stored in self._stored_names.items()})
         self.ref = start.ref
         self.checkpoint = start.checkpoint
-        """None for a warm start."""
+        """The journal's record of it. A warm start has none."""
         self.damage: DamagedCheckpointError | None = None
-        """Kept, so that the workers are restarted even if the user's code catches it."""
-        self._context, self._rank_info, self._cache = context, rank_info, cache
-        self._label = f"Loading the checkpoint of step {start.checkpoint.step}" if start.checkpoint else "Loading"
+        """The error is kept, so that the workers are restarted even if the user's code catches it."""
+        self._context = context
+        self._rank_info = rank_info
+        self._cache = cache
+        self._label = "Loading"
+        if start.checkpoint:
+            self._label = f"Loading the checkpoint of step {start.checkpoint.step}"
         self._stopwatch = stopwatch
         self._is_loaded = False
 
     def fetch(self, wanted: Wanted) -> None:
         stored = {self._stored_names[name]: ranges for name, ranges in wanted.items()}
         with self.reading(self._copy.size_of(stored)) as on_bytes:
-            self._cache.folder_for(self._copy.ref.uri)  # holds it again, if a newer checkpoint has replaced it
+            self._cache.folder_for(self.ref.uri)  # holds it again, if a newer checkpoint has replaced it
             self._copy.fetch(stored, on_bytes)
         if self.folder != self._copy.folder:
             self._link_into_own_folder(wanted)
@@ -61,7 +65,7 @@ class StartReader(CheckpointReader):
         try:
             with (
                 self._stopwatch.measure("loading"),
-                metered(self._context, self._rank_info, self._label, size, False) as on_bytes,
+                metered(self._context, self._rank_info, self._label, size, saves=False) as on_bytes,
             ):
                 yield on_bytes
         except DamagedCheckpointError as error:
@@ -69,9 +73,9 @@ class StartReader(CheckpointReader):
             raise self.damage from None
 
     def whole_folder(self) -> Path:
-        if self._copy.ref.uri not in self._cache.in_use:
+        if self.ref.uri not in self._cache.in_use:
             super().whole_folder()
-            self._cache.in_use.add(self._copy.ref.uri)
+            self._cache.in_use.add(self.ref.uri)
             self.loaded()
         return self.folder
 

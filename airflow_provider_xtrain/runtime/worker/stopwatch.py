@@ -20,15 +20,16 @@ class Stopwatch:
 
     def start(self) -> None:
         """All ranks have joined. The coordinator takes what follows for training, unless it is told otherwise."""
-        self._began, self._counted = time.monotonic(), 0.0
+        self._began = time.monotonic()
+        self._counted = 0.0
 
     def count_the_rest_as(self, activity: Activity) -> None:
-        """All the time since `start` that has not been counted."""
+        """Count all the time since `start` that has not been counted."""
         self.count(activity, time.monotonic() - self._began - self._counted)
 
     @contextmanager
     def measure(self, activity: Activity) -> Iterator[None]:
-        """Does nothing while another measurement runs, in this thread or another."""
+        """This does nothing while another measurement runs, in this thread or another."""
         if not self._measuring.acquire(blocking=False):
             yield
             return

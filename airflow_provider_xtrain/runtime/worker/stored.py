@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...checkpoint.transfer import OnBytes, for_each_file
 from ...checkpoint.writer import upload
 from ...run.errors import FileChangedError
 from ...run.journal.entries import Manifest
-from ...run.store import Store
+from ...run.store import Source, Store
+from ..coordinator.rank_files import FileNames
 
-Listing = dict[str, tuple[int, float]]
-"""Each file's size and modification time, by its path inside the folder."""
+
+class Version(NamedTuple):
+    size: int
+    modified: float
+
+
+Listing = dict[str, Version]
+"""Each file's version, by its path inside the folder."""
 
 
 @dataclass(frozen=True)
@@ -25,43 +33,46 @@ class StoredFolder:
     path: str
 
     def scan(self) -> tuple[Listing, list[str]]:
-        """Its files, and its empty folders."""
+        """Returns its files, and its empty folders."""
         from pyarrow.fs import FileSelector, FileType
 
         found = self.filesystem.get_file_info(FileSelector(self.path, recursive=True))
-        named = {PurePosixPath(one.path).relative_to(self.path): one for one in found}
+        named = {PurePosixPath(info.path).relative_to(self.path): info for info in found}
         parents = {parent for name in named for parent in name.parents}
-        files = {
-            str(name): (one.size, one.mtime.timestamp() if one.mtime else 0.0)
-            for name, one in named.items()
-            if one.type == FileType.File
-        }
-        return files, [
-            str(name) for name, one in named.items() if one.type == FileType.Directory and name not in parents
-        ]
+        files = {}
+        empty_folders = []
+        for name, info in named.items():
+            if info.type == FileType.File:
+                modified = info.mtime.timestamp() if info.mtime else 0.0
+                files[str(name)] = Version(info.size, modified)
+            elif info.type == FileType.Directory and name not in parents:
+                empty_folders.append(str(name))
+        return files, empty_folders
 
-    def copy_to(self, store: Store, path: str, files: Listing, on_bytes: OnBytes) -> Manifest:
+    def copy_to(self, store: Store, path: str, names: FileNames, listing: Listing, on_bytes: OnBytes) -> Manifest:
         """Returns the checksums of the files that passed through this process. The server copied the others."""
+        to_upload: dict[str, tuple[Source, int]] = {}
 
-        def copy_on_server(name: str) -> bool:
+        def copy_on_server(stored_name: str) -> None:
+            source = self._path_of(names[stored_name])
+            size, modified = listing[names[stored_name]]
             is_s3 = self.filesystem.type_name == "s3"
-            copied = is_s3 and store.copy_from(f"s3://{self._path_of(name)}", f"{path}/{name}", *files[name])
+            is_copied = is_s3 and store.copy_from(f"s3://{source}", f"{path}/{stored_name}", size, modified)
+            if not is_copied:
+                to_upload[stored_name] = partial(self.filesystem.open_input_file, source), size
             on_bytes(0)
-            return bool(copied)
 
-        rest = [name for name, copied in zip(files, for_each_file(copy_on_server, files), strict=True) if not copied]
-        sources = {
-            name: (partial(self.filesystem.open_input_file, self._path_of(name)), files[name][0]) for name in rest
-        }
+        for_each_file(copy_on_server, names)
         try:
-            return upload(store, path, sources, on_bytes)
+            return upload(store, path, dict(sorted(to_upload.items())), on_bytes)
         finally:
-            self._require_unchanged(files)
+            self._require_unchanged(names.values(), listing)
 
-    def _require_unchanged(self, before: Listing) -> None:
-        now = self.scan()[0] if before else {}
-        if changed := [name for name in before if now.get(name) != before[name]]:
-            raise FileChangedError.of(self._path_of(changed[0]))
+    def _require_unchanged(self, names: Iterable[str], before: Listing) -> None:
+        now, _ = self.scan()
+        for name in names:
+            if now.get(name) != before[name]:
+                raise FileChangedError.of(self._path_of(name))
 
     def _path_of(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}"

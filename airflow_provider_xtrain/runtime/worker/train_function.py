@@ -1,4 +1,4 @@
-"""Inside each Ray Train worker: the user's function, with `report` and `get_checkpoint` redirected to the session."""
+"""Runs the user's function in a Ray Train worker, with `report` and `get_checkpoint` redirected to the session."""
 
 import os
 import shutil
@@ -32,7 +32,8 @@ def run_on_worker(context: AttemptContext, storage: Path, work: Work) -> Any:
     train = ray.train.get_context()
     group_id = ray.util.get_current_placement_group().id.hex()
     rank_info = RankInfo(context.trial, group_id, train.get_world_rank(), train.get_world_size())
-    gpus = resource_demand(context.spec)[1].get("GPU", 0)
+    _, resources = resource_demand(context.spec)
+    gpus = resources.get("GPU", 0)
     session = WorkerSession(context, rank_info, ray.get_runtime_context().get_node_id(), gpus, ray.get_gpu_ids())
     held_storage = Scratch(storage.name, storage.parent)
     try:
@@ -40,7 +41,8 @@ def run_on_worker(context: AttemptContext, storage: Path, work: Work) -> Any:
         session.begin()
         return work(session, storage)
     except BaseException as error:
-        raise WorkerFailedError.wrap(session.fail(error).headline(), error) from None
+        outcome = session.fail(error)
+        raise WorkerFailedError.wrap(outcome.headline(), error) from None
     finally:
         held_storage.close()
         session.close()
@@ -78,5 +80,6 @@ def _forget_earlier_workers(storage: Path, experiment: str, group_id: str) -> No
 
 
 def keep_artifacts() -> None:
-    if session := current_session():
+    session = current_session()
+    if session:
         session.keep_artifacts()

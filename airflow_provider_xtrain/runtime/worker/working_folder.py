@@ -15,16 +15,15 @@ class WorkingFolder:
         self.inputs: set[str] = set()
         """The names of the files that `inputs` has put there."""
         self.upload_artifacts: Callable[[], None] | None = None
-        """A script's own way of doing that, in which all ranks take part."""
+        """Replaces the upload of `artifacts` for a script, whose files are mostly in storage already."""
 
     def artifacts(self) -> Files:
         """Links are left out, as they may lead out of the folder."""
         if self.path is None:
             return {}
-        files = {name: self.path / name for name in self._new_names()}
-        return files_named(
-            self.path, [name for name, file in files.items() if file.is_file() and not file.is_symlink()]
-        )
+        paths = {name: self.path / name for name in self._new_names()}
+        names = [name for name, path in paths.items() if path.is_file() and not path.is_symlink()]
+        return files_named(self.path, names)
 
     def some_new_names(self) -> list[str]:
         return list(islice(self._new_names(), 50))

@@ -194,7 +194,7 @@ class Committer:
             say(f"Committing the working folder: {total}, of which {describe_size(upload.uploaded_size)} is new.")
         self._report_earlier_lines(plan, step_of_weights, rank_zero.for_tune)
         metrics = self._metrics_of_save(plan, step_of_weights, rank_zero)
-        self._session.report_with_upload(metrics, LISTING_FILE, run_upload)
+        self._session.report_with_upload(metrics, [LISTING_FILE], run_upload)
         self._mistakes.after_commit(plan)
         return True
 

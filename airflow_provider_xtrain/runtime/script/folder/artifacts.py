@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 
-from ....checkpoint.artifacts import Contents, artifacts_path, write_checksums
+from ....checkpoint.artifacts import Contents
 from ....checkpoint.listing import Listing, path_in_download
-from ....checkpoint.writer import files_named, total_size, upload
-from ...coordinator.rendezvous import Rendezvous
+from ....checkpoint.writer import files_named
 from ...worker.session import WorkerSession
 from .rules import FolderRules, numbers_in
 from .saves import linked_matches, old_saves, without
@@ -18,22 +17,19 @@ def upload_artifacts(session: WorkerSession, rules: FolderRules, listing: Listin
     numbered -= linked_matches(listing, rules)
     listing = without(listing, numbered | old_saves(listing, rules).keys())
     files = listing.of_kind("file")
-    path = artifacts_path(session.context.attempt, session.rank_info.trial)
-    store = session.store
 
     mine = [name for name, item in files.items() if not item.stored and writers[name] == session.rank_info.rank]
     on_disk = files_named(rules.path, [name for name in mine if (rules.path / name).is_file()])
-    with session.busy("Uploading the artifacts", total_size(on_disk)) as on_bytes:
-        uploaded = upload(store, path, {path_in_download(name): file for name, file in on_disk.items()}, on_bytes)
-    parts = session.context.coordinator.call(Rendezvous.all_gather, session.rank_info, "artifacts", uploaded)
+    to_upload = {path_in_download(name): file for name, file in on_disk.items()}
     if session.rank_info.rank != 0:
+        session.upload_artifacts(to_upload)
         return
 
-    targets = {name: f"{path}/{path_in_download(name)}" for name, item in files.items() if item.stored}
+    targets = {
+        name: f"{session.artifacts_path}/{path_in_download(name)}" for name, item in files.items() if item.stored
+    }
     copy_items(session, listing, targets, "Copying the artifacts")
     manifest = {path_in_download(name): {"size": files[name].size, "sha256": files[name].sha256} for name in targets}
-    for part in parts:
-        manifest |= part
     folders = [path_in_download(name) for name in listing.of_kind("folder")]
     links = {path_in_download(name): item.target for name, item in listing.of_kind("link").items()}
-    write_checksums(store, path, Contents(manifest, folders, links))
+    session.upload_artifacts(to_upload, also_stored=Contents(manifest, folders, links))
