@@ -122,7 +122,12 @@ def test_the_log_names_the_ranks_that_have_not_reported(tmp_path, monkeypatch):
     assert job.train(train, ranks=2) == [None, None]
 
 
-def test_what_a_rank_gets_back_does_not_grow_with_the_ranks(tmp_path):
+@pytest.mark.parametrize("shared", [{}, {"model": "the same"}])
+def test_what_a_rank_gets_back_does_not_grow_with_the_ranks(tmp_path, shared):
+    def train(session):
+        rank = session.rank_info.rank
+        report(session, {"rank": rank}, **{f"s{rank:02}": 1}, **shared)
+
     def largest_answer(ranks):
         job, sizes = Job(new_run(tmp_path / str(ranks))), []
 
@@ -131,7 +136,7 @@ def test_what_a_rank_gets_back_does_not_grow_with_the_ranks(tmp_path):
             return answer
 
         job.call = call
-        job.train(lambda one: report(one, {"rank": one.rank_info.rank}, **{f"s{one.rank_info.rank:02}": 1}), ranks)
+        job.train(train, ranks)
         return max(sizes)
 
     assert largest_answer(24) <= largest_answer(2) + 8
