@@ -10,7 +10,7 @@ import uuid
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any
 
 from ...run.errors import XTrainError
 from ...run.history.rows import Row, step_of
@@ -25,7 +25,8 @@ from .rendezvous import Rendezvous
 from .resume import Resume
 from .run_writer import RunWriter
 
-_CopyStep = Literal["written", "listed", "copied"]
+_COPY_STEPS = ("written", "listed", "copied")
+"""The barriers at which ranks wait during an upload, each keyed with the call. One rank's failure ends them all."""
 
 
 @dataclass
@@ -51,15 +52,15 @@ class _Pending:
     to_relay: dict[int, Report] = field(default_factory=dict)
 
 
+@dataclass
 class Commits:
-    def __init__(
-        self, writer: RunWriter, rendezvous: Rendezvous, relay: Relay, metrics: Metrics, resume: Resume
-    ) -> None:
-        self._writer = writer
-        self._rendezvous = rendezvous
-        self._relay = relay
-        self._metrics = metrics
-        self._resume = resume
+    _writer: RunWriter
+    _rendezvous: Rendezvous
+    _relay: Relay
+    _metrics: Metrics
+    _resume: Resume
+
+    def __post_init__(self) -> None:
         self._pending = PerGroup(_Pending)
 
     async def report(self, caller: RankInfo, call: int, own: RankReport, relay: bool) -> Assignment:
@@ -92,10 +93,6 @@ class Commits:
         differing = await group.gather(("checksums", call), caller.rank, checksums, combine)
         return differing[caller.rank]
 
-    async def wait_for_ranks(self, caller: RankInfo, call: int, step: _CopyStep) -> None:
-        """Raises if a rank's part of this checkpoint has failed."""
-        await self._rendezvous.barrier(caller, (step, call))
-
     async def assign_stored_files(
         self, caller: RankInfo, call: int, files: Mapping[str, object], empty_folders: list[str]
     ) -> FileNames:
@@ -124,7 +121,7 @@ class Commits:
         """Commit once every rank has sent its files' checksums. A rank whose upload failed sends the error."""
         group = self._rendezvous.group_of(caller)
         if isinstance(uploaded, XTrainError):
-            for step in get_args(_CopyStep):
+            for step in _COPY_STEPS:
                 group.abort((step, call), uploaded)
 
         async def combine(parts: list[Any]) -> str:

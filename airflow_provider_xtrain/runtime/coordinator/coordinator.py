@@ -19,11 +19,10 @@ from .progress import Progress
 from .progress_log import ProgressLog
 from .relay import Relay
 from .rendezvous import Rendezvous
+from .requests import Requests
 from .resume import Resume
 from .returns import Returns
 from .run_writer import RunWriter
-from .save_requests import SaveRequests
-from .scan_requests import ScanRequests
 from .stopping import Stopping
 from .sweeps import Sweeps
 
@@ -61,15 +60,14 @@ class Coordinator:
 
     def _make_parts(self) -> dict[str, Any]:
         writer, rendezvous, log = self._writer, self._rendezvous, self._log
-        save_requests = SaveRequests(rendezvous)
-        scan_requests = ScanRequests(rendezvous)
-        metrics = Metrics(writer, rendezvous, log, save_requests)
+        requests = Requests(rendezvous)
+        metrics = Metrics(writer, rendezvous, log, requests)
         sweeps = Sweeps(writer, metrics, rendezvous.time_account) if writer.spec.sweep else None
         resume = Resume(writer, rendezvous, log, metrics, sweeps)
         commits = Commits(writer, rendezvous, self._relay, metrics, resume)
-        progress = Progress(writer, rendezvous, log, self._relay, self._health, save_requests, metrics)
+        progress = Progress(writer, rendezvous, log, self._relay, self._health, requests, metrics)
         returns = Returns(writer, rendezvous, log, metrics, resume, commits)
-        stopping = Stopping(rendezvous, save_requests, commits, progress)
+        stopping = Stopping(rendezvous, requests, commits, progress)
         of_job = self, self._relay, rendezvous, self._health, self._artifacts
-        of_stage = save_requests, scan_requests, metrics, sweeps, resume, commits, progress, returns, stopping
+        of_stage = requests, metrics, sweeps, resume, commits, progress, returns, stopping
         return {type(part).__name__: part for part in (*of_job, *of_stage)}

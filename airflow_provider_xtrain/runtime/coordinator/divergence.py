@@ -13,8 +13,8 @@ from ...run.journal.entries import Diverged
 from ...run.losses import relevance, watched
 from .group import PerGroup, RankGroup
 from .progress_log import ProgressLog
+from .requests import Requests
 from .run_writer import RunWriter
-from .save_requests import SaveRequests
 
 IN_A_ROW = 3
 """So many steps with such a loss are a divergence. Fewer may be steps that mixed precision skipped."""
@@ -31,10 +31,10 @@ class _Losses:
 
 
 class Divergence:
-    def __init__(self, writer: RunWriter, log: ProgressLog, save_requests: SaveRequests) -> None:
+    def __init__(self, writer: RunWriter, log: ProgressLog, requests: Requests) -> None:
         self._writer = writer
         self._log = log
-        self._save_requests = save_requests
+        self._requests = requests
         self._losses = PerGroup(_Losses)
         self._diverged = {trial: (since["metric"], since["step"]) for trial, since in writer.state.diverged.items()}
         self._relevance = 0
@@ -102,7 +102,7 @@ class Divergence:
                 self._writer.append_later(Diverged(group.trial, name, steps[0]))
                 self._warn(group, f"the training diverged at step {steps[0]}: {name} is NaN or infinite.")
                 if self._writer.spec.on_nan == "fail":
-                    self._save_requests.ask(group, "diverged")  # a Loop then reports, which raises
+                    self._requests.ask_for_save(group, "diverged")  # a Loop then reports, which raises
 
     def _clear(self, trial: str) -> None:
         name, _ = self._diverged.pop(trial)

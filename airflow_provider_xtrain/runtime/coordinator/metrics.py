@@ -13,21 +13,19 @@ from .group import RankGroup
 from .messages import RankInfo
 from .progress_log import ProgressLog
 from .rendezvous import Rendezvous
+from .requests import Requests
 from .run_writer import RunWriter
-from .save_requests import SaveRequests
 from .verdicts import Verdicts
 
 
 class Metrics:
-    def __init__(
-        self, writer: RunWriter, rendezvous: Rendezvous, log: ProgressLog, save_requests: SaveRequests
-    ) -> None:
+    def __init__(self, writer: RunWriter, rendezvous: Rendezvous, log: ProgressLog, requests: Requests) -> None:
         self._writer = writer
         self._rendezvous = rendezvous
         self._log = log
-        self._save_requests = save_requests
+        self._requests = requests
         self.ranking_metric = RankingMetric(writer.spec.metric, log)
-        self.divergence = Divergence(writer, log, save_requests)
+        self.divergence = Divergence(writer, log, requests)
         self.verdicts = Verdicts(writer, log)
         self.step: int | None = None
         """The latest step of a training that is not a sweep."""
@@ -42,7 +40,7 @@ class Metrics:
         group.note_progress()
         for step, logged_at, metrics in lines:
             self._record(group, Row(step, metrics, logged_at, self._writer.attempt, group.trial), metrics)
-        if self._writer.spec.script and not self._save_requests.are_taken_by(group):  # its next report may be far off
+        if self._writer.spec.script and not self._requests.saves_on_request(group):  # its next report may be far off
             self.divergence.require_none(group)
 
     def record_report(self, group: RankGroup, row: Row, for_result: Json) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ...run.arguments.resources import resource_demand
 from ...run.decisions.result import record_failure
@@ -18,32 +18,25 @@ from .metrics import Metrics
 from .progress_log import ProgressLog, TransferLog
 from .relay import Relay
 from .rendezvous import Rendezvous
+from .requests import Requests
 from .run_writer import RunWriter
-from .save_requests import SaveRequests
 
 log = logging.getLogger(__name__)
 
 REPORT_WAIT_WARNING = 60.0
 
 
+@dataclass
 class Progress:
-    def __init__(
-        self,
-        writer: RunWriter,
-        rendezvous: Rendezvous,
-        progress_log: ProgressLog,
-        relay: Relay,
-        health: Health,
-        save_requests: SaveRequests,
-        metrics: Metrics,
-    ) -> None:
-        self._writer = writer
-        self._rendezvous = rendezvous
-        self._log = progress_log
-        self._relay = relay
-        self._health = health
-        self._save_requests = save_requests
-        self._metrics = metrics
+    _writer: RunWriter
+    _rendezvous: Rendezvous
+    _log: ProgressLog
+    _relay: Relay
+    _health: Health
+    _requests: Requests
+    _metrics: Metrics
+
+    def __post_init__(self) -> None:
         self._transfers = PerGroup(TransferLog)
         self._began = self._busy_at = self._flushed_at = time.monotonic()
 
@@ -101,7 +94,7 @@ class Progress:
             self._busy_at = now
         for group in groups.values():
             if draining_nodes and any(location.node in draining_nodes for location in group.locations):
-                self._save_requests.ask(group, "drain")
+                self._requests.ask_for_save(group, "drain")
             self._warn_of_absent_ranks(group)
         waiting = None
         if self._rendezvous.scheduling_since is not None:
@@ -149,6 +142,6 @@ class Progress:
     def _train_time(self) -> float | None:
         group = self._rendezvous.groups.get(NO_TRIAL)
         kept = self._writer.state.kept(NO_TRIAL)
-        if group and group.state is not GroupState.JOINING and (kept or self._save_requests.are_taken_by(group)):
+        if group and group.state is not GroupState.JOINING and (kept or self._requests.saves_on_request(group)):
             return group.train_time
         return kept[-1].seconds if kept else None

@@ -43,6 +43,7 @@ class Rendezvous:
         return group
 
     async def barrier(self, caller: RankInfo, key: object) -> None:
+        """Wait for all ranks. Raises if one has failed at this step, or has returned without coming."""
         await self.group_of(caller).gather(key, caller.rank, None, lambda _: asyncio.sleep(0))
 
     async def all_gather(self, caller: RankInfo, key: object, value: T) -> list[T]:

@@ -5,6 +5,7 @@ Ranks verify only what they read, when they read it. If one finds damage, the wo
 
 import logging
 from collections import defaultdict
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from ...checkpoint.ref import CheckpointRef
@@ -22,20 +23,15 @@ from .sweeps import Sweeps
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Resume:
-    def __init__(
-        self,
-        writer: RunWriter,
-        rendezvous: Rendezvous,
-        progress_log: ProgressLog,
-        metrics: Metrics,
-        sweeps: Sweeps | None,
-    ) -> None:
-        self._writer = writer
-        self._rendezvous = rendezvous
-        self._log = progress_log
-        self._metrics = metrics
-        self._sweeps = sweeps
+    _writer: RunWriter
+    _rendezvous: Rendezvous
+    _log: ProgressLog
+    _metrics: Metrics
+    _sweeps: Sweeps | None
+
+    def __post_init__(self) -> None:
         self._damage: dict[str, dict[str, str]] = defaultdict(dict)
         """What is wrong with each trial's checkpoints, by URI. The journal gets it once an older one is used."""
         self._falling_back: set[str] = set()

@@ -1,6 +1,7 @@
 """Checks, as each rank's function returns, that the training can count as finished and that its work is kept."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from ...checkpoint.retention import ranked
 from ...run.errors import InputError, XTrainError
@@ -17,22 +18,16 @@ from .run_writer import RunWriter
 _MOST_NAMED = 20
 
 
+@dataclass
 class Returns:
-    def __init__(
-        self,
-        writer: RunWriter,
-        rendezvous: Rendezvous,
-        log: ProgressLog,
-        metrics: Metrics,
-        resume: Resume,
-        commits: Commits,
-    ) -> None:
-        self._writer = writer
-        self._rendezvous = rendezvous
-        self._log = log
-        self._metrics = metrics
-        self._resume = resume
-        self._commits = commits
+    _writer: RunWriter
+    _rendezvous: Rendezvous
+    _log: ProgressLog
+    _metrics: Metrics
+    _resume: Resume
+    _commits: Commits
+
+    def __post_init__(self) -> None:
         self._files_left: PerGroup[set[str]] = PerGroup(set)
 
     async def function_returned(self, caller: RankInfo, files_left: Sequence[str]) -> None:

@@ -2,32 +2,31 @@
 
 import asyncio
 import time
+from dataclasses import dataclass
 
 from ...run.arguments.spec import LONGEST_DEFAULT_STOP
 from .commits import Commits
 from .group import RankGroup
 from .progress import Progress
 from .rendezvous import Rendezvous
-from .save_requests import SaveRequests
+from .requests import Requests
 
 STOP_SILENCE = 25.0
 """Without a `stop_timeout`, a stop gives up once no rank has been busy with a save for this long."""
 
 
+@dataclass
 class Stopping:
-    def __init__(
-        self, rendezvous: Rendezvous, save_requests: SaveRequests, commits: Commits, progress: Progress
-    ) -> None:
-        self._rendezvous = rendezvous
-        self._save_requests = save_requests
-        self._commits = commits
-        self._progress = progress
+    _rendezvous: Rendezvous
+    _requests: Requests
+    _commits: Commits
+    _progress: Progress
 
     async def save_before_stop(self, timeout: float | None) -> None:
         """Wait until the checkpoints that are uploading are committed, and each `Loop` has committed a last one."""
         awaited = {group: self._last_awaited_report(group) for group in self._rendezvous.groups.values()}
         for group in awaited:
-            self._save_requests.ask(group, "stop")
+            self._requests.ask_for_save(group, "stop")
         began = time.monotonic()
         while any(self._is_pending(group, index) for group, index in awaited.items()):
             if time.monotonic() >= self._deadline(list(awaited), began, timeout):
@@ -36,7 +35,7 @@ class Stopping:
             await asyncio.sleep(0.05)
 
     def _last_awaited_report(self, group: RankGroup) -> int:
-        if self._save_requests.are_taken_by(group):
+        if self._requests.saves_on_request(group):
             return group.report_count + 1
         return max((checkpoint.index for checkpoint in self._commits.uploading(group)), default=0)
 
@@ -48,6 +47,6 @@ class Stopping:
         if timeout is not None:
             return began + timeout
         # With several ranks, a Loop learns of the request within two steps.
-        learned_at = began + 2 * max(map(self._save_requests.longest_step, groups))
+        learned_at = began + 2 * max(map(self._requests.longest_step, groups))
         saving_at = max(map(self._progress.last_seen_saving, groups))
         return min(max(learned_at, saving_at) + STOP_SILENCE, began + LONGEST_DEFAULT_STOP)

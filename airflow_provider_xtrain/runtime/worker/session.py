@@ -37,9 +37,9 @@ from ..coordinator.group import AFTER_RETURN, OtherRankFailedError
 from ..coordinator.messages import Assignment, RankInfo, RankReport, WorkerLocation
 from ..coordinator.metrics import Metrics
 from ..coordinator.rendezvous import Rendezvous
+from ..coordinator.requests import Requests
 from ..coordinator.resume import Resume
 from ..coordinator.returns import Returns
-from ..coordinator.save_requests import SaveRequests
 from ..forkserver.messages import COLD_START_VARIABLE
 from .context import AttemptContext
 from .inputs import NodeInput
@@ -444,7 +444,8 @@ class WorkerSession:
     def _poll_save_requests(self) -> None:
         try:
             while not self._closed:
-                self.save_requests = self._call(SaveRequests.poll, self.rank_info, 1.0, self.longest_step)
+                seen = self.save_requests
+                self.save_requests = self._call(Requests.wait_for_save, self.rank_info, seen, 1.0, self.longest_step)
                 self.send_lines()
         except Exception as error:
             self._uploader.add_failure(error)

@@ -145,7 +145,7 @@ class Uploader:
         path = assignment.row.checkpoint or ""
         with self._metered("Storing", assignment, 0):
             source = stored.locate() if stored else None
-            self._call(Commits.wait_for_ranks, self._rank_info, assignment.call, "written")
+            self._call(Rendezvous.barrier, self._rank_info, ("written", assignment.call))
         listing, folders = source.scan() if source else ({}, [])
         names = self._call(Commits.assign_stored_files, self._rank_info, assignment.call, listing, folders)
         sizes = {stored_name: listing[name].size for stored_name, name in names.items()}
@@ -153,7 +153,7 @@ class Uploader:
             hashed: Manifest = {}
             if source and names:
                 hashed = source.copy_to(self._store, path, names, listing, on_bytes)
-            self._call(Commits.wait_for_ranks, self._rank_info, assignment.call, "copied")
+            self._call(Rendezvous.barrier, self._rank_info, ("copied", assignment.call))
             if stored:
                 shutil.rmtree(self._staging_for_stored(assignment), ignore_errors=True)
                 stored.copied.set()
