@@ -2,13 +2,15 @@
 
 import argparse
 
-from benchmarks import at_scale, in_airflow, on_ray, rig, scripts, transfers
+from benchmarks import at_scale, in_airflow, on_ray, rig, scripts, transfers, watching
 
 PARTS = {
     "import": at_scale.import_cost,
     "start": on_ray.start_and_restart,
     "stalls": on_ray.stalls,
     "scripts": scripts.measure,
+    "watching": watching.overhead,
+    "coordinator": watching.coordinator_cpu,
     "loop": lambda _: loop_stall(),
     "rates": transfers.rates,
     "memory": transfers.memory,

@@ -1,6 +1,6 @@
-"""Kills, pauses and breaks everything, in a seeded order, under a deferred training and a blocking sweep.
+"""Kills, pauses and breaks everything, in a seeded order, under a function, a sweep, a script and a Ray program.
 
-CHAOS_SEED and CHAOS_FAULTS choose the schedule.
+CHAOS_SEED and CHAOS_FAULTS choose the schedule. It begins with a hung rank, a slow rank and a bad node.
 """
 
 import itertools
@@ -27,7 +27,8 @@ SEED = int(os.environ.get("CHAOS_SEED", "1"))
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "52"))
 VICTIMS = ("worker", "controller", "driver", "node", "head", "s3", "airflow_worker", "triggerer")
 OTHER_FAULTS = [("break", "collective"), ("break", "credentials"), ("break", "secrets"), ("hang", "dashboard")]
-STEPS = {"chaos_training": 100, "chaos_sweep": 25}
+SILENT_FAULTS = [("hang", "rank"), ("slow", "rank"), ("break", "node")]
+STEPS = {"chaos_training": 100, "chaos_sweep": 25, "chaos_script": 150, "chaos_program": 150}
 OUTAGE_TIMEOUT = 25
 """`[xtrain] outage_timeout`. Some pauses are longer, which makes paused jobs stale."""
 
@@ -39,6 +40,21 @@ class Chaos:
         self.random = random.Random(SEED)
         self.runs = []
         self.paused = []
+        self.names = {}
+        """Each node's id, by the name that its processes see."""
+        self.harmed_nodes = set()
+        """The nodes on which the storm has killed, paused, hung or broken a process."""
+        for _ in range(3):
+            self.grow()
+
+    def grow(self):
+        name = f"node-{len(self.names)}"
+        self.names[name] = self.ray.grow(cpus=4, NODE_NAME=name)
+
+    def note_harm(self, processes):
+        for node, service in self.ray.workers.items():
+            if set(service.family()) & set(processes):
+                self.harmed_nodes.add(node)
 
     def keep_busy(self):
         for dag_id, steps in STEPS.items():
@@ -83,6 +99,54 @@ class Chaos:
 
         (wait_for(training, every=0.5).trace.folder / "collective-error").touch()
 
+    def stepping_run(self):
+        """A script's or a Ray program's run whose workers have just taken a step, and have many left."""
+        dag_id = self.random.choice(["chaos_script", "chaos_program"])
+
+        def stepping():
+            self.wake()
+            self.keep_busy()
+            run = [run for run in self.runs if run.dag_id == dag_id][-1]
+            steps = run.trace.events("step")
+            return steps and time.time() - steps[-1]["time"] < 2 and steps[-1]["step"] < 100 and run
+
+        return wait_for(stepping, 900, every=0.5)
+
+    def await_journal(self, run, find):
+        return wait_for(lambda: self.wake() or find(run.stored().journal.read()), 600, every=1)
+
+    def hang_rank(self):
+        run, rank, since = self.stepping_run(), self.random.randrange(2), time.time()
+        (run.trace.folder / f"hang-{rank}").touch()
+
+        def failures(state):
+            restarts = [restart for attempt in state.attempts for restart in attempt.restarts if restart.time > since]
+            return restarts + [attempt.outcome for attempt in state.attempts if (attempt.ended or 0) > since]
+
+        failure = self.await_journal(run, failures)[0]
+        hang = run.trace.events("hang")[-1]
+        self.harmed_nodes.add(self.names[hang["node"]])
+        assert (failure.cause, failure.rank, failure.node["id"]) == ("stall", rank, self.names[hang["node"]])
+
+    def slow_rank(self):
+        run, since = self.stepping_run(), time.time()
+        (slow := run.trace.folder / "slow").touch()
+        found = self.await_journal(run, lambda state: [one for one in state.stragglers if one["time"] > since])
+        slow.unlink()
+        assert [straggler["rank"] for straggler in found] == [1]
+
+    def break_node(self):
+        """The run must go on while the node is still there, and failing."""
+        run = self.stepping_run()
+        name = run.trace.events("start")[-1]["node"]
+        node = self.names[name]
+        self.harmed_nodes.add(node)
+        (run.trace.folder / f"bad-{name}").touch()
+        self.await_journal(run, lambda state: any(entry["node"]["id"] == node for entry in state.left_out_nodes))
+        furthest = max(event["step"] for event in run.trace.events("step"))
+        wait_for(lambda: self.wake() or run.trace.events("step")[-1]["step"] > furthest + 1, 600, every=1)
+        (run.trace.folder / f"bad-{name}").unlink()
+
     def break_credentials(self):
         self.proxy.fail("expired")
         self.rest(self.random.choice([3, 12]))
@@ -106,9 +170,10 @@ class Chaos:
         signal_all(processes, psutil.Process.resume)
 
     def inject(self, action, victim, timeout=300):
-        if (action, victim) in OTHER_FAULTS:
+        if (action, victim) in OTHER_FAULTS + SILENT_FAULTS:
             return getattr(self, f"{action}_{victim}")()
         processes = wait_for(lambda: self.find(victim), timeout, every=0.5)
+        self.note_harm(processes)
         if action == "pause":
             length = self.random.choice([3, 8, OUTAGE_TIMEOUT + 10] if victim in ("driver", "worker") else [3, 8])
             signal_all(processes, psutil.Process.suspend)
@@ -117,7 +182,8 @@ class Chaos:
                 self.rest(length + 0.5)
         elif victim == "head":
             self.ray.restart_head()
-            self.ray.grow(cpus=2), self.ray.grow(cpus=2)
+            for _ in range(3):
+                self.grow()
         elif victim == "node":
             self.ray.kill(
                 next(
@@ -126,7 +192,7 @@ class Chaos:
                     if service.process.pid in {one.pid for one in processes}
                 )
             )
-            self.ray.grow(cpus=2)
+            self.grow()
         elif victim == "s3":
             kill_all(self.s3.service)
             self.s3.start()
@@ -193,7 +259,6 @@ def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_
         Nodes(tmp_path / "ray", cluster_python) as ray,
         Proxy(s3.endpoint) as proxy,
     ):
-        ray.grow(cpus=2), ray.grow(cpus=2)
         env = {
             "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": postgres.url,
             "AIRFLOW__XTRAIN__OUTAGE_TIMEOUT": str(OUTAGE_TIMEOUT),
@@ -204,9 +269,8 @@ def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_
             chaos = Chaos(airflow, ray, s3, proxy, tmp_path)
             kinds = list(itertools.product(("kill", "pause"), VICTIMS)) + OTHER_FAULTS
             order = random.Random(SEED)
-            schedule = [kind for _ in range(FAULTS // len(kinds) + 1) for kind in order.sample(kinds, len(kinds))][
-                :FAULTS
-            ]
+            rounds = [kind for _ in range(FAULTS // len(kinds) + 1) for kind in order.sample(kinds, len(kinds))]
+            schedule = [*order.sample(SILENT_FAULTS, len(SILENT_FAULTS)), *rounds][:FAULTS]
             for number, (action, victim) in enumerate(schedule, 1):
                 if order.random() < 0.7:
                     chaos.await_progress()
@@ -228,7 +292,11 @@ def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_
             restarts = Counter(restart.cause for attempt in attempts for restart in attempt.restarts)
             print(f"Attempts: {dict(outcomes)}. Restarts: {dict(restarts)}.")
             assert found == []
-            assert "collective" in restarts
+            assert ("break", "collective") not in schedule or "collective" in restarts
+            left_out = {
+                entry["node"]["id"] for run in chaos.runs for entry in run.stored().journal.state.left_out_nodes
+            }
+            assert left_out <= chaos.harmed_nodes, "a healthy node was left out"
             assert not {"user_error", "bad_input"} & {*outcomes, *restarts}, "a fault was blamed on the user"
 
             wait_for(lambda: is_idle(ray), 120)

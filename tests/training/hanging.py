@@ -22,8 +22,8 @@ def load_batch(config, rank, step):
         note(config, "hang", rank=rank, node=os.environ.get("NODE_NAME"))
         time.sleep(1e6)  # the line that hangs
     if is_last and (config.get("slow") or Path(config["trace"], "slow").exists()):
-        time.sleep(0.1)
-    if os.environ.get("BAD_GPU"):
+        time.sleep(max(0.1, 2 * config.get("pause", 0)))
+    if os.environ.get("BAD_GPU") or Path(config["trace"], f"bad-{os.environ.get('NODE_NAME')}").exists():
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     return torch.ones(1)
 
