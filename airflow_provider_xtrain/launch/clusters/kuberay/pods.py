@@ -56,7 +56,9 @@ def unready(pods: list[Json]) -> list[Json]:
 
 def wait_of_pods(pods: list[Json], events: list[Json], own_secret: str) -> Wait | None:
     """The reason that tells most, of any pod."""
-    waits = [_wait_of(pod, pods, _about(pod["metadata"]["name"], events), own_secret) for pod in unready(pods)]
+    # Of reasons that rank the same, the first is shown. A pod without a node tells more than an image being pulled.
+    coming = sorted(unready(pods), key=is_unschedulable, reverse=True)
+    waits = [_wait_of(pod, pods, _about(pod["metadata"]["name"], events), own_secret) for pod in coming]
     if not waits:
         return None
     return min(
