@@ -1,4 +1,4 @@
-"""What both operators share. Their arguments are declared in run/arguments/spec.py."""
+"""What both operators share. run/arguments/spec.py declares their arguments, and docs/reference.md explains them."""
 
 from __future__ import annotations
 

@@ -183,7 +183,10 @@ def test_a_long_upload_is_logged_with_its_rate_and_is_progress(tmp_path, held_up
 
     assert job.train(train, ranks=2) == [None, None]
     assert "Uploading the checkpoint of step 7: 2.0 MiB of 2.0 MiB, at " in str(polls[-1].log_lines)
-    assert any(later.silences[""][0] < earlier.silences[""][0] for earlier, later in pairwise(polls))
+    assert any(
+        later.silences[""].without_progress < earlier.silences[""].without_progress
+        for earlier, later in pairwise(polls)
+    )
 
 
 @pytest.mark.parametrize(

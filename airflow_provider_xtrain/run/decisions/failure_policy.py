@@ -85,7 +85,7 @@ def nodes_to_avoid(state: State) -> set[str]:
     avoided = {entry["node"]["id"] for entry in state.left_out_nodes}
     faults = _faults(state)
     for place, fault in enumerate(faults):
-        is_repeated = any(_same_node(fault, earlier) for earlier in faults[:place])
+        is_repeated = any(_same_node(fault, earlier) and earlier.step == fault.step for earlier in faults[:place])
         if is_repeated and not _is_the_codes(fault, faults, state):
             avoided.add(fault.node)
     return avoided
