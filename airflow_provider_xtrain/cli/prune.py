@@ -10,6 +10,7 @@ finished run, live runs, and runs with a pinned or protected checkpoint.
 """
 
 import argparse
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rich.filesize import decimal
@@ -18,7 +19,8 @@ from ..checkpoint.deletion import delete_checkpoint
 from ..checkpoint.protection import protectors
 from ..checkpoint.retention import to_drop
 from ..run.arguments.checks import optional, whole
-from ..run.journal.entries import SWEEP_STATE, Prune
+from ..run.arguments.spec import Spec
+from ..run.journal.entries import SWEEP_STATE, Checkpoint, Prune
 from ..run.journal.folder import shared_files_path
 from ..run.journal.state import State
 from ..run.values import Json
@@ -81,17 +83,13 @@ def run(options: argparse.Namespace) -> int:
 
 
 def make_plan(state: State, folders: dict[str, int], keep: int | None, keep_pinned: bool) -> Plan:
-    policy = state.claimed_spec
-    if keep:
-        policy = replace(policy, keep_checkpoints=keep, keep_every_steps=None)
-    needed = {(state.result or {}).get(name) for name in ("checkpoint", "best_checkpoint")}
+    results = [state.result, *(stage.result for stage in state.stages)]
+    needed = {result.get(name) for result in results if result for name in ("checkpoint", "best_checkpoint")}
     needed.update(state.protected, state.earlier_results)
     if keep_pinned:
         needed.update(state.pins)
     reasons: dict[str, str] = {}
-    for trial, kept in state.checkpoints.items():
-        if trial == SWEEP_STATE:
-            continue
+    for policy, kept in _checkpoints_by_trial(state, keep):
         paths = [checkpoint.path for checkpoint in kept]
         if state.is_live(len(state.attempts)):  # the job may be falling back from a damaged checkpoint
             needed.update(paths[-2:])
@@ -106,6 +104,17 @@ def make_plan(state: State, folders: dict[str, int], keep: int | None, keep_pinn
     reasons |= {checkpoint.path: "abandoned" for checkpoint in state.abandoned}
     unpinned = [] if keep_pinned else list(dict.fromkeys(state.pins))
     return Plan(unpinned, {path: reason for path, reason in reasons.items() if path not in needed})
+
+
+def _checkpoints_by_trial(state: State, keep: int | None) -> Iterator[tuple[Spec, list[Checkpoint]]]:
+    """Each training's or trial's checkpoints, in all stages, with the spec by which they are kept."""
+    for at_stage in [state.at_stage(stage.number) for stage in state.stages] or [state]:
+        policy = at_stage.claimed_spec
+        if keep:
+            policy = replace(policy, keep_checkpoints=keep, keep_every_steps=None)
+        for trial, kept in at_stage.checkpoints.items():
+            if trial != SWEEP_STATE:
+                yield policy, kept
 
 
 def _print(report: Json) -> None:

@@ -43,6 +43,8 @@ def run(options: argparse.Namespace) -> int:
     problems = [finding["problem"] for finding in findings if finding["problem"]]
     if journal_problem:
         problems.insert(0, journal_problem)
+    else:
+        problems += _check_stages(found)
     if options.json:
         output.print_json({"run_uri": found.uri, "sound": not problems, "problems": problems, "checkpoints": findings})
     else:
@@ -53,6 +55,19 @@ def run(options: argparse.Namespace) -> int:
 def _committed(run: Run) -> list[Checkpoint]:
     """The run's checkpoints, including Tune's state, which a sweep needs to resume."""
     return run.journal.read().committed
+
+
+def _check_stages(run: Run) -> list[str]:
+    """Check what each finished stage of a Ray program has stored in order to return at once."""
+    problems = []
+    for stage in run.journal.state.stages:
+        if stage.result is None:
+            continue
+        try:
+            CheckpointRef.find(run.uri_of(stage.result["stored"]), run.access).download(run.access, None)
+        except (DamagedCheckpointError, InputError) as error:
+            problems.append(f"The result of stage {stage.number} is damaged: {error}")
+    return problems
 
 
 def _check_journal(run: Run) -> str | None:

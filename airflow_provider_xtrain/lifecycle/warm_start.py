@@ -36,7 +36,8 @@ class WarmStart:
         """Once the run has a checkpoint of its own, the argument is not used, so the earlier one stays on record."""
         if not _resumes_its_own(state):
             return self._spec
-        used = state.claimed_spec
+        used = state.spec
+        assert used is not None
         return replace(self._spec, resume_from_checkpoint=used.resume_from_checkpoint, from_previous=used.from_previous)
 
     def after_claim(self) -> None:
@@ -102,7 +103,7 @@ class WarmStart:
 
     def _explain_that_it_is_not_used(self, state: State, source: str) -> None:
         line = f"resume_from_checkpoint={source!r} is not loaded, as this run resumes from its own checkpoint."
-        if source == state.claimed_spec.resume_from_checkpoint:
+        if state.spec and source == state.spec.resume_from_checkpoint:
             self._log_line(line)
             return
         way = "To start from it, set on_change='restart' or trigger a new run."
@@ -137,4 +138,6 @@ def _comes_between(claim: Json, chosen: Run | None, this: Try) -> bool:
 
 def _resumes_its_own(state: State) -> bool:
     """Whether the run has a checkpoint of its own to resume from. A sweep never has: each new trial starts warm."""
+    if state.stages:
+        return state.has_work
     return bool(state.kept(NO_TRIAL))

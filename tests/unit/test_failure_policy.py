@@ -62,7 +62,7 @@ def test_a_given_max_failures_counts_every_fault(run):
         # It follows the step.
         ([("crashed", "a", 5), ("crashed", "a", 5), ("crashed", "b", 5, 0), ("crashed", "b", 5, 0)], "", ""),
         ([("stall", "a", 5), ("stall", "b", 5, 0), ("stall", "a", 9)], "", ""),
-        ([("gpu_fault", "a", 5), ("gpu_fault", "b", 5, 0)], "a", "a"),
+        ([("gpu_fault", "a", 5), ("gpu_fault", "b", 5, 0)], "a", ""),
         # It follows the rank.
         ([("crashed", "a", 5), ("crashed", "b", 9), ("crashed", "a", 14)], "", ""),
         ([("stall", "a", 5), ("stall", "a", 9), ("stall", "b", 14), ("stall", "b", 20)], "a", "a"),
@@ -77,6 +77,13 @@ def test_which_nodes_are_left_out(run, faults, blamed, avoided):
 
     assert left_out(run) == list(blamed)
     assert nodes_to_avoid(run.journal.state) == set(avoided)
+
+
+def test_two_trials_that_each_crash_once_blame_no_node(run):
+    record_failure(run, 1, fault("crashed", "a", 3), None, "first")
+    record_failure(run, 1, fault("crashed", "a", 7), None, "second")
+
+    assert nodes_to_avoid(run.journal.read()) == set()
 
 
 def test_faults_add_up_over_attempts_and_blame_a_node_also_when_no_restart_is_left(run):

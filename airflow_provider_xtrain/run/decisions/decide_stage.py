@@ -29,13 +29,14 @@ def decide_stage(state: State, wanted: StageEntered) -> StageDecision:
         return StageDecision("start_over", f"{title} starts again, as no checkpoint was committed.")
 
     changes = differences(stage.settings, wanted.settings)
+    fixed = {key: text for key, text in changes.items() if key.partition(".")[0] in _FIXED}
+    guarded = {key: text for key, text in changes.items() if key in fixed or not is_exempt(key, attempt.may_change)}
     changed_stage = changed_since(state, stage)
-    if changed_stage and (changes or stage.code != wanted.code):
+    has_same_code = wanted.code and wanted.code == stage.code
+    if changed_stage and (guarded or not has_same_code):
         reason = f"{title} starts over, as it may depend on stage {changed_stage}, which has trained since."
         return StageDecision("start_over", reason)
 
-    fixed = {key: text for key, text in changes.items() if key.partition(".")[0] in _FIXED}
-    guarded = {key: text for key, text in changes.items() if key in fixed or not is_exempt(key, attempt.may_change)}
     if guarded and attempt.on_change == "restart":
         return StageDecision(
             "start_over", f"{title} starts over, as on_change='restart' asks: {list_changes(guarded)}."
@@ -51,7 +52,9 @@ def decide_stage(state: State, wanted: StageEntered) -> StageDecision:
             "with on_change='restart'.",
         )
 
-    if stage.result is not None and not changes:
+    # Where nobody has edited the task, a change is a value that is new in each run, such as a temporary folder.
+    was_edited = attempt.fingerprint != stage.fingerprint
+    if stage.result is not None and not (changes and was_edited):
         return StageDecision("return", f"{title} has finished, so fit() returns its stored result.")
     return StageDecision("resume", f"{title} resumes {_progress(stage)}.")
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ..failures.causes import Cause
 from ..failures.outcome import Outcome
-from ..journal.entries import NO_TRIAL
+from ..journal.entries import NO_TRIAL, Restart
 from ..journal.state import Attempt, State
 from ..values import Json
 
@@ -49,11 +49,13 @@ class _Fault:
     node: str
     rank: int | None
     step: int | None
+    training: tuple[int, str]
+    """The stage's id and the trial. Different trials may well crash at different steps for reasons of their own."""
 
 
 def decide_on_failure(state: State, outcome: Outcome, max_failures: int | None, trial: str) -> FailureDecision:
     """Decide on a failure of the live attempt's workers, which the journal does not have yet."""
-    node_reason = _why_node_is_bad(state, outcome)
+    node_reason = _why_node_is_bad(state, outcome, trial)
     bad_node = outcome.node if node_reason else None
     if outcome.permanent:
         return FailureDecision("fail_for_good", "no retry can fix it")
@@ -82,10 +84,11 @@ def nodes_to_avoid(state: State) -> set[str]:
 
     Only workers on another node can show whether the second kind of fault is the node's or the code's.
     """
-    avoided = {entry["node"]["id"] for entry in state.left_out_nodes}
     faults = _faults(state)
+    avoided = {entry["node"]["id"] for entry in state.left_out_nodes}
+    avoided -= {node for node in avoided if _is_cleared(node, faults)}
     for place, fault in enumerate(faults):
-        is_repeated = any(_same_node(fault, earlier) and earlier.step == fault.step for earlier in faults[:place])
+        is_repeated = any(_is_repeat(fault, earlier) and earlier.step == fault.step for earlier in faults[:place])
         if is_repeated and not _is_the_codes(fault, faults, state):
             avoided.add(fault.node)
     return avoided
@@ -125,22 +128,33 @@ def _why_not_restart(state: State, outcome: Outcome, max_failures: int | None, t
     return ""
 
 
-def _why_node_is_bad(state: State, outcome: Outcome) -> str:
+def _why_node_is_bad(state: State, outcome: Outcome, trial: str) -> str:
     """Empty if the node is not to blame, or is left out already."""
     if outcome.node is None or outcome.cause not in _NODE_FAULTS:
         return ""
     if any(entry["node"]["id"] == outcome.node["id"] for entry in state.left_out_nodes):
         return ""
-    fault = _Fault(_NODE_FAULTS[outcome.cause], outcome.node["id"], outcome.rank, outcome.step)
+    fault = _Fault(_NODE_FAULTS[outcome.cause], outcome.node["id"], outcome.rank, outcome.step, (state.stage_id, trial))
     faults = [*_faults(state), fault]
     if _is_the_codes(fault, faults, state):
         return ""
     if outcome.cause == "gpu_fault":
         return "it had a GPU fault"
     for earlier in faults[:-1]:
-        if _same_node(fault, earlier) and earlier.step != fault.step and not _is_the_codes(earlier, faults, state):
+        if _is_repeat(fault, earlier) and earlier.step != fault.step and not _is_the_codes(earlier, faults, state):
             return f"it had a {earlier.kind} and then a {fault.kind}, at different steps"
     return ""
+
+
+def _is_repeat(fault: _Fault, earlier: _Fault) -> bool:
+    return _same_node(fault, earlier) and fault.training == earlier.training
+
+
+def _is_cleared(node: str, faults: Sequence[_Fault]) -> bool:
+    """Whether each of the node's faults has since come at the same step on another node."""
+    own = {(fault.kind, fault.step) for fault in faults if fault.node == node}
+    elsewhere = {(fault.kind, fault.step) for fault in faults if fault.node != node}
+    return bool(own) and own <= elsewhere
 
 
 def _same_node(fault: _Fault, other: _Fault) -> bool:
@@ -163,12 +177,19 @@ def _is_the_codes(fault: _Fault, faults: Sequence[_Fault], state: State) -> bool
 
 def _faults(state: State) -> list[_Fault]:
     """The failures of all attempts for which a node may be to blame, oldest first."""
-    failures = [failure for attempt in state.attempts for failure in (*attempt.restarts, attempt.outcome)]
-    return [
-        _Fault(_NODE_FAULTS[failure.cause], failure.node["id"], failure.rank, failure.step)
-        for failure in failures
-        if failure and failure.node and failure.cause in _NODE_FAULTS
-    ]
+    faults = []
+    for attempt in state.attempts:
+        failures: list[tuple[Restart | Outcome, tuple[int, str]]] = [
+            (restart, (restart.stage, restart.trial)) for restart in attempt.restarts
+        ]
+        if attempt.outcome:
+            failures.append((attempt.outcome, (state.stage_id, NO_TRIAL)))
+        for failure, training in failures:
+            if failure.node and failure.cause in _NODE_FAULTS:
+                faults.append(
+                    _Fault(_NODE_FAULTS[failure.cause], failure.node["id"], failure.rank, failure.step, training)
+                )
+    return faults
 
 
 def _is_stuck(attempts: list[Attempt]) -> bool:

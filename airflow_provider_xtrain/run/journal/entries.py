@@ -229,7 +229,7 @@ class StageEntered(Entry, kind="stage"):
     """The values that `on_change` guards."""
 
     code: str
-    """A digest of the pickled training function, with all that it refers to."""
+    """A digest of the pickled training function, with all that it refers to. Empty if it cannot tell."""
 
     overrides: Json
     """The fields of the spec that the program's own configuration replaces."""

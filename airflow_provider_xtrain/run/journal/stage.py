@@ -63,6 +63,9 @@ class Stage:
     entered_at: int
     """The number of the entry with which it was last entered."""
 
+    fingerprint: str = ""
+    """That of the attempt in which it was last entered."""
+
     changed_at: int = 0
     """The number of the last entry that changed what its `fit()` returns."""
 

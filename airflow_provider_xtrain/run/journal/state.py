@@ -321,7 +321,8 @@ class State:
             self.stage.changed_at = self.length + 1
 
     def _enter_stage(self, entry: StageEntered) -> None:
-        stage = build(Stage, entry.own_fields() | {"id": self.length + 1, "entered_at": self.length + 1})
+        derived = {"id": self.length + 1, "entered_at": self.length + 1, "fingerprint": self.attempts[-1].fingerprint}
+        stage = build(Stage, entry.own_fields() | derived)
         if entry.number > len(self.stages):
             self.stages.append(stage)
         earlier = self.stages[entry.number - 1]
@@ -336,6 +337,8 @@ class State:
         self.stage_number = entry.stage or self.stage_number
         if self.stage:
             self.stage.result = None
+        if entry.abandoned:
+            self._note_change(entry)
         named = ((self.result or {}).get(name) for name in ("checkpoint", "best_checkpoint"))
         self.earlier_results = list(dict.fromkeys([*self.earlier_results, *filter(None, named)]))
         if self.result is not None:

@@ -40,7 +40,7 @@ class Hangs:
         if view is None:
             return
         stacks = stacks_of(view.locations)
-        cannot_tell = set(range(len(stacks))) - view.sending_status - view.returned - view.waiting
+        cannot_tell = set(range(len(stacks))) - view.sending_status - view.returned
         if self._stall_timeout == AUTO and any(stacks[rank].is_busy for rank in cannot_tell):
             self._coordinator.call(Health.record_work, trial)
             return

@@ -1,12 +1,14 @@
 """The folder in which a Ray program runs, and the files that it writes there."""
 
 import os
+import stat
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from ...checkpoint.artifacts import Contents, write_checksums
 from ...checkpoint.writer import Files, upload
+from ...run.logs import ignoring
 from ...run.store import Store
 
 Versions = dict[str, tuple[int, int]]
@@ -20,10 +22,10 @@ def versions_in(folder: Path, exclude: Sequence[str]) -> Versions:
         prefix = PurePosixPath(Path(parent).relative_to(folder))
         subfolders[:] = [name for name in subfolders if not _is_excluded(prefix / name, exclude)]
         for name in names:
-            file = Path(parent, name)
-            if file.is_file() and not file.is_symlink() and not _is_excluded(prefix / name, exclude):
-                status = file.stat()
-                versions[str(prefix / name)] = status.st_size, status.st_mtime_ns
+            with ignoring(FileNotFoundError):
+                status = Path(parent, name).lstat()
+                if stat.S_ISREG(status.st_mode) and not _is_excluded(prefix / name, exclude):
+                    versions[str(prefix / name)] = status.st_size, status.st_mtime_ns
     return versions
 
 

@@ -4,7 +4,9 @@ import argparse
 import dataclasses
 import hashlib
 import inspect
+import io
 import os
+import re
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
@@ -18,13 +20,19 @@ _LONGEST_VALUE = 500
 """A value that takes more bytes as JSON is stored as its digest."""
 
 _MOST_VALUES = 500
+_MEMBERS_ADDED_BY_PYTHON = ("__dict__", "__weakref__", "__slotnames__", "_abc_impl")
+_NEW_IN_EACH_RUN = re.compile(
+    r"\d{9,}\.\d+|(?<![a-z0-9])[0-9a-f]{4,}([-_:./T ]\d\d(?![0-9a-f]))*(?![a-z0-9])|\d\d([-_:./T ]\d\d){2,}|\d{6,}"
+)
+"""The part of a run's name that is a timestamp or a random id."""
 
 
 def describe_settings(values: Json, run_name: str | None) -> Json:
     """A flat dict, with keys such as "config.lr"."""
     replacements = {os.getcwd(): "."}
-    if run_name and any(map(str.isdigit, run_name)):  # it may hold a timestamp, which is no change
-        replacements[run_name] = "{name}"
+    if run_name:
+        replacements[run_name] = _NEW_IN_EACH_RUN.sub("*", run_name)
+    values = {**values, "name": run_name}
     described = flatten(_describe(values, replacements, depth=0), ".")
     settings = {key: _shortened(value) for key, value in described.items() if value != {}}
     keys = list(settings)
@@ -33,9 +41,23 @@ def describe_settings(values: Json, run_name: str | None) -> Json:
     return settings
 
 
-def code_digest(*objects: Any) -> str:
+def code_digest(function: Any, config: Any, *others: Any) -> str:
     """Equal digests mean the same code, with the same captured values. The reverse need not hold."""
-    return hashlib.sha256(cloudpickle.dumps(objects)).hexdigest()[:16]
+    if isinstance(config, Mapping):  # the stage's settings have its plain values
+        config = {key: value for key, value in config.items() if not isinstance(value, (str, int, float))}
+    buffer = io.BytesIO()
+    _PicklerForDigests(buffer).dump((function, config, others))
+    return hashlib.sha256(buffer.getvalue()).hexdigest()[:16]
+
+
+class _PicklerForDigests(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """cloudpickle gives each class of the program a random id. This writes only its name and its members."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not inspect.isclass(value) or value.__module__ != "__main__":
+            return super().reducer_override(value)
+        members = {name: member for name, member in vars(value).items() if name not in _MEMBERS_ADDED_BY_PYTHON}
+        return str, (value.__qualname__,), (value.__bases__, members)
 
 
 def location_of(storage_path: Any, name: str = "") -> str:
@@ -82,7 +104,7 @@ def _describe(value: Any, replacements: Mapping[str, str], depth: int) -> Any:
     if "ray.tune.search.sample" in modules:  # a distribution, or its sampler
         parameters = ", ".join(f"{name}={describe(item)}" for name, item in sorted(vars(value).items()))
         return f"{type(value).__name__.strip('_')}({parameters})"
-    if "numpy" in modules and value.ndim == 0:
+    if "numpy" in modules and getattr(value, "ndim", None) == 0:
         return plain(value)
     # An array or another object, such as a model with random weights, may differ in each run of the program.
     return f"<{type(value).__name__}>"

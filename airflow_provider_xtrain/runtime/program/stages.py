@@ -1,6 +1,5 @@
 """Runs each `fit()` of a Ray program as a stage: it trains, resumes, or returns what it has stored."""
 
-import io
 import os
 import pickle
 import shutil
@@ -19,7 +18,7 @@ from ray import cloudpickle
 
 from ...checkpoint.artifacts import artifacts_path, copy_folder
 from ...checkpoint.ref import CheckpointRef
-from ...checkpoint.writer import files_named
+from ...checkpoint.writer import files_in
 from ...run.decisions.decide_stage import decide_stage
 from ...run.errors import ChangeRefusedError, suggest
 from ...run.failures.outcome import Outcome
@@ -27,6 +26,7 @@ from ...run.history.rows import read_lines
 from ...run.journal.entries import StageEntered
 from ...run.journal.folder import Run, attempt_path
 from ...run.journal.state import State
+from ...run.logs import ignoring
 from ...run.values import Json, flatten
 from ..common.exit_report import ExitReport
 from ..common.process import ACCESS, say
@@ -126,9 +126,14 @@ class Stages:
     def _store(self, number: int, value: Any, written: list[str]) -> str:
         """Store what a later run of the program needs in place of the training. Returns its path in the run."""
         path = attempt_path(self.setup.attempt, f"stages/{number}/{uuid.uuid4().hex[:8]}")
-        data = cloudpickle.dumps(value)
-        files = {f"{_FILES}/{name}": file for name, file in files_named(self._folder, written).items()}
-        upload_with_checksums(self.run.store, path, {**files, _VALUE_FILE: (lambda: io.BytesIO(data), len(data))})
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, _VALUE_FILE).write_bytes(cloudpickle.dumps(value))
+            for name in written:  # copies, as the program's threads may still write or delete the files
+                copy = Path(scratch, _FILES, name)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                with ignoring(FileNotFoundError):
+                    shutil.copyfile(self._folder / name, copy)
+            upload_with_checksums(self.run.store, path, files_in(scratch))
         return path
 
     def _stored_end(self, number: int) -> StageEnd:

@@ -46,9 +46,8 @@ class Trainers:
             if source:
                 overrides["resume_from_checkpoint"] = source
             settings = describe_settings(values, run_config.name)
-            entry = StageEntered(
-                number, type(trainer).__name__, location, settings, code_digest(function, config), overrides
-            )
+            code = "" if trainer.datasets else code_digest(function, config, source)  # no digest says what data holds
+            entry = StageEntered(number, type(trainer).__name__, location, settings, code, overrides)
             end = stages.run_stage(entry, partial(self._train, trainer))
             del self._failed[location]
             kept = stages.state.at_stage(number).kept(NO_TRIAL)

@@ -12,6 +12,7 @@ from ray.train._internal.storage import StorageContext
 from ray.tune import ExperimentAnalysis, PlacementGroupFactory
 from ray.tune.experiment import Trial
 
+from ...run.masking import mask_values
 from ...run.values import Json, plain, revive
 
 
@@ -50,8 +51,10 @@ def trial_of(
 
     own_folder = Path(trial.path)
     own_folder.mkdir(parents=True, exist_ok=True)
-    (own_folder / "params.json").write_text(json.dumps(plain(record.config), indent=2))
-    (own_folder / "result.json").write_text("".join(json.dumps(revive(plain(result))) + "\n" for result in results))
+    (own_folder / "params.json").write_text(json.dumps(mask_values(plain(record.config)), indent=2))
+    (own_folder / "result.json").write_text(
+        "".join(json.dumps(revive(mask_values(plain(result)))) + "\n" for result in results)
+    )
     if record.error:
         trial.run_metadata.pickled_error_filename = "error.pkl"
         (own_folder / "error.pkl").write_bytes(cloudpickle.dumps(record.error))

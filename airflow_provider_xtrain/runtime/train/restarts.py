@@ -98,7 +98,7 @@ class Restarts(ControllerEvents):
 
     def _with_node(self, outcome: Outcome, view: RanksView | None) -> Outcome:
         """A collective that times out fails the ranks that wait in it, so the rank that is missing is named."""
-        if outcome.node or outcome.rank is None:
+        if outcome.cause == "stall" or outcome.rank is None:
             return outcome
         if view and _has_timed_out(outcome, view):
             timed_out = replace(outcome, cause="collective", rank=None)

@@ -34,7 +34,9 @@ def with_hung_rank(outcome: Outcome, view: RanksView, stacks: list[RankStack]) -
     place = f", at {innermost}" if innermost.startswith("File") else ""
     others = "the others waited for it" if view.waiting - {rank} else "it hung"
     message = f"{others}{place}: {outcome.message}"
-    return replace(outcome, message=message, detail=detail, rank=rank, node=view.locations[rank].described_node)
+    # A rank that is still computing has only taken longer than a time limit, which is no fault of its node.
+    node = None if stacks[rank].is_busy else view.locations[rank].described_node
+    return replace(outcome, message=message, detail=detail, rank=rank, node=node)
 
 
 def _on_their_nodes(function: Callable[..., Any], locations: list[WorkerLocation]) -> list[tuple[list[int], Any]]:

@@ -41,12 +41,13 @@ def _is_in_a_collective() -> bool:
     for dump in filter(None, recorders):
         with ignoring(TypeError, KeyError, RuntimeError):  # the functions are private, and may change
             groups = json.loads(dump(False, False)).get("pg_status", {})
-            if any(map(_has_open_collective, groups.values())):
+            # Collectives can end out of order, so the counts only say that one may be open.
+            if any(map(_may_have_open_collective, groups.values())) and json.loads(dump(True, True)).get("entries"):
                 return True
     return False
 
 
-def _has_open_collective(status: dict[str, str]) -> bool:
+def _may_have_open_collective(status: dict[str, str]) -> bool:
     """NCCL knows when the GPU starts a collective only with TORCH_NCCL_ENABLE_TIMING=1. It is -1 otherwise."""
     started = int(status["last_started_collective"])
     entered = started if started >= 0 else int(status["last_enqueued_collective"])
