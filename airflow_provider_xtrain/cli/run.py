@@ -78,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-workers", metavar="N", help="how many workers train (default: 1)")
     add("--use-gpu", action=argparse.BooleanOptionalAction, help="give each worker a GPU")
     add("--metric", metavar="NAME", help="the reported metric that ranks checkpoints and trials")
-    add("--metric-mode", metavar="min|max", help="which way is better (default: min)")
+    add("--metric-mode", metavar="min|max", help="which way is better (default: by the metric's name)")
     add("--keep-checkpoints", metavar="N", help="how many to keep; the latest and the best always stay")
     add("--resume-from-checkpoint", metavar="URI", help="start from this while the run has no checkpoint of its own")
     add("--max-failures", metavar="N", help="restarts inside one job before it fails")

@@ -337,8 +337,8 @@ class State:
         self.stage_number = entry.stage or self.stage_number
         if self.stage:
             self.stage.result = None
-        if entry.abandoned:
-            self._note_change(entry)
+            if entry.abandoned:
+                self.stage.changed_at = self.length + 1
         named = ((self.result or {}).get(name) for name in ("checkpoint", "best_checkpoint"))
         self.earlier_results = list(dict.fromkeys([*self.earlier_results, *filter(None, named)]))
         if self.result is not None:

@@ -3,6 +3,7 @@
 import json
 import sys
 import traceback
+from itertools import takewhile
 from typing import Literal
 
 from ...run.logs import ignoring
@@ -19,35 +20,47 @@ _CALLS_TO_OTHER_RANKS = (
 _CALLS_TO_RAY = ("ray.data", "ray._private.client_mode_hook")
 """The second wraps `ray.get` and `ray.wait`."""
 
-_FLIGHT_RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+_CALLS_THAT_USE_GLOO = ("torch.autograd", "torch.distributed", "torch.nn.parallel")
 
 
 def waiting_for(thread_id: int | None) -> WaitingFor:
-    frame = sys._current_frames().get(thread_id or 0)  # noqa: SLF001
-    modules = [frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(frame)] if frame else []
-    if _is_in_a_collective() or any(module.startswith(_CALLS_TO_OTHER_RANKS) for module in modules):
+    modules = _modules_on_stack(thread_id)
+
+    def is_in(prefixes: tuple[str, ...], among: list[str] = modules) -> bool:
+        return any(module.startswith(prefixes) for module in among)
+
+    if is_in(_CALLS_TO_OTHER_RANKS) or _has_open_collective("_dump_nccl_trace_json"):
         return "other ranks"
-    # Ray's own frames, below our function, are at the bottom of every worker's stack.
-    inner = modules[: next((place for place, module in enumerate(modules) if module.startswith(_OURS)), 0)]
-    if any(module.startswith(_CALLS_TO_RAY) for module in inner):
+    # gloo ends collectives out of order, so its counts can say for long that one is open.
+    if is_in(_CALLS_THAT_USE_GLOO) and _has_open_collective("_dump_fr_trace_json"):
+        return "other ranks"
+    # Ray's own frames are at the bottom of every worker's stack, below ours.
+    above_ours = list(takewhile(lambda module: not module.startswith(_OURS), modules))
+    if is_in(_CALLS_TO_RAY, above_ours):
         return "Ray"
     return None
 
 
-def _is_in_a_collective() -> bool:
+def _modules_on_stack(thread_id: int | None) -> list[str]:
+    """The module of each frame, innermost first."""
+    innermost = sys._current_frames().get(thread_id or 0)  # noqa: SLF001
+    if innermost is None:
+        return []
+    return [frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(innermost)]
+
+
+def _has_open_collective(flight_recorder: str) -> bool:
     """torch's flight recorder also knows the collectives that native code starts, as in a backward pass."""
-    library = sys.modules.get("torch._C._distributed_c10d")
-    recorders = [getattr(library, name, None) for name in _FLIGHT_RECORDERS]
-    for dump in filter(None, recorders):
-        with ignoring(TypeError, KeyError, RuntimeError):  # the functions are private, and may change
-            groups = json.loads(dump(False, False)).get("pg_status", {})
-            # Collectives can end out of order, so the counts only say that one may be open.
-            if any(map(_may_have_open_collective, groups.values())) and json.loads(dump(True, True)).get("entries"):
-                return True
+    dump = getattr(sys.modules.get("torch._C._distributed_c10d"), flight_recorder, None)
+    if dump is None:
+        return False
+    with ignoring(TypeError, KeyError, RuntimeError):  # the function is private, and may change
+        groups = json.loads(dump(False, False)).get("pg_status", {})
+        return any(map(_is_behind, groups.values()))
     return False
 
 
-def _may_have_open_collective(status: dict[str, str]) -> bool:
+def _is_behind(status: dict[str, str]) -> bool:
     """NCCL knows when the GPU starts a collective only with TORCH_NCCL_ENABLE_TIMING=1. It is -1 otherwise."""
     started = int(status["last_started_collective"])
     entered = started if started >= 0 else int(status["last_enqueued_collective"])
