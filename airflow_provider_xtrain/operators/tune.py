@@ -11,6 +11,8 @@ from .base import Seconds, TrainingOperator
 class XTuneOperator(TrainingOperator):
     """Run a Ray `Tuner`. A retry or a clear restores the sweep: finished trials stay, and the others resume.
 
+    It takes the arguments of `XTrainOperator`. Most sweeps add only `search_space`, `num_samples` and `metric`.
+
     With `num_workers`, each trial is a `TorchTrainer` running the function that `XTrainOperator` takes. Without it,
     the entrypoint is a Tune function or a `Trainable` class.
 
