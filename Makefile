@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install demo lint unit test chaos bench test-pipeline test-slow test-scripts test-frameworks test-ray-examples test-browser test-deploy test-install test-kuberay test-versions
+.PHONY: install demo docs lint unit test chaos bench test-pipeline test-slow test-scripts test-frameworks test-ray-examples test-browser test-deploy test-install test-kuberay test-versions
 
 install: .venv/installed
 
@@ -14,6 +14,10 @@ install: .venv/installed
 # make demo ARGS="--exit --storage s3://bucket/prefix"
 demo: install
 	@exec $(BIN)/xtrain demo $(ARGS)
+
+docs: install
+	$(BIN)/python docs/generator/generate.py
+	$(BIN)/mkdocs build --strict
 
 lint: install
 	$(BIN)/ruff check .

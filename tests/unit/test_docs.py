@@ -3,8 +3,12 @@
 import inspect
 import json
 import re
+import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -18,7 +22,7 @@ from tests.support.docs import ROOT, blocks, run_block
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", page.read_text()):
         found = page.parent / target if target else page
@@ -101,15 +105,32 @@ def test_the_tracking_code_is_what_the_frameworks_suite_runs():
     assert statements in (ROOT / "tests/training/tracked.py").read_text()
 
 
-@pytest.mark.parametrize(
-    "kind", [TrainingOperator, xtrain.XTuneOperator, xtrain.XTrainRunSensor, xtrain.XTrainCheckpointSensor]
-)
-def test_the_reference_names_every_argument(kind):
-    reference = (ROOT / "docs/reference.md").read_text()
-    arguments = set(inspect.signature(kind.__init__).parameters) - {"self", "kwargs"}
+@pytest.fixture(scope="module")
+def generator():
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "docs/generator/generate.py")))
 
-    assert len(arguments) >= 4
-    assert {name for name in arguments if f"`{name}`" not in reference} == set()
+
+def test_the_generated_pages_are_current(generator):
+    for page in generator.PAGES:
+        assert page.read_text() == generator.current_text(page), "Run `make docs`."
+
+
+def test_the_generator_refuses_an_argument_that_is_not_described_or_not_declared(generator):
+    with pytest.raises(ValueError, match=r"add \['new'\], and remove \['old'\]"):
+        generator.argument_tables({"Group": {"kept": "", "old": ""}}, {"kept": 1, "new": 2})
+
+
+def test_the_signature_and_the_reference_open_with_the_same_six_arguments(generator):
+    first_group = next(iter(generator.DESCRIPTIONS["operators"].values()))
+
+    assert list(inspect.signature(TrainingOperator.__init__).parameters)[1:7] == list(first_group)
+
+
+def test_the_site_builds_in_strict_mode(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", str(tmp_path)]
+    build = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    assert build.returncode == 0, build.stderr
 
 
 def test_troubleshooting_quotes_real_messages():
@@ -130,3 +151,11 @@ def test_the_files_and_pages_that_the_code_and_the_guide_name_exist():
     assert len(pages) >= 3
     assert len(files) >= 15
     assert [name for name in pages | files if not (ROOT / name).exists() and not (package / name).exists()] == []
+
+
+def test_the_examples_that_the_manual_names_exist():
+    names = {name for page in PAGES for name in re.findall(r"`((?:dags|tests|docker)/[\w/.-]+)`", page.read_text())}
+    written_by_the_reader = {"dags/line.py", "dags/training/fit_line.py", "dags/.airflowignore", "docker/.env"}
+
+    assert len(names) >= 8
+    assert [name for name in names - written_by_the_reader if not (ROOT / name).exists()] == []
