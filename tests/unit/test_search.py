@@ -108,4 +108,4 @@ def test_callbacks_are_import_paths_with_options():
 )
 def test_a_wrong_callback_is_bad_input(callback, message):
     with pytest.raises(InputError, match=message):
-        make_callbacks(Sweep(callbacks=[callback]), "unused", "loggers")
+        make_callbacks(Sweep(callbacks=[callback]))

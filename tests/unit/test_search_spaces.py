@@ -62,7 +62,7 @@ def test_a_space_is_drawn_or_refused(searcher, node):
         configs = [variant["config"] for _, variant in generate_variants({"config": space})]
         assert sweep.trial_count() in (None, len(configs))
     else:
-        optuna = search.make_searcher(sweep)[0]
+        optuna = search.make_searcher(sweep)
         optuna.set_search_properties("loss", "min", space)
         configs = [merge_dicts(space, optuna.suggest("trial"))]
     assert all(could_be_drawn(config, plain) for config in configs), configs
