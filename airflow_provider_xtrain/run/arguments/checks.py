@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from ..errors import InputError, suggest
+from ..logs import ignoring
 from ..values import Json, strict_json
 from .location import clean_uri
 
@@ -49,25 +50,26 @@ def text(value: Any, name: str) -> str:
 
 
 def flag(value: Any, name: str) -> bool:
-    if str(value).strip().lower() not in ("true", "false"):
+    word = str(value).strip().lower()
+    if word not in ("true", "false"):
         raise InputError(f"{name} must be True or False, not {value!r}.")
-    return str(value).strip().lower() == "true"
+    return word == "true"
 
 
 def number(value: Any, name: str) -> float:
     try:
-        if not isinstance(value, bool) and math.isfinite(float(value)):
-            return float(value)
+        with ignoring(TypeError, ValueError):
+            if not isinstance(value, bool) and math.isfinite(float(value)):
+                return float(value)
     except OverflowError:
         raise InputError(f"{name} is too large.") from None
-    except (TypeError, ValueError):
-        pass
     raise InputError(f"{name} must be a number, not {reprlib.repr(value)}.")
 
 
 def whole(least: int, most: float = math.inf) -> Check:
     def check(value: Any, name: str) -> int:
-        if not (given := number(value, name)).is_integer() or given < least:
+        given = number(value, name)
+        if not given.is_integer() or given < least:
             raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
         if given > most:
             raise InputError(f"{name} is {given:,.0f}, and the limit is {most:,}.")
@@ -85,7 +87,8 @@ def seconds(value: Any, name: str) -> float:
 
 def one_of(*choices: str) -> Check:
     def check(value: Any, name: str) -> str:
-        if (choice := str(value).strip().lower()) not in choices:
+        choice = str(value).strip().lower()
+        if choice not in choices:
             raise InputError(f"{name} cannot be {value!r}. {suggest(choice, choices)}")
         return choice
 
@@ -103,11 +106,13 @@ def mapping(value: Any, name: str) -> Json:
 def names(value: Any, name: str) -> list[str]:
     if not isinstance(value, (Sequence, set, type(None))):
         raise InputError(f"{name} must be a list of names, not {value!r}.")
-    return [text(one, name) for one in ([value] if isinstance(value, str) else value or [])]
+    if isinstance(value, str):
+        return [text(value, name)]
+    return [text(item, name) for item in value or []]
 
 
 def import_path(value: Any, name: str) -> str:
-    """`pkg.train:main`, also when spelled `pkg/train.py:main` or `pkg.train.main`."""
+    """Returns `pkg.train:main`, also for the spellings `pkg/train.py:main` and `pkg.train.main`."""
     if not isinstance(value, str):
         raise InputError(f"{name} must be text such as 'train:main', not {value!r}. It is imported on the cluster.")
     given = value.strip()
@@ -133,7 +138,8 @@ def resources(value: Any, name: str) -> dict[str, float] | None:
     amounts = {}
     for resource, given in mapping(value, name).items():
         amount = number(given, f"{name}[{resource!r}]")
-        resource = resource.upper() if resource.upper() in ("CPU", "GPU") else resource
+        if resource.upper() in ("CPU", "GPU"):
+            resource = resource.upper()
         if amount < 0 or (amount > 1 and not amount.is_integer()):
             raise InputError(f"{name}[{resource!r}] must be a fraction of one or a whole number, not {given!r}.")
         amounts[resource] = amount
@@ -145,7 +151,7 @@ def resources(value: Any, name: str) -> dict[str, float] | None:
 
 
 def checkpoint_uri(value: Any, name: str) -> str:
-    """A URI, or the result of an upstream task or sensor."""
+    """Accepts a URI, or the result of an upstream task or sensor."""
     if isinstance(value, Mapping):
         if not value.get("checkpoint"):
             raise InputError(f"{name} was given a result without a checkpoint. The upstream task must report one.")
@@ -154,52 +160,63 @@ def checkpoint_uri(value: Any, name: str) -> str:
 
 
 def warm_start(value: Any, name: str) -> str:
-    return PREVIOUS if isinstance(value, str) and value.strip().lower() == PREVIOUS else checkpoint_uri(value, name)
+    if isinstance(value, str) and value.strip().lower() == PREVIOUS:
+        return PREVIOUS
+    return checkpoint_uri(value, name)
 
 
 def datasets(value: Any, name: str) -> dict[str, Json]:
-    """Each is a URI or a `module:function`, or a dict with a `uri` or a `function` and further options."""
-    cleaned = {}
-    for key, given in mapping(value, name).items():
-        where = f"{name}[{key!r}]"
-        is_function = isinstance(given, str) and re.fullmatch(r"\s*[^/~\s][^:]*:\s*[^/:]+", given)
-        options = dict(given) if isinstance(given, dict) else {"function" if is_function else "uri": given}
-        if "split" in options and flag(options.pop("split"), f"{where}['split']") is False:
-            options["split"] = False
-        if "function" in options:
-            options["function"] = import_path(options["function"], where)
-            if others := sorted(options.keys() - {"function", "split"}):
-                raise InputError(f"{where} names a function, so it takes no {others[0]!r}. Pass values in `config`.")
-        else:
-            options["uri"] = clean_uri(options.get("uri"), where)
-        if "format" in options:
-            options["format"] = DATA_FORMATS[one_of(*DATA_FORMATS)(options["format"], f"{where}['format']")]
-        cleaned[key] = options
-    return cleaned
+    return {key: _dataset(given, f"{name}[{key!r}]") for key, given in mapping(value, name).items()}
+
+
+def _dataset(given: Any, where: str) -> Json:
+    """A dataset is a URI or a `module:function`, or a dict with a `uri` or a `function` and further options."""
+    if isinstance(given, dict):
+        options = dict(given)
+    elif isinstance(given, str) and re.fullmatch(r"\s*[^/~\s][^:]*:\s*[^/:]+", given):
+        options = {"function": given}
+    else:
+        options = {"uri": given}
+    is_split = flag(options.pop("split", True), f"{where}['split']")
+    if not is_split:
+        options["split"] = False
+    if "function" in options:
+        options["function"] = import_path(options["function"], where)
+        others = sorted(options.keys() - {"function", "split"})
+        if others:
+            raise InputError(f"{where} names a function, so it takes no {others[0]!r}. Pass values in `config`.")
+    else:
+        options["uri"] = clean_uri(options.get("uri"), where)
+    if "format" in options:
+        spelling = one_of(*DATA_FORMATS)(options["format"], f"{where}['format']")
+        options["format"] = DATA_FORMATS[spelling]
+    return options
 
 
 def runtime_env(value: Any, name: str) -> Json:
     env = mapping(value, name)
     variables = mapping(env.get("env_vars"), f"{name}['env_vars']")
-    if odd := [key for key, setting in variables.items() if isinstance(setting, (dict, list, type(None)))]:
-        raise InputError(f"{name}['env_vars'][{odd[0]!r}] must be text or a number.")
+    for key, setting in variables.items():
+        if setting is None or isinstance(setting, (dict, list)):
+            raise InputError(f"{name}['env_vars'][{key!r}] must be text or a number.")
     if sum(len(key) + len(str(setting)) for key, setting in variables.items()) > 50_000:
         raise InputError(f"{name}['env_vars'] exceeds 50 kB, which hangs Ray's jobs. Pass large values in `config`.")
     return {**env, "env_vars": {key: str(setting) for key, setting in variables.items()}}
 
 
 def secret_env(value: Any, name: str) -> dict[str, Json]:
-    """The check of the argument. Its messages never repeat a value, which may be the secret given by mistake."""
+    """These messages never repeat a value, which may be the secret itself, given by mistake."""
     if not isinstance(value, (Mapping, type(None))):
         raise InputError(f"{name} must be a dict such as {{'HF_TOKEN': 'huggingface'}}, which names a connection.")
     cleaned = {}
     for variable, given in mapping(value, name).items():
         if not re.fullmatch(r"[A-Za-z_]\w*", variable, re.ASCII):
             raise InputError(f"Each key of {name} must be the name of an environment variable, such as 'HF_TOKEN'.")
-        where, source = f"{name}[{variable!r}]", {"conn_id": given} if isinstance(given, str) else given
+        where = f"{name}[{variable!r}]"
+        source = {"conn_id": given} if isinstance(given, str) else given
         if not isinstance(source, dict) or set(source) not in ({"conn_id"}, {"conn_id", "field"}, {"variable"}):
             raise InputError(
                 f"{where} must be a connection's id, {{'conn_id': 'hub', 'field': 'login'}} or {{'variable': 'key'}}."
             )
-        cleaned[variable] = {key: text(one, f"{where}[{key!r}]") for key, one in source.items()}
+        cleaned[variable] = {key: text(setting, f"{where}[{key!r}]") for key, setting in source.items()}
     return cleaned

@@ -13,7 +13,7 @@ _UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 1 << 20, "Gi": 1 << 30, "Ti
 
 
 def kuberay(value: Any, name: str) -> Json | str:
-    """Settings, a RayCluster's manifest, or the path of a file that holds either."""
+    """Accepts settings, a RayCluster's manifest, or the path of a file that holds either."""
     return text(value, name) if isinstance(value, str) else settings_or_manifest(value, name)
 
 
@@ -21,19 +21,20 @@ def settings_or_manifest(value: Any, name: str) -> Json:
     given = mapping(value, name)
     if "kind" in given:
         return _manifest(given, name)
-    if unknown := sorted(given.keys() - _SETTINGS.keys()):
+    unknown = sorted(given.keys() - _SETTINGS.keys())
+    if unknown:
         raise InputError(
             f"{name} has no setting {unknown[0]!r}. {suggest(unknown[0], _SETTINGS)} "
             "For anything else, give a whole RayCluster manifest."
         )
-    settings = {key: _SETTINGS[key](one, f"{name}[{key!r}]") for key, one in given.items() if one is not None}
+    settings = {key: _SETTINGS[key](item, f"{name}[{key!r}]") for key, item in given.items() if item is not None}
     if "image" not in settings:
         raise InputError(f"{name} needs an 'image' that has Ray, boto3 and your training's packages.")
     return settings
 
 
 def bytes_of(memory: str) -> float:
-    """Zero for text that is not an amount of memory."""
+    """Converts an amount of memory such as '64Gi' to bytes. Returns zero for any other text."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?)([MGT]i?)", memory)
     return float(found[1]) * _UNITS[found[2]] if found else 0
 
@@ -41,26 +42,34 @@ def bytes_of(memory: str) -> float:
 def _manifest(given: Json, name: str) -> Json:
     if given["kind"] != "RayCluster":
         raise InputError(f"{name} takes a RayCluster, not a {given['kind']}. The task makes the RayJob around it.")
-    metadata, spec = mapping(given.get("metadata"), f"{name}: metadata"), mapping(given.get("spec"), f"{name}: spec")
-    groups = {"spec.headGroupSpec": spec.get("headGroupSpec")}
-    workers = _dicts(spec.get("workerGroupSpecs") or [], f"{name}: spec.workerGroupSpecs")
-    groups |= {f"spec.workerGroupSpecs[{index}]": group for index, group in enumerate(workers)}
-    for path, found in groups.items():
-        for key in ("template", "spec", "containers"):
-            found, path = mapping(found, f"{name}: {path}").get(key), f"{path}.{key}"
-        if not (containers := _dicts(found or [], f"{name}: {path}")):
-            raise InputError(f"{name}: {path} must list the container that runs Ray.")
-        for key in ("env", "ports"):
-            _dicts(containers[0].get(key) or [], f"{name}: {path}[0].{key}")
+    metadata = mapping(given.get("metadata"), f"{name}: metadata")
+    spec = mapping(given.get("spec"), f"{name}: spec")
+    worker_groups = _dicts(spec.get("workerGroupSpecs") or [], f"{name}: spec.workerGroupSpecs")
+    _check_group(spec.get("headGroupSpec"), f"{name}: spec.headGroupSpec")
+    for index, group in enumerate(worker_groups):
+        _check_group(group, f"{name}: spec.workerGroupSpecs[{index}]")
     kept = {key: mapping(metadata.get(key), f"{name}: metadata.{key}") for key in ("labels", "annotations")}
     if metadata.get("namespace") is not None:
         kept["namespace"] = _namespace(metadata["namespace"], f"{name}: metadata.namespace")
     return {"kind": "RayCluster", "metadata": kept, "spec": spec}
 
 
+def _check_group(group: Any, where: str) -> None:
+    template = mapping(group, where).get("template")
+    pod = mapping(template, f"{where}.template").get("spec")
+    listed = mapping(pod, f"{where}.template.spec").get("containers")
+    where += ".template.spec.containers"
+    containers = _dicts(listed or [], where)
+    if not containers:
+        raise InputError(f"{where} must list the container that runs Ray.")
+    for key in ("env", "ports"):
+        _dicts(containers[0].get(key) or [], f"{where}[0].{key}")
+
+
 def _matching(pattern: str, what: str) -> Check:
     def check(value: Any, name: str) -> str:
-        if not re.fullmatch(pattern, given := text(value, name), re.ASCII):
+        given = text(value, name)
+        if not re.fullmatch(pattern, given, re.ASCII):
             raise InputError(f"{name} must be {what}, not {given[:200]!r}.")
         return given
 
@@ -68,19 +77,21 @@ def _matching(pattern: str, what: str) -> Check:
 
 
 def _memory(value: Any, name: str) -> str:
-    if bytes_of(given := str(value).strip()) < _LEAST_BYTES:
+    given = str(value).strip()
+    if bytes_of(given) < _LEAST_BYTES:
         raise InputError(f"{name} must be an amount such as '64Gi', and at least '1Gi', not {value!r}.")
     return given
 
 
 def _dicts(value: Any, name: str) -> list[Json]:
-    if not isinstance(value, list) or not all(isinstance(one, Mapping) for one in value):
+    if not isinstance(value, list) or not all(isinstance(item, Mapping) for item in value):
         raise InputError(f"{name} must be a list of dicts, as in a pod's manifest.")
     return value
 
 
 def _labels(value: Any, name: str) -> dict[str, str]:
-    return {key: str(one).lower() if type(one) is bool else str(one) for key, one in mapping(value, name).items()}
+    labels = mapping(value, name)
+    return {key: str(label).lower() if type(label) is bool else str(label) for key, label in labels.items()}
 
 
 _namespace = _matching(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "a name of lower-case letters, digits and '-'")

@@ -13,18 +13,19 @@ _URI = re.compile(r"(?P<scheme>[A-Za-z][\w+.:-]*)://(?P<rest>.*)", re.DOTALL)
 _MAX_SEGMENT_LENGTH = 100
 
 PROJECT_FILE = ".project"
-"""Beside the generations of a run of `xtrain run`, it names the project that first used the run's name."""
+"""A file beside the generations of a run of `xtrain run`. It names the project that first used the run's name."""
 
 
 def clean_uri(given: Any, name: str = "storage") -> str:
-    """`s3://bucket/prefix`, an absolute folder, or another fsspec URL, without a trailing slash."""
+    """Returns `s3://bucket/prefix`, an absolute folder, or another fsspec URL, without a trailing slash."""
     if not isinstance(given, (str, os.PathLike)) or not str(given).strip():
         raise InputError(f"{name} must be a URI such as 's3://bucket/prefix' or an absolute folder, not {given!r}.")
     text = str(given).strip()
     match = _URI.fullmatch(text)
     if not match:
         return _clean_folder(text, name)
-    scheme, rest = match["scheme"].lower(), match["rest"]
+    scheme = match["scheme"].lower()
+    rest = match["rest"]
     if re.match(r"[^/]*:([^/]*|(?!\d*/).*)@", rest):  # a password may contain slashes, as AWS's secret keys do
         raise InputError(f"{name} holds a password, which would end up in logs. Use a connection or the environment.")
     if scheme == "file":
@@ -60,7 +61,8 @@ def segment(name: str) -> str:
     safe = re.sub(r"[^A-Za-z0-9_.-]|^\.", "_", name)[:_MAX_SEGMENT_LENGTH]
     if name and safe == name:
         return name
-    return f"{safe}~{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:12]}"
+    name_hash = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
+    return f"{safe}~{name_hash[:12]}"
 
 
 def local_home() -> Path:

@@ -1,4 +1,4 @@
-"""From arguments as people give them to a `Spec`, by the declarations in spec.py."""
+"""Checks the arguments that people give and turns them into a `Spec`, by the declarations in spec.py."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -19,8 +19,13 @@ class Argument:
 
 
 def _declared_in(*classes: Any) -> dict[str, Argument]:
-    notes = {one.name: getattr(one.type, "__metadata__", ()) for kind in classes for one in fields(kind)}
-    return {name: Argument(note[0], note[1:]) for name, note in notes.items() if note}
+    arguments = {}
+    for declaring_class in classes:
+        for field in fields(declaring_class):
+            annotations = getattr(field.type, "__metadata__", ())
+            if annotations:
+                arguments[field.name] = Argument(check=annotations[0], marks=annotations[1:])
+    return arguments
 
 
 COMMON_ARGUMENTS = _declared_in(TaskOptions, Spec)  # Airflow renders in this order, so `config` can use `storage`
@@ -35,9 +40,7 @@ def templated(arguments: Mapping[str, Argument]) -> tuple[str, ...]:
 def check_arguments(given: Mapping[str, Any]) -> Json:
     """Clean the arguments that are present, alone and against each other. Unknown ones pass through."""
     clean = {name: _ALL[name].check(value, name) if name in _ALL else value for name, value in given.items()}
-    for names, conflict, message in _CONFLICTS + (_SWEEP_CONFLICTS if _is_sweep(given) else []):
-        if set(names.split()) <= set(clean) and conflict(*(clean[name] for name in names.split())):
-            raise InputError(message)
+    _check_combinations(clean)
     if clean.get("script") and "args" in clean and isinstance(clean.get("search_space"), dict):
         check_searched_values_are_used(clean["search_space"], clean["args"])
     if clean.get("orphan_timeout") == AUTO:
@@ -48,12 +51,14 @@ def check_arguments(given: Mapping[str, Any]) -> Json:
 def with_defaults(given: Mapping[str, Any]) -> Json:
     """`num_workers` stays None here, because its default differs between a training and a sweep."""
     defaults = vars(Spec("", num_workers=None)) | {"entrypoint": None, "orphan_timeout": AUTO} | vars(TaskOptions())
-    defaults |= vars(Sweep()) if _is_sweep(given) else {}
-    return {**{name: value for name, value in defaults.items() if name in _ALL}, **given}
+    if _is_sweep(given):
+        defaults |= vars(Sweep())
+    declared = {name: value for name, value in defaults.items() if name in _ALL}
+    return {**declared, **given}
 
 
 def spec_of(arguments: Mapping[str, Any]) -> Spec:
-    """From arguments that are complete and checked."""
+    """Builds the spec from arguments that are complete and checked."""
     if arguments["resume_from_checkpoint"] == PREVIOUS:
         arguments = {**arguments, "resume_from_checkpoint": None, "from_previous": True}
     values = {**arguments, "entrypoint": arguments["entrypoint"] or ""}
@@ -82,52 +87,79 @@ def _name(chosen: Json | None) -> str | None:
     return chosen["name"] if chosen else None
 
 
+def _check_combinations(arguments: Json) -> None:
+    """A rule is skipped if one of its arguments is absent, as a template is until Airflow has rendered it."""
+
+    def are_present(names: str) -> bool:
+        return arguments.keys() >= set(names.split())
+
+    def count_set(names: str) -> int:
+        return sum(bool(arguments[name]) for name in names.split())
+
+    if are_present(_PROGRAMS) and count_set(_PROGRAMS) != 1:
+        raise InputError(
+            "Give either entrypoint='train:main' for a function, script='train.py' for a torchrun script, or "
+            "ray_script='train.py' for a program that calls fit()."
+        )
+    for (names, excluded), message in _EXCLUDES.items():
+        if are_present(f"{names} {excluded}") and count_set(names) and count_set(excluded):
+            raise InputError(message)
+    for (names, needed), message in _NEEDS.items():
+        if are_present(f"{names} {needed}") and count_set(names) and not count_set(needed):
+            raise InputError(message)
+    conflicts = _CONFLICTS + _SWEEP_CONFLICTS if _is_sweep(arguments) else _CONFLICTS
+    for names, is_conflict, message in conflicts:
+        if are_present(names) and is_conflict(*(arguments[name] for name in names.split())):
+            raise InputError(message)
+
+
+_PROGRAMS = "entrypoint script ray_script"
+
+_EXCLUDES = {
+    ("ray_script", "config datasets trainer trainer_options"): (
+        "A ray_script builds its own trainer, so it takes `args`, and no config, datasets, trainer or trainer_options."
+    ),
+    ("ray_script", "max_train_time"): (
+        "A ray_script decides itself when to end, so it takes no max_train_time. Use execution_timeout."
+    ),
+    ("script", "config"): "A script takes `args`, and no `config`.",
+    ("script", "datasets trainer"): (
+        "A script reads its own data and starts its own process group, so it takes no `datasets` or `trainer`."
+    ),
+    ("script", "resources_per_trial"): (
+        "A script's trial runs on num_workers workers, one by default. Use resources_per_worker."
+    ),
+    ("num_workers", "resources_per_trial"): (
+        "With num_workers, a trial's resources are those of its workers. Use resources_per_worker."
+    ),
+    ("kuberay", "ray_address"): (
+        "kuberay makes a cluster for the task, and ray_address names one that is running. Keep one of the two."
+    ),
+    ("kuberay", "entrypoint_resources"): (
+        "With kuberay, the job's driver runs on the head pod. Drop entrypoint_resources, and set 'head_memory'."
+    ),
+}
+"""If the argument on the left is set, none of those on the right may be."""
+
+_NEEDS = {
+    ("args", "script ray_script"): "args apply to a `script` or a `ray_script`. A function takes `config`.",
+    ("exclude", "script ray_script"): "exclude applies to the working folder of a `script` or a `ray_script`.",
+    ("resume_args checkpoint_glob", "script"): (
+        "resume_args and checkpoint_glob apply to a `script`. A training function calls report()."
+    ),
+    ("warm_start_args metric_patterns", "script"): (
+        "warm_start_args and metric_patterns apply to a `script`. A function calls get_checkpoint() and report()."
+    ),
+    ("checkpoint_marker", "checkpoint_glob"): (
+        "checkpoint_marker names a file inside each match of checkpoint_glob. Set that too."
+    ),
+}
+"""If an argument on the left is set, one of those on the right must be."""
+
 _Conflict = tuple[str, Callable[..., object], str]
-"""Arguments that cannot go together: their names, a test that takes their values, and the message."""
+"""Values that cannot go together: the arguments' names, a test that takes their values, and the message."""
 
 _CONFLICTS: list[_Conflict] = [
-    (
-        "entrypoint script ray_script",
-        lambda *programs: sum(map(bool, programs)) != 1,
-        "Give either entrypoint='train:main' for a function, script='train.py' for a torchrun script, or "
-        "ray_script='train.py' for a program that calls fit().",
-    ),
-    (
-        "ray_script config datasets trainer trainer_options",
-        lambda program, *for_functions: program and any(for_functions),
-        "A ray_script builds its own trainer, so it takes `args`, and no config, datasets, trainer or trainer_options.",
-    ),
-    (
-        "ray_script max_train_time",
-        lambda program, limit: program and limit,
-        "A ray_script decides itself when to end, so it takes no max_train_time. Use execution_timeout.",
-    ),
-    (
-        "script ray_script args",
-        lambda script, program, args: args and not (script or program),
-        "args apply to a `script` or a `ray_script`. A function takes `config`.",
-    ),
-    ("script config", lambda script, config: script and config, "A script takes `args`, and no `config`."),
-    (
-        "script datasets trainer",
-        lambda script, datasets, trainer: script and (datasets or trainer),
-        "A script reads its own data and starts its own process group, so it takes no `datasets` or `trainer`.",
-    ),
-    (
-        "script resume_args checkpoint_glob",
-        lambda script, *for_scripts: not script and any(for_scripts),
-        "resume_args and checkpoint_glob apply to a `script`. A training function calls report().",
-    ),
-    (
-        "script ray_script exclude",
-        lambda script, program, patterns: patterns and not (script or program),
-        "exclude applies to the working folder of a `script` or a `ray_script`.",
-    ),
-    (
-        "script warm_start_args metric_patterns",
-        lambda script, *for_scripts: not script and any(for_scripts),
-        "warm_start_args and metric_patterns apply to a `script`. A function calls get_checkpoint() and report().",
-    ),
     (
         "script resources_per_worker num_workers",
         lambda script, resources, workers: (
@@ -135,11 +167,6 @@ _CONFLICTS: list[_Conflict] = [
         ),
         "A script picks its GPU by LOCAL_RANK, so each of several workers needs exactly one. Take 'GPU' out of "
         "resources_per_worker, and set num_workers to the number of GPUs.",
-    ),
-    (
-        "checkpoint_marker checkpoint_glob",
-        lambda marker, glob: marker and not glob,
-        "checkpoint_marker names a file inside each match of checkpoint_glob. Set that too.",
     ),
     (
         "args",
@@ -162,16 +189,6 @@ _CONFLICTS: list[_Conflict] = [
         "use_gpu is True, but resources_per_worker asks for 0 GPUs. Drop one of the two.",
     ),
     (
-        "kuberay ray_address",
-        lambda kuberay, address: kuberay and address,
-        "kuberay makes a cluster for the task, and ray_address names one that is running. Keep one of the two.",
-    ),
-    (
-        "kuberay entrypoint_resources",
-        lambda kuberay, resources: kuberay and resources,
-        "With kuberay, the job's driver runs on the head pod. Drop entrypoint_resources, and set 'head_memory'.",
-    ),
-    (
         "code_dir runtime_env",
         lambda code_dir, runtime_env: code_dir and "working_dir" in runtime_env,
         "code_dir and runtime_env['working_dir'] both name the job's folder. Keep code_dir alone.",
@@ -188,11 +205,6 @@ _SWEEP_CONFLICTS: list[_Conflict] = [
         "checkpoint_glob",
         lambda glob: glob and glob.startswith("/"),
         "Trials would share the folder of an absolute checkpoint_glob. Give the script a relative output folder.",
-    ),
-    (
-        "script resources_per_trial",
-        lambda script, resources: script and resources,
-        "A script's trial runs on num_workers workers, one by default. Use resources_per_worker.",
     ),
     ("max_train_time", bool, "A sweep's time is limited by time_budget, and a trial's by stop={'time_total_s': ...}."),
     (
@@ -212,7 +224,7 @@ _SWEEP_CONFLICTS: list[_Conflict] = [
     ),
     (
         "searcher search_space",
-        lambda searcher, space: _name(searcher) == "optuna" and any(n in GRIDS for n, _ in distributions(space)),
+        lambda searcher, space: _name(searcher) == "optuna" and any(kind in GRIDS for kind, _ in distributions(space)),
         "Optuna cannot search a 'grid'. Use 'choice', or the default searcher.",
     ),
     (
@@ -229,11 +241,6 @@ _SWEEP_CONFLICTS: list[_Conflict] = [
         "metric searcher scheduler",
         lambda metric, *both: not metric and {*map(_name, both)} & {"optuna", *SCHEDULERS[1:]},
         "This searcher or scheduler compares trials, so it needs `metric`.",
-    ),
-    (
-        "num_workers resources_per_trial",
-        lambda workers, resources: workers and resources,
-        "With num_workers, a trial's resources are those of its workers. Use resources_per_worker.",
     ),
     (
         "script num_workers resources_per_worker datasets trainer trainer_options",

@@ -6,16 +6,19 @@ from .spec import Spec
 
 
 def resource_demand(spec: Spec) -> tuple[int, dict[str, float]]:
-    """The fewest processes that it can start with, and what each needs."""
+    """Returns the fewest processes that a training or a trial can start with, and what each process needs."""
     if spec.num_workers is None:
+        count = 1
+        default = {"CPU": 1.0, "GPU": 1.0} if spec.use_gpu else {"CPU": 1.0}
         asked = spec.sweep.resources_per_trial if spec.sweep else None
-        each = {"CPU": 1.0, **({"GPU": 1.0} if spec.use_gpu else {}), **(asked or {})}
-        return 1, {name: amount for name, amount in each.items() if amount}
-    count = spec.num_workers if isinstance(spec.num_workers, int) else spec.num_workers[0]
-    default = {"GPU": 1.0} if spec.use_gpu else {"CPU": 1.0}  # as in Ray's ScalingConfig
-    return count, {name: amount for name, amount in {**default, **(spec.resources_per_worker or {})}.items() if amount}
+    else:
+        count = spec.num_workers if isinstance(spec.num_workers, int) else spec.num_workers[0]
+        default = {"GPU": 1.0} if spec.use_gpu else {"CPU": 1.0}  # as in Ray's ScalingConfig
+        asked = spec.resources_per_worker
+    per_process = default | (asked or {})
+    return count, {name: amount for name, amount in per_process.items() if amount}
 
 
 def how_many_fit(spec: Spec, cluster: Mapping[str, float]) -> int:
-    count, each = resource_demand(spec)
-    return min(int(cluster.get(name, 0) / (count * amount) + 1e-6) for name, amount in each.items())
+    count, per_process = resource_demand(spec)
+    return min(int(cluster.get(name, 0) / (count * amount) + 1e-6) for name, amount in per_process.items())

@@ -19,9 +19,10 @@ MAX_COMMAND_LENGTH = 100_000
 
 
 def script(value: Any, name: str) -> str:
-    """A path, or `-m package.module`."""
-    given = text(os.fspath(value) if isinstance(value, os.PathLike) else value, name)
-    if module := re.fullmatch(r"-m\s+(\w+(\.\w+)*)", given):
+    """Accepts a path, or `-m package.module`."""
+    given = _path_text(value, name)
+    module = re.fullmatch(r"-m\s+(\w+(\.\w+)*)", given)
+    if module:
         return f"-m {module[1]}"
     if re.match(r"-|(python[\d.]*|torchrun|accelerate|deepspeed)\s", given) or re.search(r"\.py\s|\s--\w", given):
         raise InputError(
@@ -35,10 +36,10 @@ def script(value: Any, name: str) -> str:
 
 def command_line(value: Any, name: str) -> list[str]:
     if not isinstance(value, (list, tuple, type(None))):
-        words = (
-            shlex.split(value) if isinstance(value, str) and not re.search(r"""['"\\]""", value) else ["--lr", "0.1"]
-        )
-        raise InputError(f"{name} must be a list, such as {reprlib.repr(words)}, as no shell splits it.")
+        example = ["--lr", "0.1"]
+        if isinstance(value, str) and not re.search(r"""['"\\]""", value):
+            example = shlex.split(value)
+        raise InputError(f"{name} must be a list, such as {reprlib.repr(example)}, as no shell splits it.")
     for place, word in enumerate(value or ()):
         if not isinstance(word, (str, int, float, os.PathLike)) or "\0" in str(word):
             raise InputError(f"{name}[{place}] must be text or a number, not {reprlib.repr(word)}.")
@@ -49,7 +50,7 @@ def command_line(value: Any, name: str) -> list[str]:
 
 
 def path_inside(value: Any, name: str) -> str:
-    """A relative path or pattern that stays inside its folder."""
+    """Accepts a relative path or pattern that stays inside its folder."""
     path = _path(value, name)
     if path.is_absolute():
         raise InputError(f"{name} must be a relative path such as 'out/model', not {str(value)!r}.")
@@ -78,7 +79,7 @@ def exclude(value: Any, name: str) -> list[str]:
 
 
 def inputs(value: Any, name: str) -> dict[str, str]:
-    """Each path in the working folder, with the URI that fills it."""
+    """Returns each path in the working folder, with the URI that fills it."""
     if not isinstance(value, (Mapping, type(None))):
         raise InputError(f"{name} must be a dict such as {{'data': 's3://bucket/data'}}, not {reprlib.repr(value)}.")
     uris = {}
@@ -88,9 +89,9 @@ def inputs(value: Any, name: str) -> dict[str, str]:
             source = source["artifacts"]
         uris[path_inside(path, f"The path of {where}")] = checkpoint_uri(source, where)
     for path in uris:
-        outer = next((str(folder) for folder in PurePosixPath(path).parents if str(folder) in uris), None)
-        if outer:
-            raise InputError(f"{name} has {path!r} inside {outer!r}. Give each input a path of its own.")
+        for outer in map(str, PurePosixPath(path).parents):
+            if outer in uris:
+                raise InputError(f"{name} has {path!r} inside {outer!r}. Give each input a path of its own.")
     return uris
 
 
@@ -103,15 +104,22 @@ def metric_patterns(value: Any, name: str) -> dict[str, str]:
             compiled = re.compile(pattern)
         except re.error as error:
             raise InputError(f"{where} is not a regular expression: {error}.") from None
-        if compiled.groups - ("step" in compiled.groupindex) != 1:
+        value_groups = compiled.groups - ("step" in compiled.groupindex)
+        if value_groups != 1:
             raise InputError(
                 f"{where} must have one group, around the value, as in r'val loss (\\S+)'. Write any other as (?:...)."
             )
     return patterns
 
 
+def _path_text(value: Any, name: str) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    return text(value, name)
+
+
 def _path(value: Any, name: str) -> PurePosixPath:
-    path = PurePosixPath(text(os.fspath(value) if isinstance(value, os.PathLike) else value, name))
+    path = PurePosixPath(_path_text(value, name))
     if not path.name or ".." in path.parts or re.search(r"^~|://|\\", str(value)):
         raise InputError(
             f"{name} must be a path with `/` and without `..` or `~`, not {str(value)!r}. A relative path starts at "

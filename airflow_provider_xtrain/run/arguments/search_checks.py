@@ -1,7 +1,7 @@
 """Checks for a sweep's arguments: search spaces as plain data, searchers and schedulers by name."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import InputError, suggest
@@ -23,24 +23,40 @@ _NUMBERS = {
     "qrandn": ("mean", "deviation", "step"),
 }
 GRIDS = ("grid", "grid_search")
-DISTRIBUTIONS = (*GRIDS, "choice", *_NUMBERS)
+LISTING_VALUES = (*GRIDS, "choice")
+"""The distributions whose parameters are the values to choose from."""
+
+DISTRIBUTIONS = (*LISTING_VALUES, *_NUMBERS)
 SEARCHERS = ("random", "grid", "optuna")
 SCHEDULERS = ("fifo", "asha", "hyperband", "median", "pbt")
 
 
 def as_distribution(node: Any) -> tuple[str, Any] | None:
+    """Returns the kind and the parameters of a node such as `{"uniform": [0, 1]}`, and None for any other."""
     if isinstance(node, dict) and len(node) == 1 and next(iter(node)) in DISTRIBUTIONS:
         return next(iter(node.items()))
     return None
 
 
+def children_of(node: Any) -> Iterable[Any]:
+    if isinstance(node, dict):
+        return node.values()
+    if isinstance(node, (list, tuple)):
+        return node
+    return ()
+
+
 def grid_size(node: Any) -> int:
     """The most trials that one sample can make. A grid inside a grid's value multiplies only that value."""
-    if found := as_distribution(node):
-        sizes = list(map(grid_size, found[1])) if found[0] in (*GRIDS, "choice") else [1]
-        return sum(sizes) if found[0] in GRIDS else max(sizes)
-    children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    return math.prod(map(grid_size, children))
+    distribution = as_distribution(node)
+    if distribution is None:
+        return math.prod(map(grid_size, children_of(node)))
+    kind, parameters = distribution
+    if kind in GRIDS:
+        return sum(map(grid_size, parameters))
+    if kind == "choice":
+        return max(map(grid_size, parameters))
+    return 1
 
 
 def lists_distributions(node: Any) -> bool:
@@ -56,10 +72,11 @@ def nests_distributions(space: Any) -> bool:
 
 
 def distributions(node: Any) -> Iterator[tuple[str, Any]]:
-    if found := as_distribution(node):
-        yield found
-    elif isinstance(node, (dict, list)):
-        for child in node.values() if isinstance(node, dict) else node:
+    distribution = as_distribution(node)
+    if distribution:
+        yield distribution
+    else:
+        for child in children_of(node):
             yield from distributions(child)
 
 
@@ -71,29 +88,34 @@ def search_space(value: Any, name: str) -> Json | str:
     except InputError as error:
         raise InputError(f"{error} For Ray's own objects, name a 'module:function' that returns the space.") from None
     space = {key: _node(child, f"{name}[{key!r}]") for key, child in space.items()}
-    if not any(distributions(space)) and (listed := [key for key, child in space.items() if isinstance(child, list)]):
+    lists = [key for key, child in space.items() if isinstance(child, list)]
+    if lists and not any(distributions(space)):
         raise InputError(
-            f"{name}[{listed[0]!r}] is a plain list, which is a constant, and nothing in the space varies. "
+            f"{name}[{lists[0]!r}] is a plain list, which is a constant, and nothing in the space varies. "
             "To try its values, write {'grid': [...]} or {'choice': [...]}."
         )
     return space
 
 
 def _node(node: Any, where: str) -> Any:
-    if found := as_distribution(node):
-        return {found[0]: _parameters(*found, where)}
+    distribution = as_distribution(node)
+    if distribution:
+        kind, parameters = distribution
+        return {kind: _parameters(kind, parameters, where)}
     if isinstance(node, list):
         return [_node(child, f"{where}[{place}]") for place, child in enumerate(node)]
     if not isinstance(node, dict):
         return node
-    if mixed := [key for key in node if key in DISTRIBUTIONS and isinstance(node[key], list)]:
-        raise InputError(f"{where} has {mixed[0]!r} beside other keys. A distribution is a dict with that one key.")
-    if len(node) == 1 and isinstance(only := next(iter(node.values())), list) and not any(distributions(only)):
-        key = next(iter(node))
-        raise InputError(
-            f"{where}: {key!r} is not a distribution. {suggest(key, DISTRIBUTIONS)} "
-            "A constant list belongs in `config`."
-        )
+    for key, child in node.items():
+        if not isinstance(child, list):
+            continue
+        if key in DISTRIBUTIONS:
+            raise InputError(f"{where} has {key!r} beside other keys. A distribution is a dict with that one key.")
+        if len(node) == 1 and not any(distributions(child)):
+            raise InputError(
+                f"{where}: {key!r} is not a distribution. {suggest(key, DISTRIBUTIONS)} "
+                "A constant list belongs in `config`."
+            )
     return {key: _node(child, f"{where}[{key!r}]") for key, child in node.items()}
 
 
@@ -113,18 +135,21 @@ def _parameters(name: str, given: Any, where: str) -> list[Any]:
         "a step above zero": len(numbers) < 3 or numbers[2] > 0,
         "whole numbers": "int" not in name or all(value.is_integer() for value in numbers),
     }
-    if broken := [rule for rule, holds in rules.items() if not holds]:
-        raise InputError(f"{form} with {broken[0]}, not {given!r}.")
+    for rule, holds in rules.items():
+        if not holds:
+            raise InputError(f"{form} with {rule}, not {given!r}.")
     return [int(value) for value in numbers] if "int" in name else numbers
 
 
 def named(known: tuple[str, ...]) -> checks.Check:
-    """A name, `{"name": ..., **options}`, `{name: options}`, or a 'module:function'."""
+    """Makes a check that accepts a name, `{"name": ..., **options}`, `{name: options}`, or a 'module:function'."""
 
     def clean(value: Any, argument: str) -> Json:
         options: Json = {"name": value} if isinstance(value, str) else checks.mapping(value, argument)
-        if "name" not in options and len(options) == 1 and isinstance(inner := next(iter(options.values())), dict):
-            options = {"name": next(iter(options)), **inner}
+        if "name" not in options and len(options) == 1:
+            [(key, inner)] = options.items()
+            if isinstance(inner, dict):
+                options = {"name": key, **inner}
         name = checks.text(options.get("name"), f"{argument}['name']")
         if ":" in name or "." in name:
             return {**options, "name": checks.import_path(name, argument)}
@@ -135,7 +160,8 @@ def named(known: tuple[str, ...]) -> checks.Check:
                 "For another, name a 'module:function' that returns Ray's object."
             )
         if name == "pbt":
-            if not (mutations := checks.mapping(options.get("hyperparam_mutations"), "hyperparam_mutations")):
+            mutations = checks.mapping(options.get("hyperparam_mutations"), "hyperparam_mutations")
+            if not mutations:
                 raise InputError("PBT needs `hyperparam_mutations`, such as {'lr': {'loguniform': [1e-4, 1e-1]}}.")
             options["hyperparam_mutations"] = {
                 key: _node(child, f"hyperparam_mutations[{key!r}]") for key, child in mutations.items()
@@ -148,20 +174,29 @@ def named(known: tuple[str, ...]) -> checks.Check:
 def stop(value: Any, name: str) -> dict[str, float] | str | None:
     if isinstance(value, str):
         return checks.import_path(value, name)
-    return {key: checks.number(limit, f"{name}[{key!r}]") for key, limit in checks.mapping(value, name).items()} or None
+    limits = checks.mapping(value, name)
+    return {key: checks.number(limit, f"{name}[{key!r}]") for key, limit in limits.items()} or None
 
 
 def num_samples(value: Any, name: str) -> int:
-    return -1 if checks.number(value, name) == -1 else int(checks.whole(1)(value, name))
+    if checks.number(value, name) == -1:
+        return -1
+    return int(checks.whole(1)(value, name))
 
 
 def callbacks(value: Any, name: str) -> list[Json]:
-    """Each is a 'module:name', or `{"name": 'module:name', **options}`."""
-    given = value if isinstance(value, (list, tuple)) else [] if value is None else [value]
-    if objects := [one for one in given if not isinstance(one, (str, Mapping))]:
+    """A callback is a 'module:name', or `{"name": 'module:name', **options}`."""
+    if value is None:
+        return []
+    given = value if isinstance(value, (list, tuple)) else [value]
+    return [_callback(callback, name) for callback in given]
+
+
+def _callback(value: Any, name: str) -> Json:
+    if not isinstance(value, (str, Mapping)):
         raise InputError(
-            f"{name} takes import paths such as 'ray.tune.logger:TBXLoggerCallback', not a {type(objects[0]).__name__}."
+            f"{name} takes import paths such as 'ray.tune.logger:TBXLoggerCallback', not a {type(value).__name__}."
             " For options, write {'name': 'module:Class', 'option': value}."
         )
-    options = [{"name": one} if isinstance(one, str) else checks.mapping(one, name) for one in given]
-    return [{**one, "name": checks.import_path(one.get("name"), f"A name in {name}")} for one in options]
+    options = {"name": value} if isinstance(value, str) else checks.mapping(value, name)
+    return {**options, "name": checks.import_path(options.get("name"), f"A name in {name}")}

@@ -81,7 +81,7 @@ class Sweep:
     callbacks: Annotated[list[Json], search_checks.callbacks] = field(default_factory=list)
 
     def trial_count(self) -> int | None:
-        """How many trials it will have, if that is known before it runs."""
+        """How many trials the sweep will have, if that is known before it runs."""
         if isinstance(self.search_space, str) or self.num_samples < 0:
             return None
         if search_checks.nests_distributions(self.search_space):
@@ -108,7 +108,7 @@ class Spec:
     metric_mode: Annotated[str | None, optional(one_of("min", "max"))] = None
     keep_checkpoints: Annotated[int | None, optional(whole(1))] = None
     keep_artifacts: Annotated[bool | None, optional(checks.flag), NO_TEMPLATES] = None
-    """None keeps those of a script, and those of a function that makes no checkpoint."""
+    """With None, the artifacts of a script are kept, and those of a function that makes no checkpoint."""
 
     resume_from_checkpoint: Annotated[str | None, optional(checks.warm_start), PATH] = None
     datasets: Annotated[dict[str, Json], checks.datasets] = field(default_factory=dict)
@@ -159,7 +159,7 @@ class Spec:
 
     @property
     def program(self) -> str:
-        """What it runs, for people."""
+        """The script or function that is run, as logs and pages name it."""
         return self.script or self.ray_script or self.entrypoint
 
     @property
@@ -184,7 +184,7 @@ class Spec:
 
     @property
     def loads_its_source_again(self) -> bool:
-        """Whether it still needs `resume_from_checkpoint` once it has a checkpoint: for new trials, or on a resume."""
+        """Whether a run with a checkpoint still needs `resume_from_checkpoint`: for new trials, or on a resume."""
         return bool(self.sweep or self.ray_script or self.warm_start_args)
 
     @property
@@ -199,15 +199,16 @@ class Spec:
 
     def identity(self) -> Json:
         """The values that `on_change` guards, under the names that `may_change` takes."""
-        return {
-            "entrypoint": self.entrypoint,
-            **({"script": self.script, **options_by_name(self.args)} if self.script else {}),
-            **({"ray_script": self.ray_script, **options_by_name(self.args)} if self.ray_script else {}),
-            "resume_from_checkpoint": checks.PREVIOUS if self.from_previous else self.resume_from_checkpoint,
-            **{f"datasets.{key}": value for key, value in flatten(self.datasets, ".").items()},
-            **{f"inputs.{path}": uri for path, uri in self.inputs.items()},
-            **{f"config.{key}": value for key, value in flatten(self.config, ".").items()},
-        }
+        values: Json = {"entrypoint": self.entrypoint}
+        if self.script:
+            values |= {"script": self.script, **options_by_name(self.args)}
+        if self.ray_script:
+            values |= {"ray_script": self.ray_script, **options_by_name(self.args)}
+        values["resume_from_checkpoint"] = checks.PREVIOUS if self.from_previous else self.resume_from_checkpoint
+        values |= {f"datasets.{key}": value for key, value in flatten(self.datasets, ".").items()}
+        values |= {f"inputs.{path}": uri for path, uri in self.inputs.items()}
+        values |= {f"config.{key}": value for key, value in flatten(self.config, ".").items()}
+        return values
 
     def search(self) -> Json:
         """The values that Tune's saved state depends on, which therefore cannot change when a sweep resumes."""
