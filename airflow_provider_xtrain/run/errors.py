@@ -63,6 +63,9 @@ class FencedError(XTrainError):
 def suggest(given: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     names = sorted(known)
-    if close := get_close_matches(given, names, n=1):
-        return f"Did you mean {close[0]!r}?"
-    return f"Choose from: {', '.join(names[:30])}." if names else "There are none."
+    if not names:
+        return "There are none."
+    nearest = get_close_matches(given, names, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(names[:30])}."

@@ -19,7 +19,9 @@ def relevance(name: str) -> int:
     """3 for a training loss, 2 for another loss, 1 for any other metric, and 0 for one that shows nothing."""
     if _NEVER.search(name):
         return 0
-    return 1 if "loss" not in name.lower() else 2 if _HELD_OUT.search(name) else 3
+    if "loss" not in name.lower():
+        return 1
+    return 2 if _HELD_OUT.search(name) else 3
 
 
 def watched(metrics: Json) -> dict[str, bool]:
@@ -88,5 +90,8 @@ class _Stretch:
 
 
 def training_loss_not_finite(metrics: Json) -> str:
-    """Its name, or "". Whether another metric counts depends on what else the training reports."""
-    return next((name for name, is_finite in watched(metrics).items() if not is_finite and relevance(name) == 3), "")
+    """Returns the name of a training loss that is NaN or infinite, or ""."""
+    for name, is_finite in watched(metrics).items():
+        if not is_finite and relevance(name) == 3:
+            return name
+    return ""

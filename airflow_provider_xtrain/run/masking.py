@@ -18,20 +18,25 @@ _masked: list[str] = []
 
 
 def start_masking(values: Iterable[str]) -> None:
-    """Line by line, as Ray puts a prefix before each line. Also as `repr` and JSON escape it."""
+    """Hides each line of the values, as Ray puts a prefix before each. It also hides their `repr` and JSON forms."""
     lines = {line.strip() for value in values for line in value.splitlines()}
     forms = {form for line in lines for form in (line, repr(line)[1:-1], json.dumps(line)[1:-1])}
-    _masked[:] = sorted({*_masked, *(form for form in forms if len(form) >= SHORTEST_MASKED)}, key=len, reverse=True)
+    long_forms = [form for form in forms if len(form) >= SHORTEST_MASKED]
+    _masked[:] = sorted({*_masked, *long_forms}, key=len, reverse=True)
 
 
 def mask(data: AnyStr) -> AnyStr:
     for secret in _masked:
-        data = data.replace(secret, MASK) if isinstance(data, str) else data.replace(os.fsencode(secret), MASK.encode())
+        if isinstance(data, str):
+            data = data.replace(secret, MASK)
+        else:
+            secret_bytes = os.fsencode(secret)
+            data = data.replace(secret_bytes, MASK.encode())
     return data
 
 
 def mask_values(value: Any) -> Any:
-    """In a report's metrics. A secret that is a plain word, such as `train`, is hidden only as a word of a value."""
+    """Hides secrets in metrics. A secret that is a plain word, such as `train`, is hidden only as a word of a value."""
     if not _masked:
         return value
     if isinstance(value, dict):
@@ -53,9 +58,9 @@ def _mask_name(name: str) -> str:
 
 
 def masked_pieces(stream: BufferedIOBase) -> Iterator[bytes]:
-    """A stream's bytes as they come. An end that may be the start of a secret waits for the next bytes."""
+    """Yields a stream's bytes as they come. An end that may be the start of a secret waits for the next bytes."""
     held = b""
-    while piece := stream.read1(1 << 16):
+    for piece in iter(lambda: stream.read1(1 << 16), b""):
         data = held + piece
         cut = len(data) - max((_overlap(data, os.fsencode(secret)) for secret in _masked), default=0)
         if mask(data[:cut]) + mask(data[cut:]) != mask(data):  # the cut is inside a whole secret
@@ -68,14 +73,14 @@ def masked_pieces(stream: BufferedIOBase) -> Iterator[bytes]:
 def _overlap(data: bytes, secret: bytes) -> int:
     """How many bytes at the end of `data` are the start of `secret`, short of all of it."""
     size = len(secret)
-    while size := secret.rfind(data[-1], 0, size - 1) + 1:
-        if data.endswith(secret[:size]):
-            break
-    return size
+    while True:
+        size = secret.rfind(data[-1], 0, size - 1) + 1
+        if size == 0 or data.endswith(secret[:size]):
+            return size
 
 
 class MaskedOutput:
-    """In place of `sys.stdout` or `sys.stderr`."""
+    """Wraps `sys.stdout` or `sys.stderr`, and hides secrets in what is written to it."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

@@ -48,8 +48,10 @@ def flatten(nested: Mapping[str, Any], separator: str = "/") -> Json:
 def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Json:
     merged = dict(base)
     for key, value in over.items():
-        both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = merge(base[key], value) if both else value
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            merged[key] = merge(base[key], value)
+        else:
+            merged[key] = value
     return merged
 
 
@@ -58,7 +60,8 @@ def strict_json(value: Any, name: str) -> Any:
     if _count_leaves(value, {}) > MAX_CONFIG_BYTES:
         raise InputError(f"{name} holds more values than fit in {MAX_CONFIG_BYTES:,} bytes as JSON. {_USE_STORAGE}")
     copy = _strict(value, name, depth=0)
-    if (size := len(encode(copy))) > MAX_CONFIG_BYTES:
+    size = len(encode(copy))
+    if size > MAX_CONFIG_BYTES:
         raise InputError(f"{name} takes {size:,} bytes as JSON, and the limit is {MAX_CONFIG_BYTES:,}. {_USE_STORAGE}")
     return copy
 
@@ -66,13 +69,15 @@ def strict_json(value: Any, name: str) -> Any:
 def _strict(value: Any, where: str, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise InputError(f"{where.partition('[')[0]} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-    if (count := _length(value)) > MAX_CONFIG_BYTES:
+    count = _length(value)
+    if count > MAX_CONFIG_BYTES:
         raise InputError(
             f"{where} holds {count:,} values, and the limit is {MAX_CONFIG_BYTES:,} bytes as JSON. {_USE_STORAGE}"
         )
     if isinstance(value, Mapping):
-        if odd := [key for key in value if not isinstance(key, str)]:
-            raise InputError(f"{where} has the key {odd[0]!r}, which JSON would turn into text. Use string keys.")
+        for key in value:
+            if not isinstance(key, str):
+                raise InputError(f"{where} has the key {key!r}, which JSON would turn into text. Use string keys.")
         return {key: _strict(item, f"{where}[{key!r}]", depth + 1) for key, item in value.items()}
     if isinstance(value, (list, tuple, range)):
         return [_strict(item, f"{where}[{index}]", depth + 1) for index, item in enumerate(value)]
@@ -87,7 +92,7 @@ def _strict(value: Any, where: str, depth: int) -> Any:
 
 
 def _count_leaves(value: Any, known: dict[int, int], depth: int = 0) -> int:
-    """Each character counts as one. A container that is referred to many times is walked only once."""
+    """Counts the values, and each character as one more. A container that is referred to many times is walked once."""
     if not isinstance(value, (dict, list, tuple)) or depth > MAX_DEPTH or _length(value) > MAX_CONFIG_BYTES:
         return len(value) + 1 if isinstance(value, str) else 1
     if id(value) not in known:
@@ -122,7 +127,7 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def _text(value: Any) -> str:
-    """As text, without the characters that PostgreSQL refuses in an XCom."""
+    """Returns the value as text, without the characters that PostgreSQL refuses in an XCom."""
     return str(value).encode(errors="replace").decode().replace("\0", "")
 
 
@@ -138,7 +143,8 @@ def revive(value: Any) -> Any:
 def plain_metrics(metrics: Any) -> Json:
     if not isinstance(metrics, Mapping):
         raise InputError(f"Metrics must be a dict such as {{'loss': 0.3}}, not a {type(metrics).__name__}.")
-    if (count := _count_values(metrics)) > MAX_METRICS:
+    count = _count_values(metrics)
+    if count > MAX_METRICS:
         raise InputError(
             f"One report holds the equivalent of {count:,} metric values, and the limit is {MAX_METRICS:,}. "
             "Save arrays and long texts as files of the checkpoint."
@@ -152,7 +158,8 @@ def _count_values(value: Any, depth: int = 0) -> int:
         return 1
     if isinstance(value, (str, bytes)):
         return 1 + len(value) // 100
-    if (count := _length(value)) > MAX_METRICS or hasattr(value, "tolist"):
+    count = _length(value)
+    if count > MAX_METRICS or hasattr(value, "tolist"):
         return count
     if isinstance(value, Mapping) and depth <= MAX_DEPTH:
         return sum(len(str(key)) // 100 + _count_values(item, depth + 1) for key, item in value.items()) or 1
@@ -164,7 +171,9 @@ def _count_values(value: Any, depth: int = 0) -> int:
 def finite(metrics: Mapping[str, Any], name: str | None) -> float | None:
     """The named metric (`a/b` when nested) if it can be ranked."""
     value = flatten(metrics).get(name or "")
-    return float(value) if isinstance(value, (int, float)) and abs(value) <= sys.float_info.max else None
+    if isinstance(value, (int, float)) and abs(value) <= sys.float_info.max:
+        return float(value)
+    return None
 
 
 def describe(metrics: Mapping[str, Any], most: int = 8) -> str:
@@ -173,4 +182,6 @@ def describe(metrics: Mapping[str, Any], most: int = 8) -> str:
         f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={str(value)[:40]}"
         for name, value in flatten(metrics).items()
     ]
-    return " ".join(pairs[:most]) + (" …" if len(pairs) > most else "")
+    if len(pairs) > most:
+        pairs[most:] = ["…"]
+    return " ".join(pairs)

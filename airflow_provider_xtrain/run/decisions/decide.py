@@ -62,15 +62,16 @@ class Decision:
 
 
 def decide(state: State, job: JobStatus, this: Try) -> Decision:
-    """The first rule that fits wins."""
+    """Decides what this try does. The first rule that fits wins."""
     attempt = state.attempt
     if _lacks_a_mode(this.spec, state.spec):
         return Decision("refuse", ask_for_mode(this.spec.metric or ""))
     if attempt is None or state.spec is None:
         return Decision("start", "Starting: nothing is stored for this run yet.")
-    if delivered := state.delivered:
-        uncleared = (this.clears, this.dag_run) == (delivered.clears, delivered.dag_run)
-        if uncleared and this.number > delivered.try_number:
+    delivered = state.delivered
+    if delivered:
+        is_uncleared = (this.clears, this.dag_run) == (delivered.clears, delivered.dag_run)
+        if is_uncleared and this.number > delivered.try_number:
             return Decision("return", f"Returning the result again: try {delivered.try_number} finished training.")
         if this.on_finished != "resume":
             return Decision(
@@ -80,9 +81,8 @@ def decide(state: State, job: JobStatus, this: Try) -> Decision:
             )
     changed = _decide_on_changes(state.spec, attempt.mapped, this)
     if changed and (changed.action != "refuse" or _has_work_to_protect(state, job)):
-        was_corrected = (
-            attempt.outcome and attempt.outcome.cause == "bad_input" and state.spec.search() != this.spec.search()
-        )
+        had_bad_input = attempt.outcome and attempt.outcome.cause == "bad_input"
+        was_corrected = had_bad_input and state.spec.search() != this.spec.search()
         if was_corrected and state.trials:  # Tune's saved state still holds the wrong search
             return Decision("new_generation", "Starting a new generation: the sweep's search was corrected.")
         return changed
@@ -90,10 +90,10 @@ def decide(state: State, job: JobStatus, this: Try) -> Decision:
     asks_for_more = state.delivered or this.tries_left is None or attempt.fingerprint != this.fingerprint
     if state.result is not None and this.on_finished == "resume" and asks_for_more:
         return Decision("reopen", "Going on with this run, which had finished, as on_finished='resume' asks.")
-    if reopening := state.pending_reopening:
-        return Decision(
-            "resume", f"{_resuming(state)}{'' if reopening['rewound_to'] is None else ', as it was rewound'}."
-        )
+    reopening = state.pending_reopening
+    if reopening:
+        because = "" if reopening["rewound_to"] is None else ", as it was rewound"
+        return Decision("resume", f"{_resuming(state)}{because}.")
     if state.result is not None:
         return Decision("return", f"Returning the result: attempt {attempt.number} finished while nobody watched.")
     if attempt.outcome:
@@ -112,7 +112,7 @@ def decide(state: State, job: JobStatus, this: Try) -> Decision:
 
 
 def _lacks_a_mode(spec: Spec, stored: Spec | None) -> bool:
-    """A run that already ranks by this metric in the same way goes on."""
+    """Whether `metric` needs a `metric_mode`. It does not in a run that already ranks by it in the same way."""
     if spec.metric is None or spec.metric_mode or usual_mode(spec.metric):
         return False
     return stored is None or (stored.metric, stored.mode) != (spec.metric, spec.mode)
@@ -158,11 +158,19 @@ def list_changes(changes: dict[str, str]) -> str:
 
 
 def differences(old: Json, new: Json) -> dict[str, str]:
-    def show(values: Json, key: str) -> str:
-        return json.dumps(_as_a_form_sends(values[key]), sort_keys=True) if key in values else "unset"
+    """Returns a line of text for each key whose value has changed."""
 
-    pairs = {key: (show(old, key), show(new, key)) for key in {**old, **new}}
-    return {key: f"{key} was {was[:200]}, is {now[:200]}" for key, (was, now) in pairs.items() if was != now}
+    def show(values: Json, key: str) -> str:
+        if key not in values:
+            return "unset"
+        return json.dumps(_as_a_form_sends(values[key]), sort_keys=True)
+
+    changes = {}
+    for key in old | new:
+        was, now = show(old, key), show(new, key)
+        if was != now:
+            changes[key] = f"{key} was {was[:200]}, is {now[:200]}"
+    return changes
 
 
 def _mapped_differences(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
@@ -178,7 +186,7 @@ def _mapped_differences(old: dict[str, str], new: dict[str, str]) -> dict[str, s
 
 
 def _as_a_form_sends(value: Any) -> Any:
-    """Airflow's trigger form sends 1.0 back as 1."""
+    """Turns whole floats into ints, because Airflow's trigger form sends 1.0 back as 1."""
     if isinstance(value, dict):
         return {key: _as_a_form_sends(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -201,6 +209,7 @@ def _resuming(state: State) -> str:
     if state.trials:
         finished = sum(trial.status == "finished" for trial in state.trials.values())
         return f"Resuming the sweep, with {finished} of {len(state.trials)} started trials finished"
-    if kept := state.kept(NO_TRIAL):
+    kept = state.kept(NO_TRIAL)
+    if kept:
         return f"Resuming from step {kept[-1].step}"
     return "Starting again, as no checkpoint was committed"

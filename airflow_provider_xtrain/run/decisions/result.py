@@ -58,16 +58,15 @@ def result_of(run: Run) -> Json:
 
 
 def cost_of(run: Run) -> Json:
-    """`seconds` and `gpu_hours`, over all attempts. The second is None if a job with GPUs did not record it."""
+    """Returns `seconds` and `gpu_hours` over all attempts. The hours are None if a job with GPUs recorded none."""
     state = run.journal.state
-    heartbeats = [read_heartbeat(run.store, one.number) for one in state.attempts]
+    heartbeats = [read_heartbeat(run.store, attempt.number) for attempt in state.attempts]
     seconds = sum(map(_seconds_of, state.attempts, heartbeats))
     gpu_seconds = [heartbeat.get("time_spent", {}).get("gpu_seconds") for heartbeat in heartbeats if heartbeat]
-    is_unknown = state.claimed_spec.use_gpu and None in gpu_seconds
-    return {
-        "seconds": round(seconds, 1),
-        "gpu_hours": None if is_unknown else round(sum(filter(None, gpu_seconds)) / 3600, 6),
-    }
+    gpu_hours = None
+    if not state.claimed_spec.use_gpu or None not in gpu_seconds:
+        gpu_hours = round(sum(filter(None, gpu_seconds)) / 3600, 6)
+    return {"seconds": round(seconds, 1), "gpu_hours": gpu_hours}
 
 
 def _seconds_of(attempt: Attempt, heartbeat: Json) -> float:
@@ -107,9 +106,11 @@ def failure_of(state: State, number: int, tries_left: bool | None = None, run_ur
 
 def advice(state: State, tries_left: bool | None, run_uri: str = "RUN_URI") -> str:
     """What to do after the newest attempt failed, for the log and the tab. `tries_left` is None outside Airflow."""
-    attempt, kept = state.attempts[-1], state.kept(NO_TRIAL)
+    attempt = state.attempts[-1]
+    kept = state.kept(NO_TRIAL)
     assert attempt.outcome is not None
-    cause, decision = attempt.outcome.cause, decide_on_ended_attempt(state)
+    cause = attempt.outcome.cause
+    decision = decide_on_ended_attempt(state)
     sentences = [_VERDICTS[attempt.outcome.remedy], _ADVICE.get(cause, "")]
     if decision.reason == STUCK:
         sentences = [f"{STUCK}, so no more retries are spent on it. Fix the cause first."]
@@ -121,10 +122,7 @@ def advice(state: State, tries_left: bool | None, run_uri: str = "RUN_URI") -> s
     elif _failed_on_resuming(state):
         sentences.append(f"It got no further than the checkpoint of step {kept[-1].step}, which may be the cause.")
         sentences.append(how_to_rewind(state, run_uri, before=kept[-1]))
-    effect = f"resumes from step {kept[-1].step}" if kept else "starts again, as there is no checkpoint"
-    effect = "goes on with the sweep" if state.trials else effect
-    if state.stage and state.stage.result is not None:
-        effect = "runs the program again, without training its finished stages"
+    effect = _effect_of_next_try(state)
     if tries_left is None:
         sentences.append(f"Running the same command again {effect}.")
     elif tries_left and decision.action != "fail_for_good":
@@ -146,9 +144,21 @@ def how_to_rewind(state: State, run_uri: str, before: Checkpoint | None = None) 
     return f"To go back, run `{command}` and clear the task.{earlier}"
 
 
+def _effect_of_next_try(state: State) -> str:
+    if state.stage and state.stage.result is not None:
+        return "runs the program again, without training its finished stages"
+    if state.trials:
+        return "goes on with the sweep"
+    kept = state.kept(NO_TRIAL)
+    if kept:
+        return f"resumes from step {kept[-1].step}"
+    return "starts again, as there is no checkpoint"
+
+
 def _failed_on_resuming(state: State) -> bool:
     """Whether the code failed before it had trained anything beyond an earlier attempt's checkpoint."""
-    attempt, kept = state.attempts[-1], state.kept(NO_TRIAL)
+    attempt = state.attempts[-1]
+    kept = state.kept(NO_TRIAL)
     if state.stage and state.stage.result is not None:
         return False
     if not kept or attempt.outcome is None or kept[-1].path.startswith(attempt_path(attempt.number, "")):
@@ -171,9 +181,10 @@ def record_giving_up(run: Run, attempt: int, error: XTrainError) -> None:
     """Tell sensors that no retry follows this attempt."""
 
     def make_entry(state: State) -> GaveUp | None:
+        if state.closed or len(state.attempts) != attempt:
+            return None
         outcome = state.attempts[-1].outcome
-        is_last = len(state.attempts) == attempt and not state.closed
-        return GaveUp(outcome.headline() if outcome else str(error)[:300]) if is_last else None
+        return GaveUp(outcome.headline() if outcome else str(error)[:300])
 
     run.journal.append(make_entry)
 

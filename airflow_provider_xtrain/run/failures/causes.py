@@ -42,7 +42,9 @@ class Verdict:
 
     @property
     def remedy(self) -> Remedy:
-        return "person" if self.permanent else "restart" if self.cause in _RESTARTABLE else "retry"
+        if self.permanent:
+            return "person"
+        return "restart" if self.cause in _RESTARTABLE else "retry"
 
 
 _BAD_INPUT = Verdict("bad_input", permanent=True)
@@ -101,13 +103,15 @@ def classify(failure: BaseException | str) -> Verdict:
     An exception that no rule knows takes the verdict of its `__cause__`. With none, it is the user's.
     """
     for _ in range(10):
-        classes, message = _class_names(failure), _message(failure)
+        classes = _class_names(failure)
+        message = _message(failure)
         if re.search(_NO_GPU_FOUND, message) and _was_given_no_gpu():
             break
         for names, pattern, verdict in _RULES:
             if classes.intersection(names.split("|")) and re.search(pattern, message):
                 return verdict
-        if isinstance(failure, str) or (cause := _cause_of(failure)) is None:
+        cause = None if isinstance(failure, str) else _cause_of(failure)
+        if cause is None:
             break
         failure = cause
     return Verdict("user_error")
@@ -117,7 +121,8 @@ def message_for_users(error: BaseException) -> str:
     """The error's message, or a clearer one where a library's does not name the fix."""
     if isinstance(error, (InputError, StorageError)):
         return str(error)
-    if classify(error).permanent and (found := re.search(CSV_TYPE_CHANGE, str(error))):
+    found = re.search(CSV_TYPE_CHANGE, str(error))
+    if found and classify(error).permanent:
         return (
             f"Column {int(found[1]) + 1} of a CSV dataset changes its type after the first rows. {found[2]}. Fix "
             "the value, or give the dataset an option such as 'column_types': {'amount': 'float64'}."
@@ -141,14 +146,19 @@ def _cause_of(error: BaseException) -> BaseException | None:
 
 
 def _class_names(failure: object) -> set[str]:
-    kinds = type(failure).__mro__
-    return {name for kind in kinds for name in (kind.__name__, f"{kind.__module__.partition('.')[0]}.{kind.__name__}")}
+    """The names of the failure's class and its bases, each with and without its top-level package."""
+    names = set()
+    for kind in type(failure).__mro__:
+        package = kind.__module__.partition(".")[0]
+        names |= {kind.__name__, f"{package}.{kind.__name__}"}
+    return names
 
 
 def _message(failure: object) -> str:
     prefix = "[preempted] " if getattr(failure, "preempted", False) is True else ""
     if "botocore.ClientError" in _class_names(failure):
         response = getattr(failure, "response", {})
-        code, status = response.get("Error", {}).get("Code"), response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        code = response.get("Error", {}).get("Code")
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         prefix = f"[{code} {status}] "
     return prefix + str(failure)[:100_000]

@@ -15,7 +15,7 @@ from .causes import Cause, Remedy, Verdict, classify, message_for_users
 NO_STORAGE_EXIT_CODE = 78
 """The exit code of a driver that cannot reach the journal, and so cannot record an outcome."""
 NO_CREDENTIALS_EXIT_CODE = 77
-"""The same, when the cause is that its credentials are missing or have expired."""
+"""The exit code of a driver that cannot reach the journal because its credentials are missing or have expired."""
 
 _MAX_MESSAGE_LENGTH = 4_000
 _MAX_DETAIL_LENGTH = 30_000
@@ -32,29 +32,27 @@ class Outcome:
 
     rank: int | None = None
     step: int | None = None
-    """The last step reported before it."""
+    """The last step that was reported before the end."""
 
     permanent: bool = False
     """No retry can fix it."""
 
     watcher: int | None = None
-    """For a job that stopped itself: the number of the lease that was released or ran out."""
+    """The number of the lease that was released or ran out, if the job stopped itself for that."""
 
     node: dict[str, str] | None = None
     """Where `rank` ran: Ray's `id` of the node, its `host` name, and with KubeRay its `kubernetes_node`."""
 
     @classmethod
     def of(cls, error: BaseException, rank: int | None = None) -> Outcome:
-        """An exception as data, so that no other process has to unpickle it."""
+        """Describes an exception as data, so that no other process has to unpickle it."""
         if isinstance(error, KnownFailureError):
             return error.outcome
         frames = error.__traceback__
         while frames and frames.tb_next and _is_not_users(frames.tb_frame.f_globals):
             frames = frames.tb_next
-        if (
-            isinstance(error, (InputError, FencedError, DamagedCheckpointError, FileChangedError))
-            and not error.__cause__
-        ):
+        explains_itself = isinstance(error, (InputError, FencedError, DamagedCheckpointError, FileChangedError))
+        if explains_itself and not error.__cause__:
             message, detail = str(error), ""
         else:
             message = message_for_users(error)
@@ -95,7 +93,7 @@ STOPPED_THROUGH_RAY = Outcome("stopped", "its job was stopped through Ray")
 
 
 def first_line(message: str) -> str:
-    """A line that ends with a colon is joined to the next, which says what went wrong."""
+    """Returns a message's first line. One that ends with a colon is joined to the next, which says what went wrong."""
     return message.strip().replace(":\n", ": ", 1).partition("\n")[0][:300]
 
 
@@ -106,7 +104,9 @@ def without_shipped_folder(traceback_text: str) -> str:
 def shorten(text: str, most: int = _MAX_DETAIL_LENGTH) -> str:
     """Cut the middle out of a long text, and drop secrets and the characters that databases refuse."""
     text = mask(text).encode(errors="replace").decode().replace("\0", "")
-    return text if len(text) <= most else f"{text[: most // 2]}\n[…]\n{text[-most // 2 :]}"
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]}\n[…]\n{text[-most // 2 :]}"
 
 
 def _is_not_users(names: Mapping[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """A growing stream kept as numbered files, so that a reader fetches only what is new."""
 
+import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,25 +34,32 @@ class Chunks:
     def read(self, number: int) -> bytes | None:
         return self._store.read(self._key(number))
 
-    def after(self, number: int) -> Iterator[tuple[int, bytes]]:
-        while (data := self.read(number := number + 1)) is not None:
+    def after(self, last_read: int) -> Iterator[tuple[int, bytes]]:
+        for number in itertools.count(last_read + 1):
+            data = self.read(number)
+            if data is None:
+                return
             yield number, data
 
     def read_all(self) -> Iterator[bytes]:
-        """In order, with many requests at once."""
+        """Yields all chunks in order. It makes many requests at once."""
         with ThreadPoolExecutor(_READERS, thread_name_prefix="xtrain-read") as pool:
             count = self.count()
             for first in range(1, count + 1, 1000):
-                yield from filter(None, pool.map(self.read, range(first, min(first + 1000, count + 1))))
+                batch = range(first, min(first + 1000, count + 1))
+                yield from filter(None, pool.map(self.read, batch))
 
     def count(self, at_least: int = 0) -> int:
-        """How many there are, in a number of requests that grows with the logarithm of the answer."""
-        low, stride = at_least, 1
-        while self._exists(low + stride):
-            low, stride = low + stride, stride * 2
-        while (stride := stride // 2) > 0:
-            low += stride if self._exists(low + stride) else 0
-        return low
+        """Counts the chunks, in a number of requests that grows with the logarithm of the answer."""
+        found, stride = at_least, 1
+        while self._exists(found + stride):
+            found += stride
+            stride *= 2
+        while stride > 1:
+            stride //= 2
+            if self._exists(found + stride):
+                found += stride
+        return found
 
     def _exists(self, number: int) -> bool:
         return self.read(number) is not None

@@ -44,7 +44,7 @@ class ResumeCheck:
         lost_steps = list(dict.fromkeys(step for name in self._names for step, _ in self._lost[name]))
         self._last_step = max(lost_steps[:STEPS_COMPARED], default=None)
         self._seen: dict[str, int] = {}
-        """For each metric that was reported again, how many of its lost values have been used."""
+        """How many lost values have been used, of each metric that was reported again."""
         self._is_exact = True
         self._compared = 0
         self._difference: _Difference | None = None
@@ -63,7 +63,7 @@ class ResumeCheck:
         return row.step >= self._last_step
 
     def verdict(self) -> Json:
-        """The `verdict`. One that differs also has the `metric`, the `step`, and the values `lost` and `again`."""
+        """Returns the `verdict`. If that is "differs", it adds `metric`, `step`, and the values `lost` and `again`."""
         if self.has_started_over:
             return {"verdict": "started over"}
         if self._difference:
@@ -77,8 +77,11 @@ class ResumeCheck:
         if name not in self._earlier:
             return False
         steps = [step for step, _ in (*self._earlier[name], *self._lost.get(name, []))]
-        epoch, epochs = _numbers(row.metrics).get("epoch"), self._earlier.get("epoch")
-        if steps != sorted(steps) or (epoch is not None and epochs and epoch > epochs[-1][1]):
+        if steps != sorted(steps):
+            return False
+        epoch = _numbers(row.metrics).get("epoch")
+        earlier_epochs = self._earlier.get("epoch")
+        if epoch is not None and earlier_epochs and epoch > earlier_epochs[-1][1]:
             return False
         last_step, _ = self._earlier[name][-1]
         return row.step < last_step

@@ -45,9 +45,9 @@ def is_row_or_start(line: Json, stage_id: int) -> bool:
 
 
 def read_lines(run: Run, stage: int | None = None) -> Iterator[Json]:
-    """Rows as they were written, with a `resumed` line wherever workers started, or will after a rewind.
+    """Yields rows as they were written, with a `resumed` line wherever workers started, or will after a rewind.
 
-    Those of a Ray program are one stage's, by default the current one's.
+    In a Ray program it yields the rows of one stage, by default the current one.
     """
     state = chosen_stage(run.journal.read(), stage)
     for attempt in state.attempts:
@@ -67,7 +67,8 @@ def rows_around(run: Run, checkpoint: str, most_before: int) -> tuple[list[Row],
     """
     before: list[Row] = []
     after: list[Row] = []
-    for line in _lines_newest_first(run, int(checkpoint.split("/")[1]), most_chunks=100):
+    attempt = int(checkpoint.split("/")[1])
+    for line in _lines_newest_first(run, attempt, most_chunks=100):
         if "resumed" in line and before:
             break
         if "resumed" in line:
@@ -78,13 +79,16 @@ def rows_around(run: Run, checkpoint: str, most_before: int) -> tuple[list[Row],
             after.append(build(Row, line))
         if len(before) == most_before:
             break
-    return before[::-1], after[::-1] if before else []
+    if not before:
+        return [], []
+    return before[::-1], after[::-1]
 
 
 def _lines_newest_first(run: Run, attempt: int, most_chunks: int) -> Iterator[Json]:
     chunks = Chunks(run.store, attempt, "metrics")
     for number in range(chunks.count(), 0, -1)[:most_chunks]:
-        lines = map(json.loads, reversed((chunks.read(number) or b"").splitlines()))
+        data = chunks.read(number) or b""
+        lines = map(json.loads, reversed(data.splitlines()))
         yield from (line for line in lines if is_row_or_start(line, run.journal.state.stage_id))
 
 
@@ -107,11 +111,14 @@ def surviving(lines: Iterable[Json]) -> dict[str, list[Row]]:
     trials: dict[str, list[Row]] = {}
     row_counts: dict[str, dict[str, int]] = defaultdict(dict)
     for line in lines:
-        rows, saved = trials.setdefault(line["trial"], []), row_counts[line["trial"]]
+        rows = trials.setdefault(line["trial"], [])
+        saved = row_counts[line["trial"]]
         if "resumed" in line:
-            del rows[roll_back(saved, line["resumed"], 0, len(rows)) :]
+            kept_count = roll_back(saved, line["resumed"], 0, len(rows))
+            del rows[kept_count:]
         else:
-            rows.append(row := build(Row, line))
+            row = build(Row, line)
+            rows.append(row)
             if row.checkpoint:
                 saved[row.checkpoint] = len(rows)
     return trials
@@ -135,12 +142,16 @@ def require_finite_ending(run: Run) -> None:
 
 
 def one_for_each_step(rows: Iterable[Row]) -> list[Row]:
-    """`Loop` logs a step in several calls, and repeats the latest metrics when it reports. Those become one row."""
+    """Joins the rows of each step. `Loop` logs a step in several calls, and repeats the metrics when it reports."""
     joined: list[Row] = []
     logged = False
     for row in rows:
         logged = logged or row.index is None
         if logged and joined and joined[-1].step == row.step:
-            row = replace(row, metrics={**row.metrics, **joined.pop().metrics, **({} if row.index else row.metrics)})
+            earlier = joined.pop().metrics
+            metrics = row.metrics | earlier
+            if not row.index:  # a logged value replaces an earlier one, and a report's repeated value does not
+                metrics |= row.metrics
+            row = replace(row, metrics=metrics)
         joined.append(row)
     return joined

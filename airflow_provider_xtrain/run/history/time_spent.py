@@ -17,7 +17,7 @@ _LABELS = {"saving": "stalled by saves"}
 
 @dataclass(frozen=True)
 class TimeSpent:
-    """In seconds. Trials that run at the same time share each second."""
+    """Seconds by activity. Trials that run at the same time share each second."""
 
     waiting: float = 0
     starting: float = 0
@@ -29,7 +29,7 @@ class TimeSpent:
     """The part of `training` that no checkpoint holds yet."""
 
     gpu_seconds: float = 0
-    """Not a part: the time for which workers ran, times their GPUs."""
+    """The time for which workers ran, times their GPUs. It is not one of `parts`."""
 
     @property
     def parts(self) -> dict[str, float]:
@@ -56,13 +56,16 @@ class TimeSpent:
         return {**self.parts, "useful_share": round(self.useful_share, 3)}
 
 
-def total_of(some: Iterable[TimeSpent]) -> TimeSpent:
-    return TimeSpent(*map(sum, zip(*(vars(one).values() for one in some), strict=True)))
+def total_of(times: Iterable[TimeSpent]) -> TimeSpent:
+    by_field = zip(*(vars(spent).values() for spent in times), strict=True)
+    return TimeSpent(*map(sum, by_field))
 
 
 def time_spent_of(attempt: Attempt, heartbeat: Json) -> TimeSpent | None:
-    """Up to the attempt's last heartbeat. None if its job never started, or is of a release that did not record it."""
+    """An attempt's time up to its last heartbeat. None if its job never started, or its release did not record it."""
     if "time_spent" not in heartbeat:
         return None
     spent = build(TimeSpent, heartbeat["time_spent"])
-    return spent.interrupted() if attempt.outcome and attempt.outcome.cause != "finished" else spent
+    if attempt.outcome and attempt.outcome.cause != "finished":
+        return spent.interrupted()
+    return spent

@@ -19,7 +19,7 @@ IN_PROCESS = "local"
 """The `cluster` of an attempt that ran without one."""
 
 KUBERAY = "kuberay://"
-"""With a namespace after it, the `cluster` of an attempt that is a RayJob."""
+"""The `cluster` of an attempt that is a RayJob is this prefix and a namespace."""
 
 BY_USER = "user"
 """Who protects a checkpoint through `protect_checkpoint` or `xtrain protect`."""
@@ -74,7 +74,7 @@ class Checkpoint:
     """The URI of `resume_from_checkpoint`, if the workers that saved it had loaded that."""
 
     def __post_init__(self) -> None:
-        # For entries of format 1, which lack the field.
+        # Entries of format 1 lack the field.
         object.__setattr__(self, "not_finite", self.not_finite or training_loss_not_finite(self.metrics))
 
     @property
@@ -260,7 +260,7 @@ class Restart(Entry, kind="restart"):
     """The last step that was reported before the failure."""
 
     node: Json | None = None
-    """As in `Outcome`."""
+    """The failed rank's node, in the form of `Outcome.node`."""
 
     stage: int = 0
     """The id of a Ray program's stage."""
@@ -271,7 +271,7 @@ class NodeLeftOut(Entry, kind="node_left_out"):
     """The run's workers avoid this node from now on, while the cluster can place them elsewhere."""
 
     node: Json
-    """As in `Outcome`."""
+    """The node, in the form of `Outcome.node`."""
 
     reason: str
 
@@ -319,7 +319,7 @@ class FinishRequested(Entry, kind="finish_requested"):
 
 @dataclass(frozen=True)
 class StopRequested(Entry, kind="stop_requested"):
-    """The live attempt should commit what it is saving, and end. For a job whose dashboard cannot be reached."""
+    """The live attempt should commit what it is saving, and end. It reaches a job whose dashboard cannot be reached."""
 
 
 @dataclass(frozen=True)
@@ -399,7 +399,8 @@ def to_json(entry: Entry) -> Json:
 
 def from_json(fields: Json) -> Entry:
     """Keys and kinds that this release does not know are ignored."""
-    kind, nested = _KINDS.get(fields["kind"], Entry), dict[str, object]()
+    kind = _KINDS.get(fields["kind"], Entry)
+    nested: Json = {}
     if kind is Claim:
         nested["spec"] = Spec.from_json(fields["spec"])
     elif kind is Commit:

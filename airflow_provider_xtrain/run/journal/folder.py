@@ -25,8 +25,9 @@ class Run:
     @classmethod
     def newest(cls, task_uri: str, access: Access) -> Run:
         """The task instance's open generation, which may have no entry yet."""
-        numbers = (_GENERATION.fullmatch(name) for name in access.open(task_uri).names())
-        run = cls(f"{task_uri}/gen-{max((int(found[1]) for found in numbers if found), default=1)}", access)
+        matches = (_GENERATION.fullmatch(name) for name in access.open(task_uri).names())
+        generation = max((int(match[1]) for match in matches if match), default=1)
+        run = cls(f"{task_uri}/gen-{generation}", access)
         if run.journal.read().closed or run._may_yet_be_deleted():
             return run.successor()
         return run
@@ -108,6 +109,6 @@ def checkpoint_that_stored(path: str) -> str:
 
 
 def trial_of(checkpoint: str) -> str:
-    """A checkpoint's name is its trial's id, if it has one, then a number and a random part."""
+    """Reads the trial's id from a checkpoint's name, which is that id, if any, then a number and a random part."""
     name = checkpoint.rpartition("/")[2]
     return "-".join(name.split("-")[:-2])

@@ -28,7 +28,7 @@ def entry_key(number: int) -> str:
 
 
 class Journal:
-    """Safe to share between threads."""
+    """Reads and appends a run's entries. Threads may share it."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -45,14 +45,18 @@ class Journal:
         """The state now. Only entries not seen yet are fetched."""
         with self._lock:
             state = self._state or self._load()
-            while not state.deleted and (entry := self._entry(state.length + 1)):
+            while not state.deleted:
+                entry = self._entry(state.length + 1)
+                if entry is None:
+                    break
                 state.apply(entry)
             return state
 
     def entries(self) -> Iterator[Entry]:
         """Every entry, from the first."""
         for number in range(1, self.read().length + 1):
-            if entry := self._entry(number):
+            entry = self._entry(number)
+            if entry:
                 yield entry
 
     def append(self, make_entry: Callable[[State], E | None]) -> E | None:
@@ -71,9 +75,11 @@ class Journal:
 
     def _append(self, make_entry: Callable[[State], E | None]) -> E | None:
         with self._lock:
-            state, nonce = self.state, uuid.uuid4().hex
+            state = self.state
+            nonce = uuid.uuid4().hex
             while True:
-                if (entry := make_entry(state)) is None:
+                entry = make_entry(state)
+                if entry is None:
                     seen = state.length
                     if self.read().length == seen:  # nothing was written, so check that the state was current
                         return None
@@ -81,9 +87,13 @@ class Journal:
                 entry = replace(entry, id=nonce, time=round(time.time(), 3))
                 if state.attempt and state.is_live(state.attempt.number) and not isinstance(entry, Claim):
                     entry = replace(entry, format=state.attempt.format)
-                data, key = encode(to_json(entry)), entry_key(state.length + 1)
-                # Parsed again, so that this process holds the same values as any other reader.
-                stored = from_json(json.loads(data)) if self._store.create(key, data) else self._entry(state.length + 1)
+                data = encode(to_json(entry))
+                key = entry_key(state.length + 1)
+                if self._store.create(key, data):
+                    # Parsed again, so that this process holds the same values as any other reader.
+                    stored: Entry | None = from_json(json.loads(data))
+                else:
+                    stored = self._entry(state.length + 1)
                 if stored is None and self._was_deleted():
                     raise RunDeletedError(f"{self._store.uri} has been deleted.")
                 if stored is None:
@@ -114,15 +124,16 @@ class Journal:
         # A filesystem whose create is exclusive but not atomic shows the file a moment before its content.
         for pause in (0, 0.05, 0.5, 2):
             time.sleep(pause)
-            if (data := self._store.read(key)) is None:
+            data = self._store.read(key)
+            if data is None:
                 return None
             with ignoring(ValueError, KeyError, TypeError):
                 fields: Json = json.loads(data)
-                newer = fields["format"] > FORMAT
+                is_newer = fields["format"] > FORMAT
                 break
         else:
             raise InputError(f"{self._store.uri}/{key} is damaged. Restore it from a backup, or use another `storage`.")
-        if newer:
+        if is_newer:
             raise InputError(
                 f"{self._store.uri} was written in format {fields['format']}, and this release reads up to {FORMAT}. "
                 "Upgrade airflow-provider-xtrain."
@@ -136,9 +147,11 @@ class Journal:
         self._snapshot_length = state.length
         # List first, then read. A gap before the last listed entry then means that an entry was deleted.
         names = self._store.names("journal", after=f"{state.length:06d}.json")
-        last = max((int(name[:-5]) for name in names if name.endswith(".json") and name[:-5].isdigit()), default=0)
+        stems = [name.removesuffix(".json") for name in names if name.endswith(".json")]
+        last = max((int(stem) for stem in stems if stem.isdigit()), default=0)
         while state.length < last:
-            if (entry := self._entry(state.length + 1)) is None:
+            entry = self._entry(state.length + 1)
+            if entry is None:
                 break
             state.apply(entry)
         if self._is_being_deleted():
@@ -154,7 +167,7 @@ class Journal:
         return state
 
     def _was_deleted(self) -> bool:
-        """Since it was read."""
+        """Whether the run has been deleted since this journal read it."""
         return self._is_being_deleted() or (self.state.length > 0 and self._store.read(entry_key(1)) is None)
 
     def _is_being_deleted(self) -> bool:

@@ -42,20 +42,20 @@ def _to_json(state: State) -> Json:
 
 
 def _from_json(fields: Json) -> State:
-    def attempt(one: Json) -> Attempt:
-        restarts = [build(Restart, restart) for restart in one["restarts"]]
-        return build(
-            Attempt, {**one, "restarts": restarts, "outcome": one["outcome"] and build(Outcome, one["outcome"])}
-        )
-
     state = build(State, fields)
     state.spec = fields["spec"] and Spec.from_json(fields["spec"])
-    state.attempts = list(map(attempt, fields["attempts"]))
+    state.attempts = list(map(_attempt, fields["attempts"]))
     state.own_work = _work(fields["own_work"])
     state.stages = [build(Stage, {**stage, "work": _work(stage["work"])}) for stage in fields["stages"]]
     state.abandoned = [build(Checkpoint, stored) for stored in fields["abandoned"]]
     state.delivered = fields["delivered"] and build(Delivered, fields["delivered"])
     return state
+
+
+def _attempt(fields: Json) -> Attempt:
+    restarts = [build(Restart, restart) for restart in fields["restarts"]]
+    outcome = fields["outcome"] and build(Outcome, fields["outcome"])
+    return build(Attempt, {**fields, "restarts": restarts, "outcome": outcome})
 
 
 def _work(fields: Json) -> Work:

@@ -7,7 +7,7 @@ from .entries import SWEEP_STATE, Checkpoint, Trial
 
 
 def parent_trial(trial: str) -> str | None:
-    """A trainer inside a Tune function trains under an id of its own: the trial's, a dot, and its place."""
+    """The trial that a trainer runs in. Such a trainer's id is the trial's, a dot, and its place among the calls."""
     parent, dot, _ = trial.rpartition(".")
     return parent if dot else None
 
@@ -21,7 +21,7 @@ class Work:
 
     trials: dict[str, Trial] = field(default_factory=dict)
     diverged: dict[str, Json] = field(default_factory=dict)
-    """For each trial whose loss is not finite: that `metric`, and since which `step`."""
+    """The `metric` that is not finite, and since which `step`, by trial."""
 
     def kept(self, trial: str | None = None) -> list[Checkpoint]:
         """The training's checkpoints that exist: one trial's, oldest first, or all trials'."""
@@ -35,8 +35,9 @@ class Work:
         return [name for name in list(self.checkpoints) if parent_trial(name) == trial]
 
     def kept_by(self, trial: str) -> list[Checkpoint]:
-        """A trial's own checkpoints. If it has none, those of the last trainer that its function ran."""
-        own, trainers = self.kept(trial), self.trainers_in(trial)
+        """A trial's own checkpoints, or if it has none, those of the last trainer that its function ran."""
+        own = self.kept(trial)
+        trainers = self.trainers_in(trial)
         if own or not trainers:
             return own
         return self.kept(trainers[-1])

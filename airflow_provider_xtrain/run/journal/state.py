@@ -113,16 +113,16 @@ class State:
     """Who protects each path."""
 
     abandoned: list[Checkpoint] = field(default_factory=list)
-    """Those that a rewind left behind."""
+    """The checkpoints that a rewind left behind."""
 
     earlier_results: list[str] = field(default_factory=list)
     """The checkpoints that a result named before the run was reopened. Other tasks may still use them."""
 
     withdrawn: Json = field(default_factory=dict)
-    """Of the last result before it was reopened: the `time` of its attempt's end, and its `best_checkpoint`."""
+    """The `time` and the `best_checkpoint` of the last result before the run was reopened."""
 
     reopenings: list[Json] = field(default_factory=list)
-    """For each: its `time`, the step that it was `rewound_to` or None, and `after_attempt`."""
+    """Each reopening's `time`, the step that the run was `rewound_to` or None, and `after_attempt`."""
 
     source: str = ""
     """The other checkpoint that its first weights were loaded from."""
@@ -203,9 +203,11 @@ class State:
 
     @property
     def pending_reopening(self) -> Json | None:
-        """The newest one, if no attempt or result has followed it."""
-        last = self.reopenings[-1] if self.reopenings and self.result is None else None
-        return last if last and last["after_attempt"] == len(self.attempts) else None
+        """The newest reopening, if no attempt or result has followed it."""
+        if not self.reopenings or self.result is not None:
+            return None
+        last = self.reopenings[-1]
+        return last if last["after_attempt"] == len(self.attempts) else None
 
     def checkpoint_at(self, path: str | None) -> Checkpoint | None:
         stored = (*self.committed, *self.abandoned)
@@ -226,7 +228,9 @@ class State:
         match entry:
             case Claim():
                 number = len(self.attempts) + 1
-                self.run_id, self.spec, self.gave_up = self.run_id or entry.id, entry.spec, None
+                self.run_id = self.run_id or entry.id
+                self.spec = entry.spec
+                self.gave_up = None
                 self._end(entry, Outcome("stopped", f"replaced by attempt {number}"))
                 derived = {"number": number, "started": entry.time, "has_secrets": bool(entry.spec.secret_env)}
                 self.attempts.append(build(Attempt, vars(entry) | derived))
@@ -242,13 +246,15 @@ class State:
             case Pin() if entry.protected_by:
                 self.protected.setdefault(entry.path, []).append(entry.protected_by)
             case Unprotected():
-                if others := [one for one in self.protected.pop(entry.path, []) if one != entry.protected_by]:
+                protectors = self.protected.pop(entry.path, [])
+                others = [protector for protector in protectors if protector != entry.protected_by]
+                if others:
                     self.protected[entry.path] = others
             case Pin():
                 self.pins.append(entry.path)
             case Prune():
                 self.pins = [path for path in self.pins if path not in entry.unpinned]
-                self.abandoned = [one for one in self.abandoned if one.path not in entry.dropped]
+                self.abandoned = [checkpoint for checkpoint in self.abandoned if checkpoint.path not in entry.dropped]
                 for work in self._all_work():
                     for name in list(work.checkpoints):
                         work.forget(name, entry.dropped)

@@ -10,7 +10,7 @@ FRESH_FOR = 60.0
 
 
 def read_heartbeat(store: Store, attempt: int) -> Json:
-    """Empty before the first one. docs/format.md lists its keys."""
+    """Returns the attempt's heartbeat, which is empty before the first. docs/format.md lists its keys."""
     return store.read_json(attempt_path(attempt, "heartbeat.json"))
 
 
@@ -20,4 +20,5 @@ def write_heartbeat(store: Store, attempt: int, seconds: float, log_chunks: int,
 
 
 def is_fresh(heartbeat: Json, at: float | None = None) -> bool:
-    return bool((at or time.time()) - heartbeat.get("time", 0) < FRESH_FOR + heartbeat.get("every", 0))
+    age: float = (at or time.time()) - heartbeat.get("time", 0)
+    return bool(age < FRESH_FOR + heartbeat.get("every", 0))

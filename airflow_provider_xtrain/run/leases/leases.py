@@ -4,6 +4,7 @@ Each operator or trigger that watches a job rewrites a file of its own every few
 its task is stopped. The job goes by whether those files change, so its clock need not agree with Airflow's.
 """
 
+import itertools
 import threading
 import time
 import uuid
@@ -30,7 +31,7 @@ class WatcherLease:
     """One watcher's lease on an attempt's job. A later watcher's lease has a higher number."""
 
     def __init__(self, store: Store, attempt: int, deadline: float | None = None, released: bool = False) -> None:
-        """One that is taken only to release the job starts as `released`, so that no watcher takes it for another."""
+        """A lease that is taken only to release the job starts as `released`, so that it supersedes no watcher."""
         self._store = store
         self.attempt = attempt
         self._deadline = deadline
@@ -57,7 +58,8 @@ class WatcherLease:
         return self._store.read_json(_lease_key(self.attempt, self.number + 1)).get("released") is False
 
     def _claim(self) -> bool:
-        key, content = _lease_key(self.attempt, self.number), self._content()
+        key = _lease_key(self.attempt, self.number)
+        content = self._content()
         return self._store.create(key, content) or self._store.read(key) == content
 
     def _content(self) -> bytes:
@@ -78,7 +80,7 @@ class LeaseMonitor:
         self._clock = clock
         self._leases: dict[int, Json] = {}
         self._held_until: dict[int, float] = {}
-        """For each lease, when its next renewal is overdue."""
+        """When each lease's next renewal is overdue."""
         self._changed_at = self._read_at = clock()
         self._deadline: float | None = None
 
@@ -88,13 +90,18 @@ class LeaseMonitor:
         if read or self._why_stop(len(self._leases)):
             self._read_leases()
             self._discount_outage()
-        reason = self._why_stop(newest := len(self._leases))
+        newest = len(self._leases)
+        reason = self._why_stop(newest)
         return Outcome("stopped", reason, watcher=newest) if reason else None
 
     def _read_leases(self) -> None:
-        while lease := self._store.read_json(_lease_key(self._attempt, len(self._leases) + 1)):
-            self._record(len(self._leases) + 1, lease)
-        if newest := len(self._leases):
+        for number in itertools.count(len(self._leases) + 1):
+            lease = self._store.read_json(_lease_key(self._attempt, number))
+            if not lease:
+                break
+            self._record(number, lease)
+        newest = len(self._leases)
+        if newest:
             self._reread(newest)
         if self._clock() - self._changed_at > 2 * RENEW_EVERY:  # an older watcher may be the one that still renews
             for number in range(1, newest):
@@ -103,7 +110,8 @@ class LeaseMonitor:
     def _discount_outage(self) -> None:
         """Nobody could renew while the storage was down, so that time does not count against the job."""
         now = self._clock()
-        self._changed_at = min(now, self._changed_at + max(0.0, now - self._read_at - RENEW_EVERY))
+        outage = max(0.0, now - self._read_at - RENEW_EVERY)
+        self._changed_at = min(now, self._changed_at + outage)
         self._read_at = now
 
     def _why_stop(self, newest: int) -> str | None:
@@ -124,7 +132,10 @@ class LeaseMonitor:
 
     def _record(self, number: int, lease: Json) -> None:
         self._leases[number] = lease
-        self._held_until[number] = 0 if lease["released"] else self._clock() + lease.get("every", 0) + 2 * RENEW_EVERY
+        if lease["released"]:
+            self._held_until[number] = 0
+        else:
+            self._held_until[number] = self._clock() + lease.get("every", 0) + 2 * RENEW_EVERY
         newest = len(self._leases)
         if number == newest or not lease["released"]:
             self._changed_at = self._clock()

@@ -15,7 +15,7 @@ _EXPLAINS_FOR = 180.0
 
 
 def read_pod_status(store: Store, attempt: int) -> Json:
-    """Empty unless KubeRay runs the attempt. docs/format.md lists its keys."""
+    """Returns the pods' status, which is empty unless KubeRay runs the attempt. docs/format.md lists its keys."""
     return store.read_json(attempt_path(attempt, "pods.json"))
 
 
@@ -31,7 +31,7 @@ class PodStatus:
         if waiting_for == self._waiting_for and lost_pods.keys() <= self._known_losses:
             return []
         stored = read_pod_status(self._store, self._attempt).get("lost_pods", [])
-        self._known_losses |= {one["pod"] for one in stored}
+        self._known_losses |= {loss["pod"] for loss in stored}
         new = [
             {"pod": pod, "cause": outcome.cause, "message": outcome.message, "time": time.time()}
             for pod, outcome in lost_pods.items()
@@ -39,9 +39,11 @@ class PodStatus:
         ]
         status = {"waiting_for": waiting_for, "lost_pods": [*stored, *new][-_MOST_LOST_PODS:]}
         self._store.write(attempt_path(self._attempt, "pods.json"), encode(status))
-        lines = [f"A pod is lost: {one['message']}" for one in new]
-        lines += [f"Waiting: {waiting_for}"] if waiting_for not in ("", self._waiting_for) else []
-        self._waiting_for, self._known_losses = waiting_for, self._known_losses | lost_pods.keys()
+        lines = [f"A pod is lost: {loss['message']}" for loss in new]
+        if waiting_for not in ("", self._waiting_for):
+            lines.append(f"Waiting: {waiting_for}")
+        self._waiting_for = waiting_for
+        self._known_losses.update(lost_pods)
         return lines
 
 

@@ -21,10 +21,12 @@ MAX_BYTES = 32 << 10
 
 
 def split(values: Mapping[str, str]) -> tuple[str, bytes]:
-    """The pad, and the bytes to store."""
-    if odd := [name for name, value in values.items() if "\0" in value]:
-        raise InputError(f"The secret for {odd[0]} has a NUL character, which no environment variable can hold.")
-    if len(plain := json.dumps(values).encode()) > MAX_BYTES:
+    """Returns the pad, and the bytes to store."""
+    for name, value in values.items():
+        if "\0" in value:
+            raise InputError(f"The secret for {name} has a NUL character, which no environment variable can hold.")
+    plain = json.dumps(values).encode()
+    if len(plain) > MAX_BYTES:
         raise InputError(f"The values of secret_env exceed {MAX_BYTES >> 10} KiB. Mount large ones on the nodes.")
     plain += b" " * (-len(plain) % 256)
     pad = secrets.token_bytes(len(plain))
@@ -43,10 +45,12 @@ def delete_secrets(run: Run, attempt: int) -> None:
 
 
 def read_secrets(store: Store, attempt: int) -> dict[str, str]:
-    """On the cluster. From now on, this process masks them."""
-    if not (pad := os.environ.get(PAD_VARIABLE)):
+    """Returns the values, in a process of the job. From now on, this process masks them."""
+    pad = os.environ.get(PAD_VARIABLE)
+    if not pad:
         return {}
-    if (stored := store.read(f"{_folder(attempt)}/values")) is None:
+    stored = store.read(f"{_folder(attempt)}/values")
+    if stored is None:
         raise StorageError(f"The values of secret_env for attempt {attempt} are no longer stored.")
     values: dict[str, str] = json.loads(_xor(stored, base64.b64decode(pad)))
     start_masking([*values.values(), pad])  # the log is kept in the storage, and code may print all its variables
@@ -58,4 +62,4 @@ def _folder(attempt: int) -> str:
 
 
 def _xor(data: bytes, pad: bytes) -> bytes:
-    return bytes(one ^ other for one, other in zip(data, pad, strict=True))
+    return bytes(byte ^ pad_byte for byte, pad_byte in zip(data, pad, strict=True))

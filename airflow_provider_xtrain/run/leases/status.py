@@ -11,11 +11,13 @@ Status = Literal["starting", "running", "silent", "finished", "stopped", "failed
 
 
 def status_of(state: State, heartbeat: Json) -> Status:
-    """From the newest attempt. Storage cannot tell a dead job from a disconnected one, so both are `silent`."""
+    """The newest attempt's status. Storage cannot tell a dead job from a disconnected one, so both are `silent`."""
     if state.result is not None:
         return "finished"
-    if outcome := state.attempts[-1].outcome:
-        return "stopped" if outcome.cause in ("finished", "stopped") or state.pending_reopening else "failed"
+    outcome = state.attempts[-1].outcome
+    if outcome:
+        has_failed = outcome.cause not in ("finished", "stopped") and not state.pending_reopening
+        return "failed" if has_failed else "stopped"
     if not heartbeat:
         return "starting"
     return "running" if is_fresh(heartbeat) else "silent"
@@ -23,4 +25,5 @@ def status_of(state: State, heartbeat: Json) -> Status:
 
 def read_status(run: Run) -> Status:
     attempt = run.journal.state.attempts[-1]
-    return status_of(run.journal.state, {} if attempt.outcome else read_heartbeat(run.store, attempt.number))
+    heartbeat = {} if attempt.outcome else read_heartbeat(run.store, attempt.number)
+    return status_of(run.journal.state, heartbeat)
