@@ -1,5 +1,6 @@
 """Which checkpoints are best, and which stay."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -10,8 +11,8 @@ from ..run.journal.folder import attempt_path
 from ..run.journal.state import State
 from ..run.values import NOT_FINITE, Json, finite, flatten
 
-Scores = dict[str, float | None]
-"""A cache of checkpoints' scores, by path."""
+Scores = dict[str, float]
+"""A cache of each checkpoint's `rank_key`, by path."""
 
 
 def score(metrics: Json, spec: Spec) -> float | None:
@@ -20,6 +21,12 @@ def score(metrics: Json, spec: Spec) -> float | None:
     if value is None:
         return None
     return value if spec.mode == "max" else -value
+
+
+def rank_key(metrics: Json, spec: Spec) -> float:
+    """A sort key that puts the best metrics first, and those that cannot be ranked last."""
+    value = score(metrics, spec)
+    return math.inf if value is None else -value
 
 
 def ranked(checkpoints: Sequence[Checkpoint], spec: Spec, scores: Scores | None = None) -> list[Checkpoint]:
@@ -31,9 +38,19 @@ def ranked(checkpoints: Sequence[Checkpoint], spec: Spec, scores: Scores | None 
     known = {} if scores is None else scores
     for checkpoint in checkpoints:
         if checkpoint.path not in known:
-            known[checkpoint.path] = score(checkpoint.metrics, spec)
-    scored = [checkpoint for checkpoint in checkpoints if known[checkpoint.path] is not None]
-    return sorted(scored, key=lambda checkpoint: -(known[checkpoint.path] or 0))
+            known[checkpoint.path] = rank_key(checkpoint.metrics, spec)
+    scored = [checkpoint for checkpoint in checkpoints if known[checkpoint.path] < math.inf]
+    return sorted(scored, key=lambda checkpoint: known[checkpoint.path])
+
+
+def best_of(checkpoints: Sequence[Checkpoint], spec: Spec) -> Checkpoint | None:
+    """The best checkpoint by the spec's metric. None if none can be ranked."""
+    return next(iter(ranked(checkpoints, spec)), None)
+
+
+def latest_finite(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+    """The latest checkpoint whose loss was finite, or else the latest."""
+    return (_finite(checkpoints) or checkpoints)[-1]
 
 
 def to_drop(
@@ -72,18 +89,13 @@ def best_checkpoint(state: State) -> Checkpoint | None:
     """The checkpoint that the result names, or would name if the run ended now. None if none can be ranked."""
     spec = state.claimed_spec
     if not spec.sweep:
-        return next(iter(ranked(state.kept(), spec)), None)
+        return best_of(state.kept(), spec)
     finished = {trial.id: trial.metrics for trial in state.trials.values() if trial.status == "finished"}
     last_metrics = finished or {checkpoint.trial: checkpoint.metrics for checkpoint in state.kept()}
-    scores = {}
-    for trial, metrics in last_metrics.items():
-        value = score(metrics, spec)
-        if value is not None:
-            scores[trial] = value
-    if not scores:
+    best_trial = min(last_metrics, key=lambda trial: rank_key(last_metrics[trial], spec), default=None)
+    if best_trial is None or score(last_metrics[best_trial], spec) is None:
         return None
-    best_trial = max(scores, key=scores.__getitem__)
-    return next(iter(ranked(state.work.kept_by(best_trial), spec)), None)
+    return best_of(state.work.kept_by(best_trial), spec)
 
 
 def checkpoint_paths(kept: Sequence[Checkpoint], spec: Spec) -> Json:
@@ -91,10 +103,10 @@ def checkpoint_paths(kept: Sequence[Checkpoint], spec: Spec) -> Json:
 
     If none can be ranked, the best is the one that Transformers or Lightning calls so, or else the latest finite one.
     """
-    latest = kept[-1] if kept else None
-    candidates = ranked(kept, spec) or _framework_best(kept) or _finite(kept)[-1:]
-    best = candidates[0] if candidates else latest
-    return {"checkpoint": latest and latest.path, "best_checkpoint": best and best.path}
+    if not kept:
+        return {"checkpoint": None, "best_checkpoint": None}
+    best = best_of(kept, spec) or _framework_best(kept) or latest_finite(kept)
+    return {"checkpoint": kept[-1].path, "best_checkpoint": best.path}
 
 
 def training_result(state: State, last_row: Row | None) -> Json:
@@ -117,9 +129,9 @@ def early_result(state: State) -> Json:
     return {**training_result(state, None), **artifacts, "ended_early": True}
 
 
-def _framework_best(kept: Sequence[Checkpoint]) -> list[Checkpoint]:
-    paths = kept[-1].framework_best[:1] if kept else []
-    return [checkpoint for checkpoint in kept if checkpoint.path in paths]
+def _framework_best(kept: Sequence[Checkpoint]) -> Checkpoint | None:
+    paths = kept[-1].framework_best[:1]
+    return next((checkpoint for checkpoint in kept if checkpoint.path in paths), None)
 
 
 def _finite(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:

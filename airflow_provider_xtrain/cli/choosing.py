@@ -4,7 +4,7 @@ import argparse
 import re
 
 from ..checkpoint.ref import CheckpointRef
-from ..checkpoint.retention import best_checkpoint, ranked
+from ..checkpoint.retention import best_checkpoint, best_of, latest_finite
 from ..run.errors import InputError, suggest
 from ..run.journal.entries import Checkpoint
 from ..run.journal.state import State, chosen_stage
@@ -48,7 +48,7 @@ def _choose(state: State, options: argparse.Namespace) -> Checkpoint:
     if options.trial or len(trials) > 1:
         kept = state.kept(options.trial or _leading_trial(state, options.best))
     if options.best:
-        return _best_of(kept, state)
+        return _best_or_latest(kept, state)
     chosen = [checkpoint for checkpoint in kept if options.step in (None, checkpoint.step)]
     if not chosen:
         steps = ", ".join(str(checkpoint.step) for checkpoint in kept)
@@ -67,10 +67,9 @@ def _leading_trial(state: State, wants_best: bool) -> str:
     return leader.trial
 
 
-def _best_of(kept: list[Checkpoint], state: State) -> Checkpoint:
-    ranking = ranked(kept, state.claimed_spec)
-    if ranking:
-        return ranking[0]
+def _best_or_latest(kept: list[Checkpoint], state: State) -> Checkpoint:
+    best = best_of(kept, state.claimed_spec)
+    if best:
+        return best
     output.remark("No checkpoint can be ranked by a metric, so the latest finite one counts as the best.")
-    finite = [checkpoint for checkpoint in kept if not checkpoint.not_finite]
-    return (finite or kept)[-1]
+    return latest_finite(kept)

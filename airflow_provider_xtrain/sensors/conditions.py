@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from ..checkpoint.retention import ranked, score
+from ..checkpoint.retention import best_of, score
 from ..run.arguments.spec import Spec
 from ..run.decisions.result import result_of
 from ..run.errors import InputError
@@ -32,7 +32,7 @@ class CheckpointCondition:
         if self.metric is None:
             return max(reversed(fitting), key=lambda checkpoint: checkpoint.index, default=None)
         ranking = Spec("", metric=self.metric, metric_mode=self.metric_mode)
-        best = next(iter(ranked(fitting, ranking)), None)
+        best = best_of(fitting, ranking)
         if best is None or self.threshold is None:
             return best
         needed = score({self.metric: self.threshold}, ranking)

@@ -39,7 +39,7 @@ class RunWriter:
         """Checkpoints that retention must leave for now, as another trial may copy them."""
         self._metrics = Chunks(run.store, attempt, "metrics")
         self._lines: list[bytes] = []
-        self._scores: dict[str, float | None] = {}
+        self._scores: dict[str, float] = {}
         self._writing = ThreadPoolExecutor(1, thread_name_prefix="xtrain-write")
         self._deleting = ThreadPoolExecutor(1, thread_name_prefix="xtrain-delete")
 

@@ -9,12 +9,13 @@ import pyarrow
 import pyarrow.parquet
 
 from ...checkpoint.artifacts import copy_earlier_trials
-from ...checkpoint.retention import checkpoint_paths, score
+from ...checkpoint.retention import checkpoint_paths, rank_key, score
 from ...run.arguments.spec import Spec
 from ...run.failures.outcome import Outcome, shorten
 from ...run.history.rows import lasting_divergences
 from ...run.journal.entries import Trial
 from ...run.journal.folder import Run, attempt_path
+from ...run.logs import ignoring
 from ...run.values import Json, encode, flatten, merge, revive
 
 SUMMARY_ROWS = 20
@@ -37,13 +38,21 @@ def result(run: Run, attempt: int, spec: Spec) -> Json | Outcome:
             permanent=bool(trials) and all(trial.status == "finished" for trial in trials),
         )
     summary = [
-        {"trial_id": one.id, "status": one.status, "params": one.params, "metrics": one.metrics, "error": one.error}
-        for one in trials[:SUMMARY_ROWS]
+        {
+            "trial_id": trial.id,
+            "status": trial.status,
+            "params": trial.params,
+            "metrics": trial.metrics,
+            "error": trial.error,
+        }
+        for trial in trials[:SUMMARY_ROWS]
     ]
     while len(encode(summary)) > SUMMARY_BYTES:
         summary.pop()
+    artifacts = {}
     if spec.keeps_artifacts:
         copy_earlier_trials(run, attempt, run.journal.state.stage_number)
+        artifacts["artifacts"] = attempt_path(attempt, "artifacts")
     return {
         **_checkpoints(run, best, spec),
         "metrics": {**best.metrics, "training_iteration": best.iterations},
@@ -52,7 +61,7 @@ def result(run: Run, attempt: int, spec: Spec) -> Json | Outcome:
         "trial_count": len(trials),
         "errored_trial_count": sum(trial.status == "errored" for trial in trials),
         "trials_table": write_table(run, attempt, spec),
-        **({"artifacts": attempt_path(attempt, "artifacts")} if spec.keeps_artifacts else {}),
+        **artifacts,
     }
 
 
@@ -74,10 +83,13 @@ def failure(run: Run, spec: Spec, outcomes: Mapping[str, Outcome], stopped_early
     if count <= spec.max_errored_trials and not stopped_early:
         return None
     largest = sorted(groups.items(), key=lambda group: -len(group[1]))[:10]
-    lines = [f"  {len(ids)} x {error} ({', '.join(ids[:5])}{', …' if len(ids) > 5 else ''})" for error, ids in largest]
+    lines = []
+    known = []
+    for error, ids in largest:
+        more = ", …" if len(ids) > 5 else ""
+        lines.append(f"  {len(ids)} x {error} ({', '.join(ids[:5])}{more})")
+        known += [outcomes[trial_id] for trial_id in ids if trial_id in outcomes][:1]
     limit = "fail_fast is on" if stopped_early else f"max_errored_trials is {spec.max_errored_trials}"
-    examples = [next((outcomes[one] for one in ids if one in outcomes), None) for _, ids in largest]
-    known = list(filter(None, examples))
     not_retried = {"ignore": count, "resume": sum(outcome.permanent for outcome in outcomes.values())}
     return Outcome(
         known[0].cause if known else "user_error",
@@ -99,11 +111,15 @@ def write_table(run: Run, attempt: int, spec: Spec) -> str:
         }
         ours |= {name: path and run.uri_of(path) for name, path in _checkpoints(run, trial, spec).items()}
         ours |= flatten({"config": trial.params})
-        metrics = flatten(revive(trial.metrics)).items()
-        rows.append(ours | {f"metrics/{name}" if name in ours else name: value for name, value in metrics})
+        metrics = {}
+        for name, value in flatten(revive(trial.metrics)).items():
+            column = f"metrics/{name}" if name in ours else name
+            metrics[column] = value
+        rows.append(ours | metrics)
     names = dict.fromkeys(name for row in rows for name in row)
+    columns = {name: _column([row.get(name) for row in rows]) for name in names}
     sink = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(pyarrow.table({name: _column([row.get(name) for row in rows]) for name in names}), sink)
+    pyarrow.parquet.write_table(pyarrow.table(columns), sink)
     stage = run.journal.state.stage_number
     path = attempt_path(attempt, f"stages/{stage}/trials.parquet" if stage else "trials.parquet")
     run.store.write(path, sink.getvalue().to_pybytes())
@@ -113,21 +129,15 @@ def write_table(run: Run, attempt: int, spec: Spec) -> str:
 def _column(values: list[Any]) -> Any:
     """Values of several kinds, or nested ones, become JSON text."""
     if not any(isinstance(value, (dict, list)) for value in values):
-        try:
+        with ignoring(pyarrow.ArrowException, OverflowError):
             return pyarrow.array(values)
-        except (pyarrow.ArrowException, OverflowError):
-            pass
     return pyarrow.array([None if value is None else json.dumps(value) for value in values])
 
 
 def _best_first(run: Run, spec: Spec) -> list[Trial]:
     """Finished trials by the last value of the metric, then the rest."""
-
-    def order(trial: Trial) -> tuple[bool, bool, float]:
-        value = score(trial.metrics, spec)
-        return trial.status != "finished", value is None, -(value or 0)
-
-    return sorted(run.journal.read().trials.values(), key=order)
+    trials = run.journal.read().trials.values()
+    return sorted(trials, key=lambda trial: (trial.status != "finished", rank_key(trial.metrics, spec)))
 
 
 def _checkpoints(run: Run, trial: Trial, spec: Spec) -> Json:

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ...checkpoint.retention import score
+from ...checkpoint.retention import rank_key
 from ...run.arguments.spec import Spec
 from ...run.failures.outcome import Outcome
 from ...run.values import describe, flatten, plain
@@ -27,7 +27,8 @@ class TrialTable:
         now = time.monotonic()
         if final or now >= self._next:
             self._next = now + min(max(15, (now - self._began) / 10), 300)
-            if (table := self._table(list(trials))) != self._shown:
+            table = self._table(list(trials))
+            if table != self._shown:
                 self._shown = table
                 say(table)
 
@@ -38,14 +39,10 @@ class TrialTable:
         say(f"Trial {trial} failed: {outcome.headline()}.{detail}")
 
     def _table(self, trials: Sequence[TrialView]) -> str:
-        """Running trials first, then the best."""
-
-        def order(trial: TrialView) -> tuple[bool, bool, float]:
-            value = score(trial.last_result, self._spec)
-            return trial.status != "RUNNING", value is None, -(value or 0)
-
+        """Lists the running trials first, and then the best."""
+        ordered = sorted(trials, key=lambda trial: (trial.status != "RUNNING", rank_key(trial.last_result, self._spec)))
         rows = [("trial", "status", "iteration", self._spec.metric or "", "values")]
-        for trial in sorted(trials, key=order)[:ROWS]:
+        for trial in ordered[:ROWS]:
             result = flatten(trial.last_result)
             value = result.get(self._spec.metric or "", "")
             value = f"{value:.4g}" if isinstance(value, float) else str(value)
