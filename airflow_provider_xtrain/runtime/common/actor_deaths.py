@@ -6,6 +6,7 @@ import ray
 
 from ...run.failures.causes import Cause, classify
 from ...run.failures.outcome import Outcome, shorten
+from .nodes import alive_nodes
 
 NODE_DEATH_WAIT = 45.0
 """Ray takes 15 s or more to declare a silent node dead."""
@@ -20,21 +21,20 @@ _MESSAGES: dict[Cause, str] = {
 
 
 def outcome_of_death(error: BaseException, rank: int | None = None, node: str | None = None) -> Outcome:
-    if (cause := classify(error).cause) == "crashed" or cause not in _MESSAGES:
+    cause = classify(error).cause
+    if cause == "crashed" or cause not in _MESSAGES:
         cause = "node_lost" if _lost_its_node(error, node) else "crashed"
     return Outcome(cause, _MESSAGES[cause], shorten(str(error), 4000), rank)
 
 
 def _lost_its_node(error: BaseException, node: str | None) -> bool:
     """Ray calls an actor "unavailable" until it has declared its node dead, so this waits for that."""
-    suspects = {node} if node else _alive()
-    give_up = time.monotonic() + (NODE_DEATH_WAIT if isinstance(error, ray.exceptions.ActorUnavailableError) else 0)
-    while suspects <= _alive():
+    suspects = {node} if node else alive_nodes()
+    give_up = time.monotonic()
+    if isinstance(error, ray.exceptions.ActorUnavailableError):
+        give_up += NODE_DEATH_WAIT
+    while suspects <= alive_nodes():
         if time.monotonic() >= give_up:
             return False
         time.sleep(0.5)
     return True
-
-
-def _alive() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}

@@ -13,7 +13,8 @@ def after_import(name: str, action: Callable[[], object]) -> Iterator[None]:
     """Call `action` now if the module is imported, and else as soon as it is."""
     if name in sys.modules:
         action()
-    sys.meta_path.insert(0, finder := _Finder(name, action))
+    finder = _Finder(name, action)
+    sys.meta_path.insert(0, finder)
     try:
         yield
     finally:
@@ -28,7 +29,8 @@ class _Finder:
         if name != self._name:
             return None
         later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]  # another may act on the same module
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later_finders)), None)
+        specs = (finder.find_spec(name, path, target) for finder in later_finders)
+        spec = next(filter(None, specs), None)
         if spec is None or spec.loader is None:
             return None
         loader: Any = spec.loader  # each spec has one of its own

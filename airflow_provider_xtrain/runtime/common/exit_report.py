@@ -16,7 +16,7 @@ from ...run.values import Json, build, encode
 PHASE_FILE = "phase.json"
 TIME_FILE = "time-spent.json"
 FINISH_FILE = "finish"
-"""The one file that goes the other way. The driver creates it to have the training end early, as a success."""
+"""The driver creates this file to have the controller end the training early, as a success."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class ExitReport:
     @classmethod
     def read(cls, path: Path) -> ExitReport:
         fields = json.loads(path.read_bytes())
-        return cls(fields["result"] if fields["finished"] else build(Outcome, fields["result"]), fields["crashed"])
+        result = fields["result"] if fields["finished"] else build(Outcome, fields["result"])
+        return cls(result, fields["crashed"])
 
 
 def write_phase(path: Path, phase: str, detail: str = "") -> None:
@@ -56,7 +57,8 @@ def phase_age(path: Path) -> float:
 
 def write_time_spent(path: Path, spent: TimeSpent) -> None:
     with ignoring(OSError):
-        (draft := path.with_suffix(".new")).write_bytes(encode(vars(spent)))
+        draft = path.with_suffix(".new")
+        draft.write_bytes(encode(vars(spent)))
         draft.replace(path)
 
 

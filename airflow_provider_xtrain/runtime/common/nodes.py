@@ -7,6 +7,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
+def alive_nodes() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+
 def on_node(node: str) -> Any:
     return NodeAffinitySchedulingStrategy(node, soft=False)
 
@@ -16,7 +20,8 @@ def run_on_nodes(
 ) -> list[Any]:
     """`calls` has a node's id and the arguments for each. A call that fails or is too slow gives Ray's error."""
     task = ray.remote(num_cpus=0, max_retries=0)(function)
-    return get_all([task.options(scheduling_strategy=on_node(node)).remote(*args) for node, args in calls], timeout)
+    pending = [task.options(scheduling_strategy=on_node(node)).remote(*args) for node, args in calls]
+    return get_all(pending, timeout)
 
 
 def get_all(pending: list[Any], timeout: float) -> list[Any]:

@@ -32,26 +32,27 @@ class HeldFolder:
         os.close(self._held)
 
     def release_in_child(self) -> None:
-        """After a fork. The lock is shared with the parent, which keeps it."""
+        """Call this after a fork. The lock is shared with the parent, which keeps it."""
         os.close(self._held)
 
     def remove(self) -> None:
-        """Whoever else holds it."""
+        """Remove the folder, even if another process holds it."""
         shutil.rmtree(self.path, ignore_errors=True)
         self.release()
 
     def close(self) -> None:
-        """Release it, and remove it unless another process holds it."""
+        """Release the folder, and remove it unless another process holds it."""
         self.release()
         remove_if_free(self.path)
 
 
 class Scratch(HeldFolder):
-    """Opening one also removes the folders beside it that nobody holds, such as those of killed processes."""
+    """A scratch folder. Opening it removes the folders beside it that nobody holds, such as a killed process's."""
 
     def __init__(self, name: str, parent: Path | None = None) -> None:
         if parent is None:
-            (parent := scratch_root()).mkdir(mode=0o700, exist_ok=True)
+            parent = scratch_root()
+            parent.mkdir(mode=0o700, exist_ok=True)
         super().__init__(parent / name)
         for other in parent.iterdir():
             with ignoring(OSError):
@@ -64,7 +65,7 @@ def scratch_root() -> Path:
 
 
 def job_scratch_name(run_id: str, attempt: int) -> str:
-    """Of the folder that a job has on each node. It outlives the workers, so that a restart finds their files."""
+    """The name of a job's folder on each node. It outlives the workers, so that a restart finds their files."""
     return f"job-{run_id}-{attempt}"
 
 

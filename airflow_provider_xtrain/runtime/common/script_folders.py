@@ -17,6 +17,7 @@ from ...run.errors import FencedError
 from ...run.logs import ignoring
 from ...run.values import Json
 from .scratch import Scratch, job_scratch_name, scratch_root
+from .usage import stat_fields
 
 
 def default_path(run_id: str, trial: str) -> Path:
@@ -74,7 +75,7 @@ def remove_job_files(run_id: str, attempt: int, other_roots: Collection[Path] = 
 
 
 def _parent_in(root: Path) -> Path:
-    """It is beside the scratch root, in which any new process removes the folders that nobody holds."""
+    """The folder for scripts. It is beside the scratch root, where new processes remove folders that nobody holds."""
     return root.resolve().with_name(f"{root.name}-scripts")
 
 
@@ -91,10 +92,9 @@ def _locked(parent: Path) -> Iterator[None]:
 
 
 def _read_owner(folder: Path) -> Json:
-    try:
+    with ignoring(FileNotFoundError, ValueError):
         return dict(json.loads((folder / "owner.json").read_text()))
-    except (FileNotFoundError, ValueError):
-        return {"attempt": 0, "group": "", "scripts": []}
+    return {"attempt": 0, "group": "", "scripts": []}
 
 
 def _write_owner(folder: Path, owner: Json) -> None:
@@ -110,8 +110,6 @@ def _end_scripts(owner: Json) -> None:
 
 
 def _start_time(pid: int) -> str | None:
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return None
-    return fields[19]
+    with ignoring(OSError):
+        return stat_fields(f"/proc/{pid}")[19]
+    return None

@@ -10,6 +10,6 @@ def defer_gc() -> None:
 
 
 def resume_gc() -> None:
-    """After the imports: collect as usual, but never scan the objects that exist now."""
+    """Call this after the imports. Python then collects as usual, but never scans the objects that exist now."""
     gc.freeze()
     gc.set_threshold(*_USUAL)

@@ -13,11 +13,18 @@ def use_rays_thread_count() -> None:
     if sys.platform != "linux" or not count.isdigit() or int(count) < 2:
         return
     threads = min(int(count), len(os.sched_getaffinity(0)))
-    if (torch := sys.modules.get("torch")) and "MKL_NUM_THREADS" not in os.environ:
+    torch = sys.modules.get("torch")
+    if torch and "MKL_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads)
     if "OPENBLAS_NUM_THREADS" not in os.environ:
-        files = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-        for path in (path for path in files if "openblas" in os.path.basename(path) and os.path.isfile(path)):
+        _set_openblas_threads(threads)
+
+
+def _set_openblas_threads(threads: int) -> None:
+    mapped_files = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    for path in mapped_files:
+        if "openblas" in os.path.basename(path) and os.path.isfile(path):
             library = ctypes.CDLL(path)
-            for setter in filter(None, (getattr(library, name, None) for name in _OPENBLAS_SETTERS)):
-                setter(threads)
+            for name in _OPENBLAS_SETTERS:
+                if hasattr(library, name):
+                    getattr(library, name)(threads)

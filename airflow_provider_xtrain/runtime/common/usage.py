@@ -21,10 +21,10 @@ class Usage:
     time: float
     cpu_seconds: float = 0
     transferred_bytes: int = 0
-    """Read from files and written to them. Linux does not count what a socket receives."""
+    """The bytes read from files and written to them. Linux does not count what a socket receives."""
 
     memory_bytes: int = 0
-    """It grows during a download into memory."""
+    """The resident memory, which grows during a download into memory."""
 
     def is_busy_since(self, earlier: "Usage") -> bool:
         seconds = self.time - earlier.time
@@ -37,7 +37,7 @@ def usage_of(pids: list[int]) -> Usage:
     cpu_seconds, transferred, memory = 0.0, 0, 0
     for pid in pids:
         with ignoring(OSError):  # it has ended
-            fields = _stat(f"/proc/{pid}")
+            fields = stat_fields(f"/proc/{pid}")
             cpu_seconds += sum(map(int, fields[11:15])) / _TICKS_PER_SECOND  # with the children that it has waited for
             memory += int(fields[21]) * _PAGE_BYTES
             counters = dict(line.split(": ") for line in Path(f"/proc/{pid}/io").read_text().splitlines())
@@ -47,7 +47,8 @@ def usage_of(pids: list[int]) -> Usage:
 
 def cpu_seconds_of_thread(native_id: int | None) -> float:
     with ignoring(OSError):
-        return sum(map(int, _stat(f"/proc/self/task/{native_id}")[11:13])) / _TICKS_PER_SECOND
+        fields = stat_fields(f"/proc/self/task/{native_id}")
+        return sum(map(int, fields[11:13])) / _TICKS_PER_SECOND
     return 0.0
 
 
@@ -55,13 +56,14 @@ def descendants_of(pid: int) -> list[int]:
     children = defaultdict(list)
     for folder in Path("/proc").glob("[0-9]*"):
         with ignoring(OSError):
-            children[int(_stat(folder)[1])].append(int(folder.name))
+            parent = int(stat_fields(folder)[1])
+            children[parent].append(int(folder.name))
     found = list(children[pid])
     for child in found:  # the list grows while it is read
         found += children[child]
     return found
 
 
-def _stat(folder: str | Path) -> list[str]:
-    """The fields after the command's name, which may hold spaces."""
+def stat_fields(folder: str | Path) -> list[str]:
+    """The fields of a process's `stat` file after the command's name, which may hold spaces."""
     return Path(folder, "stat").read_text().rpartition(")")[2].split()

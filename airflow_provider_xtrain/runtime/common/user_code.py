@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ...run.arguments.spec import Spec
 from ...run.errors import InputError, suggest
 from ...run.leases.secrets import PAD_VARIABLE, read_secrets
 from ...run.logs import use_log_level_of_environment
@@ -21,16 +22,18 @@ from .process import ACCESS
 from .thread_count import use_rays_thread_count
 
 JOB_VARIABLE = "XTRAIN_JOB"
-"""For the workers of a Ray program: the attempt's number, a space, and the run's URI."""
+"""The variable that gives the workers of a Ray program the attempt's number, a space, and the run's URI."""
 
 
 def prepare_for_user_code(run_uri: str, attempt: int) -> None:
     use_rays_thread_count()
     use_log_level_of_environment()
     logging.getLogger("botocore").setLevel("WARNING")  # Ray Train shows every library's INFO lines
-    if home := os.environ.get("XTRAIN_REAL_HOME"):  # a local Ray runs with a HOME of its own
+    home = os.environ.get("XTRAIN_REAL_HOME")
+    if home:  # a local Ray runs with a HOME of its own
         os.environ["HOME"] = home
-    if shipped := next((path for path in sys.path if "working_dir_files" in path), None):
+    shipped = next((path for path in sys.path if "working_dir_files" in path), None)
+    if shipped:
         os.environ["XTRAIN_CODE_DIR"] = shipped
     if PAD_VARIABLE in os.environ and not isinstance(sys.stdout, MaskedOutput):
         os.environ.update(read_secrets(ACCESS.open(run_uri), attempt))
@@ -56,7 +59,8 @@ def run_main_module(script: str, args: list[str]) -> None:
             path = os.path.abspath(script)
             sys.path.insert(0, os.path.dirname(path))
             sys.argv[0] = main.__file__ = path
-            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+            code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+            exec(code, vars(main))
     except SystemExit as error:
         if error.code:
             raise
@@ -69,6 +73,14 @@ def error_behind(error: BaseException) -> BaseException | None:
             return None
         error = error.__context__
     return error
+
+
+def check_program(spec: Spec) -> None:
+    """Refuse a `script` or an `entrypoint` that the shipped code rules out."""
+    if spec.script:
+        check_script(spec.script)
+    else:
+        check_without_importing(spec.entrypoint, "entrypoint")
 
 
 def check_script(script: str) -> None:
@@ -94,9 +106,7 @@ def load(path: str, argument: str) -> Any:
                 f"{module_name} imports {error.name!r}, which the cluster lacks. "
                 "Add it to code_dir, to runtime_env={'pip': [...]}, or to the cluster's image."
             ) from error
-        raise InputError(
-            f"{argument} {path!r}: the cluster has no module {module_name!r}. {_module_advice(module_name)}"
-        ) from None
+        raise _missing_module_error(path, argument) from None
     for name in attribute.split("."):
         if not hasattr(found, name):
             known = (key for key, value in vars(found).items() if callable(value) and not key.startswith("_"))
@@ -127,7 +137,7 @@ def as_function(function: Any, path: str, argument: str) -> Callable[[dict[str, 
 
 
 def call_function(function: Callable[[dict[str, Any]], Any], config: dict[str, Any]) -> Any:
-    """`sys.exit(0)` counts as a return."""
+    """Call the user's function. `sys.exit(0)` counts as a return."""
     try:
         return function(config)
     except SystemExit as error:
@@ -136,19 +146,25 @@ def call_function(function: Callable[[dict[str, Any]], Any], config: dict[str, A
     return None
 
 
-def _module_advice(module_name: str) -> str:
-    if not (folder := os.environ.get("XTRAIN_CODE_DIR")):
-        return "Set code_dir to the folder that holds it."
-    files = (path.relative_to(folder).with_suffix("") for path in Path(folder).rglob("*.py"))
-    return f"It is looked for in code_dir. {suggest(module_name, ('.'.join(path.parts) for path in files))}"
+def _missing_module_error(path: str, argument: str) -> InputError:
+    module_name = path.partition(":")[0]
+    problem = f"{argument} {path!r}: the cluster has no module {module_name!r}."
+    folder = os.environ.get("XTRAIN_CODE_DIR")
+    if not folder:
+        return InputError(f"{problem} Set code_dir to the folder that holds it.")
+    files = (file.relative_to(folder).with_suffix("") for file in Path(folder).rglob("*.py"))
+    modules = (".".join(file.parts) for file in files)
+    return InputError(f"{problem} It is looked for in code_dir. {suggest(module_name, modules)}")
 
 
 def hint_for_missing_file(error: BaseException) -> str:
     """Ray runs training code in a folder of its own, so a path relative to `code_dir` is not found."""
-    code_dir, name = os.environ.get("XTRAIN_CODE_DIR"), getattr(error, "filename", None)
+    code_dir = os.environ.get("XTRAIN_CODE_DIR")
+    name = getattr(error, "filename", None)
     if not (isinstance(error, FileNotFoundError) and code_dir and isinstance(name, str)):
         return ""
-    if (relative := os.path.relpath(name)).startswith("..") or not Path(code_dir, relative).exists():
+    relative = os.path.relpath(name)
+    if relative.startswith("..") or not Path(code_dir, relative).exists():
         return ""
     return (
         f"\nIt is in code_dir, which is not the working folder. Open os.path.join(os.environ['XTRAIN_CODE_DIR'], "
@@ -159,16 +175,16 @@ def hint_for_missing_file(error: BaseException) -> str:
 def check_without_importing(path: str, argument: str) -> None:
     """Refuse a `module:name` that its source file rules out. The head may lack what an import needs, such as a GPU."""
     module_name, _, attribute = path.partition(":")
-    if not (folder := os.environ.get("XTRAIN_CODE_DIR")):
+    folder = os.environ.get("XTRAIN_CODE_DIR")
+    if not folder:
         return
     file = Path(folder, *module_name.split(".")).with_suffix(".py")
     if not file.is_file():
         if find_spec(module_name.partition(".")[0]) is None:
-            raise InputError(
-                f"{argument} {path!r}: the cluster has no module {module_name!r}. {_module_advice(module_name)}"
-            )
+            raise _missing_module_error(path, argument)
         return
-    source, name = file.read_text(errors="replace"), attribute.partition(".")[0]
+    source = file.read_text(errors="replace")
+    name = attribute.partition(".")[0]
     if name not in source and not re.search(r"import \*|__getattr__|globals\(|setattr\(|exec\(", source):
         known = re.findall(r"^(?:def|class) ([^\W_]\w*)", source, re.MULTILINE)
         raise InputError(f"{argument} {path!r}: {module_name} has no {name!r}. {suggest(name, known)}")

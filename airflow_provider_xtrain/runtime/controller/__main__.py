@@ -19,7 +19,7 @@ from ...run.journal.folder import Run
 from ...run.values import Json
 from ..common import startup
 from ..common.exit_report import FINISH_FILE, PHASE_FILE, TIME_FILE, ExitReport, write_phase, write_time_spent
-from ..common.nodes import run_on_nodes
+from ..common.nodes import alive_nodes, run_on_nodes
 from ..common.process import ACCESS
 from ..common.scratch import scratch_root
 from ..common.script_folders import remove_job_files
@@ -50,24 +50,23 @@ def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path)
     coordinator = CoordinatorClient.start(run_uri, attempt, name)  # first, so that it starts during our imports
     names.require(names.CORE)
     context = AttemptContext.of(run, attempt, coordinator)
-    watchdog = Watchdog(
-        spec, coordinator, partial(write_phase, phase_file), partial(write_time_spent, phase_file.with_name(TIME_FILE))
-    )
+    time_file = phase_file.with_name(TIME_FILE)
+    watchdog = Watchdog(spec, coordinator, partial(write_phase, phase_file), partial(write_time_spent, time_file))
     cancel_file = phase_file.with_name(f"cancel-{os.getpid()}")
     if spec.ray_script:
         setup = ProgramSetup(run_uri, attempt, name, runtime_env, str(cancel_file))
         work = _in_thread(lambda: run_program(run, spec, setup))
     else:
         work = _in_thread(lambda: _train(run, context, cancel_file))
+    ending = Ending(work, context, coordinator, watchdog, phase_file.with_name(FINISH_FILE), cancel_file)
     try:
-        result = Ending(work, context, coordinator, watchdog, phase_file.with_name(FINISH_FILE), cancel_file).wait(stop)
+        result = ending.wait(stop)
         coordinator.call(Commits.close, clean_up=work.done() and not isinstance(result, Outcome))
         watchdog.check()
         _remove_scratch_on_other_nodes(context)
     except ray.exceptions.RayActorError as error:
-        return ExitReport(
-            Outcome("crashed", "the job's coordinator died", str(error), step=watchdog.step), crashed=True
-        )
+        death = Outcome("crashed", "the job's coordinator died", str(error), step=watchdog.step)
+        return ExitReport(death, crashed=True)
     finally:
         _cancel_resource_requests(watchdog)
     if isinstance(result, Outcome) and result.step is None:
@@ -77,7 +76,7 @@ def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path)
 
 
 def _train(run: Run, context: AttemptContext, cancel_file: Path) -> Json | Outcome:
-    """Ray Train and Tune take seconds to import, so only the one that is needed is."""
+    """Runs the training or the sweep. It imports only the library that is needed, as each takes seconds."""
     if context.spec.num_workers:
         names.require(names.TRAIN)
     if context.spec.sweep:
@@ -91,7 +90,7 @@ def _train(run: Run, context: AttemptContext, cancel_file: Path) -> Json | Outco
 
 
 def _cancel_resource_requests(watchdog: Watchdog) -> None:
-    """Of trainings that are still running. Otherwise the autoscaler keeps their nodes for three more minutes."""
+    """Cancels the requests of unfinished trainings, whose nodes the autoscaler would keep for three more minutes."""
     for controller in watchdog.controllers.values():
         from ..ray_compat.train import cancel_resource_request
 
@@ -99,9 +98,11 @@ def _cancel_resource_requests(watchdog: Watchdog) -> None:
 
 
 def _remove_scratch_on_other_nodes(context: AttemptContext) -> None:
-    """The driver does it on this one."""
+    """Removes the job's files from the workers' nodes. The driver removes those on this node."""
     used = context.coordinator.call(Rendezvous.nodes_used) - {ray.get_runtime_context().get_node_id()}
-    alive = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] in used] if used else []
+    if not used:
+        return
+    alive = used & alive_nodes()
     arguments = context.run_id, context.attempt, [scratch_root()]
     run_on_nodes(remove_job_files, [(node, arguments) for node in alive], timeout=15)
 
@@ -133,9 +134,9 @@ def main(run_uri: str, attempt: int, report_file: Path) -> None:
         report = run_job(run_uri, attempt, threading.Event(), report_file.with_name(PHASE_FILE))
     except Exception as error:
         outcome = Outcome.of(error)
-        report = ExitReport(
-            replace(outcome, cause="crashed") if outcome.cause == "user_error" else outcome, crashed=True
-        )
+        if outcome.cause == "user_error":
+            outcome = replace(outcome, cause="crashed")
+        report = ExitReport(outcome, crashed=True)
     report.write(report_file)
     time.sleep(LOG_DELAY)
     sys.stdout.flush()

@@ -20,7 +20,7 @@ from ..worker.context import AttemptContext
 from .watchdog import Watchdog
 
 CANCEL_WAIT = 70.0
-"""For workers to upload their artifacts and end."""
+"""Seconds that cancelled workers get to upload their artifacts and end."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class Ending:
     coordinator: CoordinatorClient
     watchdog: Watchdog
     finish_file: Path
-    """Exists once the driver asks for an early finish."""
+    """The file that the driver creates to ask for an early finish."""
 
     cancel_file: Path
-    """Creating it ends the workers."""
+    """Creating this file ends the workers."""
 
     def wait(self, stop: threading.Event) -> Json | Outcome:
         result = self._wait(stop)
@@ -46,21 +46,27 @@ class Ending:
             if stop.is_set():
                 self._save()
                 return Outcome("stopped", "the training's controller was told to stop")
-            if outcome := self.watchdog.check():
+            outcome = self.watchdog.check()
+            if outcome:
                 return outcome
-            if reason := self._reason_to_finish():
+            reason = self._reason_to_finish()
+            if reason:
                 return self._finish(reason)
             wait([self.work], timeout=0.5)
         return self.work.result()
 
     def _reason_to_finish(self) -> str | None:
         seconds, limit = self.watchdog.train_time, self.context.spec.max_train_time
-        if seconds is not None and limit and seconds >= limit:
+        if seconds is None:
+            return None
+        if limit and seconds >= limit:
             return f"it has trained for {limit:g} s (max_train_time)"
-        return "`xtrain stop --finish` asked for it" if seconds is not None and self.finish_file.exists() else None
+        if self.finish_file.exists():
+            return "`xtrain stop --finish` asked for it"
+        return None
 
     def _finish(self, reason: str) -> Json | Outcome:
-        """The driver adds the checkpoints to the result."""
+        """Ends the training as a success. The driver adds the checkpoints to the result."""
         say(f"Ending the training early: {reason}.")
         self._save()
         was_asked = self.finish_file.exists()
@@ -74,11 +80,10 @@ class Ending:
         if not self.coordinator.call(Commits.kept, NO_TRIAL):
             return Outcome("stopped", f"{reason}, and it has no checkpoint to finish with")
         spec = self.context.spec
-        has_artifacts = (spec.keeps_artifacts and ended is not None) or spec.keeps_program_folder
-        return {
-            "ended_early": True,
-            **({"artifacts": attempt_path(self.context.attempt, "artifacts")} if has_artifacts else {}),
-        }
+        result: Json = {"ended_early": True}
+        if (spec.keeps_artifacts and ended is not None) or spec.keeps_program_folder:
+            result["artifacts"] = attempt_path(self.context.attempt, "artifacts")
+        return result
 
     def _cancel(self, timeout: float) -> None:
         self.cancel_file.touch()

@@ -38,8 +38,9 @@ class GpuMetrics:
         locations = {trial: view.locations for trial, view in views.items() if view}
         used = {location.node for ranks in locations.values() for location in ranks}
         nodes = [node for node in ray.nodes() if node["NodeID"] in used][:MOST_NODES_READ]
+        node_ids = [node["NodeID"] for node in nodes]
         with ThreadPoolExecutor(8) as pool:
-            pages = dict(zip((node["NodeID"] for node in nodes), pool.map(_metrics_page, nodes), strict=True))
+            pages = dict(zip(node_ids, pool.map(_metrics_page, nodes), strict=True))
         for trial, ranks in locations.items():
             self._coordinator.call(Health.record_gpus, trial, metrics_of(ranks, pages))
 
@@ -60,9 +61,9 @@ def metrics_of(locations: Sequence[WorkerLocation], pages: dict[str, str]) -> Js
     if len(use) > MOST_GPUS_NAMED:
         use = {"mean": fmean(use.values()), "min": min(use.values())}
         memory = {"max": max(memory.values())}
-    return {f"gpu_use/{gpu}": value for gpu, value in use.items()} | {
-        f"gpu_memory/{gpu}": value for gpu, value in memory.items()
-    }
+    metrics: Json = {f"gpu_use/{gpu}": value for gpu, value in use.items()}
+    metrics |= {f"gpu_memory/{gpu}": value for gpu, value in memory.items()}
+    return metrics
 
 
 def _metrics_page(node: Json) -> str:

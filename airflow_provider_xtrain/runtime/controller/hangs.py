@@ -11,7 +11,7 @@ from ..worker.hang_report import kill_all, stacks_of, with_hung_rank
 
 WARN_OF_SILENCE = 3600.0
 START_ALLOWANCE = 300.0
-"""Added to stall_timeout for workers that are still importing and connecting."""
+"""Seconds that are added to stall_timeout while workers are still importing and connecting."""
 
 
 class Hangs:

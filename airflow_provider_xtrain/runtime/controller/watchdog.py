@@ -57,23 +57,30 @@ class Watchdog:
         waiting = status.waiting or 0
         if waiting > min(5, self._spec.schedule_timeout or 5) and self._record_placements():
             waiting = 0
-        is_running = status.is_training or status.waiting is None
-        phase = ("waiting", self._shortage()) if waiting > 5 else ("training" if is_running else "starting", "")
+        if waiting > 5:
+            phase = ("waiting", self._shortage())
+        elif status.is_training or status.waiting is None:
+            phase = ("training", "")
+        else:
+            phase = ("starting", "")
         if phase != self._phase:
             self._on_phase(*phase)
             self._phase = phase
         return self._check_wait(waiting)
 
     def check_while_stopping(self) -> None:
-        """The driver kills a stopping controller that no longer writes its phase."""
+        """Keeps writing the phase, because the driver kills a stopping controller that no longer does."""
         self._poll()
         self._on_phase("stopping", "")
 
     def _poll(self) -> JobProgress:
         status = self._coordinator.call(Progress.poll, draining_nodes(), self._phase[0] == "waiting")
         self._on_time_spent(status.time_spent)
-        self.step, self.controllers, self.train_time = status.step, status.controllers, status.train_time
-        self.has_workers, self._demand = status.is_training, status.demand
+        self.step = status.step
+        self.controllers = status.controllers
+        self.train_time = status.train_time
+        self.has_workers = status.is_training
+        self._demand = status.demand
         for line in status.log_lines:
             say(line)
         return status
@@ -98,8 +105,8 @@ class Watchdog:
         return None
 
     def _shortage(self) -> str:
-        count, each = self._demand
+        count, per_process = self._demand
         total, free = ray.cluster_resources(), ray.available_resources()
-        asked = ", ".join(f"{amount:g} {name}" for name, amount in each.items())
-        there = ", ".join(f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name in each)
-        return f"Asked for {count} x ({asked}); the cluster has {there}."
+        asked = ", ".join(f"{amount:g} {name}" for name, amount in per_process.items())
+        present = ", ".join(f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name in per_process)
+        return f"Asked for {count} x ({asked}); the cluster has {present}."

@@ -36,9 +36,9 @@ from .monitor import StorageMonitor
 from .output import Output
 
 LOG_OUTAGE_TIMEOUT = 30.0
-"""Short, because the result waits for the last chunk of the log. A chunk that fails is tried again later."""
+"""The result waits for the log's last chunk, so this is short. A chunk that fails is tried again later."""
 STOP_GRACE = 30.0
-"""For a controller that was told to stop, from the last sign that it is still waiting for a save."""
+"""Seconds that a stopping controller gets after its last sign that it is still waiting for a save."""
 FENCED_EXIT_CODE = 75
 
 
@@ -46,7 +46,8 @@ class Driver:
     def __init__(self, run: Run, attempt: int) -> None:
         self._run = run
         self._attempt = attempt
-        self._output = Output(Chunks(Access(outage_timeout=LOG_OUTAGE_TIMEOUT).open(run.uri), attempt, "log"))
+        log_store = Access(outage_timeout=LOG_OUTAGE_TIMEOUT).open(run.uri)
+        self._output = Output(Chunks(log_store, attempt, "log"))
         self._monitor = StorageMonitor(run, attempt)
         self._job_scratch = Scratch(job_scratch_name(run.journal.state.run_id, attempt))
         # Not inside the job's folder, which another node removes too if both share their TMPDIR.
@@ -54,7 +55,7 @@ class Driver:
         self._phase_file = self._scratch.path / PHASE_FILE
         self._time_file = self._scratch.path / TIME_FILE
         self._time_before = TimeSpent()
-        """Of the controllers that crashed."""
+        """The time that was spent under controllers that have crashed."""
         self._age_at_start = max(time.time() - run.journal.state.attempts[attempt - 1].started, 0)
         self._stop: Outcome | None = None
         self._fatal: XTrainError | None = None
@@ -62,15 +63,15 @@ class Driver:
 
     def run(self) -> int:
         signal.signal(signal.SIGTERM, lambda *_: self._ask_to_stop(STOPPED_THROUGH_RAY))
-        threading.Thread(
-            target=self._repeat, args=(self._poll_storage, lambda: self._monitor.pause), daemon=True
-        ).start()
-        threading.Thread(target=self._repeat, args=(self._output.flush, self._flush_pause), daemon=True).start()
+        _repeat_in_thread(self._poll_storage, lambda: self._monitor.pause)
+        _repeat_in_thread(self._output.flush, self._flush_pause)
         try:
             read_secrets(self._run.store, self._attempt)  # to mask them
             result = self._train()
             delete_secrets(self._run, self._attempt)
-            spent = self._time_spent().interrupted() if isinstance(result, Outcome) else self._time_spent()
+            spent = self._time_spent()
+            if isinstance(result, Outcome):
+                spent = spent.interrupted()
             self._output.say(f"This attempt's time was {spent.describe()}.")
             lost = self._output.finish()
             with ignoring(XTrainError):
@@ -78,7 +79,7 @@ class Driver:
             if isinstance(result, Outcome):
                 record_outcome(self._run, self._attempt, explain_by_lost_pod(self._run.store, self._attempt, result))
                 return 1
-            self._run.journal.append_as(self._attempt, lambda state: Finished(_whole(result, state)))
+            self._run.journal.append_as(self._attempt, lambda state: Finished(_with_checkpoints(result, state)))
         except FencedError as error:
             delete_secrets(self._run, self._attempt)
             self._output.say(f"{error} Exiting.")
@@ -93,27 +94,30 @@ class Driver:
         return 0
 
     def _train(self) -> Json | Outcome:
-        """The result, or why there is none. The controller is started again if it dies."""
+        """Returns the result, or why there is none. The controller is started again if it dies."""
         while True:
             report = self._run_controller()
             max_failures = self._run.journal.state.claimed_spec.max_failures
             if self._fatal:
                 raise self._fatal
-            if not isinstance(outcome := report.result, Outcome):
-                return report.result
+            outcome = report.result
+            if not isinstance(outcome, Outcome):
+                return outcome
             if self._stop:
                 return replace(self._stop, step=outcome.step)
             if not report.crashed:
                 return outcome
-            if record_failure(self._run, self._attempt, outcome, max_failures).action != "restart":
+            decision = record_failure(self._run, self._attempt, outcome, max_failures)
+            if decision.action != "restart":
                 return outcome
             self._output.say(f"Restarting: {outcome.headline()}.")
 
     def _run_controller(self) -> ExitReport:
-        report_file, module = self._scratch.path / "exit-report.json", "airflow_provider_xtrain.runtime.controller"
+        report_file = self._scratch.path / "exit-report.json"
+        module = "airflow_provider_xtrain.runtime.controller"
         command = [sys.executable, "-m", module, self._run.uri, str(self._attempt), str(report_file)]
         earlier = read_time_spent(self._time_file).interrupted()
-        for file in (report_file, self._phase_file, self._time_file):  # of a controller that crashed
+        for file in (report_file, self._phase_file, self._time_file):  # a controller that crashed has left them
             file.unlink(missing_ok=True)
         self._time_before = total_of([self._time_before, earlier])
         # The child reads its standard input to learn that we died.
@@ -126,20 +130,21 @@ class Driver:
                 self._output.say(f"Stopping: {self._stop.message}.")
                 child.terminate()
                 kill_at = time.monotonic() + STOP_GRACE
-            if self._fatal or (kill_at and time.monotonic() > kill_at and phase_age(self._phase_file) > STOP_GRACE):
+            is_overdue = kill_at is not None and time.monotonic() > kill_at
+            if self._fatal or (is_overdue and phase_age(self._phase_file) > STOP_GRACE):
                 child.kill()
             time.sleep(0.05)
         reader.join(2)  # a grandchild may hold the pipe open
-        try:
+        with ignoring(OSError, ValueError):
             return ExitReport.read(report_file)
-        except (OSError, ValueError):
-            message = f"the training's controller died with exit code {child.returncode}"
-            return ExitReport(Outcome("crashed", message), crashed=True)
+        message = f"the training's controller died with exit code {child.returncode}"
+        return ExitReport(Outcome("crashed", message), crashed=True)
 
     def _poll_storage(self) -> None:
         phase = {"phase": "stopping"} if self._stop else read_phase(self._phase_file)
         try:
-            if reason := self._monitor.poll(self._output.chunks_written, phase, self._time_spent()):
+            reason = self._monitor.poll(self._output.chunks_written, phase, self._time_spent())
+            if reason:
                 self._ask_to_stop(reason)
             if self._run.journal.state.attempts[self._attempt - 1].finish_requested:
                 (self._scratch.path / FINISH_FILE).touch()
@@ -154,7 +159,12 @@ class Driver:
     def _ask_to_stop(self, reason: Outcome) -> None:
         self._stop = self._stop or reason
 
-    def _repeat(self, work: Callable[[], None], pause: Callable[[], float]) -> None:
+    def _flush_pause(self) -> float:
+        return 0 if self._output.is_behind else flush_interval(self._monitor.age)
+
+
+def _repeat_in_thread(work: Callable[[], None], pause: Callable[[], float]) -> None:
+    def repeat() -> None:
         while True:
             with ignoring(XTrainError):  # if the storage stays down, the training fails at its next commit and says so
                 work()
@@ -162,18 +172,20 @@ class Driver:
             while time.monotonic() - since < pause():
                 time.sleep(0.1)
 
-    def _flush_pause(self) -> float:
-        return 0 if self._output.is_behind else flush_interval(self._monitor.age)
+    threading.Thread(target=repeat, daemon=True).start()
 
 
-def _whole(result: Json, state: State) -> Json:
-    """Workers that were ended early may have committed until the controller exited, so it names no checkpoint."""
-    return early_result(state) | result if result.get("ended_early") else result
+def _with_checkpoints(result: Json, state: State) -> Json:
+    """Completes the result of an early end. The controller cannot, as workers may commit until it has exited."""
+    if result.get("ended_early"):
+        return early_result(state) | result
+    return result
 
 
 def _is_first_start(run: Run, attempt: int) -> bool:
     """KubeRay starts a RayJob again after Kueue has preempted it. That job would overwrite the first one's files."""
-    key, nonce = attempt_path(attempt, "started"), uuid.uuid4().hex.encode()
+    key = attempt_path(attempt, "started")
+    nonce = uuid.uuid4().hex.encode()
     return run.store.create(key, nonce) or run.store.read(key) == nonce
 
 

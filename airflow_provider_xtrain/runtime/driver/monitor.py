@@ -39,17 +39,19 @@ class StorageMonitor:
         if not self._run.journal.read().is_live(self._attempt):
             raise FencedError(f"Attempt {self._attempt} has ended or was replaced.")
         now = self._clock()
-        if self._releases != (releases := self._run.journal.state.attempts[-1].releases):
+        releases = self._run.journal.state.attempts[-1].releases
+        if releases != self._releases:
             self._releases, self._alert_until = releases, now + _ALERT_FOR
         if now >= self._next_heartbeat or phase != self._phase:
             every = pace(0, 45, self.age)
             self.write_heartbeat(log_chunks, spent, every=round(every), **phase)
             self._next_heartbeat, self._phase = now + every, phase
-        if read := now >= self._next_lease_read or now < self._alert_until:
+        is_lease_read_due = now >= self._next_lease_read or now < self._alert_until
+        if is_lease_read_due:
             self._next_lease_read = now + pace(0, 180, self.age)
         if self._run.journal.state.attempts[-1].stop_requested:
             return Outcome("stopped", "its job was asked to stop")
-        return self._leases.reason_to_stop(read)
+        return self._leases.reason_to_stop(read=is_lease_read_due)
 
     def write_heartbeat(self, log_chunks: int, spent: TimeSpent, **more: object) -> None:
         rounded = {name: round(seconds, 2) for name, seconds in vars(spent).items()}

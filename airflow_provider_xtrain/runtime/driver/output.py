@@ -65,16 +65,20 @@ class Output:
     def _write_chunk(self) -> None:
         if self._unwritten:
             self._chunks.append(self._unwritten)
-            self._unwritten, self.chunks_written = b"", self.chunks_written + 1
+            self._unwritten = b""
+            self.chunks_written += 1
 
     def _take(self, final: bool) -> bytes:
         with self._backlog_lock:
             data = bytes(self._backlog[:CHUNK_BYTES])
             whole_lines = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
             if len(data) == CHUNK_BYTES:
-                data = data[:whole_lines] if whole_lines > CHUNK_BYTES // 2 else data
+                if whole_lines > CHUNK_BYTES // 2:
+                    data = data[:whole_lines]
             elif not final:
                 data = data[:whole_lines]
             del self._backlog[: len(data)]
             dropped, self._dropped = self._dropped, 0
-        return (f"[xtrain] {dropped:,} bytes of output came too fast to keep.\n".encode() if dropped else b"") + data
+        if dropped:
+            return f"[xtrain] {dropped:,} bytes of output came too fast to keep.\n".encode() + data
+        return data

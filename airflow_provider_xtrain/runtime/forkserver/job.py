@@ -19,7 +19,7 @@ from .scripts import begins_by_importing_torch
 SWITCH = "XTRAIN_FAST_START"
 _RUNTIME = __name__.rsplit(".", 2)[0]
 _IMPORTED_LATER_BY_RAY = ("pydantic.v1", "starlette.datastructures", "pyarrow.json", "rich.console")
-"""Each of its workers imports those that are installed."""
+"""Each of Ray's workers imports these modules, if they are installed."""
 _LIBRARIES_MAY_BE_PRELOADED_FROM = (2, 61)
 """In an older Ray, importing Train, Tune or Data seeds its random ids, and forked workers would draw the same ones."""
 _REPLACE_PYTHON = ("py_executable", "container", "image_uri", "nsight", "_nsight", "rocprof_sys", "_rocprof_sys")
@@ -29,7 +29,8 @@ def fast_start_settings(spec: Spec, runtime_env: Mapping[str, Any], host: str) -
     """What to add to the job's runtime environment. `host` is this node's address."""
     if os.environ.get(SWITCH) == "0":
         return {}
-    if reason := _why_not(runtime_env):
+    reason = _why_not(runtime_env)
+    if reason:
         say(f"Workers start without the fork server: {reason}.")
         return {}
     # Ray passes this to bash, after it has activated the job's pip, uv or conda environment.
@@ -75,7 +76,10 @@ def _why_not(runtime_env: Mapping[str, Any]) -> str | None:
         return "it needs Linux"
     if "UV_RUN_RECURSION_DEPTH" in os.environ:  # Ray then sets py_executable itself
         return "the job runs under `uv run`"
-    return next((f"runtime_env has {name}" for name in _REPLACE_PYTHON if runtime_env.get(name)), None)
+    for name in _REPLACE_PYTHON:
+        if runtime_env.get(name):
+            return f"runtime_env has {name}"
+    return None
 
 
 def _listen(host: str) -> int:
@@ -83,7 +87,8 @@ def _listen(host: str) -> int:
 
     Connections stay in the kernel's queue: none is accepted, so nothing is read from them.
     """
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=65535)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family, backlog=65535)
     port: int = listener.getsockname()[1]
     listener.detach()
     return port

@@ -40,15 +40,17 @@ class Preloaded:
         return f"it has other values of {', '.join(names)} than the job" if names else None
 
     def adopt(self, variables: Mapping[str, str]) -> None:
-        """In a new worker. Python's `random` seeds itself again after a fork, and the others do not."""
+        """Call this in a new worker. It sets the variables, and seeds the generators that a fork does not."""
         for name in self._differing(variables):
             if name in variables:
                 os.environ[name] = variables[name]
             else:
                 os.environ.pop(name, None)
-        if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random = sys.modules.get("numpy.random")
+        if numpy_random:
             numpy_random.seed()
-        if torch := sys.modules.get("torch"):
+        torch = sys.modules.get("torch")
+        if torch:
             torch.default_generator.seed()
 
     def _differing(self, variables: Mapping[str, str]) -> set[str]:
@@ -58,7 +60,7 @@ class Preloaded:
 def _import_all(modules: Sequence[str]) -> str | None:
     for module in modules:
         try:
-            with ignoring(ModuleNotFoundError):  # a worker that needs it fails in its own words
+            with ignoring(ModuleNotFoundError):  # a worker that needs the module raises the error itself
                 importlib.import_module(module)
         except Exception as error:
             return f"importing {module} raised {error!r}"
@@ -72,7 +74,8 @@ def _why_unsafe() -> str | None:
     # These forks come before the count of threads, because OpenBLAS ends its own before any fork.
     if _id_in_a_child() == _id_in_a_child():
         return "an import has seeded Ray's random ids, so tasks of two workers would get the same"
-    if len(threads := list(Path("/proc/self/task").iterdir())) > 1:
+    threads = list(Path("/proc/self/task").iterdir())
+    if len(threads) > 1:
         names = sorted({(thread / "comm").read_text().strip() for thread in threads})
         return f"an import has started threads ({', '.join(names)})"
     for name, module in list(sys.modules.items()):
@@ -84,7 +87,8 @@ def _why_unsafe() -> str | None:
 def _id_in_a_child() -> bytes:
     """An id that a forked process draws from the generator in Ray's C++ core, which cannot be seeded again."""
     read_end, write_end = os.pipe()
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         try:
             ray = sys.modules.get("ray")
             os.write(write_end, ray.NodeID.from_random().binary() if ray else os.urandom(16))
@@ -99,6 +103,6 @@ def _id_in_a_child() -> bytes:
 def _open_files() -> list[str]:
     paths = []
     for descriptor in Path("/proc/self/fd").iterdir():
-        with ignoring(OSError):  # one was the listing's own
+        with ignoring(OSError):  # the descriptor of the listing itself is closed by now
             paths.append(os.readlink(descriptor))
     return paths

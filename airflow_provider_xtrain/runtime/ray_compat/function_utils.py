@@ -10,13 +10,13 @@ from . import names
 
 
 def replace_function_utils(make: Callable[[Any], Any]) -> None:
-    """In a worker: replace Ray's `TrainFnUtils` with what `make` builds around it."""
+    """Replace the `TrainFnUtils` of one of Ray's workers with what `make` builds around it."""
     train_fn_utils.set_train_fn_utils(make(train_fn_utils.get_train_fn_utils()))
 
 
 @contextmanager
 def using_function_utils(utils: Any) -> Iterator[None]:
-    """In a process that is not one of Ray's workers."""
+    """Install a `TrainFnUtils` in a process that is not one of Ray's workers."""
     train_fn_utils.set_train_fn_utils(utils)
     try:
         yield

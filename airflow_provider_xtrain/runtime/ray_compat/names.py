@@ -73,7 +73,8 @@ def require(table: Mapping[str, str]) -> None:
     for path, names in table.items():
         try:
             owner = pkgutil.resolve_name(path if ":" in path else f"{path}:")
-            problem = next((f"{path} has no {name}" for name in names.split() if not _has(owner, name)), None)
+            missing = [name for name in names.split() if not _has(owner, name)]
+            problem = f"{path} has no {missing[0]}" if missing else None
         except (ImportError, AttributeError) as error:
             problem = str(error)
         if problem:

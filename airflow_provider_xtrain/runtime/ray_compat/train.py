@@ -62,11 +62,12 @@ class ControllerEvents(ControllerCallback, WorkerGroupCallback):  # type: ignore
 
     def after_worker_group_start(self, worker_group: Any) -> None:
         """Ray would start an actor to watch for drained nodes, which slows each restart and logs a false error."""
-        workers, ranks = worker_group.get_workers(), defaultdict(list)
+        workers = worker_group.get_workers()
+        ranks_by_node = defaultdict(list)
         for rank, worker in enumerate(workers):
-            ranks[worker.metadata.node_id].append(rank)
+            ranks_by_node[worker.metadata.node_id].append(rank)
         actors = {rank: worker.actor for rank, worker in enumerate(workers)}
-        self._watcher = PreemptionWatcher(ranks, poll_interval_s=1.0, worker_actors_by_rank=actors)
+        self._watcher = PreemptionWatcher(ranks_by_node, poll_interval_s=1.0, worker_actors_by_rank=actors)
 
     def before_worker_group_shutdown(self, worker_group: Any) -> None:
         if self._watcher:
@@ -90,7 +91,8 @@ class ControllerEvents(ControllerCallback, WorkerGroupCallback):  # type: ignore
 
     def _select_nodes(self, has_waited: bool) -> None:
         """Ray reads the selector of its own copy of the `ScalingConfig` at each start of workers."""
-        added, own = self.label_selector(has_waited), self._own_selector
+        added = self.label_selector(has_waited)
+        own = self._own_selector
         if isinstance(own, list):
             self._scaling_config.label_selector = [added | selector for selector in own]
         else:
@@ -117,9 +119,15 @@ def _drop_helper_actors(trainer: Any) -> None:
 
     The actor that hands out dataset shards is left out too, if there is no dataset.
     """
-    unneeded = (PlacementGroupCleanerCallback, *([] if trainer.datasets else [DatasetsCallback]))
-    defaults = trainer._create_default_callbacks
-    trainer._create_default_callbacks = lambda: [one for one in defaults() if not isinstance(one, unneeded)]
+    unneeded = [PlacementGroupCleanerCallback]
+    if not trainer.datasets:
+        unneeded.append(DatasetsCallback)
+    create_defaults = trainer._create_default_callbacks
+
+    def create_needed() -> list[Any]:
+        return [callback for callback in create_defaults() if not isinstance(callback, tuple(unneeded))]
+
+    trainer._create_default_callbacks = create_needed
 
 
 def call(worker_actor: Any, function: Callable[[], Any]) -> Any:
@@ -127,5 +135,5 @@ def call(worker_actor: Any, function: Callable[[], Any]) -> Any:
 
 
 def cancel_resource_request(run_id: str) -> None:
-    """For a controller that cannot do so itself. It does not wait for the answer."""
+    """Cancel the autoscaler request of a controller that cannot do so itself. It does not wait for the answer."""
     get_or_create_autoscaling_coordinator().cancel_request.remote(requester_id=f"train-{run_id}")

@@ -129,9 +129,9 @@ class Controller(TuneController):  # type: ignore[misc]
             self.hooks.show(map(_view, self._trials), final=True)
             return
         age = time.monotonic() - self._saved_at
-        if (self._trial_has_stopped and age > max(2, 50 * self._saving_took)) or (
-            self._has_new_results and age > SNAPSHOT_AT_LEAST_EVERY
-        ):
+        is_due_for_stop = self._trial_has_stopped and age > max(2, 50 * self._saving_took)
+        is_due_for_results = self._has_new_results and age > SNAPSHOT_AT_LEAST_EVERY
+        if is_due_for_stop or is_due_for_results:
             self._snapshot()
 
     def _snapshot(self) -> None:
@@ -144,7 +144,8 @@ class Controller(TuneController):  # type: ignore[misc]
             tags = {trial.trial_id: trial.experiment_tag for trial in self._trials}
             configs = {trial.trial_id: trial._Trial__unresolved_config for trial in self._trials}
             self.hooks.save_state(filter(Path.is_file, files), self._scheduler_alg, configs)
-        self._saved_tags, self._trial_has_stopped, self._has_new_results = tags, False, False
+        self._saved_tags = tags
+        self._trial_has_stopped = self._has_new_results = False
         self._saved_at = time.monotonic()
         self._saving_took = self._saved_at - began
 
@@ -160,9 +161,10 @@ class Controller(TuneController):  # type: ignore[misc]
     def _requeue_restored_trials(self, trials: list[Any], resume_config: Any) -> None:
         """The journal is newer than any snapshot, so it says which trials failed."""
         statuses = self.hooks.trial_statuses()
-        configs = self.hooks.stored_configs(Path(self._storage.experiment_fs_path))
+        folder = Path(self._storage.experiment_fs_path)
+        configs = self.hooks.stored_configs(folder)
         resumed, failed = [], []
-        for trial in sorted(trials, key=lambda trial: int(trial.experiment_tag.split("@")[0].split("_")[0])):
+        for trial in sorted(trials, key=_creation_number):
             status = statuses.get(trial.trial_id)
             tune_saw_error = trial.status == Trial.ERROR or (status == "errored" and trial.is_finished())
             interrupted = status == "running" and trial.status != Trial.TERMINATED
@@ -176,13 +178,14 @@ class Controller(TuneController):  # type: ignore[misc]
                 trial.run_metadata = trial.reset().run_metadata  # Ray's own restart would change the trial's id
             if gives_up and not tune_saw_error:
                 failed.append(trial)
-            elif tune_saw_error and not gives_up:
+            resumes_after_error = tune_saw_error and not gives_up
+            if resumes_after_error:
                 resumed.append(trial)
-            if trial in resumed[-1:] or trial.status == Trial.RUNNING:
+            if resumes_after_error or trial.status == Trial.RUNNING:
                 trial.set_status(Trial.PENDING)
             self._add_restored(trial, configs.get(trial.trial_id))
         by_id = {trial.trial_id: trial for trial in trials}
-        self.hooks.restore_scheduler(self._scheduler_alg, Path(self._storage.experiment_fs_path), by_id)
+        self.hooks.restore_scheduler(self._scheduler_alg, folder, by_id)
         for trial in resumed:
             self._scheduler_alg.on_trial_add(self._wrapped(), trial)
         for trial in failed:
@@ -200,7 +203,8 @@ class Controller(TuneController):  # type: ignore[misc]
     def add_trial(self, trial: Any) -> None:
         """A restored searcher gives trials the storage and limits of the attempt that saved it. Replace those."""
         self.hooks.check_trial_count(len(self._trials), self._search_alg.total_samples)
-        trial.storage, name = copy.copy(self._storage), trial.storage.trial_dir_name
+        name = trial.storage.trial_dir_name
+        trial.storage = copy.copy(self._storage)
         trial.storage.trial_dir_name = name
         trial.stopping_criterion = self.hooks.stop_criteria
         super().add_trial(trial)
@@ -209,7 +213,9 @@ class Controller(TuneController):  # type: ignore[misc]
 
     def _maybe_update_trial_queue(self) -> None:
         """Ask an adaptive searcher for a trial only when that can start, so that it has seen the most results."""
-        if isinstance(self._search_alg, BasicVariantGenerator) or (limit := self.hooks.max_running()) is None:
+        is_adaptive = not isinstance(self._search_alg, BasicVariantGenerator)
+        limit = self.hooks.max_running() if is_adaptive else None
+        if limit is None:
             super()._maybe_update_trial_queue()
         elif len(self._pending_trials) + len(self._running_trials) < limit:
             self._max_pending_trials = limit - len(self._running_trials)
@@ -219,20 +225,22 @@ class Controller(TuneController):  # type: ignore[misc]
         """Ray limits only the trials that it creates. After a restore it would start all the others at once."""
         now = time.monotonic()
         self._old_actors = {
-            one: at for one, at in self._old_actors.items() if one in self._stopping_actors and now - at < 60
+            actor: since
+            for actor, since in self._old_actors.items()
+            if actor in self._stopping_actors and now - since < 60
         }
-        limit, usual = self.hooks.max_running(), self._max_pending_trials
+        limit = self.hooks.max_running()
+        usual = self._max_pending_trials
         if self._old_actors or (limit is not None and len(self._trial_to_actor) >= limit):
             return
         if limit is not None:  # Tune also starts the one trial that the scheduler chooses, hence the - 1
-            self._max_pending_trials = min(
-                usual, self._actor_manager.num_pending_actors + limit - len(self._trial_to_actor) - 1
-            )
+            room = limit - len(self._trial_to_actor) - 1
+            self._max_pending_trials = min(usual, self._actor_manager.num_pending_actors + room)
         super()._maybe_add_actors()
         self._max_pending_trials = usual
 
     def _schedule_trial_actor(self, trial: Any) -> None:
-        """The selector is only for this request, so that no snapshot has it."""
+        """Adds the label selector for this request only, so that no snapshot has it."""
         own = trial.placement_group_factory
         selector = self.hooks.label_selector(own.bundles)
         if selector:
@@ -263,7 +271,8 @@ class Controller(TuneController):  # type: ignore[misc]
     # Checkpoints: Tune holds only the name of each, for PBT to choose from.
 
     def _process_trial_result(self, trial: Any, result: Json) -> Any:
-        if path := result.pop(CHECKPOINT_KEY, None):
+        path = result.pop(CHECKPOINT_KEY, None)
+        if path:
             pointer = _TrainingResult(Checkpoint(f"/{trial.trial_id}/{path}"), {})
             trial.run_metadata.checkpoint_manager._latest_checkpoint_result = pointer
         result.setdefault("config", trial.config)
@@ -276,7 +285,7 @@ class Controller(TuneController):  # type: ignore[misc]
         if isinstance(self._scheduler_alg, PopulationBasedTraining):
             offered = [state.last_checkpoint for state in self._scheduler_alg._trial_state.values()]
             taken = [trial.checkpoint for trial in self._live_trials]
-            self.hooks.hold_checkpoints({_trial_and_path(one)[1] for one in offered + taken if one})
+            self.hooks.hold_checkpoints({_trial_and_path(pointer)[1] for pointer in offered + taken if pointer})
 
     def _schedule_trial_save(self, trial: Any, result: Any = None) -> Any:
         return trial.checkpoint
@@ -307,7 +316,8 @@ class Controller(TuneController):  # type: ignore[misc]
         super().stop_trial(trial)
 
     def _process_trial_failure(self, trial: Any, exception: Exception) -> None:
-        if restarts := self.hooks.should_restart(trial.trial_id, exception):
+        restarts = self.hooks.should_restart(trial.trial_id, exception)
+        if restarts:
             self._wait_for_old_actor(trial)
         else:
             self._register(trial)  # its process may have died before the journal knew the trial
@@ -361,12 +371,20 @@ def _raise_num_samples(search: Any, wanted: int) -> None:
         search.set_state(search.get_state() | {"total_samples": max(search.total_samples, wanted)})
     elif isinstance(search, BasicVariantGenerator):
         (draws,) = search._iterators
-        if (more := wanted - draws.num_samples) > 0:
+        more = wanted - draws.num_samples
+        if more > 0:
             search._total_samples += _count_spec_samples(draws.unresolved_spec, more)
-            draws.num_samples, draws.num_samples_left = wanted, draws.num_samples_left + more
+            draws.num_samples = wanted
+            draws.num_samples_left += more
             search._finished = False
     elif search.total_samples < wanted:
         raise InputError(f"{type(search).__name__} cannot draw more samples than it began with. Undo num_samples.")
+
+
+def _creation_number(trial: Any) -> int:
+    """The number with which a trial's tag begins, as in `3_lr=0.1` and `3@perturbed[lr=0.2]`."""
+    tag = trial.experiment_tag.partition("@")[0]
+    return int(tag.partition("_")[0])
 
 
 def _trial_and_path(pointer: Any) -> tuple[str, str]:

@@ -23,7 +23,7 @@ from .process import ScriptProcess, Setup
 from .signals import record_signals, recorded_signal
 
 EXIT_GRACE = 10.0
-"""For a script that has raised, whose threads or process group may never end."""
+"""Seconds within which a script that has raised must exit. Its threads or process group may never end."""
 
 
 class _ParentsEvents:
@@ -37,7 +37,7 @@ class _ParentsEvents:
 
 
 def _take_connection() -> Connection:
-    """It arrives as the standard input, where the script gets nothing to read."""
+    """The connection to the worker arrives as standard input. The script gets an empty one instead."""
     connection = Connection(os.dup(0))
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)

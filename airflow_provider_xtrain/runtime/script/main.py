@@ -44,7 +44,8 @@ def run_as_main(command: Command, session: WorkerSession, events: ScriptEvents, 
 
 
 def _install_hooks(command: Command, session: WorkerSession, events: ScriptEvents, until: ExitStack) -> MetricLog:
-    rules, counter = command.rules, StepCounter.in_file(command.counter_file)
+    rules = command.rules
+    counter = StepCounter.in_file(command.counter_file)
     metrics = MetricLog(session, events, counter)
     optimizer = OptimizerSteps(rules, events, counter, metrics)
     frameworks = Frameworks(session, rules, events, counter, metrics, optimizer, command.trainers)

@@ -58,9 +58,10 @@ class ScriptProcess:
         events.writers.pid = process.pid
         folder.add_script(process.pid)
         signals_file = signals_file_of(self._session.scratch, rank)
-        # This process uploads the artifacts, and Ray's actor handle means nothing in the other.
-        theirs_context = replace(context, spec=replace(context.spec, keep_artifacts=False), coordinator=None)  # type: ignore[arg-type]
-        ours.send(Setup(theirs_context, self._session.rank_info, self._session.node, command, signals_file))
+        # This process uploads the artifacts, and Ray's actor handle means nothing in the script's process.
+        script_spec = replace(context.spec, keep_artifacts=False)
+        script_context = replace(context, spec=script_spec, coordinator=None)  # type: ignore[arg-type]
+        ours.send(Setup(script_context, self._session.rank_info, self._session.node, command, signals_file))
         threading.Thread(target=answer_calls, args=(ours, self._answer), daemon=True).start()
         reader = threading.Thread(target=self._pass_on, args=(open(read_end, "rb"),), daemon=True)  # noqa: SIM115
         reader.start()
@@ -82,8 +83,10 @@ class ScriptProcess:
 
     def _start(self, command: Command, streams: list[int]) -> subprocess.Popen[bytes] | ForkedScript:
         """The process's standard input is its connection to this one."""
-        folder, code_dir = str(command.rules.path), os.environ.get("XTRAIN_CODE_DIR")
-        paths = [folder if path == code_dir else path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+        folder = str(command.rules.path)
+        code_dir = os.environ.get("XTRAIN_CODE_DIR")
+        own_paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        paths = [folder if path == code_dir else path for path in own_paths]
         variables = {**os.environ, **self._variables, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
         forked = fork_script(command.script, __package__, folder, variables, streams)
         if forked:
@@ -93,7 +96,7 @@ class ScriptProcess:
         return subprocess.Popen(arguments, cwd=folder, env=variables, stdin=stdin, stdout=stdout, stderr=stderr)
 
     def _answer(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A method of this class, of `ScriptEvents`, or of the coordinator."""
+        """Calls a method of this class, of `ScriptEvents`, or of the coordinator."""
         owners = {ScriptProcess.__name__: self, ScriptEvents.__name__: self._events}
         owner = owners.get(method.__qualname__.partition(".")[0])
         if owner:

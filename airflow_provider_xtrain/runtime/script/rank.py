@@ -29,14 +29,14 @@ LONGEST_LAST_SAVE = 3600.0
 
 class ScriptRunner(Protocol):
     def run(self, command: Command, folder: ScriptFolder, events: ScriptEvents) -> None:
-        """It raises unless the script ends by itself with exit code 0."""
+        """Run the script. Raises unless it ends by itself with exit code 0."""
 
     def kill(self) -> None:
         """End the script, and the processes that it has started."""
 
 
 def run_script(session: WorkerSession, runner: ScriptRunner) -> None:
-    """It finishes the session."""
+    """Runs this rank's script to its end, and then finishes the session."""
     spec, call = session.context.spec, session.context.coordinator.call
     listing = read_listing(session)
     folder = _open_folder(session, listing.path)
@@ -73,7 +73,9 @@ def _open_folder(session: WorkerSession, committed_path: str) -> ScriptFolder:
     """Scripts store absolute paths, so all ranks use the path that the folder has had, or else rank 0's."""
     context, rank_info = session.context, session.rank_info
     own = default_path(context.run_id, rank_info.trial)
-    agreed = agree_on_path(session, Path(committed_path) if Path(committed_path).parts[-2:] == own.parts[-2:] else own)
+    committed = Path(committed_path)
+    is_of_this_run = committed.parts[-2:] == own.parts[-2:]
+    agreed = agree_on_path(session, committed if is_of_this_run else own)
     try:
         return ScriptFolder(agreed, context.attempt, rank_info.group_id)
     except OSError as error:

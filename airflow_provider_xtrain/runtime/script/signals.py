@@ -12,8 +12,9 @@ def signals_file_of(scratch: Path, rank: int) -> Path:
 
 
 def record_signals(file: Path) -> int:
-    """Returns the file's descriptor."""
-    signal.set_wakeup_fd(descriptor := os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK))
+    """Has Python append the number of each handled signal to the file. Returns the file's descriptor."""
+    descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK)
+    signal.set_wakeup_fd(descriptor)
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
     return descriptor
 
@@ -23,9 +24,11 @@ def recorded_signal(file: Path) -> int | None:
 
 
 def time_of_last_signal(scratch: Path) -> int:
-    """When any rank on this node last handled one, in nanoseconds. It is 0 if none has."""
+    """When any rank on this node last handled a signal, in nanoseconds. It is 0 if none has."""
     return max((file.stat().st_mtime_ns for file in scratch.glob("signals-*") if _recorded(file)), default=0)
 
 
 def _recorded(file: Path) -> list[int]:
-    return [number for number in file.read_bytes() if number in _ASK_TO_END] if file.exists() else []
+    if not file.exists():
+        return []
+    return [number for number in file.read_bytes() if number in _ASK_TO_END]

@@ -15,8 +15,9 @@ def torchrun_variables(session: WorkerSession, host: str) -> dict[str, str]:
     Ray's own local ranks go by address, which two nodes with separate disks may share.
     """
     rank_info, context = session.rank_info, session.context
-    own = host, 0 if rank_info.rank else _free_port(host), session.node
-    ranks = context.coordinator.call(Rendezvous.all_gather, rank_info, "addresses", own)
+    port = _free_port(host) if rank_info.rank == 0 else 0
+    ranks = context.coordinator.call(Rendezvous.all_gather, rank_info, "addresses", (host, port, session.node))
+    master_host, master_port, _ = ranks[0]
     nodes = [node for _, _, node in ranks]
     sizes = Counter(nodes)
     if rank_info.rank == 0 and rank_info.world_size > 1:
@@ -31,8 +32,8 @@ def torchrun_variables(session: WorkerSession, host: str) -> dict[str, str]:
         "ROLE_RANK": rank_info.rank,
         "ROLE_WORLD_SIZE": rank_info.world_size,
         "ROLE_NAME": "default",
-        "MASTER_ADDR": ranks[0][0],
-        "MASTER_PORT": ranks[0][1],
+        "MASTER_ADDR": master_host,
+        "MASTER_PORT": master_port,
         "TORCHELASTIC_RUN_ID": context.run_id,
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
@@ -43,5 +44,6 @@ def torchrun_variables(session: WorkerSession, host: str) -> dict[str, str]:
 
 
 def _free_port(host: str) -> int:
-    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as probe:
         return int(probe.getsockname()[1])

@@ -69,7 +69,9 @@ def best_checkpoints(kept: Sequence[Checkpoint], config: Any) -> list[Checkpoint
         best_first = ranked(kept, by_score)
         scored = {checkpoint.path for checkpoint in best_first}
         listed = [checkpoint for checkpoint in kept if checkpoint.path not in scored] + best_first[::-1]
-    return listed[-config.num_to_keep :] if config.num_to_keep else listed
+    if config.num_to_keep:
+        return listed[-config.num_to_keep :]
+    return listed
 
 
 def ray_checkpoint(kind: type, run_uri: str, checkpoint: Checkpoint) -> Any:
@@ -78,7 +80,7 @@ def ray_checkpoint(kind: type, run_uri: str, checkpoint: Checkpoint) -> Any:
 
 
 def ray_result(trainer: Any, run_uri: str, kept: Sequence[Checkpoint], return_value: Any, folder: Path) -> Any:
-    """`folder` becomes the result's `path`."""
+    """Builds what Ray's `fit()` returns. `folder` becomes the result's `path`."""
     import pandas
 
     checkpoints = {checkpoint.path: ray_checkpoint(ray.train.Checkpoint, run_uri, checkpoint) for checkpoint in kept}

@@ -49,8 +49,8 @@ class Restarts(ControllerEvents):
         self._context.coordinator.call(Rendezvous.record_controller, self._context.trial, controller)
 
     def label_selector(self, has_waited: bool) -> dict[str, str]:
-        count, each = resource_demand(self._context.spec)
-        return label_selector(self._context.coordinator, [each] * count, has_waited)
+        count, per_process = resource_demand(self._context.spec)
+        return label_selector(self._context.coordinator, [per_process] * count, has_waited)
 
     def on_workers_created(self, ranks: list[tuple[Any, dict[str, str]]]) -> None:
         self._ranks = ranks
@@ -75,7 +75,7 @@ class Restarts(ControllerEvents):
         for actor, _ in self._ranks:  # else Ray waits up to 30 s for ranks that are stuck in a collective
             ray.kill(actor)
         self._ranks = []
-        # Elastic training would hold it while it waits for new nodes.
+        # Elastic training would hold its placement group while it waits for new nodes.
         remove_placement_groups_of(ray.get_runtime_context().get_actor_id())
         if coordinator.call(Resume.falls_back, trial):
             return
@@ -93,7 +93,8 @@ class Restarts(ControllerEvents):
         # A rank that reports a broken connection may only have lost a peer that died.
         lost_a_peer = recorded and (recorded.cause == "collective" or _CONNECTION_ERROR.search(recorded.message))
         if recorded is None or lost_a_peer:
-            recorded = _first_death(self._ranks, NODE_DEATH_WAIT if lost_a_peer else 5) or recorded
+            timeout = NODE_DEATH_WAIT if lost_a_peer else 5
+            recorded = _first_death(self._ranks, timeout) or recorded
         return recorded or outcome_of_ray_error(error)
 
     def _with_node(self, outcome: Outcome, view: RanksView | None) -> Outcome:
@@ -107,7 +108,10 @@ class Restarts(ControllerEvents):
             return outcome
         if view:
             return replace(outcome, node=view.locations[outcome.rank].described_node)
-        return replace(outcome, node=self._ranks[outcome.rank][1]) if self._ranks else outcome
+        if self._ranks:
+            _, node = self._ranks[outcome.rank]
+            return replace(outcome, node=node)
+        return outcome
 
 
 def _has_timed_out(outcome: Outcome, view: RanksView) -> bool:
@@ -138,7 +142,8 @@ def outcome_of_ray_error(error: BaseException) -> Outcome:
 
 
 def _first_death(ranks: list[tuple[Any, dict[str, str]]], timeout: float) -> Outcome | None:
-    for rank, answer in enumerate(get_all([call(actor, os.getpid) for actor, _ in ranks], timeout)):
+    answers = get_all([call(actor, os.getpid) for actor, _ in ranks], timeout)
+    for rank, answer in enumerate(answers):
         if isinstance(answer, Exception) and not isinstance(answer, ray.exceptions.GetTimeoutError):
             return outcome_of_death(answer, rank, ranks[rank][1]["id"])
     return None

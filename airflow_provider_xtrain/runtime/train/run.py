@@ -1,6 +1,5 @@
 """Runs a trainer through the journal, whether it was built from the task's arguments or by the user's code."""
 
-from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from ...run.journal.folder import Run
 from ...run.values import Json
 from ..common import startup
 from ..common.process import ACCESS
-from ..common.user_code import check_script, check_without_importing
+from ..common.user_code import check_program
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..data.datasets import read_datasets
@@ -25,10 +24,7 @@ from .workers import Workers
 def run_training(run: Run, context: AttemptContext, cancel_file: Path) -> Json | Outcome:
     """Train the task's `entrypoint` or `script`. Bad input fails here, before any GPU is taken."""
     spec = context.spec
-    if spec.script:
-        check_script(spec.script)
-    else:
-        check_without_importing(spec.entrypoint, "entrypoint")
+    check_program(spec)
     check_inputs(spec)
     if not run.journal.state.kept():
         check_warm_start(spec, ACCESS)
@@ -43,7 +39,8 @@ def fit(context: AttemptContext, trainer: Any, work: Work, cancel_file: Path | N
     while True:
         workers = Workers(context, trainer, work, cancel_file)
         context.coordinator.call(Rendezvous.scheduling_began)
-        deque(workers.run(), maxlen=0)
+        for _ in workers.run():  # only a sweep needs the reports
+            pass
         if not workers.lost_controller or workers.outcome is None:
             return workers
         # Failed workers are restarted inside Ray's `fit()`. This is for a failure of Ray's controller.

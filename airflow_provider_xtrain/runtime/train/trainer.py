@@ -1,4 +1,4 @@
-"""From a spec to one of Ray's trainers."""
+"""Builds one of Ray's trainers from a spec."""
 
 import dataclasses
 import inspect
@@ -26,7 +26,7 @@ def work_of(spec: Spec) -> Work:
 
 
 def build_trainer(context: AttemptContext, datasets: dict[str, Any]) -> Any:
-    """`Workers` gives the trainer its function."""
+    """Builds a trainer without a function. `Workers` gives it one."""
     spec = context.spec
     options = {name: value for name, value in spec.trainer_options.items() if name != "callbacks"}
     workers = spec.num_workers or 1
@@ -39,7 +39,7 @@ def build_trainer(context: AttemptContext, datasets: dict[str, Any]) -> Any:
         )
     except ValueError as error:
         raise InputError(f"Ray refuses these workers: {error}") from None
-    split = [name for name, options in spec.datasets.items() if options.get("split", True)]
+    split = [name for name, dataset in spec.datasets.items() if dataset.get("split", True)]
     arguments: dict[str, Any] = {}
     if spec.script:
         arguments["backend_config"] = ScriptConfig()
@@ -49,7 +49,8 @@ def build_trainer(context: AttemptContext, datasets: dict[str, Any]) -> Any:
     run_config = RunConfig(name=name, callbacks=_load_callbacks(spec))
     trainer = _trainer_class(spec)(None, scaling_config=scaling, datasets=datasets, run_config=run_config, **arguments)
     backend = trainer.backend_config
-    settings = [field.name for field in dataclasses.fields(backend)] if dataclasses.is_dataclass(backend) else []
+    backend_fields = dataclasses.fields(backend) if dataclasses.is_dataclass(backend) else ()
+    settings = [field.name for field in backend_fields]
     for name, value in options.items():
         if name not in settings:
             known = [*settings, *_SCALING_OPTIONS, "callbacks"]
@@ -59,14 +60,17 @@ def build_trainer(context: AttemptContext, datasets: dict[str, Any]) -> Any:
 
 
 def _load_callbacks(spec: Spec) -> list[Any]:
-    """Each is the import path of a `UserCallback`, or of a class or function that makes one."""
+    """A callback is given as the import path of a `UserCallback`, or of a class or function that makes one."""
     paths = spec.trainer_options.get("callbacks", [])
+    if isinstance(paths, str):
+        paths = [paths]
     callbacks = []
-    for path in [paths] if isinstance(paths, str) else paths:
+    for path in paths:
         found = load(import_path(path, "trainer_options['callbacks']"), "The callback")
-        callbacks.append(found() if callable(found) else found)
-        if not isinstance(callbacks[-1], UserCallback):
+        callback = found() if callable(found) else found
+        if not isinstance(callback, UserCallback):
             raise InputError(f"The callback {path!r} must be a ray.train.UserCallback.")
+        callbacks.append(callback)
     return callbacks
 
 

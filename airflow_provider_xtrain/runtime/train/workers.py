@@ -32,7 +32,7 @@ class Workers:
     def __init__(self, context: AttemptContext, trainer: Any, work: Work, cancel_file: Path | None = None) -> None:
         """The trainer is left as it is. Creating `cancel_file` ends the workers."""
         self.outcome: Outcome | None = None
-        """Why they failed, once `run` is over."""
+        """Why the workers failed, once `run` is over."""
         self.lost_controller = False
         self.errors: dict[int, Exception] = {}
         """What the ranks raised when they last failed."""
@@ -96,7 +96,10 @@ class Workers:
 
     def _relay(self) -> Generator[Report, None, None]:
         run_context, is_first = self._run_context, True
-        while event := self._coordinator.call(Rendezvous.next_relayed, self._context.trial, not is_first):
+        while True:
+            event = self._coordinator.call(Rendezvous.next_relayed, self._context.trial, not is_first)
+            if not event:
+                return
             is_first = False
             if isinstance(event, bytes):
                 raised = cloudpickle.loads(event).items()
@@ -104,8 +107,9 @@ class Workers:
                 for callback in self._callbacks:
                     callback.after_exception(run_context=run_context, worker_exceptions=self.errors)
                 continue
-            path = event.row.checkpoint
-            checkpoint = ray.train.Checkpoint(f"{self._context.run_uri}/{path}") if path and self._callbacks else None
+            checkpoint = None
+            if event.row.checkpoint and self._callbacks:
+                checkpoint = ray.train.Checkpoint(f"{self._context.run_uri}/{event.row.checkpoint}")
             for callback in self._callbacks:
                 metrics = revive(event.metrics_by_rank)
                 callback.after_report(run_context=run_context, metrics=metrics, checkpoint=checkpoint)
@@ -127,7 +131,8 @@ class _ExceptionRelay(ray.train.UserCallback):  # type: ignore[misc]
 
 
 def release_resources(coordinator: CoordinatorCalls, trial: str, was_killed: bool) -> None:
-    """Ray's controller has ended. If it was killed, its placement group would stay until the job's end."""
-    if (controller := coordinator.call(Rendezvous.remove_controller, trial)) and was_killed:
+    """Call this when Ray's controller has ended. A killed one's placement group would stay until the job's end."""
+    controller = coordinator.call(Rendezvous.remove_controller, trial)
+    if controller and was_killed:
         cancel_resource_request(controller.run_id)
         remove_placement_groups_of(controller.actor_id)

@@ -19,23 +19,24 @@ from ..ray_compat.tune_controller import interrupting
 
 UPLOAD_EVERY = 60.0
 _ACCESS = Access(outage_timeout=10)
-"""The sweep waits during an upload."""
+"""The sweep waits during an upload, so an outage is not waited out for long."""
 
 
 def make_callbacks(sweep: Sweep) -> list[Any]:
-    made = []
+    callbacks = []
     for options in map(dict, sweep.callbacks):
         path = options.pop("name")
         found = load(path, "The callback")
         try:
-            made.append(found(**options) if callable(found) else found)
+            callback = found(**options) if callable(found) else found
         except TypeError as error:
             raise InputError(f"The callback {path!r} cannot be made with the options {options}: {error}") from error
-        if not isinstance(made[-1], tune.Callback):
+        if not isinstance(callback, tune.Callback):
             raise InputError(
                 f"The callback {path!r} must be a ray.tune.Callback. A ray.train.UserCallback goes in trainer_options."
             )
-    return made
+        callbacks.append(callback)
+    return callbacks
 
 
 @contextmanager
@@ -67,7 +68,8 @@ class _LoggerFiles(tune.Callback):  # type: ignore[misc]
         self._versions: dict[Path, tuple[int, int]] = {}
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any) -> None:
-        if time.monotonic() - self._uploaded_at.setdefault(trial.trial_id, time.monotonic()) > UPLOAD_EVERY:
+        last_upload = self._uploaded_at.setdefault(trial.trial_id, time.monotonic())
+        if time.monotonic() - last_upload > UPLOAD_EVERY:
             self._upload(trial)
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
@@ -81,10 +83,13 @@ class _LoggerFiles(tune.Callback):  # type: ignore[misc]
 
     def _upload(self, trial: Any) -> None:
         self._uploaded_at[trial.trial_id] = time.monotonic()
-        store, folder = _ACCESS.open(self._run_uri), Path(trial.local_path)
+        store = _ACCESS.open(self._run_uri)
+        folder = Path(trial.local_path)
         try:
             for file in filter(Path.is_file, folder.rglob("*")):
-                if self._versions.get(file) != (version := (file.stat().st_size, file.stat().st_mtime_ns)):
+                stat = file.stat()
+                version = (stat.st_size, stat.st_mtime_ns)
+                if self._versions.get(file) != version:
                     store.write(f"{self._folder}/{trial.trial_id}/{file.relative_to(folder)}", file.read_bytes())
                     self._versions[file] = version
         except (OSError, XTrainError) as error:

@@ -15,7 +15,7 @@ from ...run.journal.folder import Run
 from ...run.values import Json
 from ..common import startup
 from ..common.process import ACCESS
-from ..common.user_code import check_script, check_without_importing
+from ..common.user_code import check_program
 from ..data.datasets import read_datasets
 from ..worker.context import AttemptContext
 from ..worker.inputs import check_inputs
@@ -34,10 +34,12 @@ def run_sweep_of_task(run: Run, context: AttemptContext, sweep: Sweep) -> Json |
     check_inputs(spec)
     if not run.journal.state.trials:
         check_warm_start(spec, ACCESS)
-    resources = _check_entrypoint(context)
+    check_program(spec)
+    resources = _resources_of_trial(context)
     if isinstance(resources, dict):
         resources = tune.PlacementGroupFactory([resources])
-    space, stop = search.make_space(sweep), search.make_stop(sweep)
+    space = search.make_space(sweep)
+    stop = search.make_stop(sweep)
     if spec.script:
         check_searched_values_are_used(space, spec.args)
     search.warn_of_ignored_config(spec, space)
@@ -55,13 +57,9 @@ def run_sweep_of_task(run: Run, context: AttemptContext, sweep: Sweep) -> Json |
     return run_sweep(run, context, definition, options).result
 
 
-def _check_entrypoint(context: AttemptContext) -> Any:
-    """Returns what each trial's own process needs."""
+def _resources_of_trial(context: AttemptContext) -> Any:
+    """Returns what each trial's own process needs. It also checks the datasets and trainer of distributed trials."""
     spec = context.spec
-    if spec.script:
-        check_script(spec.script)
-    else:
-        check_without_importing(spec.entrypoint, "entrypoint")
     if not spec.num_workers:
         return _own_resources(spec) or resource_demand(spec)[1]
     from ..train.trainer import build_trainer

@@ -38,7 +38,7 @@ class JournalHooks:
     stop_criteria: Json
     max_concurrent: int | None
     seconds_left: float | None
-    """Of `time_budget`, counted from the start of this attempt's first trial."""
+    """What is left of `time_budget`. It counts from the start of this attempt's first trial."""
 
     table: TrialTable
     failures: dict[str, Outcome] = field(default_factory=dict)
@@ -64,8 +64,10 @@ class JournalHooks:
             raise SweepInterrupted(InputError(message))
 
     def max_running(self) -> int | None:
-        spec, limits = self.context.spec, [self.max_concurrent]
-        if spec.num_workers:  # one more than fit: while it waits it holds no CPU, and makes an autoscaler add nodes
+        spec = self.context.spec
+        limits = [self.max_concurrent]
+        if spec.num_workers:
+            # One more trial than fits. While it waits it holds no CPU, and makes an autoscaler add nodes.
             limits.append(how_many_fit(spec, ray.cluster_resources()) + 1)
         return min(filter(None, limits), default=None)
 
@@ -76,7 +78,9 @@ class JournalHooks:
     @interrupting()
     def label_selector(self, bundles: list[dict[str, float]]) -> dict[str, str]:
         """A distributed trial's workers are placed by its trainer."""
-        return {} if self.context.spec.num_workers else label_selector(self.context.coordinator, bundles)
+        if self.context.spec.num_workers:
+            return {}
+        return label_selector(self.context.coordinator, bundles)
 
     @interrupting()
     def start_trial(self, trial: str, params: Json, seen: int, copies: tuple[str, str] | None) -> None:
@@ -105,7 +109,8 @@ class JournalHooks:
         outcome = self._outcome_of(trial, exception)
         if outcome.cause in ("bad_input", "stopped"):
             raise SweepInterrupted(outcome)
-        if not (allowed := self.context.coordinator.call(Progress.request_restart, trial, outcome)):
+        allowed = self.context.coordinator.call(Progress.request_restart, trial, outcome)
+        if not allowed:
             self.failures[trial] = outcome
             self.errors[trial] = _as_ray_gives_it(exception, outcome)
         return allowed
@@ -131,11 +136,13 @@ class JournalHooks:
 
             release_resources(coordinator, trial, was_killed=True)
         cause = getattr(exception, "cause", None) or exception
-        outcome: Outcome = (
-            cause.args[0] if isinstance(cause, TrialFailedError) else recorded or outcome_of_death(exception)
-        )
+        if isinstance(cause, TrialFailedError):
+            outcome: Outcome = cause.args[0]
+        else:
+            outcome = recorded or outcome_of_death(exception)
         if not self.context.spec.num_workers:
-            outcome = replace(outcome, rank=None, node=view.locations[0].described_node if view else None)
+            node = view.locations[0].described_node if view else None
+            outcome = replace(outcome, rank=None, node=node)
         return replace(outcome, step=last_row.step if last_row else outcome.step)
 
     def _end_trainers_in(self, trial: str) -> None:

@@ -1,4 +1,4 @@
-"""From a sweep's plain data to Ray's search space, searcher, scheduler and stopper."""
+"""Builds Ray's search space, searcher, scheduler and stopper from a sweep's plain data."""
 
 import inspect
 from typing import Any
@@ -8,7 +8,7 @@ from ray.tune import schedulers
 from ray.tune.search import BasicVariantGenerator, SearchAlgorithm, Searcher
 from ray.tune.search.sample import Domain
 
-from ...run.arguments.search_checks import GRIDS, as_distribution
+from ...run.arguments.search_checks import GRIDS, LISTING_VALUES, as_distribution, children_of
 from ...run.arguments.spec import Spec, Sweep
 from ...run.errors import InputError, suggest
 from ...run.values import Json
@@ -37,7 +37,9 @@ def make_space(sweep: Sweep) -> Json:
 
 def warn_of_ignored_config(spec: Spec, space: Json) -> None:
     scheduler = (spec.sweep and spec.sweep.scheduler) or {}
-    for name in scheduler.get("hyperparam_mutations", {}) if scheduler.get("name") == "pbt" else ():
+    if scheduler.get("name") != "pbt":
+        return
+    for name in scheduler.get("hyperparam_mutations", {}):
         if name in spec.config and name not in space:
             say(
                 f"WARNING: PBT draws each trial's first {name!r} from hyperparam_mutations, so config's value is not "
@@ -52,22 +54,31 @@ def check_drawn(value: Any) -> None:
             "The searcher left a distribution undrawn, as it does with one inside a choice. Flatten the search "
             "space, or use the default searcher."
         )
-    for child in value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ():
+    for child in children_of(value):
         check_drawn(child)
 
 
 def _typed_like(start: Any, mutation: Any) -> Any:
     """PBT rounds every later value if the first was an int, so a start such as 0 takes its mutation's type."""
-    if not (declared := as_distribution(mutation)):
-        both = isinstance(start, dict) and isinstance(mutation, dict)
-        return {key: _typed_like(child, mutation.get(key)) for key, child in start.items()} if both else start
-    if (found := as_distribution(start)) and found[0] in (*GRIDS, "choice"):
-        return {found[0]: [_typed_like(value, mutation) for value in found[1]]}
-    if declared[0] in (*GRIDS, "choice"):
-        kind: type | None = float if any(type(value) is float for value in declared[1]) else None
-    else:
-        kind = int if "int" in declared[0] else float
-    return kind(start) if kind and type(start) in (int, float) and kind(start) == start else start
+    mutated_by = as_distribution(mutation)
+    if mutated_by is None:
+        if isinstance(start, dict) and isinstance(mutation, dict):
+            return {key: _typed_like(child, mutation.get(key)) for key, child in start.items()}
+        return start
+    drawn_from = as_distribution(start)
+    if drawn_from and drawn_from[0] in LISTING_VALUES:
+        kind, values = drawn_from
+        return {kind: [_typed_like(value, mutation) for value in values]}
+    number_type = _number_type(*mutated_by)
+    if number_type and type(start) in (int, float) and number_type(start) == start:
+        return number_type(start)
+    return start
+
+
+def _number_type(kind: str, parameters: list[Any]) -> type | None:
+    if kind in LISTING_VALUES:
+        return float if any(type(value) is float for value in parameters) else None
+    return int if "int" in kind else float
 
 
 def make_searcher(sweep: Sweep) -> Any:
@@ -103,12 +114,16 @@ def make_scheduler(sweep: Sweep) -> Any:
 
 
 def make_stop(sweep: Sweep) -> Any:
-    return _call(sweep.stop, "stop", {}, (dict, tune.Stopper)) if isinstance(sweep.stop, str) else sweep.stop
+    if isinstance(sweep.stop, str):
+        return _call(sweep.stop, "stop", {}, (dict, tune.Stopper))
+    return sweep.stop
 
 
 def _domain(node: Any) -> Any:
-    if found := as_distribution(node):
-        name, parameters = found[0], _domain(found[1])
+    distribution = as_distribution(node)
+    if distribution:
+        name = distribution[0]
+        parameters = _domain(distribution[1])
         if name in GRIDS:
             return tune.grid_search(parameters)
         try:
@@ -117,12 +132,15 @@ def _domain(node: Any) -> Any:
             raise InputError(f"Ray refuses the distribution {node}: {error}") from None
     if isinstance(node, dict):
         return {key: _domain(child) for key, child in node.items()}
-    return [_domain(child) for child in node] if isinstance(node, list) else node
+    if isinstance(node, list):
+        return [_domain(child) for child in node]
+    return node
 
 
 def _construct(kind: type, options: Json, argument: str) -> Any:
     known = set(inspect.signature(kind).parameters) - {"metric", "mode", "space"}
-    if unknown := sorted(set(options) - known):
+    unknown = sorted(set(options) - known)
+    if unknown:
         raise InputError(f"The {argument} has no option {unknown[0]!r}. {suggest(unknown[0], known)}")
     try:
         return kind(**options)

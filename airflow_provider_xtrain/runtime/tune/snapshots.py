@@ -27,7 +27,7 @@ _COPIES = ("state.zip", "state-copy.zip")
 
 
 def save(run: Run, context: AttemptContext, files: Iterable[Path], scheduler: Any, configs: Json) -> None:
-    """`configs` has each trial's. Tune stores them as JSON, which would turn tuples into lists and keys into text."""
+    """`configs` has each trial's config. Tune's own JSON would turn their tuples into lists and keys into text."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for file in files:
@@ -37,7 +37,8 @@ def save(run: Run, context: AttemptContext, files: Iterable[Path], scheduler: An
         archive.writestr(_CONFIGS_FILE, cloudpickle.dumps(configs))
     data = buffer.getvalue()
     path = attempt_path(context.attempt, f"checkpoints/{SWEEP_STATE}-{uuid.uuid4().hex[:8]}")
-    manifest = upload(run.store, path, dict.fromkeys(_COPIES, (lambda: io.BytesIO(data), len(data))))
+    sources = dict.fromkeys(_COPIES, (lambda: io.BytesIO(data), len(data)))
+    manifest = upload(run.store, path, sources)
     checkpoint = Checkpoint(path, manifest, {}, step=0, index=0, trial=SWEEP_STATE)
     context.coordinator.call(Commits.commit, checkpoint)
 
@@ -55,7 +56,8 @@ def fetch(run: Run, folder: Path) -> bool:
                 say(f"A copy of Tune's state is damaged, so another is tried: {error}")
                 continue
             with zipfile.ZipFile(folder / name) as archive:
-                if set(state.trials) <= set(archive.read("trial-ids.txt").decode().split()):
+                trial_ids = archive.read("trial-ids.txt").decode().split()
+                if set(state.trials) <= set(trial_ids):
                     archive.extractall(folder)
                     return True
     raise DamagedCheckpointError(
@@ -65,9 +67,11 @@ def fetch(run: Run, folder: Path) -> bool:
 
 
 def stored_configs(folder: Path) -> Json:
-    """Formats 1 and 2 lack the file."""
+    """Returns each trial's config. The snapshots of formats 1 and 2 have none."""
     file = folder / _CONFIGS_FILE
-    return dict(pickle.loads(file.read_bytes())) if file.exists() else {}
+    if not file.exists():
+        return {}
+    return dict(pickle.loads(file.read_bytes()))
 
 
 def _dump_scheduler(scheduler: Any) -> bytes:

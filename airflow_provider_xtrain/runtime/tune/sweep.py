@@ -51,12 +51,15 @@ def run_sweep(run: Run, context: AttemptContext, definition: TrialDefinition, op
     spec, sweep = context.spec, context.spec.sweep
     assert sweep is not None
     _quieten_tune()
-    options, limit = dict(options), sweep.max_concurrent_trials
+    options = dict(options)
+    limit = sweep.max_concurrent_trials
     if isinstance(options["search_alg"], tune.search.ConcurrencyLimiter):
         # It would drop the result of a trial that failed and resumed, so the hooks apply its limit.
         limit = limit or options["search_alg"].max_concurrent
         options["search_alg"] = options["search_alg"].searcher
-    seconds_left = sweep.time_budget and sweep.time_budget - context.coordinator.call(Sweeps.seconds_spent)
+    seconds_left = sweep.time_budget
+    if seconds_left:
+        seconds_left -= context.coordinator.call(Sweeps.seconds_spent)
     has_time = seconds_left is None or seconds_left > 0
     criteria = options["stop"] if isinstance(options["stop"], dict) else {}
     table = TrialTable(replace(spec, metric=spec.metric and name_in_tune(spec.metric, spec)))

@@ -48,15 +48,9 @@ class JournalledTrial(tune.Trainable):  # type: ignore[misc]
         # `config` is merged here and not stored in Tune's state, so that a retry can change what `may_change` allows.
         config = merge(merge(self.context.config, config), self.definition.changed_config)
         self._context = replace(self.context, trial=self.trial_id, config=config)
-        sweep = self.context.spec.sweep
-        assert sweep is not None
-        most = (sweep.scheduler or {}).get("max_t") if "time_attr" not in (sweep.scheduler or {}) else None
         spec = self.context.spec
         self._metric = spec.metric and name_in_tune(spec.metric, spec)
-        self._limits = {
-            "training_iteration": most or math.inf,
-            **names_in_tune(sweep.stop if isinstance(sweep.stop, dict) else {}, spec),
-        }
+        self._limits = _limits_of(spec)
         self._names_checked = False
         self._results = self._run()
 
@@ -93,11 +87,13 @@ class JournalledTrial(tune.Trainable):  # type: ignore[misc]
 
     def _warn_if_missing(self, names: Json) -> None:
         """Look in the first report for the metrics that rank and stop trials. They may still come later."""
-        wanted = () if self._names_checked else filter(None, (self._metric, *self._limits))
+        if self._names_checked:
+            return
         self._names_checked = True
-        for name in (name for name in wanted if name not in names):
-            problem = f"the sweep ranks or stops by {name!r}, which trial {self.trial_id} has not reported yet"
-            say(f"WARNING: {problem}. {suggest(name, names)}")
+        for name in (self._metric, *self._limits):
+            if name and name not in names:
+                problem = f"the sweep ranks or stops by {name!r}, which trial {self.trial_id} has not reported yet"
+                say(f"WARNING: {problem}. {suggest(name, names)}")
 
     def _rows(self, backlog: Backlog) -> trial_runners.TrialRunner:
         yield from backlog.rows
@@ -116,6 +112,17 @@ class JournalledTrial(tune.Trainable):  # type: ignore[misc]
         if self._metric in names and finite(result, self._metric) is None:
             result = {**names, self._metric: _WORST if spec.mode == "min" else -_WORST}
         return {**result, CHECKPOINT_KEY: row.checkpoint}
+
+
+def _limits_of(spec: Spec) -> Json:
+    """The values of a result at which Tune would end the trial, by name."""
+    assert spec.sweep is not None
+    scheduler = spec.sweep.scheduler or {}
+    most_iterations = None if "time_attr" in scheduler else scheduler.get("max_t")
+    limits = {"training_iteration": most_iterations or math.inf}
+    if isinstance(spec.sweep.stop, dict):
+        limits |= names_in_tune(spec.sweep.stop, spec)
+    return limits
 
 
 def name_in_tune(name: str, spec: Spec) -> str:

@@ -27,7 +27,7 @@ from ..worker.ray_checkpoints import CheckpointReporter, latest_checkpoint
 from ..worker.session import WorkerSession
 
 TrialRunner = Generator[Row, None, None]
-"""Closing it ends the trial's work."""
+"""Yields a trial's committed reports. Closing it ends the trial's work."""
 
 
 class TrialFailedError(Exception):
@@ -73,7 +73,8 @@ def single_process(context: AttemptContext, outer: Any, load_class: Callable[[],
         session.stopwatch.count_the_rest_as("starting")
         trainable = trainables.make_inside(outer, kind, context.config)
         try:
-            yield from (_function if trainables.is_function(trainable) else _class)(trainable, session)
+            run = _run_function if trainables.is_function(trainable) else _run_class
+            yield from run(trainable, session)
         finally:
             trainable.stop()
 
@@ -94,9 +95,8 @@ def _trainer_fit(session: WorkerSession) -> Callable[[Any], Any]:
 def _session(context: AttemptContext) -> Iterator[WorkerSession]:
     actor = ray.get_runtime_context()
     gpus = sum(bundle.get("GPU", 0) for bundle in ray.util.get_current_placement_group().bundle_specs)
-    session = WorkerSession(
-        context, RankInfo(context.trial, uuid.uuid4().hex), actor.get_node_id(), gpus, ray.get_gpu_ids()
-    )
+    rank_info = RankInfo(context.trial, uuid.uuid4().hex)
+    session = WorkerSession(context, rank_info, actor.get_node_id(), gpus, ray.get_gpu_ids())
     try:
         session.begin(load_now=True)
         with monitoring(context, session.rank_info, trainables.thread_of_function):
@@ -114,7 +114,7 @@ def _session(context: AttemptContext) -> Iterator[WorkerSession]:
         session.close()
 
 
-def _function(trainable: Any, session: WorkerSession) -> TrialRunner:
+def _run_function(trainable: Any, session: WorkerSession) -> TrialRunner:
     get_checkpoint = partial(latest_checkpoint, session, tune.Checkpoint)
     session.after_report = trainables.redirect_session(CheckpointReporter(session).report, get_checkpoint)
     while trainables.DONE_KEY not in trainable.train():
@@ -122,9 +122,10 @@ def _function(trainable: Any, session: WorkerSession) -> TrialRunner:
         yield session.last_row
 
 
-def _class(trainable: Any, session: WorkerSession) -> TrialRunner:
+def _run_class(trainable: Any, session: WorkerSession) -> TrialRunner:
     saves = type(trainable).save_checkpoint is not tune.Trainable.save_checkpoint
-    if folder := session.start_folder():
+    folder = session.start_folder()
+    if folder:
         iteration = session.started_from.index if session.started_from else 0
         trainables.restore(trainable, folder, iteration)
     done = False
@@ -132,9 +133,11 @@ def _class(trainable: Any, session: WorkerSession) -> TrialRunner:
         result = trainable.train()
         done = bool(result["done"])
         metrics = {name: value for name, value in result.items() if name not in trainables.KEYS_ADDED_BY_RAY}
+        if done:
+            metrics["done"] = True
         with tempfile.TemporaryDirectory() as scratch:
             if saves:
                 trainable.save(scratch)
-            session.report({**metrics, **({"done": True} if done else {})}, scratch)
+            session.report(metrics, scratch)
         assert session.last_row is not None
         yield session.last_row

@@ -28,7 +28,9 @@ def serve_ray_train(session: WorkerSession, reports: ScriptReports | None, until
 def _devices(use_gpu: bool) -> list[Any]:
     import torch
 
-    return [torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if use_gpu and torch.cuda.is_available() else "cpu")]
+    if use_gpu and torch.cuda.is_available():
+        return [torch.device(f"cuda:{os.environ['LOCAL_RANK']}")]
+    return [torch.device("cpu")]
 
 
 class _FunctionUtils(SessionFunctionUtils):
@@ -64,9 +66,10 @@ class _RaysPart:
         self.broadcast_from_rank_zero(None)
 
     def broadcast_from_rank_zero(self, data: Any) -> Any:
-        rank_info, call = self._session.rank_info, self._session.context.coordinator.call
+        rank_info = self._session.rank_info
         own = b"" if rank_info.rank else cloudpickle.dumps(data)
-        return cloudpickle.loads(call(Rendezvous.all_gather, rank_info, "broadcast", own)[0])
+        by_rank = self._session.context.coordinator.call(Rendezvous.all_gather, rank_info, "broadcast", own)
+        return cloudpickle.loads(by_rank[0])
 
     def get_experiment_name(self) -> str:
         return f"xtrain-{self._session.context.run_id[:8]}-{self._session.context.attempt}"
