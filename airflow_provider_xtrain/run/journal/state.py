@@ -122,7 +122,7 @@ class State:
     """The `time` and the `best_checkpoint` of the last result before the run was reopened."""
 
     reopenings: list[Json] = field(default_factory=list)
-    """Each reopening's `time`, the step that the run was `rewound_to` or None, and `after_attempt`."""
+    """For each: its `time`, the step that it was `rewound_to` or None, and `after_attempt`."""
 
     source: str = ""
     """The other checkpoint that its first weights were loaded from."""

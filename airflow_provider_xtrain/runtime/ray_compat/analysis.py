@@ -51,8 +51,7 @@ def trial_of(
     own_folder = Path(trial.path)
     own_folder.mkdir(parents=True, exist_ok=True)
     (own_folder / "params.json").write_text(json.dumps(plain(record.config), indent=2))
-    lines = [json.dumps(revive(plain(result))) + "\n" for result in results]
-    (own_folder / "result.json").write_text("".join(lines))
+    (own_folder / "result.json").write_text("".join(json.dumps(revive(plain(result))) + "\n" for result in results))
     if record.error:
         trial.run_metadata.pickled_error_filename = "error.pkl"
         (own_folder / "error.pkl").write_bytes(cloudpickle.dumps(record.error))
