@@ -57,10 +57,10 @@ def cluster_python(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ray(tmp_path_factory, cluster_python):
     """One cluster for the whole run. It has neither Airflow nor this package, and only logical GPUs."""
-    from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
+    from tests.support.nodes import GrowingRay
 
     options = ["--num-cpus=4", "--num-gpus=2", '--resources={"licence": 2}']
-    with LocalRay(tmp_path_factory.mktemp("ray"), options, python=cluster_python) as cluster:
+    with GrowingRay(tmp_path_factory.mktemp("ray"), options, python=cluster_python) as cluster:
         yield cluster
 
 
@@ -94,3 +94,21 @@ def airflow(tmp_path_factory, ray, s3):
 
     with Deployment(tmp_path_factory.mktemp("airflow"), ray, s3) as deployment:
         yield deployment
+
+
+@pytest.fixture
+def held(airflow, tmp_path):
+    """Starts runs that commit step 1 and then wait."""
+    from tests.support.trainings import Trace
+
+    def start(*dag_ids):
+        runs = []
+        for dag_id in dag_ids:
+            trace = Trace(tmp_path / dag_id)
+            runs.append(airflow.run(dag_id, config={"trace": str(trace.folder), "steps": 2, "wait_after": [1]}))
+            runs[-1].trace = trace
+        for run in runs:
+            run.until(lambda run=run: run.trace.events("waiting"))
+        return runs
+
+    return start

@@ -4,7 +4,7 @@ import argparse
 import re
 
 from ..checkpoint.ref import CheckpointRef
-from ..checkpoint.retention import best_checkpoint, best_of, latest_finite
+from ..checkpoint.retention import best_checkpoint, best_of, checkpoint_paths
 from ..run.errors import InputError, suggest
 from ..run.journal.entries import Checkpoint
 from ..run.journal.state import State, chosen_stage
@@ -68,8 +68,9 @@ def _leading_trial(state: State, wants_best: bool) -> str:
 
 
 def _best_or_latest(kept: list[Checkpoint], state: State) -> Checkpoint:
-    best = best_of(kept, state.claimed_spec)
-    if best:
-        return best
-    output.remark("No checkpoint can be ranked by a metric, so the latest finite one counts as the best.")
-    return latest_finite(kept)
+    """The checkpoint that a result would name as its best."""
+    spec = state.claimed_spec
+    if not best_of(kept, spec) and not kept[-1].framework_best:
+        output.remark("No checkpoint can be ranked by a metric, so the latest finite one counts as the best.")
+    path = checkpoint_paths(kept, spec)["best_checkpoint"]
+    return next(checkpoint for checkpoint in kept if checkpoint.path == path)

@@ -82,6 +82,24 @@ def test_optuna_knows_the_results_from_before_a_kill(sweep, tmp_path):
     assert result["best_config"]["x"] == min(event["x"] for event in task.trace.events("step"))
 
 
+def test_pbt_copies_the_better_trial_and_keeps_the_mutation_over_a_kill(sweep):
+    pbt = {"perturbation_interval": 2, "synch": True, "resample_probability": 0, "quantile_fraction": 0.5}
+    task = sweep(
+        search_space={"x": {"grid": [1.0, 100.0]}},
+        scheduler={"name": "pbt", "hyperparam_mutations": {"x": {"uniform": [0, 200]}}, **pbt},
+        config={"steps": 4, "wait_before": [[2, 4]]},
+        stop={"training_iteration": 4},
+        max_concurrent_trials=1,
+    )
+    kill_driver_at(task, 0)
+    task.succeed()
+
+    paths = sorted(trial.metrics["path"] for trial in task.state.trials.values())
+    assert [1.0] * 4 in paths
+    assert [1.0, 1.0, 0.8, 0.8] in paths or [1.0, 1.0, 1.2, 1.2] in paths
+    assert list(steps_by_trial(task).values()) == [[1, 2, 3, 4]] * 2
+
+
 def test_fail_fast_leaves_a_class_sweep_that_resumes(sweep):
     task = sweep(
         entrypoint="sweeping:WithDict",

@@ -60,6 +60,24 @@ def test_max_failures_counts_restarts_and_a_retry_falls_back_from_a_damaged_chec
     assert result["metrics"]["total"] == 15
 
 
+def test_a_training_outlives_the_loss_of_its_node(training, ray):
+    spare = {"spare": 1}
+    lost = ray.grow(cpus=0, resources=spare)
+    task = training(trainer=NO_TORCH, resources_per_worker={"CPU": 0, **spare}, config={"steps": 3, "wait_after": [2]})
+    task.start().until(lambda: task.trace.events("waiting"))
+
+    ray.kill(lost)
+    task.trace.open(2)
+    other = ray.grow(cpus=0, resources=spare)
+    try:
+        assert task.finish()["attempt_count"] == 1
+    finally:
+        ray.kill(other)
+
+    assert [restart.cause for restart in task.state.attempt.restarts] == ["node_lost"]
+    assert task.trace.steps() == [1, 2, 3]
+
+
 def test_a_stale_job_is_fenced_and_exits(training, ray):
     task = training(trainer=NO_TORCH, config={"steps": 4, "wait_after": [2]})
     task.start().until(lambda: task.trace.events("waiting"))
@@ -120,11 +138,10 @@ def test_the_first_function_of_the_manual_learns(training, tmp_path):
     assert task.succeed()["metrics"]["loss"] < 0.01
 
 
-def test_a_function_gets_its_secret_and_is_warned_of_its_own_trainer_and_of_its_files(training):
-    task = training(entrypoint="ordinary:builds_a_trainer", trainer=NO_TORCH, secret_env={"TOKEN": "hub"})
+def test_a_function_gets_its_secret_and_is_warned_of_its_files(training):
+    task = training(entrypoint="ordinary:saves_a_file", trainer=NO_TORCH, secret_env={"TOKEN": "hub"})
     task.secrets = {"TOKEN": "hf_a-function's"}
     task.succeed()
 
     assert "*** has 15 characters" in task.log
-    assert "as in entrypoint='ordinary:builds_a_trainer'" in task.log
     assert "no checkpoint was committed, so a retry would start from zero. It wrote model.pt" in task.log

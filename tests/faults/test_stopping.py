@@ -8,32 +8,9 @@ import pytest
 
 from airflow_provider_xtrain.run.leases.heartbeat import read_heartbeat
 from airflow_provider_xtrain.run.leases.leases import RELEASE_GRACE
+from tests.support.stops import assert_stops
 from tests.support.trainings import Trace, is_idle
 from tests.support.waiting import wait_for
-
-
-@pytest.fixture
-def held(airflow, tmp_path):
-    """Starts runs that commit step 1 and then wait."""
-
-    def start(*dag_ids):
-        runs = []
-        for dag_id in dag_ids:
-            trace = Trace(tmp_path / dag_id)
-            runs.append(airflow.run(dag_id, config={"trace": str(trace.folder), "steps": 2, "wait_after": [1]}))
-            runs[-1].trace = trace
-        for run in runs:
-            run.until(lambda run=run: run.trace.events("waiting"))
-        return runs
-
-    return start
-
-
-def assert_stops(run, within=60):
-    journal = run.stored().journal
-    assert wait_for(lambda: journal.read().attempt.outcome, within, every=1).cause == "stopped"
-    assert [one.step for one in journal.state.kept()] == [1]
-    run.finish("failed")
 
 
 def assert_one_job_finishes(run):
@@ -46,17 +23,6 @@ def outlive_the_grace(run):
     """Until the job has had more than the grace in which it would have stopped itself."""
     store, until = run.stored().store, time.time() + RELEASE_GRACE + 6
     run.until(lambda: read_heartbeat(store, 1)["time"] > until)
-
-
-def test_marking_a_task_failed_stops_its_job(held, ray):
-    runs = held("light", "blocking")
-    for run in runs:
-        run.mark("failed")
-    for run in runs:
-        assert_stops(run)
-    wait_for(lambda: "Attempt 1 ended (stopped" in runs[0].log(), 30)
-    assert "released its lease" in runs[1].log()
-    wait_for(lambda: is_idle(ray))
 
 
 def test_marking_a_task_failed_with_no_triggerer_stops_its_job(held, airflow, ray):

@@ -72,24 +72,6 @@ def test_median_stopping_remembers_earlier_trials_and_preset_points_come_first(s
     assert list(steps_by_trial(task).values())[2] == [1]
 
 
-def test_pbt_copies_the_better_trial_and_keeps_the_mutation_over_a_kill(sweep):
-    pbt = {"perturbation_interval": 2, "synch": True, "resample_probability": 0, "quantile_fraction": 0.5}
-    task = sweep(
-        search_space={"x": {"grid": [1.0, 100.0]}},
-        scheduler={"name": "pbt", "hyperparam_mutations": {"x": {"uniform": [0, 200]}}, **pbt},
-        config={"steps": 4, "wait_before": [[2, 4]]},
-        stop={"training_iteration": 4},
-        max_concurrent_trials=1,
-    )
-    kill_driver_at(task, 0)
-    task.succeed()
-
-    paths = sorted(trial.metrics["path"] for trial in task.state.trials.values())
-    assert [1.0] * 4 in paths
-    assert [1.0, 1.0, 0.8, 0.8] in paths or [1.0, 1.0, 1.2, 1.2] in paths
-    assert list(steps_by_trial(task).values()) == [[1, 2, 3, 4]] * 2
-
-
 def test_the_time_budget_counts_over_attempts(sweep):
     task = sweep(search_space={"x": {"uniform": [0, 1]}}, searcher="optuna", num_samples=-1, time_budget=3600)
     task.start(config={"steps": 3, "wait_before": [[2, 2]]}, max_concurrent_trials=1)

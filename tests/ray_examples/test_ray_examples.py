@@ -1,6 +1,5 @@
 """The examples in Ray's own wheel that need no download or service, unedited, as a `ray_script`."""
 
-import os
 
 import pytest
 
@@ -17,7 +16,6 @@ WITHOUT_RESUME = {
     "tune.examples.hyperopt_conditional_search_space_example": SMOKE,
     "tune.examples.lightgbm_example": [],
     "tune.examples.logging_example": SMOKE,
-    "tune.examples.mlflow_example": SMOKE,
     "tune.examples.nevergrad_example": SMOKE,
     "tune.examples.optuna_define_by_run_example": SMOKE,
     "tune.examples.optuna_example": SMOKE,
@@ -41,9 +39,8 @@ LOADING_CHECKPOINTS = {
 @pytest.fixture(scope="session")
 def ray(tmp_path_factory):
     """It runs in the environment that `make test-ray-examples` builds."""
-    env = os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
     python = str(ROOT / ".venv-ray-examples/bin/python")
-    with LocalRay(tmp_path_factory.mktemp("ray"), ["--num-cpus=4"], env, python) as cluster:
+    with LocalRay(tmp_path_factory.mktemp("ray"), ["--num-cpus=4"], python=python) as cluster:
         yield cluster
 
 

@@ -1,5 +1,6 @@
 """A Ray cluster of several nodes on this machine, whose head runs no workers."""
 
+import json
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -23,24 +24,24 @@ scripts.main()
 
 
 class GrowingRay(LocalRay):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.workers = {}
+
     def add_node(self, *options):
         # In a folder shared with the head, a node would unpack a job's code over the copy that is running.
         own = [f"--address=127.0.0.1:{self._gcs_port}", f"--temp-dir={tempfile.mkdtemp(dir=self._temp)}"]
         return self._start_node(*own, *options, program=("-c", _RAY_COMMAND))
 
-
-class Nodes(GrowingRay):
-    def __init__(self, folder, python):
-        super().__init__(folder, ["--num-cpus=0", SMALL], python=python)
-        self.workers = {}
-
     def alive(self):
         return {node["node_id"] for node in self.jobs.nodes() if not node["is_head_node"]}
 
-    def grow(self, cpus=1, gpus=0, tmpdir=None, **variables):
+    def grow(self, cpus=1, gpus=0, tmpdir=None, resources=None, **variables):
         before = self.alive()
         with mock.patch.object(self, "_env", {**self._env, **variables, **({"TMPDIR": str(tmpdir)} if tmpdir else {})}):
-            service = self.add_node(f"--num-cpus={cpus}", f"--num-gpus={gpus}", SMALL)
+            service = self.add_node(
+                f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--resources={json.dumps(resources or {})}", SMALL
+            )
         service.wait_until(lambda: bool(self.alive() - before))  # if it fails, the error has Ray's log
         (node,) = self.alive() - before
         self.workers[node] = service
@@ -63,6 +64,11 @@ class Nodes(GrowingRay):
         self.stop()
         self.workers = {}
         self.start()
+
+
+class Nodes(GrowingRay):
+    def __init__(self, folder, python):
+        super().__init__(folder, ["--num-cpus=0", SMALL], python=python)
 
 
 def kill_all(service):

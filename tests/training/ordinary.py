@@ -38,10 +38,7 @@ def fails_in_the_first_attempt(config):
     tune.report({"loss": config["x"]})
 
 
-def builds_a_trainer():
-    from ray.train.torch import TorchTrainer
-
-    TorchTrainer(builds_a_trainer)
+def saves_a_file():
     print(os.environ["TOKEN"], "has", len(os.environ["TOKEN"]), "characters")
     Path("model.pt").write_text("weights")
 

@@ -32,6 +32,7 @@ _PASSED_ON = (
     "log_to_file",
     "metric",
     "mode",
+    "name",
     "resources_per_trial",
     "scheduler",
     "search_alg",

@@ -88,7 +88,8 @@ def run_sweep(run: Run, context: AttemptContext, definition: TrialDefinition, op
 def _call_tune(run: Run, context: AttemptContext, trainable: Any, options: Json, resume_config: Any) -> None:
     assert context.spec.sweep is not None
     scratch = Scratch(f"tune-{os.getpid()}")  # Tune's folder is local and new
-    folder = scratch.path / f"xtrain-{context.run_id[:8]}-{os.getpid()}-{run.journal.state.length}"
+    name = options.pop("name", None) or f"xtrain-{context.run_id[:8]}-{os.getpid()}"
+    folder = scratch.path / os.path.basename(name)
     try:
         folder.mkdir()
         has_state = snapshots.fetch(run, folder)

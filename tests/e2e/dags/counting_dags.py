@@ -1,6 +1,6 @@
 """DAGs around tests/training/counting.py. A run's `config` parameter is the function's config.
 
-tests/faults/test_upgrade.py loads this file with the latest release, so use no name or argument added since.
+tests/e2e/test_upgrade.py loads this file with the latest release, so use no name or argument added since.
 """
 
 import json
