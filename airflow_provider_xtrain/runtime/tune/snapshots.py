@@ -1,5 +1,6 @@
 """Storing Tune's state as a committed checkpoint, together with the scheduler's state, which Ray does not save."""
 
+import inspect
 import io
 import pickle
 import uuid
@@ -22,6 +23,7 @@ from ..coordinator.commits import Commits
 from ..worker.context import AttemptContext
 
 SCHEDULER_FILE = "scheduler.state"
+_SCHEDULER_ID = "<scheduler>"
 _CONFIGS_FILE = "configs.pkl"
 _COPIES = ("state.zip", "state-copy.zip")
 
@@ -75,10 +77,12 @@ def stored_configs(folder: Path) -> Json:
 
 
 def _dump_scheduler(scheduler: Any) -> bytes:
-    """A scheduler refers to Tune's `Trial` objects. Only their ids are pickled."""
+    """A scheduler's state may refer to Tune's `Trial` objects and to the scheduler. Only their ids are pickled."""
 
     class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> str | None:
+            if value is scheduler:
+                return _SCHEDULER_ID
             return value.trial_id if isinstance(value, Trial) else None
 
     buffer = io.BytesIO()
@@ -88,8 +92,12 @@ def _dump_scheduler(scheduler: Any) -> bytes:
 
 def restore_scheduler(scheduler: Any, folder: Path, trials: Mapping[str, Any]) -> None:
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, trial_id: str) -> Any:
-            return trials[trial_id]
+        def persistent_load(self, object_id: str) -> Any:
+            return scheduler if object_id == _SCHEDULER_ID else trials[object_id]
 
     with (folder / SCHEDULER_FILE).open("rb") as file:
-        vars(scheduler).update(Unpickler(file).load())
+        stored = Unpickler(file).load()
+    for name, value in stored.items():
+        # The scheduler keeps its own functions. In format 2, HyperBand's stored ones refer to an empty copy of it.
+        if not inspect.isfunction(vars(scheduler).get(name)):
+            vars(scheduler)[name] = value
