@@ -31,19 +31,19 @@ class StorageReader(FileSystemReader):
             raise InputError("There is no checkpoint to load yet. Load only `if ray.train.get_checkpoint():`.")
         self._reader = reader
         self._subfolder = PurePosixPath(subfolder)
-        indexes = [path for path in map(PurePosixPath, reader.sizes) if path.name.endswith(".metadata")]
-        if not indexes:
+        metadata_files = [path for path in map(PurePosixPath, reader.sizes) if path.name.endswith(".metadata")]
+        if not metadata_files:
             raise InputError(f"The checkpoint has no {self._subfolder / '.metadata'}. It was not written by dcp.save.")
-        self._indexes = [str(path) for path in indexes if path.parent == self._subfolder]
-        if not self._indexes:
-            others = sorted({str(path.parent) for path in indexes})
+        self._metadata_files = [str(path) for path in metadata_files if path.parent == self._subfolder]
+        if not self._metadata_files:
+            others = sorted({str(path.parent) for path in metadata_files})
             raise InputError(
                 f"The checkpoint has no {self._subfolder / '.metadata'}. Pass one of these as `subfolder`: {others}."
             )
         super().__init__(reader.folder / self._subfolder)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        self._reader.fetch(dict.fromkeys(self._indexes))
+        self._reader.fetch(dict.fromkeys(self._metadata_files))  # None in place of ranges fetches a whole file
         return super().read_metadata(*args, **kwargs)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
@@ -56,5 +56,5 @@ class StorageReader(FileSystemReader):
         if absent:
             raise InputError(f"The checkpoint lacks {absent[0]}. Every rank must report the folder that it saved to.")
         self._reader.fetch(wanted)
-        self._reader.loaded()
+        self._reader.loaded()  # tells the coordinator that this rank has loaded the checkpoint
         return super().read_data(plan, planner)

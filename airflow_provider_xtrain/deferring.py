@@ -7,9 +7,11 @@ from airflow.providers.common.compat.sdk import conf
 
 _VARIABLE = "AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE"
 _ONLY_IN_GENERATED_FILES = {"default_cpus", "default_ram", "default_disk"}
+"""Options that are rarely set by hand. An `[operators]` section that has all three counts as generated."""
 
 
 def default_deferrable(if_unset: bool) -> bool:
+    """Returns the configured value, or `if_unset` if nobody has chosen one."""
     if conf.getboolean("operators", "default_deferrable", fallback=False):
         return True
     if _VARIABLE in os.environ or _is_chosen_in_file():

@@ -1,4 +1,4 @@
-"""Uploading a checkpoint's files, with the checksums that its commit will hold."""
+"""Uploading a checkpoint's files, and computing the checksums for the journal entry that commits it."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -21,7 +21,7 @@ Files = Mapping[str, tuple[Source, int]]
 """How to open each file, and its size, by its path inside the checkpoint."""
 
 LazyFiles = Mapping[str, Callable[[], tuple[Source, int]]]
-"""Files that are made only when their upload begins."""
+"""Like `Files`, but a file's content and size are produced only when its upload begins."""
 
 
 def files_in(folder: str | Path) -> Files:
@@ -58,7 +58,7 @@ def upload(store: Store, path: str, files: Files, on_bytes: OnBytes = ignore_pro
 
 
 def hash_in_storage(store: Store, path: str, sizes: Mapping[str, int], on_bytes: OnBytes) -> Manifest:
-    """The manifest of files that the server copied to `path`. Each is read once, and touches no disk."""
+    """The manifest of files that were copied to `path` within the storage. Each is read once, and touches no disk."""
 
     def read(name: str) -> Json:
         hashes = _new_hashes(path, sizes[name])
@@ -72,6 +72,7 @@ def hash_in_storage(store: Store, path: str, sizes: Mapping[str, int], on_bytes:
 
 
 def _new_hashes(path: str, size: int) -> FileHashes:
+    """A large file in a run's checkpoint also gets a hash for each block, so that a range can be verified alone."""
     return FileHashes(with_blocks=size >= LARGE_FILE and block_hashes_path(path) is not None)
 
 

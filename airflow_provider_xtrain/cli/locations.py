@@ -17,13 +17,14 @@ STORAGE_HELP = f"s3://bucket/prefix, a folder or an fsspec URL (default: ${STORA
 
 
 def locate(given: object, name: str, base: Path = Path()) -> str:
-    """A normalised URI. A relative folder starts at `base`."""
+    """A normalised URI. A relative folder starts at `base`. `name` is what error messages call the value."""
     if isinstance(given, str) and given.strip() and "://" not in given:
         given = os.path.abspath(base / os.path.expanduser(given.strip()))
     return clean_uri(given, name)
 
 
 def choose_storage(given: str | None, embedded: bool) -> str:
+    """Only the embedded Ray, which runs on this machine, has a default storage."""
     storage = given
     if storage is None:
         storage = os.environ.get(STORAGE_VARIABLE) or None

@@ -12,7 +12,7 @@ from . import output
 @contextmanager
 def download_progress(label: str, total: int) -> Iterator[OnBytes]:
     """A callback for `CheckpointRef.download`. It moves the bar, and after Ctrl-C ends the transfer in mid-file."""
-    interrupted = threading.Event()
+    interrupted = threading.Event()  # KeyboardInterrupt reaches only the main thread, and others do the transfer
 
     def interrupt(*_: object) -> None:
         interrupted.set()
@@ -23,10 +23,10 @@ def download_progress(label: str, total: int) -> Iterator[OnBytes]:
             raise InterruptedError
         bar.advance(task, size)
 
-    before = signal.signal(signal.SIGINT, interrupt)
+    previous_handler = signal.signal(signal.SIGINT, interrupt)
     try:
         with output.progress(in_bytes=True) as bar:
             task = bar.add_task(label, total=total)
             yield count
     finally:
-        signal.signal(signal.SIGINT, before)
+        signal.signal(signal.SIGINT, previous_handler)

@@ -17,7 +17,7 @@ from ..run.errors import InputError
 from ..run.logs import ignoring
 from ..run.values import Json
 
-MAX_BYTES = 95 << 20  # Ray's dashboard takes 100 MiB
+MAX_BYTES = 95 << 20  # Ray's dashboard accepts at most 100 MiB
 MAX_FILES = 50_000
 IGNORE_FILES = (".gitignore", ".rayignore")
 LEFT_OUT = (".git", ".hg", ".env", ".env.*", "*.pyc", "__pycache__/", ".*_cache/", ".tox/", "node_modules/")
@@ -42,10 +42,10 @@ class Package:
     digest: str
     data: bytes
     hidden_stdlib_modules: tuple[str, ...] = ()
-    """The package's top-level modules that have the name of one in the standard library."""
+    """The package's top-level modules that hide a module of the standard library, by having its name."""
 
     left_out: tuple[Json, ...] = ()
-    """The rules that left something out, as a claim stores them."""
+    """The ignore rules that left something out, in the form in which the journal's `claim` entry stores them."""
 
     @property
     def name(self) -> str:
@@ -126,7 +126,10 @@ def _parse(lines: Iterable[str]) -> GitIgnoreSpec:
 def _walk(
     folder: Path, prefix: str, ignore_lists: list[_IgnoreList], left_out: list[Json], above: tuple[Path, ...]
 ) -> Iterator[tuple[str, Path]]:
-    """The files to ship. Each rule that leaves something out is added to `left_out`."""
+    """The files to ship. Each rule that leaves something out is added to `left_out`.
+
+    `above` has the folders that lead here, so that a link to one of them is not followed.
+    """
     is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir()
     if folder.resolve() in above or (prefix and is_environment):
         return
@@ -153,7 +156,7 @@ def _rule_against(name: str, ignore_lists: list[_IgnoreList]) -> Json | None:
         match = ignore_list.spec.check_file(name.removeprefix(ignore_list.folder))
         if match.index is None:
             continue
-        if not match.include:
+        if not match.include:  # a pattern with "!", which keeps the path
             return None
         pattern: Any = list(ignore_list.spec.patterns)[match.index]
         return {

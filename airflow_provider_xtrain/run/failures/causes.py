@@ -49,9 +49,9 @@ class Verdict:
 
 _BAD_INPUT = Verdict("bad_input", permanent=True)
 _OURS = "airflow_provider_xtrain"  # a user's class may have the same name as one of this package
-_CUDA = "RuntimeError"  # the base class of all of torch's errors
+_CUDA = "RuntimeError"  # torch raises the errors of CUDA, NCCL and gloo as this class or a subclass
 _ACTOR = "RayActorError|WorkerCrashedError|NodeDiedError|WorkerGroupStartupFailedError"
-_NO_INDEX = r"Retrying \(|Could not fetch URL|Failed to fetch|ConnectionError|timed out"
+_INDEX_UNREACHABLE = r"Retrying \(|Could not fetch URL|Failed to fetch|ConnectionError|timed out"
 _NO_GPU_FOUND = "No CUDA GPUs are available|no CUDA-capable device|CUDA driver initialization failed|no GPUs found"
 CSV_TYPE_CHANGE = r"In CSV column #(\d+): (.*CSV conversion error.*)"
 """pyarrow's message for a value that does not fit the type which the first rows gave its column."""
@@ -69,13 +69,14 @@ _RULES: list[tuple[str, str, Verdict]] = [
     (_ACTOR, "running low on memory|memory pressure", Verdict("out_of_memory")),
     (_ACTOR, "node (has died|died|was terminated)|node is dead", Verdict("node_lost")),
     (_ACTOR, "", Verdict("crashed")),
-    ("str|RuntimeEnvSetupError", _NO_INDEX, Verdict("bad_input")),
+    # "str" matches Ray's message for a runtime_env. Only a package that the index lacks is a permanent failure.
+    ("str|RuntimeEnvSetupError", _INDEX_UNREACHABLE, Verdict("bad_input")),
     ("str|RuntimeEnvSetupError", "No matching distribution found|not found in the package registry", _BAD_INPUT),
     ("str|RuntimeEnvSetupError", "", Verdict("bad_input")),
     # torch. NCCL repeats CUDA's errors in its own, so CUDA's come first.
     ("MemoryError|OutOfMemoryError", "", Verdict("out_of_memory")),
     (_CUDA, "(?i)cuda.{0,40}out of memory|CUBLAS_STATUS_ALLOC_FAILED|can't allocate memory", Verdict("out_of_memory")),
-    # torch ends every CUDA error with advice on "device-side assertions".
+    # torch ends every CUDA error with advice on "device-side assertions", so the pattern needs "triggered".
     (_CUDA, "device-side assert triggered|illegal memory access|ncclInvalid(Usage|Argument)", Verdict("user_error")),
     (_CUDA, "uncorrectable (ECC|NVLink)|unspecified launch failure|launch timed out", Verdict("gpu_fault")),
     (_CUDA, "Invalid access of peer GPU memory|busy or unavailable|system not yet initialized", Verdict("gpu_fault")),
@@ -100,9 +101,9 @@ _RULES: list[tuple[str, str, Verdict]] = [
 def classify(failure: BaseException | str) -> Verdict:
     """`failure` is an exception, or Ray's message for a `runtime_env` that it could not set up.
 
-    An exception that no rule knows takes the verdict of its `__cause__`. With none, it is the user's.
+    An exception that no rule knows takes the verdict of its `__cause__`. Without one, it is a `user_error`.
     """
-    for _ in range(10):
+    for _ in range(10):  # a chain of causes may be circular
         classes = _class_names(failure)
         message = _message(failure)
         if re.search(_NO_GPU_FOUND, message) and _was_given_no_gpu():

@@ -1,4 +1,4 @@
-"""The node affinity that keeps pods away from the Kubernetes nodes which a run has left out."""
+"""The node affinity that keeps pods away from the Kubernetes nodes which a run has left out as faulty."""
 
 from collections.abc import Collection
 from copy import deepcopy
@@ -46,5 +46,5 @@ def _required_terms(node_affinity: Json) -> list[Json]:
 
 
 def _none_of(nodes: Collection[str]) -> list[Json]:
-    """Kubernetes takes only one name in each of these rules. The label for the host name can differ from the name."""
+    """One rule for each node, as `matchFields` takes one value. The hostname label can differ from a node's name."""
     return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in sorted(nodes)]

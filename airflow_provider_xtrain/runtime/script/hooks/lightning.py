@@ -33,16 +33,16 @@ def hooking_lightning(frameworks: Frameworks) -> Iterator[None]:
 
 def _init(callback: type, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     original(trainer, *args, **kwargs)
-    # Lightning keeps the callbacks that save at the end of the list.
+    # Lightning puts its checkpoint callbacks last in the list, and they must stay last.
     before_savers = len(trainer.callbacks) - len(trainer.checkpoint_callbacks)
     trainer.callbacks.insert(before_savers, callback())
 
 
 def _fit(frameworks: Frameworks, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
-    save = frameworks.next_training()
-    if save:
-        call.arguments["ckpt_path"] = save
+    restored_save = frameworks.next_training()
+    if restored_save:
+        call.arguments["ckpt_path"] = restored_save
     return original(*call.args, **call.kwargs)
 
 
@@ -63,12 +63,12 @@ class _Callback:
     def __init__(self) -> None:
         self.is_training = False
         self._metrics_of_save: Json | None = None
-        self._names_of_steps: set[str] = set()
-        self._names_of_epochs: set[str] = set()
-        """The metrics of whole epochs. Lightning still has them in the next epoch, whose steps leave them out."""
+        self._step_metric_names: set[str] = set()
+        self._epoch_metric_names: set[str] = set()
+        """They stay in `callback_metrics` during the next epoch, and must not be logged again with its steps."""
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        """Keep each `ModelCheckpoint` in its folder. In a resumed run's new `version_N`, it would forget its best."""
+        """On a resume, give each `ModelCheckpoint` its old folder. In a new `version_N` it forgets its best save."""
         if stage != "fit":
             return
         folders = self.frameworks.record.get("folders", [])
@@ -84,11 +84,11 @@ class _Callback:
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._end_save(trainer)
         self.frameworks.reached(trainer.global_step)
-        if trainer.global_step % (trainer.log_every_n_steps or 50) == 0 or not self._names_of_steps:
+        if trainer.global_step % (trainer.log_every_n_steps or 50) == 0 or not self._step_metric_names:
             values = {
-                name: value for name, value in trainer.callback_metrics.items() if name not in self._names_of_epochs
+                name: value for name, value in trainer.callback_metrics.items() if name not in self._epoch_metric_names
             }
-            self._names_of_steps.update(values)
+            self._step_metric_names.update(values)
             self.frameworks.log(trainer.global_step, values)
         if self.frameworks.should_save_now():
             folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
@@ -97,7 +97,7 @@ class _Callback:
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._end_save(trainer)
         if not trainer.sanity_checking:
-            self._names_of_epochs.update(trainer.callback_metrics.keys() - self._names_of_steps)
+            self._epoch_metric_names.update(trainer.callback_metrics.keys() - self._step_metric_names)
             self.frameworks.log(trainer.global_step, trainer.callback_metrics)
 
     on_validation_end = on_test_end = on_train_epoch_end
@@ -121,5 +121,5 @@ class _Callback:
     def _report_save(self, trainer: Any, loads_best_next: bool) -> None:
         metrics = self._metrics_of_save or {}
         self._metrics_of_save = None
-        ranking = [saver for saver in trainer.checkpoint_callbacks if getattr(saver, "monitor", None)]
-        self.frameworks.save_ended(metrics, [saver.best_model_path for saver in ranking], loads_best_next)
+        monitoring = [saver for saver in trainer.checkpoint_callbacks if getattr(saver, "monitor", None)]
+        self.frameworks.save_ended(metrics, [saver.best_model_path for saver in monitoring], loads_best_next)

@@ -17,8 +17,8 @@ def hooking_transformers(frameworks: Frameworks) -> Iterator[None]:
     def train(
         original: Callable[..., Any], trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        save = frameworks.next_training()
-        return original(trainer, save or resume_from_checkpoint, *args, **kwargs)
+        restored_save = frameworks.next_training()
+        return original(trainer, restored_save or resume_from_checkpoint, *args, **kwargs)
 
     def install() -> None:
         module = sys.modules["transformers.trainer"]
@@ -34,11 +34,12 @@ def hooking_transformers(frameworks: Frameworks) -> Iterator[None]:
 
 class _Callback:
     frameworks: Frameworks
-    _smallest_weights: Any = None
+    _smallest_parameter: Any = None
+    """Of the trained parameters, this is the cheapest to check for NaN after every step."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         trained = (weights for weights in model.parameters() if weights.requires_grad and weights.numel())
-        self._smallest_weights = min(trained, key=lambda weights: weights.numel(), default=None)
+        self._smallest_parameter = min(trained, key=lambda weights: weights.numel(), default=None)
         self.frameworks.training_began(state.global_step, args.world_size)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -62,12 +63,13 @@ class _Callback:
         self._save_ended(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # The trainer loads its best save next, so every node needs that one, even if the last step was not saved.
         if control.should_training_stop and args.load_best_model_at_end:
             self._save_ended(args, state, control)
 
     def _has_diverged(self) -> bool:
-        """Whether the weights hold a NaN. Transformers leaves NaN losses out of what it logs."""
-        weights = self._smallest_weights
+        """Whether the smallest parameter holds a NaN. Transformers leaves NaN losses out of what it logs."""
+        weights = self._smallest_parameter
         if weights is None:
             return False
         if hasattr(weights, "to_local"):
@@ -77,4 +79,4 @@ class _Callback:
 
     def _save_ended(self, args: Any, state: Any, control: Any) -> None:
         loads_best_next = control.should_training_stop and args.load_best_model_at_end
-        self.frameworks.save_ended({}, [state.best_model_checkpoint], loads_best_next)
+        self.frameworks.save_ended(metrics={}, best=[state.best_model_checkpoint], loads_best_next=loads_best_next)
