@@ -39,12 +39,14 @@ async def add_headers(request: Request, call_next: Callable[[Request], Awaitable
 
 @app.get("/api/dags/{dag_id}/training", dependencies=[Depends(permission) for permission in PERMISSIONS])
 def training(
-    task: Annotated[Task | None, Depends(read_task)], trial: Annotated[list[str] | None, Query()] = None
+    task: Annotated[Task | None, Depends(read_task)],
+    trial: Annotated[list[str] | None, Query()] = None,
+    stage: int | None = None,
 ) -> Response:
     if task is None:
         raise HTTPException(404, "Airflow has no such task instance.")
     try:
-        return JSONResponse(_viewer.view(task, trial))
+        return JSONResponse(_viewer.view(task, trial, stage))
     except XTrainError as error:
         raise HTTPException(503, str(error)) from None
 

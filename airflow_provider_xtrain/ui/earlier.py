@@ -14,7 +14,7 @@ _SETTINGS = ("entrypoint", "script", "args", "num_workers", "use_gpu", "resource
 
 def earlier_run(reader: RunReader, run_id: str, later: RunReader) -> Json | None:
     """None if its curves are not by step, as those of a sweep."""
-    state, track = reader.run.journal.state, reader.curves.tracks.get(NO_TRIAL)
+    state, track = reader.run.journal.state, reader.curves_of(reader.run.journal.state).tracks.get(NO_TRIAL)
     if track is None or not track.steps_rise:
         return None
     now = later.run.journal.state
@@ -31,7 +31,9 @@ def earlier_run(reader: RunReader, run_id: str, later: RunReader) -> Json | None
             for name in different[:_MAX_DIFFERENCES]
         ],
         "more_differences": max(len(different) - _MAX_DIFFERENCES, 0),
-        "lines": {name: line_of(one, by_step=True) for name, one in track.series.items() if name in later.curves.names},
+        "lines": {
+            name: line_of(one, by_step=True) for name, one in track.series.items() if name in later.curves_of(now).names
+        },
     }
 
 

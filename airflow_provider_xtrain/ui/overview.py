@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any
 
 from ..checkpoint.retention import best_checkpoint, ranked, score
+from ..lifecycle.summary import stages_of
 from ..run.entries import NO_TRIAL, Checkpoint, Trial
 from ..run.outcome import shorten
 from ..run.result import advice, how_to_rewind
 from ..run.resume_check import describe_resume
 from ..run.spec import Spec
-from ..run.state import Attempt, State
+from ..run.state import Attempt, State, chosen_stage
 from ..run.status import status_of
 from ..run.time_spent import total_of
 from ..run.values import Json, flatten, plain
@@ -32,8 +33,11 @@ _TASK_IS_OVER = ("failed", "success", "skipped", "removed")
 _MAX_TEXT_LENGTH = 200
 
 
-def overview(reader: RunReader, task_state: str | None, wanted_trials: Sequence[str] | None = None) -> Json:
-    state, curves, now = reader.run.journal.state, reader.curves, time.time()
+def overview(
+    reader: RunReader, task_state: str | None, wanted_trials: Sequence[str] | None = None, stage: int | None = None
+) -> Json:
+    state = chosen_stage(reader.run.journal.state, stage)
+    curves, now = reader.curves_of(state), time.time()
     spec = state.claimed_spec
     trials = _trials(state, spec, curves) if spec.sweep else None
     status, drawn = _status(reader, task_state), [NO_TRIAL]
@@ -47,6 +51,8 @@ def overview(reader: RunReader, task_state: str | None, wanted_trials: Sequence[
     return {
         "uri": reader.run.uri,
         "now": now,
+        "stages": plain(stages_of(reader.run)),
+        "stage": state.stage_number,
         "status": status,
         "waiting_for": reader.pods_wait_for or reader.heartbeat.get("phase_detail") if status == "waiting" else None,
         "advice": advice(state, task_state not in _TASK_IS_OVER, reader.run.uri) if status == "failed" else None,
@@ -72,7 +78,7 @@ def overview(reader: RunReader, task_state: str | None, wanted_trials: Sequence[
         "attempts": [_attempt(one, resumes) for one in state.attempts[-MAX_ATTEMPTS:]],
         "resumes": [{**resume, "text": describe_resume(resume)} for resume in state.resumes],
         "time_spent": total_of(spent).to_json() if spent else None,
-        "checkpoints": _checkpoints(reader, spec),
+        "checkpoints": _checkpoints(reader, state),
         "checkpoint_count": len(state.kept()),
         "trials": trials,
         "trial_count": len(state.trials),
@@ -129,9 +135,9 @@ def _cost(resume: WorkerStart | None) -> Json | None:
     }
 
 
-def _checkpoints(reader: RunReader, spec: Spec) -> list[Json]:
+def _checkpoints(reader: RunReader, state: State) -> list[Json]:
     """A training's checkpoints newest first, or a sweep's best first. The best one is always included."""
-    state = reader.run.journal.state
+    spec = state.claimed_spec
     kept = state.kept()
     best_first = ranked(kept, spec)
     best = found.path if (found := best_checkpoint(state)) else None

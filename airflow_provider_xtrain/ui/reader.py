@@ -11,6 +11,7 @@ from ..run.folder import Run
 from ..run.heartbeat import read_heartbeat
 from ..run.journal import entry_key
 from ..run.pod_status import read_pod_status
+from ..run.state import State
 from ..run.time_spent import TimeSpent, time_spent_of
 from ..run.values import Json
 from .curves import Curves
@@ -25,7 +26,8 @@ class RunReader:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.lock = threading.Lock()
-        self.curves = Curves(run.journal.state.claimed_spec.metric)
+        self._curves: dict[int, Curves] = {}
+        """By the id of their stage, which is 0 in a run without stages."""
         self.heartbeat: Json = {}
         self.pods_wait_for = ""
         self.time_spent: dict[int, TimeSpent | None] = {}
@@ -36,13 +38,18 @@ class RunReader:
         self._first_entry = run.store.read(entry_key(1))
         self._attempt, self._chunk = 1, 0
 
+    def curves_of(self, state: State) -> Curves:
+        """The curves of the state's current stage."""
+        return self._curves.setdefault(state.stage_id, Curves(state.claimed_spec.metric))
+
     def run_is_unchanged(self) -> bool:
         """False once the folder was deleted, even if another run has taken its name."""
         return self.run.store.read(entry_key(1)) == self._first_entry
 
     def refresh(self, seconds: float = READING_TIME) -> None:
         state = self.run.journal.read()
-        attempts, self.curves.kept = len(state.attempts), {one.path for one in state.kept(NO_TRIAL)}
+        attempts = len(state.attempts)
+        self.curves_of(state).kept = {checkpoint.path for checkpoint in state.kept(NO_TRIAL)}
         self.heartbeat = read_heartbeat(self.run.store, attempts) if state.is_live(attempts) else {}
         is_ray_job = state.is_live(attempts) and state.attempts[-1].cluster.startswith(KUBERAY)
         self.pods_wait_for = read_pod_status(self.run.store, attempts).get("waiting_for", "") if is_ray_job else ""
@@ -74,6 +81,7 @@ class RunReader:
     def _take(self, data: bytes) -> None:
         try:
             for line in json.loads(b"[%b]" % b",".join(data.splitlines())):  # twice as fast as line by line
-                self.curves.add(line)
+                if "system" not in line:
+                    self._curves.setdefault(line.get("stage", 0), Curves()).add(line)
         except (ValueError, KeyError, TypeError):
             self.damaged_chunks += 1

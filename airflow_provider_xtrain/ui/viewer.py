@@ -26,20 +26,20 @@ class Viewer:
         self._readers: LRUCache[RunLocation, RunReader] = LRUCache(MAX_RUNS)
         self._lock = threading.Lock()
 
-    def view(self, task: Task, trials: Sequence[str] | None = None) -> Json:
+    def view(self, task: Task, trials: Sequence[str] | None = None, stage: int | None = None) -> Json:
         """`run` is None for a task that has none. `trials` are those of a sweep whose curves are wanted."""
         location = pointed_at(task)
         with self._lock:  # remembered, because Airflow deletes the XCom between tries
             if location := location or self._locations.get(task.identity):
                 self._locations[task.identity] = location
         location = location or in_default_storage(task.identity)
-        return {"task_state": task.state, "run": location and self._read(location, task, trials)}
+        return {"task_state": task.state, "run": location and self._read(location, task, trials, stage)}
 
-    def _read(self, location: RunLocation, task: Task, trials: Sequence[str] | None) -> Json | None:
+    def _read(self, location: RunLocation, task: Task, trials: Sequence[str] | None, stage: int | None) -> Json | None:
         with self._refreshed(location, READING_TIME) as reader:
             if reader is None:
                 return None
-            shown = overview(reader, task.state, trials)
+            shown = overview(reader, task.state, trials, stage)
             comparable = task.earlier if shown["trials"] is None and shown["axis"] != "report" else ()
             return {**shown, "earlier": [found for one in comparable if (found := self._earlier(one, reader))]}
 

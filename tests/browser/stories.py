@@ -37,6 +37,8 @@ class Story:
 
     def flush(self):
         if self._lines:
+            if self.run.journal.state.stage:
+                self._lines = [{**line, "stage": self.run.journal.state.stage_id} for line in self._lines]
             Chunks(self.run.store, self.attempt, "metrics").append(b"\n".join(map(encode, self._lines)) + b"\n")
             self._lines.clear()
 
@@ -56,12 +58,19 @@ class Story:
         self.now += seconds
         name = "-".join(filter(None, (trial, f"{step:06d}", f"{random.Random(step).getrandbits(24):06x}")))
         path = f"attempts/{self.attempt}/checkpoints/{name}" if save else None
-        self._lines.append(Row(step, plain(metrics), self.now, self.attempt, trial, step, 0, path))
+        self._lines.append(vars(Row(step, plain(metrics), self.now, self.attempt, trial, step, 0, path)))
         if save:
             saved = Checkpoint(path, {"model.pt": {"size": 1_490_000_000}}, plain(metrics), step, step, 0, trial)
             saved = replace(saved, source=self.spec.resume_from_checkpoint or "")
             dropped = to_drop([*self.run.journal.state.kept(trial), saved], self.spec)
             self.append("checkpoint", **vars(saved), dropped=dropped)
+
+    def enter_stage(self, number, name="TorchTrainer", settings=None, reset=False, **overrides):
+        about = {"number": number, "name": name, "location": f"/runs/{number}", "code": "", "reset": reset}
+        self.append("stage", **about, settings=settings or {}, overrides=overrides)
+
+    def measure(self, step, trial="", **system):
+        self._lines.append({"system": system, "trial": trial, "step": step, "time": self.now, "attempt": self.attempt})
 
     def end(self, outcome):
         self.append("outcome", **vars(outcome))

@@ -37,10 +37,10 @@ def task_of(uri, identity=IDENTITY):
     return Task(identity, "running", {"run_uri": uri, "aws_conn_id": None})
 
 
-def view(run, viewer=None, trials=None):
+def view(run, viewer=None, trials=None, stage=None):
     """As the page gets it."""
     viewer = viewer or Viewer()
-    while (answer := viewer.view(task_of(run.uri), trials)["run"])["loading"]:
+    while (answer := viewer.view(task_of(run.uri), trials, stage)["run"])["loading"]:
         pass
     return json.loads(json.dumps(answer, allow_nan=False))
 
@@ -172,7 +172,7 @@ def test_a_long_history_is_read_over_several_refreshes(folder):
     reader, seen = RunReader(story.run), []
     while not reader.caught_up:
         reader.refresh(seconds=0)
-        seen.append(reader.curves.tracks[""].rows)
+        seen.append(reader.curves_of(story.run.journal.state).tracks[""].rows)
     assert seen == [1, 2, 2]
 
 
@@ -302,3 +302,26 @@ def test_an_xcom_that_a_back_end_has_offloaded_is_followed(monkeypatch):
         "airflow.sdk.execution_time.xcom.XCom.deserialize_value", lambda row: backend.deserialize_value(row.value)
     )
     assert database._decoded('"file:///xcoms/1"') == database._decoded("file:///xcoms/1") == {"run_uri": "/runs"}
+
+
+def test_each_stage_has_its_own_curves_also_after_it_starts_over(folder):
+    story, viewer = Story(folder, Spec("", ray_script="main.py")), Viewer()
+    story.claim()
+
+    def train_stage(number, loss, **options):
+        story.enter_stage(number, **options)
+        story.start_workers()
+        story.measure(None, steps_per_second=1)
+        story.report(1, {"loss": loss}, save=True)
+
+    def losses(stage=None):
+        return view(story.run, viewer, stage=stage)["charts"][0]["lines"][0]["y"]
+
+    train_stage(1, 10)
+    assert losses() == [10]
+    story.append("stage_result", result={})
+    train_stage(2, 20)
+    assert (losses(), losses(stage=1)) == ([20], [10])
+    assert [stage["status"] for stage in view(story.run)["stages"]] == ["finished", "running"]
+    train_stage(2, 30, reset=True)
+    assert (losses(), losses(stage=1)) == ([30], [10])

@@ -4,6 +4,7 @@ import { assignColors, drawCharts, repaintCharts } from "./charts.js";
 import { fill, h } from "./dom.js";
 import { drawOrigin } from "./origin.js";
 import { drawAttempts, drawCheckpoints, drawConfig, drawDivergence, drawFailure, drawKey, drawSummary } from "./sections.js";
+import { drawStages } from "./stages.js";
 import { drawTrials } from "./trials.js";
 
 const PAUSES = { loading: 50, live: 2000, settled: 6000 };
@@ -16,6 +17,7 @@ const REFUSALS = {
 const given = new URLSearchParams(location.search);
 let run = null;
 let chosen = null; // until a box is ticked, the server draws the best trials
+let stage = null;
 let timer = null;
 let request = null;
 
@@ -24,12 +26,19 @@ function address() {
   // For a task that is not mapped, Airflow leaves its placeholder in the address.
   if (/^\d+$/.test(given.get("map_index"))) query.set("map_index", given.get("map_index"));
   for (const trial of chosen ? ["", ...chosen] : []) query.append("trial", trial); // "" tells none from unchosen
+  if (stage) query.set("stage", stage);
   return `api/dags/${encodeURIComponent(given.get("dag_id"))}/training?${query}`;
 }
 
 function choose(trial, wanted) {
   chosen = (chosen ?? run.drawn).filter((one) => one !== trial);
   if (wanted) chosen.unshift(trial);
+  refresh();
+}
+
+function chooseStage(number) {
+  stage = number;
+  chosen = null;
   refresh();
 }
 
@@ -50,6 +59,7 @@ function show(answer) {
   }
   assignColors(run.drawn);
   drawSummary(run, answer.task_state);
+  drawStages(run, chooseStage);
   drawFailure(run);
   drawDivergence(run);
   drawOrigin(run, () => drawCharts(run));
