@@ -340,6 +340,9 @@ class Reopened(Entry, kind="reopened"):
     stage: int | None = None
     """The stage of a Ray program that goes on, if it is not the current one."""
 
+    restored: list[str] = field(default_factory=list)
+    """If this entry undoes the last rewind, the checkpoints that the rewind had abandoned."""
+
 
 @dataclass(frozen=True)
 class Deleted(Entry, kind="deleted"):

@@ -51,6 +51,8 @@ def read_lines(run: Run, stage: int | None = None) -> Iterator[Json]:
     """
     state = chosen_stage(run.journal.read(), stage)
     for attempt in state.attempts:
+        if (state.stage_id, attempt.number) in state.undone_attempts:
+            continue
         for data in Chunks(run.store, attempt.number, "metrics").read_all():
             lines = map(json.loads, data.splitlines())
             yield from (line for line in lines if is_row_or_start(line, state.stage_id))

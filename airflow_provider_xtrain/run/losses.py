@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from .metric_names import usual_mode
-from .values import NOT_FINITE, Json, flatten
+from .values import NOT_FINITE, Json, finite, flatten
 
 _NEVER = re.compile(r"grad|scale|best|^(global_)?step$|^epoch$", re.IGNORECASE)
 """Mixed precision makes a gradient's norm infinite now and then, and a best value often starts as infinity."""
@@ -85,6 +85,16 @@ class _Stretch:
             self.finite_count += 1
         elif self.steps[-1:] != [step]:
             self.steps.append(step)
+
+
+def telling_loss(metrics: Json) -> tuple[str, float] | None:
+    """The name and value of the finite loss that best shows a model's state. A validation loss has the least noise."""
+    losses = {name: finite(metrics, name) for name in flatten(metrics) if relevance(name) >= 2}
+    for name in sorted(losses, key=relevance):
+        value = losses[name]
+        if value is not None:
+            return name, value
+    return None
 
 
 def training_loss_not_finite(metrics: Json) -> str:

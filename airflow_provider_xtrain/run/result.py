@@ -8,11 +8,12 @@ from .errors import FencedError, InputError, XTrainError
 from .failures import Cause, Remedy
 from .folder import Run, attempt_path
 from .heartbeat import is_fresh, read_heartbeat
+from .history import STEP_METRICS
 from .left_out import explain_missing_file
 from .outcome import Outcome
 from .secrets import delete_secrets
 from .state import Attempt, State
-from .values import Json
+from .values import Json, describe
 
 SAME_FAILURE_LIMIT = 3
 _REPEATABLE: tuple[Cause, ...] = ("user_error", "out_of_memory", "bad_input")
@@ -102,7 +103,10 @@ def advice(state: State, tries_left: bool | None, run_uri: str = "RUN_URI") -> s
     attempt, kept = state.attempts[-1], state.kept(NO_TRIAL)
     assert attempt.outcome is not None
     cause, stuck = attempt.outcome.cause, _is_stuck(state.attempts)
+    will_retry = bool(tries_left) and not (stuck or attempt.outcome.permanent)
     sentences = [_VERDICTS[attempt.outcome.remedy], _ADVICE.get(cause, "")]
+    if tries_left is False and attempt.outcome.remedy == "retry":
+        del sentences[0]
     if stuck:
         sentences = [
             f"That is {SAME_FAILURE_LIMIT} attempts in a row with this error at this step, so no more retries are "
@@ -111,16 +115,17 @@ def advice(state: State, tries_left: bool | None, run_uri: str = "RUN_URI") -> s
     sentences.append(explain_missing_file(attempt.outcome, attempt.left_out))
     if attempt.hidden_stdlib_modules and attempt.outcome.step is None:
         sentences.append(hidden_modules_warning(attempt.hidden_stdlib_modules))
-    if cause == "diverged" and not state.trials:
-        sentences.append(how_to_rewind(state, run_uri))
-    elif _failed_on_resuming(state):
+    has_diverged = cause == "diverged" or NO_TRIAL in state.diverged
+    if has_diverged and not state.trials and not will_retry:  # a resume would go on with the diverged model
+        return f"No retry can help. {how_to_rewind(state, run_uri)}"
+    if _failed_on_resuming(state):
         sentences.append(f"It got no further than the checkpoint of step {kept[-1].step}, which may be the cause.")
         sentences.append(how_to_rewind(state, run_uri, before=kept[-1]))
     effect = f"resumes from step {kept[-1].step}" if kept else "starts again, as there is no checkpoint"
     effect = "goes on with the sweep" if state.trials else effect
     if tries_left is None:
         sentences.append(f"Running the same command again {effect}.")
-    elif tries_left and not (stuck or attempt.outcome.permanent):
+    elif will_retry:
         sentences.append(f"Airflow will retry, and that {effect}.")
     else:
         sentences.append(f"No try is left. Clearing the task {effect}.")
@@ -130,13 +135,28 @@ def advice(state: State, tries_left: bool | None, run_uri: str = "RUN_URI") -> s
 
 
 def how_to_rewind(state: State, run_uri: str, before: Checkpoint | None = None) -> str:
-    """To the newest checkpoint whose loss was finite."""
-    fitting = [one for one in state.kept(NO_TRIAL) if not one.not_finite and one != before]
-    if not fitting:
-        return "No earlier checkpoint is fit to go back to. To start over, trigger a new run."
-    command = f"xtrain rewind {shlex.quote(run_uri)} --step {fitting[-1].step}"
-    earlier = " An earlier step may be safer, and `xtrain show` lists them." if len(fitting) > 1 else ""
-    return f"To go back, run `{command}` and clear the task.{earlier}"
+    """Advice that names the checkpoint to go back to, with its metrics."""
+    checkpoint = last_sound_checkpoint(state, before)
+    if checkpoint is None:
+        return (
+            "No earlier checkpoint with a sound loss is kept. To start over, trigger a new run. "
+            "keep_every_steps keeps more to go back to."
+        )
+    metrics = {name: value for name, value in checkpoint.metrics.items() if name not in STEP_METRICS}
+    shown = f" ({describe(metrics, most=4)})" if metrics else ""
+    command = f"xtrain rewind {shlex.quote(run_uri)} --step {checkpoint.step}"
+    return (
+        f"The last sound checkpoint is that of step {checkpoint.step}{shown}. "
+        f"To go back, fix the cause, run `{command}` and clear the task."
+    )
+
+
+def last_sound_checkpoint(state: State, before: Checkpoint | None = None) -> Checkpoint | None:
+    """The newest kept checkpoint from before the loss blew up, other than `before`."""
+    for checkpoint in reversed(state.kept(NO_TRIAL)):
+        if state.work.is_sound(checkpoint) and checkpoint != before:
+            return checkpoint
+    return None
 
 
 def _failed_on_resuming(state: State) -> bool:

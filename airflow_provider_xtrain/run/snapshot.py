@@ -59,7 +59,7 @@ def _from_json(fields: Json) -> State:
 
 
 def _work(fields: Json) -> Work:
-    work = Work(diverged=fields["diverged"])
+    work = Work(diverged=fields["diverged"], loss_marks=fields["loss_marks"], blown_up=fields["blown_up"])
     for trial, kept in fields["checkpoints"].items():
         work.checkpoints[trial] = [build(Checkpoint, checkpoint) for checkpoint in kept]
     work.trials = {name: build(Trial, trial) for name, trial in fields["trials"].items()}

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 
 from .entries import SWEEP_STATE, Checkpoint, Trial
+from .losses import telling_loss
 from .values import Json
+
+_HIGHEST_PLAUSIBLE_LOSS = 1e15
 
 
 @dataclass
@@ -16,6 +19,29 @@ class Work:
     trials: dict[str, Trial] = field(default_factory=dict)
     diverged: dict[str, Json] = field(default_factory=dict)
     """For each trial whose loss is not finite: that `metric`, and since which `step`."""
+
+    loss_marks: dict[str, list[float]] = field(default_factory=dict)
+    """For each loss of a training, its value at the first checkpoint and its lowest at any."""
+
+    blown_up: list[str] = field(default_factory=list)
+    """The paths of the checkpoints whose loss was finite, but far above that of earlier ones."""
+
+    def judge_loss(self, checkpoint: Checkpoint, dropped: list[str]) -> None:
+        """A loss has blown up if it exceeds its lowest value so far by half of its first value."""
+        self.blown_up = [path for path in self.blown_up if path not in dropped]
+        loss = telling_loss(checkpoint.metrics)
+        if loss is None:
+            return
+        name, value = loss
+        plausible = min(value, _HIGHEST_PLAUSIBLE_LOSS)
+        first, lowest = self.loss_marks.get(name, [plausible, plausible])
+        self.loss_marks[name] = [first, min(lowest, value)]
+        if value > lowest + abs(first) / 2:
+            self.blown_up.append(checkpoint.path)
+
+    def is_sound(self, checkpoint: Checkpoint) -> bool:
+        """Whether it was saved before the loss blew up."""
+        return not checkpoint.not_finite and checkpoint.path not in self.blown_up
 
     def kept(self, trial: str | None = None) -> list[Checkpoint]:
         """The training's checkpoints that exist: one trial's, oldest first, or all trials'."""

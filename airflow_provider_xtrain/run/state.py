@@ -40,7 +40,7 @@ from .errors import InputError
 from .outcome import Outcome
 from .spec import Spec
 from .stage import Stage, Work
-from .values import Json, build
+from .values import Json, build, plain
 
 _NOTES_KEPT = 100
 
@@ -77,6 +77,9 @@ class Attempt:
     left_out: list[Json] = field(default_factory=list)
     on_change: str = "fail"
     may_change: list[str] = field(default_factory=list)
+
+    changed: dict[str, Json] = field(default_factory=dict)
+    """The settings that differ from those of the attempt before, each with what it `was` and `is`."""
 
     def restarts_as_json(self) -> list[Json]:
         return [{"time": restart.time, **restart.own_fields()} for restart in self.restarts]
@@ -119,7 +122,10 @@ class State:
     """Of the last result before it was reopened: the `time` of its attempt's end, and its `best_checkpoint`."""
 
     reopenings: list[Json] = field(default_factory=list)
-    """For each: its `time`, the step that it was `rewound_to` or None, and `after_attempt`."""
+    """For each: its `time`, the step that it was `rewound_to` or None, `after_attempt`, and the `stage`'s id.
+
+    A rewind also has the paths that it `abandoned`, what had `diverged`, and once it is undone, `undone_after_attempt`.
+    """
 
     source: str = ""
     """The other checkpoint that its first weights were loaded from."""
@@ -201,6 +207,25 @@ class State:
         last = self.reopenings[-1] if self.reopenings and self.result is None else None
         return last if last and last["after_attempt"] == len(self.attempts) else None
 
+    @property
+    def last_rewind(self) -> Json | None:
+        """The current stage's newest rewind that abandoned a checkpoint and has not been undone."""
+        for reopening in reversed(self.reopenings):
+            is_undone = "undone_after_attempt" in reopening
+            if reopening["stage"] == self.stage_id and reopening.get("abandoned") and not is_undone:
+                return reopening
+        return None
+
+    @property
+    def undone_attempts(self) -> set[tuple[int, int]]:
+        """The stage's id and the number of each attempt that followed a rewind which was then undone."""
+        undone = set()
+        for reopening in self.reopenings:
+            first = reopening["after_attempt"] + 1
+            last = reopening.get("undone_after_attempt", 0)
+            undone |= {(reopening["stage"], number) for number in range(first, last + 1)}
+        return undone
+
     def checkpoint_at(self, path: str | None) -> Checkpoint | None:
         stored = (*self.committed, *self.abandoned)
         return next((checkpoint for checkpoint in stored if checkpoint.path == path), None)
@@ -220,13 +245,16 @@ class State:
         match entry:
             case Claim():
                 number = len(self.attempts) + 1
+                changed = _changes(self.spec.identity(), entry.spec.identity()) if self.spec else {}
                 self.run_id, self.spec, self.gave_up = self.run_id or entry.id, entry.spec, None
                 self._end(entry, Outcome("stopped", f"replaced by attempt {number}"))
                 derived = {"number": number, "started": entry.time, "has_secrets": bool(entry.spec.secret_env)}
-                self.attempts.append(build(Attempt, vars(entry) | derived))
+                self.attempts.append(build(Attempt, vars(entry) | derived | {"changed": changed}))
             case Commit(checkpoint):
                 self.work.forget(checkpoint.trial, entry.dropped)
                 self.checkpoints.setdefault(checkpoint.trial, []).append(checkpoint)
+                if checkpoint.trial == NO_TRIAL:
+                    self.work.judge_loss(checkpoint, entry.dropped)
                 self.source = checkpoint.source or self.source
                 if checkpoint.trial != SWEEP_STATE:
                     self._note_change()
@@ -319,6 +347,8 @@ class State:
             self.abandoned += earlier.work.kept()
         else:
             stage = replace(stage, id=earlier.id, changed_at=earlier.changed_at, work=earlier.work)
+            for name, change in _changes(earlier.settings, stage.settings).items():
+                self.attempts[-1].changed[f"stage {stage.number} {name}"] = change
         self.stages[entry.number - 1] = stage
         self.stage_number = entry.number
 
@@ -333,15 +363,39 @@ class State:
         self.result = self.delivered = self.gave_up = None
         self.abandoned += [one for one in self.kept(NO_TRIAL) if one.path in entry.abandoned]
         self.work.forget(NO_TRIAL, entry.abandoned)
-        if entry.rewound_to is not None and not any(one.not_finite for one in self.kept(NO_TRIAL)[-1:]):
-            self.diverged.pop(NO_TRIAL, None)
-        self.reopenings.append(
-            {"time": entry.time, "rewound_to": entry.rewound_to, "after_attempt": len(self.attempts)}
-        )
+        reopening: Json = {
+            "time": entry.time,
+            "rewound_to": entry.rewound_to,
+            "after_attempt": len(self.attempts),
+            "stage": self.stage_id,
+        }
+        if entry.restored:
+            self._undo_rewind(entry)
+        elif entry.rewound_to is not None:
+            reopening |= {"abandoned": entry.abandoned, "diverged": dict(self.diverged)}
+            if not any(one.not_finite for one in self.kept(NO_TRIAL)[-1:]):
+                self.diverged.pop(NO_TRIAL, None)
+        self.reopenings.append(reopening)
+
+    def _undo_rewind(self, entry: Reopened) -> None:
+        rewind = self.last_rewind
+        assert rewind is not None
+        rewind["undone_after_attempt"] = len(self.attempts)
+        restored = [checkpoint for checkpoint in self.abandoned if checkpoint.path in entry.restored]
+        self.abandoned = [checkpoint for checkpoint in self.abandoned if checkpoint.path not in entry.restored]
+        self.checkpoints[NO_TRIAL] = [*self.kept(NO_TRIAL), *restored]
+        self.work.diverged = dict(rewind["diverged"])
+        if entry.abandoned:  # later stages were trained on what is now abandoned
+            self._note_change()
 
     def _end(self, entry: Entry, outcome: Outcome) -> None:
         if self.attempt and self.attempt.outcome is None:
             self.attempt.outcome, self.attempt.ended = outcome, entry.time
+
+
+def _changes(old: Json, new: Json) -> dict[str, Json]:
+    pairs = {name: plain({"was": old.get(name), "is": new.get(name)}) for name in old | new}
+    return {name: pair for name, pair in pairs.items() if pair["was"] != pair["is"]}
 
 
 def chosen_stage(state: State, number: int | None) -> State:

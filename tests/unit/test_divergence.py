@@ -4,12 +4,16 @@ import math
 
 import pytest
 
+from airflow_provider_xtrain import cli
 from airflow_provider_xtrain.checkpoint.retention import checkpoint_paths
 from airflow_provider_xtrain.lifecycle.finishing import finish_early
-from airflow_provider_xtrain.lifecycle.reopening import rewind
+from airflow_provider_xtrain.lifecycle.reopening import rewind, undo_rewind
+from airflow_provider_xtrain.run.entries import Prune
+from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.history import read_lines, surviving
 from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.result import advice, record_outcome
+from airflow_provider_xtrain.run.snapshot import load_snapshot, save_snapshot
 from airflow_provider_xtrain.run.spec import Spec
 from tests.support.runs import Job, new_run, report
 
@@ -167,3 +171,91 @@ def test_a_rewind_takes_the_abandoned_steps_and_the_divergence_back_at_once(run)
 
     assert [row.step for row in surviving(read_lines(run))[""]] == [1, 2]
     assert run.journal.state.diverged == {}
+
+
+def test_the_advice_names_the_last_checkpoint_before_the_loss_blew_up_with_its_metrics(run):
+    rows = [{"val_loss": loss} for loss in (0.9, 0.5, 0.6, 40, 6e29, NAN, NAN, NAN)]
+    outcome, log = train(run, rows, on_nan="fail", keep_every_steps=1)
+    record_outcome(run, 1, outcome)
+    said = advice(run.journal.state, False, run.uri)
+
+    for text in (log, said):
+        assert "step 3 (val_loss=0.6)" in text
+        assert f"xtrain rewind {run.uri} --step 3" in text
+    assert "Clearing the task resumes" not in said
+
+
+@pytest.mark.parametrize("losses", [[0.9, 1e3, 1e9, 1e9], [6e29]], ids=["sound ones were dropped", "never sound"])
+def test_no_rewind_is_advised_if_only_blown_up_checkpoints_are_kept(run, losses):
+    _, log = train(run, [*losses, NAN, NAN, NAN], on_nan="warn")
+
+    assert "xtrain rewind" not in log
+    assert "To start over" in log
+
+
+def test_code_that_raises_on_its_nan_loss_is_not_told_to_resume_from_it(run):
+    train(run, [2, 1, NAN, NAN, NAN], on_nan="warn")
+    record_outcome(run, 1, Outcome("user_error", "FloatingPointError", step=5))
+    said = advice(run.journal.state, False, run.uri)
+
+    assert "--step 2" in said
+    assert "Clearing the task resumes" not in said
+
+
+def test_a_task_with_no_try_left_is_not_told_that_a_retry_may_help(run):
+    train(run, [1])
+    record_outcome(run, 1, Outcome("user_error", "no", step=2))
+
+    assert "A retry may help" in advice(run.journal.state, True)
+    assert "retry" not in advice(run.journal.state, False)
+
+
+def train_and_stop(run, losses):
+    train(run, losses, keep_checkpoints=100)
+    record_outcome(run, len(run.journal.state.attempts), Outcome("stopped", "by a person"))
+
+
+def losses_of(run):
+    return [row.metrics["loss"] for row in surviving(read_lines(run))[""]]
+
+
+def test_an_undone_rewind_brings_back_the_checkpoints_and_the_history_though_training_went_on(run):
+    train_and_stop(run, [4, 3, 2, 1])
+    before = run.journal.state.kept()
+    rewind(run, 2)
+    train_and_stop(run, [2.5])
+    assert losses_of(run) == [4, 3, 2.5]
+
+    assert cli.main(["rewind", run.uri, "--undo"]) == 0
+    assert run.journal.read().kept() == before
+    assert [checkpoint.metrics["loss"] for checkpoint in run.journal.state.abandoned] == [2.5]
+    train_and_stop(run, [0.5])
+    assert losses_of(run) == [4, 3, 2, 1, 0.5]
+    save_snapshot(run.store, run.journal.state)
+    assert load_snapshot(run.store).undone_attempts == {(0, 2)}
+
+
+def test_rewinds_are_undone_newest_first_and_the_divergence_comes_back(run):
+    train_and_stop(run, [3, 2, 1, NAN, NAN, NAN])
+    rewind(run, 3)
+    rewind(run, 1)
+
+    assert undo_rewind(run).rewound_to == 3
+    assert run.journal.state.diverged == {}
+    assert undo_rewind(run).rewound_to == 6
+    assert (steps(run), run.journal.state.diverged[""]["step"]) == ([1, 2, 3, 4, 5, 6], 4)
+    with pytest.raises(InputError, match="no rewind to undo"):
+        undo_rewind(run)
+
+
+def test_a_rewind_cannot_be_undone_while_the_run_is_live_or_after_a_prune(run):
+    train_and_stop(run, [3, 2, 1])
+    abandoned = rewind(run, 1).abandoned
+    train(run, [2])
+    with pytest.raises(InputError, match="still training"):
+        undo_rewind(run)
+
+    record_outcome(run, 2, Outcome("stopped", "by a person"))
+    run.journal.append(lambda _: Prune([], abandoned))
+    with pytest.raises(InputError, match="pruned"):
+        undo_rewind(run)
