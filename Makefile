@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install demo lint unit test chaos bench test-pipeline test-slow test-scripts test-frameworks test-browser test-deploy test-install test-kuberay test-versions
+.PHONY: install demo lint unit test chaos bench test-pipeline test-slow test-scripts test-frameworks test-browser pictures test-deploy test-install test-kuberay test-versions
 
 install: .venv/installed
 
@@ -59,6 +59,10 @@ test-frameworks: install .venv-frameworks/installed
 
 test-browser: install
 	$(PYTEST) tests/browser $(ARGS)
+
+# Remakes the manual's pictures from real runs.
+pictures: install
+	XTRAIN_SCREENSHOTS=docs/images $(PYTEST) tests/browser/test_real_runs.py $(ARGS)
 
 test-deploy: install
 	$(PYTEST) tests/deploy $(ARGS)

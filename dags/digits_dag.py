@@ -17,14 +17,15 @@ with DAG(
     doc_md=__doc__,
     params={
         "epochs": Param(12, type="integer", minimum=1, maximum=1000, title="Epochs"),
-        # Text, because the form's number box drops the "e-" of 3e-4 and sends 34.
+        # With no `type`, the form has a plain text box. Its boxes for numbers rewrite 2.05e-4 while it is typed.
         "lr": Param(
             "0.003",
-            type=["string", "number"],
-            pattern=BELOW_ONE,
-            exclusiveMinimum=0,
-            exclusiveMaximum=1,
+            anyOf=[
+                {"type": "string", "pattern": BELOW_ONE},
+                {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1},
+            ],
             title="Learning rate",
+            description="Between 0 and 1, such as 0.001 or 3e-4",
         ),
         "workers": Param(2, type="integer", minimum=1, maximum=64, title="Workers"),
         "use_gpu": Param(False, type="boolean", title="Use GPUs"),

@@ -6,6 +6,7 @@ import os
 import signal
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,13 +17,22 @@ from ..run.errors import InputError, XTrainError
 from ..run.folder import Run
 from ..run.location import clean_uri, task_uri
 from ..run.store import Access
+from ..run.values import Json
 from .local_airflow import LocalAirflow
 
 DAG_ID, TASK_ID = "digits", "train"
 
+FURTHER_EXAMPLES: list[tuple[str, str, Json]] = [
+    ("A torchrun script that fails once", "digits_script", {"fail_at": 300}),
+    ("A Ray program: a search, then a training", "ray_program", {}),
+    ("The first example at a lower learning rate", DAG_ID, {"lr": "0.0005"}),
+    ("The first example at a higher learning rate", DAG_ID, {"lr": "0.03"}),
+]
+"""What the demo runs while it stays up: a description, the DAG's id, and the run's params."""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--exit", action="store_true", help="exit when the example is done, instead of staying up")
+    parser.add_argument("--exit", action="store_true", help="exit after the first example, instead of staying up")
     parser.add_argument(
         "--storage",
         metavar="URI",
@@ -32,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if missing := [name for name in ("ray", "torch", "sklearn") if find_spec(name) is None]:
+    missing = [name for name in ("ray", "torch", "sklearn") if find_spec(name) is None]
+    if missing:
         raise InputError(f"The demo needs {', '.join(missing)}. Install this package with its extra [demo].")
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
@@ -42,13 +53,11 @@ def run(options: argparse.Namespace) -> int:
         storage = clean_uri(options.storage or home.resolve() / "runs")
         Access(outage_timeout=5).open(storage).names()
         try:
-            airflow, ray = _start(stack, home.resolve(), storage)
-            _train(airflow, storage)
+            demo = _start(stack, home.resolve(), storage)
+            demo.train()
             finished = True
             if not options.exit:
-                print(f"\nAirflow stays up at {airflow.url}, and needs no login. Ctrl-C ends it all.")
-                print(f"Ray's dashboard is at {ray.address}. It asks for this token: {ray.token}", flush=True)
-                signal.pause()
+                demo.stay_up()
         finally:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a second signal must not end the clean-up
                 signal.signal(number, signal.SIG_IGN)
@@ -61,30 +70,69 @@ def example_dags() -> Path:
     return next(filter(Path.is_dir, (package / "example_dags", package.parent / "dags")))
 
 
-def _start(stack: ExitStack, home: Path, storage: str) -> tuple[LocalAirflow, LocalRay]:
+def _start(stack: ExitStack, home: Path, storage: str) -> "Demo":
     print("Starting Ray and Airflow on this machine.", flush=True)
     ray = stack.enter_context(LocalRay(home / "ray", [f"--num-cpus={max(os.cpu_count() or 1, 4)}"]))
     connection = {"conn_type": "xtrain", "host": ray.address, "password": ray.token}
     env = {"AIRFLOW_CONN_XTRAIN_DEFAULT": json.dumps(connection), "AIRFLOW__XTRAIN__STORAGE": storage}
-    return stack.enter_context(LocalAirflow(home / "airflow", example_dags(), env)), ray
+    airflow = stack.enter_context(LocalAirflow(home / "airflow", example_dags(), env))
+    return Demo(airflow, ray, storage)
 
 
-def _train(airflow: LocalAirflow, storage: str) -> None:
-    run_id = airflow.trigger(DAG_ID, {"fail_once_at_epoch": 5})
-    page = f"{airflow.url}/dags/{DAG_ID}/runs/{run_id}/tasks/{TASK_ID}"
-    print(f"Triggered the DAG {DAG_ID!r}, told to fail once at epoch 5. Watch it at {page}", flush=True)
-    progress = _Progress(Run.newest(task_uri(storage, DAG_ID, run_id, TASK_ID), Access()))
-    path = f"dags/{DAG_ID}/dagRuns/{run_id}"
-    while (state := airflow.api("GET", path)["state"]) not in ("success", "failed"):
-        progress.show()
-        time.sleep(1)
-    progress.show()
-    if state == "failed":
-        logs = sorted((airflow.home / "logs").glob(f"dag_id={DAG_ID}/run_id={run_id}/*/*.log"), key=os.path.getmtime)
-        raise XTrainError(f"The example failed. Its last log ends:\n{logs[-1].read_text()[-3000:] if logs else ''}")
-    result = airflow.api("GET", f"{path}/taskInstances/{TASK_ID}/xcomEntries/return_value")["value"]
-    print(f"\nFinal accuracy: {result['metrics']['accuracy']:.1%}, after {result['attempt_count']} attempts.")
-    print(f"Best checkpoint: {result['best_checkpoint']}\nThe task in Airflow's UI: {page}", flush=True)
+class Demo:
+    def __init__(self, airflow: LocalAirflow, ray: LocalRay, storage: str) -> None:
+        self._airflow = airflow
+        self._ray = ray
+        self._storage = storage
+
+    def train(self) -> None:
+        """Run the first example, and print its progress."""
+        run_id = self._airflow.trigger(DAG_ID, {"fail_once_at_epoch": 5})
+        tab = self._training_tab(DAG_ID, run_id)
+        print(f"Triggered the DAG {DAG_ID!r}, told to fail once at epoch 5. Watch it at {tab}", flush=True)
+        progress = _Progress(Run.newest(task_uri(self._storage, DAG_ID, run_id, TASK_ID), Access()))
+        if self._wait_for(DAG_ID, run_id, progress.show) == "failed":
+            logs = (self._airflow.home / "logs").glob(f"dag_id={DAG_ID}/run_id={run_id}/*/*.log")
+            text = "".join(log.read_text() for log in sorted(logs, key=os.path.getmtime))
+            raise XTrainError(f"The example failed. Its log ends:\n{text[-3000:]}")
+        xcom = f"dags/{DAG_ID}/dagRuns/{run_id}/taskInstances/{TASK_ID}/xcomEntries/return_value"
+        result = self._airflow.api("GET", xcom)["value"]
+        print(f"\nFinal accuracy: {result['metrics']['accuracy']:.1%}, after {result['attempt_count']} attempts.")
+        print(f"Best checkpoint: {result['best_checkpoint']}\nIts curves: {tab}", flush=True)
+
+    def stay_up(self) -> None:
+        """Run the further examples, one at a time as the cluster is small, and then wait for Ctrl-C."""
+        print(f"\nAirflow stays up at {self._airflow.url}, and needs no login. Ctrl-C ends it all.")
+        print(f"Ray's dashboard is at {self._ray.address}. It asks for this token: {self._ray.token}\n", flush=True)
+        for description, dag_id, params in FURTHER_EXAMPLES:
+            run_id = self._airflow.trigger(dag_id, params)
+            print(f"{description}: {self._training_tab(dag_id, run_id)}", flush=True)
+            if self._wait_for(dag_id, run_id) == "failed":
+                print("  It failed. That page says why.", flush=True)
+        print(f"Compare the runs: {self._airflow.url}/dags/{DAG_ID}/plugin/training-runs", flush=True)
+        while True:
+            self._require_ray()
+            time.sleep(1)
+
+    def _training_tab(self, dag_id: str, run_id: str) -> str:
+        return f"{self._airflow.url}/dags/{dag_id}/runs/{run_id}/tasks/{TASK_ID}/plugin/training"
+
+    def _wait_for(self, dag_id: str, run_id: str, show: Callable[[], None] = lambda: None) -> str:
+        """Returns the state in which the DAG run ended."""
+        while True:
+            self._require_ray()
+            state: str = self._airflow.api("GET", f"dags/{dag_id}/dagRuns/{run_id}")["state"]
+            show()
+            if state in ("success", "failed"):
+                return state
+            time.sleep(1)
+
+    def _require_ray(self) -> None:
+        """`ray start --block` exits as soon as one of Ray's own processes has died."""
+        head = self._ray.nodes[0]
+        if head.process.poll() is not None:
+            log = head.log.read_text(errors="replace")
+            raise XTrainError(f"The demo's Ray has died. Start the demo again. Ray's log ends:\n{log[-2000:]}")
 
 
 class _Progress:
@@ -107,4 +155,5 @@ class _Progress:
                         print(" ", line.removeprefix("[xtrain] "), flush=True)
             if attempt.outcome:
                 print(f"Attempt {attempt.number}: {attempt.outcome.headline()}.", flush=True)
-                self._attempt, self._chunk = self._attempt + 1, None
+                self._attempt += 1
+                self._chunk = None

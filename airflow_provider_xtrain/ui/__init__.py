@@ -1,1 +1,1 @@
-"""The Training tab: an Airflow plugin, one endpoint and a page."""
+"""The Training tab and a DAG's Training runs tab: an Airflow plugin, its endpoints and its pages."""

@@ -1,9 +1,10 @@
 """From a task instance to its run. Anyone who may write an XCom can forge the pointer, so it is checked."""
 
+import json
+import logging
 import re
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from .. import hooks
@@ -13,6 +14,8 @@ from ..run.location import clean_uri, task_uri
 
 OUTAGE_TIMEOUT = 0.0
 """The page asks again in a moment, and a request that waits holds one of the API server's threads."""
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,10 @@ class Task:
     identity: Identity
     state: str | None
     pointer: Any
-    """The XCom `xtrain_run`, which each new try and each clear deletes."""
+    """The XCom `xtrain_run` as the database has it. Each new try and each clear deletes it."""
 
     team: str | None = None
     """The team that owns the DAG, whose connections the task used."""
-
-    earlier: Sequence["Task"] = ()
-    """The same task in the DAG runs before, newest first."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,17 @@ class RunLocation:
 
 def pointed_at(task: Task) -> RunLocation | None:
     """The location that the task published, if it is a generation in this task instance's own folder."""
-    if not isinstance(task.pointer, dict):
+    pointer = decoded(task.pointer)
+    if not isinstance(pointer, dict):
         return None
-    uri, conn_id = task.pointer.get("run_uri"), task.pointer.get("aws_conn_id")
-    own = re.escape(task_uri("", **vars(task.identity)))
-    if not isinstance(uri, str) or not re.fullmatch(rf"[^\0]+{own}/gen-[0-9]+", uri) or ".." in uri.split("/"):
+    uri = pointer.get("run_uri")
+    conn_id = pointer.get("aws_conn_id")
+    if not isinstance(uri, str) or not isinstance(conn_id, str | None):
         return None
-    if not isinstance(conn_id, str | None) or clean_uri(uri, "The run's URI") != uri:
+    own_folder = re.escape(task_uri("", **vars(task.identity)))
+    if not re.fullmatch(rf"[^\0]+{own_folder}/gen-[0-9]+", uri):
+        return None
+    if ".." in uri.split("/") or clean_uri(uri, "The run's URI") != uri:
         return None
     if not uri.startswith(("/", "s3://")) and not uri.startswith(f"{_default_storage()}/"):
         # An fsspec URL can name any host and any protocol, which an XCom must not choose for the API server.
@@ -66,13 +70,34 @@ def pointed_at(task: Task) -> RunLocation | None:
     return RunLocation(uri, conn_id, task.team)
 
 
+def decoded(pointer: Any) -> Any:
+    """An XCom's value. Text is JSON that Airflow's public API stored, or an XCom back end's reference to the value."""
+    if not isinstance(pointer, str):
+        return pointer
+    try:
+        pointer = json.loads(pointer)
+    except ValueError:
+        log.debug("The XCom xtrain_run is not JSON.")
+    if not isinstance(pointer, str):
+        return pointer
+    from airflow.sdk.execution_time.xcom import XCom
+
+    try:
+        return XCom.deserialize_value(SimpleNamespace(value=pointer))
+    except Exception:
+        log.debug("The XCom back end cannot fetch xtrain_run.", exc_info=True)
+        return None
+
+
 def in_default_storage(identity: Identity) -> RunLocation | None:
     """Where the run would be, for a task without the XCom. Most such tasks do not train, so errors are ignored."""
-    with suppress(XTrainError):
-        return RunLocation(
-            Run.newest(task_uri(_default_storage(), **vars(identity)), hooks.access(None, OUTAGE_TIMEOUT)).uri
-        )
-    return None
+    try:
+        folder = task_uri(_default_storage(), **vars(identity))
+        run = Run.newest(folder, hooks.access(None, OUTAGE_TIMEOUT))
+    except XTrainError:
+        log.debug("The default storage has no run of %s.", identity, exc_info=True)
+        return None
+    return RunLocation(run.uri)
 
 
 def _default_storage() -> str:

@@ -1,4 +1,4 @@
-"""Registers the tab and a listener. Every Airflow process imports this module, so it imports the rest only on use."""
+"""Registers the tabs and a listener. Every Airflow process imports this module, so it imports the rest only on use."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -64,5 +64,11 @@ class TrainingTabPlugin(AirflowPlugin):
             "url_route": "training",
             # Relative, so that it follows the <base> of an Airflow that is served under a path.
             "href": "xtrain/?dag_id={DAG_ID}&run_id={RUN_ID}&task_id={TASK_ID}&map_index={MAP_INDEX}",
-        }
+        },
+        {
+            "name": "Training runs",
+            "destination": "dag",
+            "url_route": "training-runs",
+            "href": "xtrain/runs.html?dag_id={DAG_ID}",
+        },
     ]

@@ -1,10 +1,9 @@
 """How far a run has come, where its config or its sweep says how far it will go."""
 
-from ..run.entries import NO_TRIAL
 from ..run.spec import Sweep
 from ..run.state import State
 from ..run.values import Json
-from .curves import Curves
+from .curves import TrialHistory
 
 _TOTALS = {
     "step": ("max_steps", "total_steps", "num_steps", "n_steps", "train_steps", "num_training_steps", "steps"),
@@ -12,31 +11,48 @@ _TOTALS = {
 }
 
 
-def progress(state: State, curves: Curves, now: float) -> Json | None:
-    """`done` of `total` in some `unit`, and `seconds_left` while there is a rate to tell it by."""
-    found = _of_sweep(state, sweep, now) if (sweep := state.claimed_spec.sweep) else _of_training(state, curves)
-    if found is None:
-        return None
-    unit, done, total, per_second = found
-    done = max(0, min(done, total))
-    going = per_second and done < total and state.is_live(len(state.attempts))
-    return {"unit": unit, "done": done, "total": total, "seconds_left": (total - done) / per_second if going else None}
-
-
-def _of_training(state: State, curves: Curves) -> tuple[str, float, int, float] | None:
-    config, is_finished = state.claimed_spec.config, state.result is not None
-    if track := curves.tracks.get(NO_TRIAL):
-        for unit, names in _TOTALS.items():
-            rate = track.rates[unit]
-            total = next((config[name] for name in names if type(config.get(name)) is int and config[name] > 0), None)
-            if total and rate.last:
-                return unit, rate.last[1] + (is_finished and rate.lags), total, rate.per_second() or 0.0
+def progress(state: State, settings: Json, training: TrialHistory, now: float) -> Json | None:
+    """Returns `done` of `total` in some `unit`, and `seconds_left` while there is a pace to tell it by."""
+    sweep = state.claimed_spec.sweep
+    if sweep:
+        return _of_sweep(state, sweep, now)
+    for unit, rate in training.rates.items():
+        total = _total(settings, unit)
+        if total and rate.count is not None:
+            done = rate.count
+            if rate.lags and _is_finished(state):
+                done += 1
+            return _as_json(state, unit, done, total, rate.per_second())
     return None
 
 
-def _of_sweep(state: State, sweep: Sweep, now: float) -> tuple[str, float, int, float] | None:
-    if not (total := sweep.trial_count()):
+def _total(settings: Json, unit: str) -> int | None:
+    for name in _TOTALS[unit]:
+        for key in (f"config.{name}", f"args.{name}", f"args.{name.replace('_', '-')}"):
+            text = str(settings.get(key))
+            if text.isdecimal() and len(text) < 16 and int(text) > 0:
+                return int(text)
+    return None
+
+
+def _of_sweep(state: State, sweep: Sweep, now: float) -> Json | None:
+    total = sweep.trial_count()
+    if not total or state.stage:  # a stage's spec need not have its whole search
         return None
     done = sum(trial.status != "running" for trial in state.trials.values())
     seconds = sum((attempt.ended or now) - attempt.started for attempt in state.attempts)
-    return "trial", done, total, done / seconds if seconds > 0 else 0.0
+    return _as_json(state, "trial", done, total, done / max(seconds, 1e-3))
+
+
+def _is_finished(state: State) -> bool:
+    if state.stage:
+        return state.stage.result is not None
+    return state.result is not None
+
+
+def _as_json(state: State, unit: str, done: float, total: int, per_second: float) -> Json:
+    done = max(0, min(done, total))
+    seconds_left = None
+    if per_second and done < total and state.is_live(len(state.attempts)) and not _is_finished(state):
+        seconds_left = (total - done) / per_second
+    return {"unit": unit, "done": done, "total": total, "seconds_left": seconds_left}

@@ -1,6 +1,7 @@
 """Reads one run from storage for the tab. Each refresh fetches only what is new."""
 
 import json
+import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,30 +18,29 @@ from ..run.values import Json
 from .curves import Curves
 
 READING_TIME = 1.0
-"""Seconds that one refresh spends on history. A long one takes several, and the page fills as they come."""
+"""Seconds that one request spends on reading. A long history takes several, and the page fills as they come."""
 
 _MAX_READS = 8
+
+log = logging.getLogger(__name__)
 
 
 class RunReader:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.lock = threading.Lock()
-        self._curves: dict[int, Curves] = {}
-        """By the id of their stage, which is 0 in a run without stages."""
         self.heartbeat: Json = {}
         self.pods_wait_for = ""
         self.time_spent: dict[int, TimeSpent | None] = {}
-        """By attempt."""
-        self._settled_attempts = 0
+        """Where each attempt's time went, by the attempt's number."""
         self.caught_up = False
-        self.damaged_chunks = 0
+        self._settled_attempts = 0
         self._first_entry = run.store.read(entry_key(1))
-        self._attempt, self._chunk = 1, 0
+        self._forget_history()
 
     def curves_of(self, state: State) -> Curves:
         """The curves of the state's current stage."""
-        return self._curves.setdefault(state.stage_id, Curves(state.claimed_spec.metric))
+        return self._curves[state.stage_id]
 
     def run_is_unchanged(self) -> bool:
         """False once the folder was deleted, even if another run has taken its name."""
@@ -48,40 +48,90 @@ class RunReader:
 
     def refresh(self, seconds: float = READING_TIME) -> None:
         state = self.run.journal.read()
-        attempts = len(state.attempts)
-        self.curves_of(state).kept = {checkpoint.path for checkpoint in state.kept(NO_TRIAL)}
-        self.heartbeat = read_heartbeat(self.run.store, attempts) if state.is_live(attempts) else {}
-        is_ray_job = state.is_live(attempts) and state.attempts[-1].cluster.startswith(KUBERAY)
-        self.pods_wait_for = read_pod_status(self.run.store, attempts).get("waiting_for", "") if is_ray_job else ""
+        if state.deleted:
+            return
         give_up = time.monotonic() + seconds
-        for attempt in state.attempts[self._settled_attempts :]:
-            is_live = state.is_live(attempt.number)
-            heartbeat = self.heartbeat if is_live else read_heartbeat(self.run.store, attempt.number)
-            self.time_spent[attempt.number] = time_spent_of(attempt, heartbeat)
-            self._settled_attempts += not is_live
+        self._read_heartbeats(state)
+        if self._undos != _count_undos(state):  # an undo changes what lines that were already read mean
+            self._forget_history()
+        self._follow_stages(state)
         self.caught_up = self._read_attempt(give_up)
-        while self.caught_up and self._attempt < attempts:
-            self._attempt, self._chunk = self._attempt + 1, 0
+        while self.caught_up and self._attempt < len(state.attempts):
+            self._attempt += 1
+            self._chunk = 0
             self.caught_up = self._read_attempt(give_up)
+        if self.caught_up:
+            self._show_rewind(state)
+
+    def _show_rewind(self, state: State) -> None:
+        """Cut the curves at once after a rewind. The history says so only when workers start again."""
+        kept = state.kept(NO_TRIAL)
+        for last in state.reopenings[-1:]:
+            if last["rewound_to"] is not None and last["after_attempt"] == len(state.attempts) and kept:
+                self.curves_of(state).training.go_back(kept[-1].path)
+
+    def _forget_history(self) -> None:
+        self._curves: dict[int, Curves] = {}
+        """The curves of each stage, by its id. A run without stages has the id 0."""
+        self._undos = _count_undos(self.run.journal.state)
+        self._attempt = 1
+        self._chunk = 0
+        self.damaged_chunks = 0
+
+    def _read_heartbeats(self, state: State) -> None:
+        self.heartbeat = {}
+        self.pods_wait_for = ""
+        for attempt in state.attempts[self._settled_attempts :]:
+            heartbeat = read_heartbeat(self.run.store, attempt.number)
+            self.time_spent[attempt.number] = time_spent_of(attempt, heartbeat)
+            if not state.is_live(attempt.number):
+                self._settled_attempts += 1
+                continue
+            self.heartbeat = heartbeat
+            if attempt.cluster.startswith(KUBERAY):
+                self.pods_wait_for = read_pod_status(self.run.store, attempt.number).get("waiting_for", "")
+
+    def _follow_stages(self, state: State) -> None:
+        """Make curves for new stages, and drop those of a stage that has started over."""
+        current = {}
+        for number in range(len(state.stages) + 1):
+            at_stage = state.at_stage(number)
+            kept = {checkpoint.path for checkpoint in at_stage.kept(NO_TRIAL)}
+            curves = self._curves.get(at_stage.stage_id) or Curves(at_stage.claimed_spec.metric, kept)
+            curves.kept = kept
+            current[at_stage.stage_id] = curves
+        self._curves = current
 
     def _read_attempt(self, give_up: float) -> bool:
-        """Whether it reached the end. The further behind it is, the more chunks it fetches at once."""
-        chunks, batch = Chunks(self.run.store, self._attempt, "metrics"), 1
+        """Returns whether it reached the end. The further behind it is, the more chunks it fetches at once."""
+        chunks = Chunks(self.run.store, self._attempt, "metrics")
+        batch = 1
         with ThreadPoolExecutor(_MAX_READS, thread_name_prefix="xtrain-tab") as pool:
             while True:
                 for data in pool.map(chunks.read, range(self._chunk + 1, self._chunk + 1 + batch)):
                     if data is None:
                         return True
-                    self._chunk += 1
                     self._take(data)
+                    self._chunk += 1
                 if time.monotonic() >= give_up:
                     return False
                 batch = min(batch * 2, _MAX_READS)
 
     def _take(self, data: bytes) -> None:
+        state = self.run.journal.state
+        undone = state.undone_attempts
         try:
-            for line in json.loads(b"[%b]" % b",".join(data.splitlines())):  # twice as fast as line by line
-                if "system" not in line:
-                    self._curves.setdefault(line.get("stage", 0), Curves()).add(line)
-        except (ValueError, KeyError, TypeError):
+            lines = json.loads(b"[%b]" % b",".join(data.splitlines()))  # twice as fast as line by line
+            if any(line.get("stage", 0) > state.length for line in lines):  # a stage has begun meanwhile
+                self._follow_stages(self.run.journal.read())
+            for line in lines:
+                stage = line.get("stage", 0)
+                if stage in self._curves and (stage, self._attempt) not in undone:
+                    self._curves[stage].add(line)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            log.debug("A chunk of the metrics of %s is damaged.", self.run.uri, exc_info=True)
             self.damaged_chunks += 1
+
+
+def _count_undos(state: State) -> int:
+    return sum("undone_after_attempt" in reopening for reopening in state.reopenings)

@@ -8,7 +8,7 @@ from bisect import bisect_right
 
 
 class Series:
-    """Once there are too many points, each stretch keeps its lowest and its highest, so that spikes stay visible."""
+    """A curve that thins itself. Each stretch keeps its lowest and its highest point, so that spikes stay visible."""
 
     __slots__ = ("_most", "_stretch", "rows", "steps", "values")
 
@@ -20,7 +20,7 @@ class Series:
         self.steps = array("d")
         self.values = array("d")
 
-    def add(self, row: int, step: int, value: float) -> None:
+    def add(self, row: int, step: float, value: float) -> None:
         self.steps.append(step)
         self.rows.append(row)
         self.values.append(value)
@@ -32,8 +32,11 @@ class Series:
         kept = bisect_right(self.rows, row)
         if kept == len(self.rows):
             return None
-        lost, start = Series(self._most), max(kept - 1, 0)
-        lost.rows, lost.steps, lost.values = self.rows[start:], self.steps[start:], self.values[start:]
+        start = max(kept - 1, 0)
+        lost = Series(self._most)
+        lost.rows = self.rows[start:]
+        lost.steps = self.steps[start:]
+        lost.values = self.values[start:]
         del self.rows[kept:], self.steps[kept:], self.values[kept:]
         self._stretch = 1
         return lost
@@ -41,17 +44,20 @@ class Series:
     def _thin(self) -> None:
         while (self.rows[-1] - self.rows[0]) / self._stretch > self._most / 4:
             self._stretch *= 2
-        chosen, start = {0, len(self.rows) - 1}, 0
+        chosen = {0, len(self.rows) - 1}
+        start = 0
         while start < len(self.rows):
-            end = bisect_right(self.rows, (self.rows[start] // self._stretch + 1) * self._stretch - 1, start)
+            last_row = (self.rows[start] // self._stretch + 1) * self._stretch - 1
+            end = bisect_right(self.rows, last_row, start)
             chosen.update(self._extremes(start, end))
             start = end
         places = sorted(chosen)
-        self.rows, self.steps, self.values = (
-            array("d", [column[place] for place in places]) for column in (self.rows, self.steps, self.values)
-        )
+        self.rows = array("d", [self.rows[place] for place in places])
+        self.steps = array("d", [self.steps[place] for place in places])
+        self.values = array("d", [self.values[place] for place in places])
 
     def _extremes(self, start: int, end: int) -> list[int]:
+        """The places of a stretch's lowest value, its highest, and its first that is not finite."""
         part = self.values[start:end]
         if math.isfinite(sum(part)):
             return [start + part.index(min(part)), start + part.index(max(part))]

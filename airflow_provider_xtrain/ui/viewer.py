@@ -1,17 +1,16 @@
-"""Answers the page from a few runs kept in memory."""
+"""Answers the Training tab from a few runs that are kept in memory."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 
 from cachetools import LRUCache
 
-from ..run.errors import StorageError, XTrainError
+from ..run.errors import StorageError
 from ..run.values import Json
-from .earlier import earlier_run
 from .locate import Identity, RunLocation, Task, in_default_storage, pointed_at
 from .overview import overview
-from .reader import READING_TIME, RunReader
+from .reader import RunReader
+from .source import describe_source
 
 MAX_RUNS = 32
 _MAX_LOCATIONS = 2000
@@ -19,54 +18,56 @@ _MAX_WAIT = 5.0
 
 
 class Viewer:
-    """Safe to share between threads."""
+    """A viewer is safe to share between threads."""
 
     def __init__(self) -> None:
         self._locations: LRUCache[Identity, RunLocation] = LRUCache(_MAX_LOCATIONS)
         self._readers: LRUCache[RunLocation, RunReader] = LRUCache(MAX_RUNS)
         self._lock = threading.Lock()
 
-    def view(self, task: Task, trials: Sequence[str] | None = None, stage: int | None = None) -> Json:
-        """`run` is None for a task that has none. `trials` are those of a sweep whose curves are wanted."""
+    def locate(self, task: Task) -> RunLocation | None:
+        """Where the task's run is. The answer is remembered, because Airflow deletes the XCom between tries."""
         location = pointed_at(task)
-        with self._lock:  # remembered, because Airflow deletes the XCom between tries
-            if location := location or self._locations.get(task.identity):
-                self._locations[task.identity] = location
-        location = location or in_default_storage(task.identity)
-        return {"task_state": task.state, "run": location and self._read(location, task, trials, stage)}
-
-    def _read(self, location: RunLocation, task: Task, trials: Sequence[str] | None, stage: int | None) -> Json | None:
-        with self._refreshed(location, READING_TIME) as reader:
-            if reader is None:
-                return None
-            shown = overview(reader, task.state, trials, stage)
-            comparable = task.earlier if shown["trials"] is None and shown["axis"] != "report" else ()
-            return {**shown, "earlier": [found for one in comparable if (found := self._earlier(one, reader))]}
-
-    def _earlier(self, task: Task, later: RunReader) -> Json | None:
-        """One that is deleted or cannot be read is left out."""
-        with suppress(XTrainError):
-            if location := pointed_at(task):
-                with self._refreshed(location, READING_TIME / 4) as reader:
-                    return earlier_run(reader, task.identity.run_id, later) if reader else None
-        return None
-
-    @contextmanager
-    def _refreshed(self, location: RunLocation, seconds: float) -> Iterator[RunReader | None]:
-        """The run's reader, locked. None if there is no such run."""
         with self._lock:
-            reader = self._readers.get(location)
-        if reader is None or not reader.run_is_unchanged():
-            if not (run := location.open()).exists():
-                yield None
-                return
-            reader = RunReader(run)
-            with self._lock:
-                self._readers[location] = reader
+            if location:
+                self._locations[task.identity] = location
+            location = self._locations.get(task.identity)
+        return location or in_default_storage(task.identity)
+
+    def view(self, task: Task, trials: Sequence[str] | None = None, stage: int | None = None) -> Json | None:
+        """The `overview` of the task's run, or None if it has none."""
+        reader = self._reader_of(task)
+        if reader is None:
+            return None
         if not reader.lock.acquire(timeout=_MAX_WAIT):
-            raise StorageError(f"{location.run_uri} is slow to answer.")
+            raise StorageError(f"{reader.run.uri} is slow to answer.")
         try:
-            reader.refresh(seconds)
-            yield None if reader.run.journal.state.deleted else reader
+            reader.refresh()
+            if reader.run.journal.state.deleted:
+                return None
+            return overview(reader, task.state, trials, stage)
         finally:
             reader.lock.release()
+
+    def source(self, task: Task, may_read_dag: Callable[[str], bool]) -> Json | None:
+        """The checkpoint that the task's run started from, if any."""
+        reader = self._reader_of(task)
+        if reader is None:
+            return None
+        return describe_source(reader.run, task.identity, may_read_dag)
+
+    def _reader_of(self, task: Task) -> RunReader | None:
+        location = self.locate(task)
+        if location is None:
+            return None
+        with self._lock:
+            reader = self._readers.get(location)
+        if reader and reader.run_is_unchanged():
+            return reader
+        run = location.open()
+        if not run.exists():
+            return None
+        reader = RunReader(run)
+        with self._lock:
+            self._readers[location] = reader
+        return reader

@@ -26,7 +26,7 @@ def main():
         viewer, task = Viewer(), Task(identity, "running", {"run_uri": story.run.uri})
         for name in ("First reading", "Refresh"):
             began = time.process_time()
-            while (answer := viewer.view(task))["run"]["loading"]:
+            while (answer := viewer.view(task))["loading"]:
                 pass
             size = len(json.dumps(answer, separators=(",", ":")))
             print(f"{name}: {time.process_time() - began:.3f} s of CPU, {size:,} bytes of JSON")

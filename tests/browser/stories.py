@@ -42,9 +42,10 @@ class Story:
             Chunks(self.run.store, self.attempt, "metrics").append(b"\n".join(map(encode, self._lines)) + b"\n")
             self._lines.clear()
 
-    def claim(self):
+    def claim(self, **more):
         self.attempt += 1
-        self.append("claim", job_id="job", cluster="", spec=self.spec, code="", fingerprint="", try_number=self.attempt)
+        about = {"job_id": "job", "cluster": "", "code": "", "fingerprint": "", "try_number": self.attempt}
+        self.append("claim", spec=self.spec, **about, **more)
         write_heartbeat(self.run.store, self.attempt, 0, 0)
 
     def start_workers(self, after=0, trial=""):
@@ -56,7 +57,16 @@ class Story:
 
     def report(self, step, metrics, seconds=1, trial="", save=False):
         self.now += seconds
-        name = "-".join(filter(None, (trial, f"{step:06d}", f"{random.Random(step).getrandbits(24):06x}")))
+        name = "-".join(
+            filter(
+                None,
+                (
+                    trial,
+                    f"{step:06d}",
+                    f"{random.Random(f'{step} {self.attempt} {self.run.journal.state.stage_id}').getrandbits(24):06x}",
+                ),
+            )
+        )
         path = f"attempts/{self.attempt}/checkpoints/{name}" if save else None
         self._lines.append(vars(Row(step, plain(metrics), self.now, self.attempt, trial, step, 0, path)))
         if save:
@@ -88,10 +98,10 @@ def _language_model(folder, began_ago):
             metrics = {"step": step, "loss": loss if step < blow_up_at + 330 else math.nan}
             if step % 250 == 0 and step < blow_up_at:
                 metrics["val_loss"] = trend + 0.12 + noise.gauss(0, 0.015)
-            metrics |= {
-                "learning_rate": rate,
-                "tokens_per_second": noise.gauss(212_000, 1500) - noise.expovariate(1e-3),
-            }
+            if step % 50 == 0:
+                use = {f"gpu_use/node-1:{index}": min(noise.gauss(93 - 4 * index, 2), 100) for index in range(2)}
+                memory = {f"gpu_memory/node-1:{index}": 61e9 + 2e9 * index for index in range(2)}
+                story.measure(step, learning_rate=rate, steps_per_second=noise.gauss(1.1, 0.01), **use, **memory)
             story.report(step, metrics, seconds=9, save=step % 1000 == 0)
         story.flush()
 
@@ -142,11 +152,14 @@ def sweep(folder):
     return story
 
 
-def night(folder, config, source=None, diverges_at=math.inf):
-    story = Story(folder, Spec("model:train", config, resume_from_checkpoint=source, keep_every_steps=20), 600)
+def night(folder, config, source=None, diverges_at=math.inf, steps=100):
+    """The loss grows by orders of magnitude in the twenty steps before `diverges_at`."""
+    spec = Spec("model:train", config, metric="loss", resume_from_checkpoint=source, keep_every_steps=20)
+    story = Story(folder, spec, began_ago=600)
     story.claim()
-    for step in range(story.start_workers(10) + 1, 101):
+    for step in range(story.start_workers(10) + 1, steps + 1):
         loss = (1 if source else 3) * math.exp(-step * config["lr"]) + 0.2
+        loss *= 50 ** max(step - diverges_at + 20, 0)
         story.report(step, {"step": step, "loss": loss if step < diverges_at else math.nan}, save=step % 10 == 0)
         if step == diverges_at:
             story.append("diverged", trial="", metric="loss", step=step)

@@ -80,8 +80,11 @@ def test_three_nights(airflow, s3, tmp_path):
 
     tab = airflow.http.get("/xtrain/api/dags/nightly/training", params={"run_id": third.run_id, "task_id": "train"})
     assert tab.json()["run"]["source"] == second.xcom(key="best_checkpoint")
-    (earlier,) = tab.json()["run"]["earlier"]
-    assert (earlier["run_id"], [one["name"] for one in earlier["differences"]]) == (second.run_id, ["config.lr"])
+    listed = airflow.http.get("/xtrain/api/dags/nightly/trainings").json()["runs"]
+    assert [(row["run_id"], row["settings"]["config.lr"]) for row in listed] == [
+        (third.run_id, 0),
+        (second.run_id, 0.003),
+    ]
 
     events = map(json.loads, (tmp_path / "lineage.jsonl").read_text().splitlines())
     last = [one for one in events if (one["job"]["name"], one["eventType"]) == ("nightly.train", "COMPLETE")][-1]

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from airflow_provider_xtrain.cli.summary import in_full
+from airflow_provider_xtrain.lifecycle.reopening import rewind, undo_rewind
 from airflow_provider_xtrain.run.chunks import Chunks
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.heartbeat import write_heartbeat
@@ -17,11 +18,11 @@ from airflow_provider_xtrain.run.outcome import Outcome
 from airflow_provider_xtrain.run.spec import Spec, Sweep
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from airflow_provider_xtrain.ui.curves import MAX_METRICS, MAX_POINTS
-from airflow_provider_xtrain.ui.locate import Identity, Task
+from airflow_provider_xtrain.ui.locate import Identity, Task, decoded
 from airflow_provider_xtrain.ui.reader import RunReader
 from airflow_provider_xtrain.ui.series import Series
 from airflow_provider_xtrain.ui.viewer import Viewer
-from tests.browser.stories import Story
+from tests.browser.stories import Story, night
 from tests.support.docs import ROOT
 from tests.support.runs import Job, new_run, report
 
@@ -40,9 +41,13 @@ def task_of(uri, identity=IDENTITY):
 def view(run, viewer=None, trials=None, stage=None):
     """As the page gets it."""
     viewer = viewer or Viewer()
-    while (answer := viewer.view(task_of(run.uri), trials, stage)["run"])["loading"]:
+    while (answer := viewer.view(task_of(run.uri), trials, stage))["loading"]:
         pass
     return json.loads(json.dumps(answer, allow_nan=False))
+
+
+def labels(shown):
+    return [(mark["label"], mark["x"]) for mark in shown["marks"] if "label" in mark]
 
 
 def started(folder, **spec):
@@ -72,7 +77,7 @@ def test_steps_that_were_trained_again_are_apart_from_the_curve(folder):
     [chart] = shown["charts"]
     assert chart["lines"][0]["y"] == [row.metrics["loss"] for row in surviving(read_lines(run))[""]] == [9, 6]
     assert chart["lost"] == [{"x": [1, 2, 3], "y": [9, 8, 7]}]
-    assert {"kind": "resume", "x": 1, "label": "attempt 2"} in shown["marks"]
+    assert labels(shown) == [("Attempt 2: started over", 1)]
     assert [(one["step"], one["tags"]) for one in shown["checkpoints"]] == [(2, ["latest"]), (1, [])]
 
 
@@ -172,7 +177,7 @@ def test_a_long_history_is_read_over_several_refreshes(folder):
     reader, seen = RunReader(story.run), []
     while not reader.caught_up:
         reader.refresh(seconds=0)
-        seen.append(reader.curves_of(story.run.journal.state).tracks[""].rows)
+        seen.append(reader.curves_of(story.run.journal.state).training.rows)
     assert seen == [1, 2, 2]
 
 
@@ -199,7 +204,7 @@ def test_a_sweep_ranks_running_trials_too_and_draws_those_asked_for(folder):
     shown = view(story.run, trials=["a", "unknown"])
     assert [trial["id"] for trial in shown["trials"]] == ["c", "a", "b"]
     assert shown["trials"][0]["params"] == {"net.rate": "Infinity"}
-    assert [line["trial"] for line in shown["charts"][0]["lines"]] == ["a"]
+    assert [line["label"] for line in shown["charts"][0]["lines"]] == ["a"]
     assert (shown["progress"]["done"], shown["progress"]["total"]) == (2, 6)
 
 
@@ -208,7 +213,7 @@ def test_a_run_that_replaces_a_deleted_one_does_not_inherit_its_curves(folder):
     story.report(1, {"old": 1}, save=True)
     view(story.run, viewer)
     shutil.rmtree(folder)
-    assert viewer.view(task_of(story.run.uri))["run"] is None
+    assert viewer.view(task_of(story.run.uri)) is None
     started(folder).report(1, {"new": 1}, save=True)
     assert [chart["name"] for chart in view(story.run, viewer)["charts"]] == ["new"]
 
@@ -216,25 +221,25 @@ def test_a_run_that_replaces_a_deleted_one_does_not_inherit_its_curves(folder):
 def test_the_run_stays_in_view_while_its_xcom_is_cleared(folder):
     run, viewer = started(folder).run, Viewer()
     view(run, viewer)
-    assert viewer.view(Task(IDENTITY, "queued", None))["run"]["uri"] == run.uri
+    assert viewer.view(Task(IDENTITY, "queued", None))["uri"] == run.uri
 
 
 def test_without_an_xcom_the_default_storage_is_looked_at(folder, tmp_path, monkeypatch):
     run = started(folder).run
-    assert Viewer().view(Task(IDENTITY, None, None))["run"] is None
+    assert Viewer().view(Task(IDENTITY, None, None)) is None
     monkeypatch.setenv("AIRFLOW__XTRAIN__STORAGE", str(tmp_path))
-    assert Viewer().view(Task(IDENTITY, None, None))["run"]["uri"] == run.uri
+    assert Viewer().view(Task(IDENTITY, None, None))["uri"] == run.uri
 
 
 @pytest.mark.parametrize("other", [{"dag_id": "odels"}, {"run_id": "other"}, {"task_id": "rain"}, {"map_index": 0}])
 def test_an_xcom_that_names_another_task_instances_run_is_ignored(folder, other):
-    assert Viewer().view(task_of(started(folder).run.uri, replace(IDENTITY, **other)))["run"] is None
+    assert Viewer().view(task_of(started(folder).run.uri, replace(IDENTITY, **other))) is None
 
 
 @pytest.mark.parametrize("pointer", ["text", [], {}, {"run_uri": 3}, {"run_uri": "{uri}", "aws_conn_id": []}])
 def test_an_xcom_of_another_shape_is_ignored(folder, pointer):
     pointer = json.loads(json.dumps(pointer).replace("{uri}", started(folder).run.uri))
-    assert Viewer().view(Task(IDENTITY, None, pointer))["run"] is None
+    assert Viewer().view(Task(IDENTITY, None, pointer)) is None
 
 
 def test_an_xcom_cannot_choose_an_fsspec_filesystem(monkeypatch):
@@ -283,7 +288,7 @@ def test_a_live_job_is_shown_with_what_it_is_doing(folder, phase, status):
     write_heartbeat(story.run.store, 1, 0, 0, phase=phase, phase_detail="Asked for 3 GPUs")
     shown = view(story.run)
 
-    assert (shown["status"], json.loads(shown["config"])) == (status, {"lr": 0.5})
+    assert (shown["status"], shown["settings"]["config.lr"]) == (status, 0.5)
     assert shown["waiting_for"] == ("Asked for 3 GPUs" if phase == "waiting" else None)
 
 
@@ -295,13 +300,11 @@ def test_a_decorated_task_is_shown_by_its_functions_name(folder):
 
 
 def test_an_xcom_that_a_back_end_has_offloaded_is_followed(monkeypatch):
-    from airflow_provider_xtrain.ui import database
-
     backend = SimpleNamespace(deserialize_value={"file:///xcoms/1": {"run_uri": "/runs"}}.get)
     monkeypatch.setattr(
         "airflow.sdk.execution_time.xcom.XCom.deserialize_value", lambda row: backend.deserialize_value(row.value)
     )
-    assert database._decoded('"file:///xcoms/1"') == database._decoded("file:///xcoms/1") == {"run_uri": "/runs"}
+    assert decoded('"file:///xcoms/1"') == decoded("file:///xcoms/1") == {"run_uri": "/runs"}
 
 
 def test_each_stage_has_its_own_curves_also_after_it_starts_over(folder):
@@ -325,3 +328,103 @@ def test_each_stage_has_its_own_curves_also_after_it_starts_over(folder):
     assert [stage["status"] for stage in view(story.run)["stages"]] == ["finished", "running"]
     train_stage(2, 30, reset=True)
     assert (losses(), losses(stage=1)) == ([30], [10])
+
+
+def test_a_chunk_of_a_stage_that_began_after_the_journal_was_read_is_not_lost(folder, monkeypatch):
+    story = Story(folder, Spec("", ray_script="main.py"))
+    story.claim()
+    reader, read = RunReader(new_run(folder)), Chunks.read
+
+    def begin_stage_and_read(chunks, number):
+        monkeypatch.setattr(Chunks, "read", read)
+        story.enter_stage(1)
+        story.report(1, {"loss": 5}, save=True)
+        return read(chunks, number)
+
+    monkeypatch.setattr(Chunks, "read", begin_stage_and_read)
+    reader.refresh()
+    assert reader.curves_of(reader.run.journal.state).training.rows == 1
+
+
+def test_system_metrics_are_drawn_by_time_with_a_line_for_each_gpu_and_a_gap_at_a_restart(folder):
+    story = started(folder)
+    for use in (90.0, 80):
+        story.now += 10
+        story.measure(None, **{"gpu_use/a:0": use, "gpu_use/a:1": 50.0})
+        story.start_workers(after=1)
+    story.measure(3, learning_rate=0.1, steps_per_second="NaN", odd=None)
+    shown = told(story, [(1, {"loss": 1})])
+
+    lines = {chart["name"]: chart["lines"] for chart in shown["system_charts"]}
+    assert lines["gpu_use"][0] == {"label": "a:0", "x": [10, 11, 21, 22], "y": [90, None, 80, None]}
+    assert (len(lines["gpu_use"]), lines["learning_rate"][0]["y"]) == (2, [0.1])
+    assert ([chart["name"] for chart in shown["charts"]], shown["damaged_chunks"]) == (["loss"], 0)
+
+
+def test_a_hang_and_a_straggler_are_marked_with_their_rank(folder):
+    story, node = started(folder), {"id": "1", "host": "gpu-7"}
+    story.report(5, {"loss": 1}, save=True)
+    story.append("straggler", trial="", rank=2, node=node, step=5, share=0.4, seconds=60)
+    story.append("restart", trial="", cause="stall", message="stall", rank=3, step=6, node=node)
+    story.append("restart", trial="", cause="crashed", message="crashed", rank=0, step=7)
+    story.end(Outcome("collective", "timed out", rank=1, step=8, node=node))
+
+    assert sorted(labels(view(story.run))) == [("Hang, rank 1", 8), ("Hang, rank 3", 6), ("Straggler, rank 2", 5)]
+
+
+def test_each_attempt_shows_its_own_value_of_a_changed_setting_and_the_curve_marks_the_change(folder):
+    story = started(folder, config={"lr": 0.1, "width": 8})
+    for step, lr in enumerate([0.1, 0.01], start=1):
+        story.report(step, {"loss": 1}, save=True)
+        story.spec = replace(story.spec, config={"lr": lr, "width": 8})
+        story.claim()
+        story.start_workers()
+    shown = told(story, [])
+
+    assert [attempt["settings"] for attempt in shown["attempts"]] == [{"config.lr": lr} for lr in (0.1, 0.1, 0.01)]
+    assert labels(shown) == [("Attempt 2", 1), ("Attempt 3: lr 0.1 → 0.01", 2)]
+
+
+def test_progress_and_curves_follow_a_rewind_and_its_undoing(folder):
+    story, viewer = night(folder, {"lr": 0.01, "steps": 200}), Viewer()
+    story.end(Outcome("stopped", "by a person"))
+
+    def reached():
+        shown = view(story.run, viewer)
+        assert shown["charts"] == view(story.run)["charts"]  # as a page that was opened only now has them
+        return shown["progress"]["done"], shown["charts"][0]["lines"][0]["x"][-1], shown["undo_to"]
+
+    assert reached() == (100, 100, None)
+    rewind(story.run, 40)
+    assert reached() == (40, 40, 100)
+    story.claim()
+    story.report(story.start_workers() + 1, {"step": 41, "loss": 9}, save=True)
+    story.end(Outcome("stopped", "by a person"))
+    assert reached() == (41, 41, 100)
+    assert view(story.run, viewer)["attempts"][0]["cost"]["lost_steps"] == 60
+    undo_rewind(story.run)
+    assert reached() == (100, 100, None)
+    assert [attempt["is_undone"] for attempt in view(story.run, viewer)["attempts"]] == [False, True]
+
+
+def test_a_scripts_total_comes_from_its_arguments(folder):
+    story = started(folder, script="train.py", args=["--max-steps", "50"])
+    assert told(story, [(10, {"step": 10})])["progress"]["total"] == 50
+
+
+def test_a_sweeps_settings_have_its_search_space(folder):
+    story = started(folder, sweep=Sweep({"lr": {"loguniform": [0.001, 0.1]}}, num_samples=4))
+    assert view(story.run)["settings"]["search_space.lr.loguniform"] == "[0.001, 0.1]"
+
+
+@pytest.mark.parametrize("may_read", [True, False])
+def test_a_warm_starts_source_has_details_only_for_a_user_who_may_read_its_dag(folder, tmp_path, may_read):
+    first = Story(task_uri(str(tmp_path), "base", "first:run", "train", 2), Spec("a:b"))
+    first.claim(dag_run_id="first:run", task_path="train/2")
+    first.report(7, {"epoch": 7, "loss": 0.5}, save=True)
+    uri = first.run.uri_of(first.run.journal.state.kept()[-1].path)
+
+    source = Viewer().source(task_of(night(folder, {"lr": 0.1}, uri).run.uri), {"base": may_read}.get)
+    task = {"dag_id": "base", "run_id": "first:run", "task_id": "train", "map_index": 2}
+    details = {"unit": "epoch", "step": 7, "metrics": {"loss": 0.5}, "task": task}
+    assert source == {"uri": uri, **(details if may_read else {})}

@@ -1,6 +1,8 @@
 // Elements are only ever built here, from text nodes, so that nothing a user wrote is parsed as HTML.
 
-/** `h("td.number", {title: "…"}, "text", child)`. Children that are null or false are left out. */
+const COPIED_FOR_MS = 1500;
+
+/** Builds an element: `h("td.number", {title: "…"}, "text", child)`. Children that are null or false are left out. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
@@ -14,43 +16,53 @@ export function h(selector, ...children) {
   return element;
 }
 
+export const button = (label, properties) => h("button.action", { type: "button", ...properties }, label);
+
+export const badge = (text, tone = text) => h(`span.badge.${tone.split(" ")[0]}`, text.replaceAll("_", " "));
+
 const drawnFrom = new Map();
 
-/** Draws a section again only if its data changed, and keeps what the reader had opened, scrolled or focused. */
+/** Draws an element's content again if its data changed, and keeps what the reader had opened, scrolled or focused. */
 export function fill(id, data, draw) {
   const text = JSON.stringify(data);
   if (drawnFrom.get(id) === text) return;
   drawnFrom.set(id, text);
   const section = document.getElementById(id);
-  const named = () => [...section.querySelectorAll("[id]")];
-  const before = new Map(
-    named().map((one) => [one.id, [one.open, one.scrollTop, one.scrollLeft, one === document.activeElement]]),
-  );
+  const before = [...section.querySelectorAll("[id]")].map((element) => ({
+    id: element.id,
+    open: element.open,
+    top: element.scrollTop,
+    left: element.scrollLeft,
+    focused: element === document.activeElement,
+  }));
   section.replaceChildren(...h("div", draw()).childNodes);
-  for (const one of named().filter(({ id }) => before.has(id))) {
-    const [open, top, left, focused] = before.get(one.id);
-    if (open !== undefined) one.open = open;
-    if (top || left) one.scrollTo(left, top);
-    if (focused) one.focus({ preventScroll: true });
+  for (const { id, open, top, left, focused } of before) {
+    const element = document.getElementById(id);
+    if (element === null) continue;
+    if (open !== undefined) element.open = open;
+    if (top || left) element.scrollTo(left, top);
+    if (focused) element.focus({ preventScroll: true });
   }
 }
 
-export function copyButton(text) {
-  const button = h("button.copy", { type: "button", ariaLabel: `Copy ${text}` }, "Copy");
-  button.onclick = async () => {
-    button.textContent = (await copy(text)) ? "Copied" : "Not copied";
-    setTimeout(() => (button.textContent = "Copy"), 1500);
+export function copyButton(text, label = "Copy") {
+  const element = button(label, { title: text, ariaLabel: `Copy ${text}` });
+  element.onclick = async () => {
+    const copied = await copy(text);
+    element.textContent = copied ? "Copied" : "Not copied";
+    setTimeout(() => element.replaceChildren(label), COPIED_FOR_MS);
   };
-  return button;
+  return element;
 }
 
 async function copy(text) {
   try {
     await navigator.clipboard.writeText(text);
     return true;
-  } catch {
-    // Browsers have no clipboard API on plain HTTP.
-    const field = document.body.appendChild(h("textarea.offstage", { value: text }));
+  } catch (error) {
+    console.debug("Browsers have no clipboard API on plain HTTP.", error);
+    const field = h("textarea.offstage", { value: text });
+    document.body.append(field);
     field.select();
     const copied = document.execCommand("copy");
     field.remove();
@@ -58,5 +70,5 @@ async function copy(text) {
   }
 }
 
-/** A URI whose start gives way when there is no room, as its end is what tells it from others. */
+/** Shows a URI. Where there is no room its start is cut, because its end tells it from others. */
 export const uri = (text) => h("div.uri", h("code", { title: text }, h("bdi", { dir: "ltr" }, text)), copyButton(text));

@@ -1,43 +1,34 @@
-// Where a run's weights came from, and the task's earlier runs, whose curves lie behind its own.
+// What a run was made from: its settings, the checkpoint that its weights came from, and its place in storage.
 
+import { ask, linkToTraining, trainingAddress } from "./airflow.js";
 import { fill, h, uri } from "./dom.js";
+import { listed, number, setting } from "./format.js";
 
-const COLORS = ["#f59e0b", "#8b5cf6", "#10b981"];
-const hidden = new Set();
+let source = null;
 
-/** For each earlier run that is ticked, its curve of this metric. */
-export const earlierLines = (run, metric) =>
-  run.earlier.flatMap(({ run_id, lines }, place) =>
-    hidden.has(run_id) || !Object.hasOwn(lines, metric) ? [] : [{ ...lines[metric], color: COLORS[place] }],
-  );
-
-function row({ run_id, is_source, differences, more_differences }, place, redraw) {
-  const box = h("input", {
-    type: "checkbox",
-    id: `earlier-${place}`,
-    checked: !hidden.has(run_id),
-    ariaLabel: `Draw ${run_id}`,
-    style: { accentColor: COLORS[place] },
+export function drawConfig({ settings }) {
+  fill("config", settings, () => {
+    const rows = Object.entries(settings).map(([name, value]) => h("div", h("dt", name), h("dd", setting(value))));
+    return [h("h2", "Config"), h("dl.card", rows)];
   });
-  box.onchange = () => {
-    hidden[box.checked ? "delete" : "add"](run_id);
-    redraw();
-  };
-  const settings = differences.map(({ name, then, now }) => h("div", h("code", name), ` was ${then}, is ${now}`));
-  return h(
-    "tr",
-    h("td.box", box),
-    h("td", h("code", run_id), " ", is_source && h("span.badge.latest", "source")),
-    h("td.story", settings.length ? settings : h("span.muted", "The same settings"), more_differences > 0 && `and ${more_differences} more`),
-  );
 }
 
-export function drawOrigin({ source, earlier }, redraw) {
-  fill("origin", [source, earlier.map((one) => ({ ...one, lines: null }))], () => [
-    earlier.length > 0 && [
-      h("h2", "Earlier runs", h("small", "Dashed on the charts")),
-      h("div.card.scroll", h("table", h("tbody", earlier.map((one, place) => row(one, place, redraw))))),
-    ],
-    source && h("footer", h("span.muted", "Weights came from"), uri(source)),
-  ]);
+function sourceLines() {
+  const about = [];
+  if (source.task) about.push(linkToTraining(source.task, `${source.task.task_id} of ${source.task.run_id}`));
+  if (source.step != null)
+    about.push(h("span", `${source.unit} ${number(source.step)}`), h("span", listed(source.metrics)));
+  return h("footer", { id: "source" }, h("span.muted", "Weights came from"), about, uri(source.uri));
+}
+
+/** The source is another run, so it is asked for once, apart from the refreshes. */
+export async function drawOrigin(task, run) {
+  if (run.source === null) {
+    source = null;
+  } else if (run.source !== source?.uri) {
+    source = { uri: run.source };
+    const { answer } = await ask(trainingAddress(task, "/source"));
+    source = answer?.source ?? source;
+  }
+  fill("origin", [source, run.uri], () => [source && sourceLines(), h("footer", h("span.muted", "Run"), uri(run.uri))]);
 }

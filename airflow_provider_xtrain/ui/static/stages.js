@@ -1,39 +1,25 @@
-// The stages of a Ray program, each with a button that makes the page show it.
+// The stages of a Ray program, each with a radio button that makes the page show it.
 
-import { fill, h } from "./dom.js";
-import { number, plural } from "./format.js";
-
-const MOST_METRICS = 4;
-
-function extent(stage) {
-  if (stage.kind === "sweep") return plural(stage.trial_count, "trial");
-  return "Training";
-}
+import { badge, fill, h } from "./dom.js";
+import { listed, plural } from "./format.js";
 
 function row(stage, shown, choose) {
-  const button = h("input", {
-    type: "radio",
-    name: "stage",
-    id: `stage-${stage.number}`,
-    checked: stage.number === shown,
-    onchange: () => choose(stage.number),
-  });
-  const numbers = Object.entries(stage.metrics).filter(([, value]) => typeof value === "number");
-  const metrics = numbers.slice(0, MOST_METRICS).map(([name, value]) => `${name} ${number(value)}`);
+  const id = `stage-${stage.number}`;
+  const onchange = () => choose(stage.number);
   return h(
     "tr",
-    h("td.box", button),
-    h("td", h("label", { htmlFor: button.id }, `Stage ${stage.number}: ${stage.name}`)),
-    h("td", h(`span.badge.${stage.status}`, stage.status)),
-    h("td", extent(stage)),
-    h("td.story", metrics.join(", ")),
+    h("td.box", h("input", { type: "radio", name: "stage", id, checked: stage.number === shown, onchange })),
+    h("td", h("label", { htmlFor: id }, `Stage ${stage.number}: ${stage.name}`)),
+    h("td", badge(stage.status)),
+    h("td", stage.kind === "sweep" && plural(stage.trial_count, "trial")),
+    h("td.wide", listed(stage.metrics)),
   );
 }
 
-export function drawStages({ stages, stage }, choose) {
-  fill("stages", [stages, stage], () => {
+export function drawStages({ stages, stage: shown }, choose) {
+  fill("stages", [stages, shown], () => {
     if (stages.length === 0) return null;
-    const rows = stages.map((listed) => row(listed, stage, choose));
+    const rows = stages.map((stage) => row(stage, shown, choose));
     return [
       h("h2", "Stages", h("small", "Each call of fit() is a stage. The page shows the chosen one.")),
       h("div.card.scroll", { id: "stage-table" }, h("table", h("tbody", rows))),

@@ -1,0 +1,180 @@
+// The buttons that act on a run. Each says what will happen, and asks first.
+
+import { ask, clearTask, linkToRuns, markFailed, trainingAddress } from "./airflow.js";
+import { confirmThen, showFailure } from "./confirm.js";
+import { button, fill, h } from "./dom.js";
+import { bytes, listed, number } from "./format.js";
+
+const CLEARS = "The task and those downstream of it are cleared.";
+
+export class Actions {
+  /** `refresh` is called after each action. Set `run`, `mayEdit` and `taskIsOver` before drawing. */
+  constructor(task, refresh) {
+    this.task = task;
+    this.refresh = refresh;
+  }
+
+  /** What the buttons depend on. */
+  get inputs() {
+    const { is_live, status, unit, stage, undo_to, resumes_from } = this.run;
+    return [this.mayEdit, is_live, status, unit, stage, undo_to, resumes_from === null, this.run.trials === null];
+  }
+
+  draw() {
+    const { is_live, status, trials, stages, resumes_from, undo_to } = this.run;
+    const isSingle = trials === null && stages.length === 0;
+    const canFinish =
+      isSingle && (is_live || resumes_from !== null) && !["finished", "finishing", "stopping"].includes(status);
+    fill("actions", this.inputs, () => {
+      const buttons = [
+        is_live && button("Stop", { id: "stop", onclick: () => this.stop() }),
+        canFinish && button("Finish early", { id: "finish", onclick: () => this.finish() }),
+        undo_to !== null && this.whileEnded("Undo rewind", "undo", () => this.undo()),
+      ];
+      const readOnly = h("small", "To act on this run, you need permission to edit this DAG's task instances.");
+      return [this.mayEdit ? buttons : readOnly, linkToRuns(this.task.dag_id, "Compare with other runs")];
+    });
+  }
+
+  /** A button for what a live run refuses. While the run is live, it offers the stop that must come first. */
+  whileEnded(label, id, act) {
+    const onclick = () =>
+      this.run.is_live ? this.stop("The run must be stopped first. Then choose this again.") : act();
+    return button(label, { id, onclick });
+  }
+
+  rewindButton(checkpoint, label, id) {
+    return this.mayEdit && this.run.trials === null && this.whileEnded(label, id, () => this.rewind(checkpoint));
+  }
+
+  checkpointButtons(checkpoint) {
+    const { name, is_protected_by_user } = checkpoint;
+    const protect = () => (is_protected_by_user ? this.unprotect(checkpoint) : this.protect(checkpoint));
+    return [
+      this.rewindButton(checkpoint, "Rewind", `rewind-${name}`),
+      this.mayEdit &&
+        button(is_protected_by_user ? "Unprotect" : "Protect", { id: `protect-${name}`, onclick: protect }),
+      button("Download", { id: `download-${name}`, onclick: () => this.download(checkpoint) }),
+    ];
+  }
+
+  at(step) {
+    return `${this.run.unit} ${number(step)}`;
+  }
+
+  address(action, checkpoint) {
+    const query = [];
+    if (checkpoint) query.push(["checkpoint", checkpoint.name]);
+    if (this.run.stage) query.push(["stage", this.run.stage]);
+    return trainingAddress(this.task, `/${action}`, query);
+  }
+
+  /** Returns a function that acts on the run, and then has Airflow do `then` to the task. */
+  request(action, checkpoint = null, then = null) {
+    const address = this.address(action, checkpoint);
+    return async () => {
+      let { trouble } = await ask(address, { method: "POST" });
+      if (!trouble && then) {
+        const second = await then(this.task);
+        const rest = then === clearTask ? "Clear the task yourself." : "Mark the task as failed yourself.";
+        if (second.trouble) trouble = `The run was changed, but its task was not. ${second.trouble} ${rest}`;
+      }
+      this.refresh();
+      return trouble;
+    };
+  }
+
+  stop(warning = null) {
+    const effects = ["The job makes a last save if its code can save on request, commits what it is saving, and ends."];
+    let then = null;
+    if (!this.taskIsOver) {
+      effects.push("The task is marked as failed, so Airflow does not retry it.");
+      then = markFailed;
+    }
+    effects.push("The checkpoints stay, and a clear resumes the run.");
+    confirmThen({ title: "Stop this run?", effects, warning, verb: "Stop", act: this.request("stop", null, then) });
+  }
+
+  finish() {
+    const effects = ["Code after the training loop does not run."];
+    let then = null;
+    if (this.run.is_live) {
+      effects.unshift(
+        "The job makes a last save, or ends at its last checkpoint.",
+        "The task succeeds, and those downstream run.",
+      );
+    } else {
+      effects.unshift(
+        `The result names the checkpoint of ${this.at(this.run.resumes_from)}.`,
+        `${CLEARS} It then succeeds.`,
+      );
+      then = clearTask;
+    }
+    const warning = this.run.divergence && "This run has diverged, so its last checkpoint is probably of no use.";
+    confirmThen({
+      title: "Finish this run early?",
+      effects,
+      warning,
+      verb: "Finish",
+      act: this.request("finish", null, then),
+    });
+  }
+
+  rewind(checkpoint) {
+    const metrics = listed(checkpoint.metrics);
+    const effects = [
+      `Training goes on from ${this.at(checkpoint.step)}${metrics && `, which has ${metrics}`}.`,
+      CLEARS,
+      "Later checkpoints are abandoned. You can undo this until xtrain prune deletes them.",
+    ];
+    let warning = null;
+    if (this.run.divergence)
+      warning = "With the same settings it may diverge again. Change them first, and name them in may_change.";
+    if (!checkpoint.is_sound) warning = "This checkpoint's loss is not finite, or far above that of earlier ones.";
+    const act = this.request("rewind", checkpoint, clearTask);
+    confirmThen({ title: `Rewind to ${this.at(checkpoint.step)}?`, effects, warning, verb: "Rewind and clear", act });
+  }
+
+  undo() {
+    const effects = [
+      `The checkpoints up to ${this.at(this.run.undo_to)} come back, with their curves.`,
+      "What was trained since the rewind is abandoned, with any result.",
+      `The task stays as it is. A clear resumes the run from ${this.at(this.run.undo_to)}.`,
+    ];
+    confirmThen({ title: "Undo the last rewind?", effects, verb: "Undo", act: this.request("undo_rewind") });
+  }
+
+  protect(checkpoint) {
+    const effects = ["Retention, keep_runs and xtrain prune leave it and its run, until it is unprotected."];
+    const title = `Protect the checkpoint of ${this.at(checkpoint.step)}?`;
+    confirmThen({ title, effects, verb: "Protect", act: this.request("protect", checkpoint) });
+  }
+
+  unprotect(checkpoint) {
+    const effects = ["Retention, keep_runs and xtrain prune may then delete it."];
+    const title = `Unprotect the checkpoint of ${this.at(checkpoint.step)}?`;
+    confirmThen({ title, effects, verb: "Unprotect", act: this.request("unprotect", checkpoint) });
+  }
+
+  download(checkpoint) {
+    const effects = [
+      `Its ${bytes(checkpoint.bytes)} pass through Airflow's API server, as a tar file, and are verified.`,
+    ];
+    const title = `Download the checkpoint of ${this.at(checkpoint.step)}?`;
+    const address = this.address("download", checkpoint);
+    confirmThen({ title, effects, verb: "Download", act: () => startDownload(address) });
+  }
+}
+
+/** A form makes the browser stream the file to disk. Its hidden frame gets a document only if the server refuses. */
+function startDownload(address) {
+  const frame = document.querySelector("iframe[name=download]");
+  frame.onload = () => {
+    const reason = frame.contentDocument?.body.textContent.match(/"detail":"(.*)"/)?.[1];
+    showFailure("The download failed", reason ?? "Airflow refused it.");
+  };
+  const form = h("form", { method: "POST", action: address, target: frame.name });
+  document.body.append(form);
+  form.submit();
+  form.remove();
+}
