@@ -82,7 +82,7 @@ def _troubles(state: State, training: TrialHistory) -> list[tuple[str, Json]]:
 
 
 def _is_in_stage(state: State, training: TrialHistory, time: float) -> bool:
-    """The journal does not record a failure's stage, so this goes by the times of the stage's own lines."""
+    """An attempt's outcome does not name its stage, so this goes by the times of the stage's own lines."""
     if state.stage is None:
         return True
     end = math.inf
