@@ -1,4 +1,4 @@
-"""For tests of training code: run it in this process, on the real journal, and make it fail and resume."""
+"""A helper for tests of training code. It runs the code in this process, and makes it fail and resume."""
 
 import atexit
 import shutil
@@ -8,14 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .launch.bundle import code_package
+from .launch.assembly import job_request, next_try
 from .launch.request import JobRequest
-from .launch.script_folder import locate_script
 from .local.attempt import run_attempt
 from .local.claim import claim_attempt
 from .run.arguments import COMMON_ARGUMENTS, check_arguments, spec_of, with_defaults
 from .run.checks import whole
-from .run.decide import Try
 from .run.errors import InputError, suggest
 from .run.folder import Run
 from .run.history import step_of
@@ -31,7 +29,7 @@ __all__ = ["run_locally"]
 
 
 class InjectedFailure(BaseException):
-    """Not an `Exception`, so that the training code does not catch it."""
+    """The failure at `fail_at_step`. It is not an `Exception`, so that the training code does not catch it."""
 
 
 def run_locally(
@@ -48,20 +46,16 @@ def run_locally(
     An `AssertionError` says if it could not resume.
     """
     function = train if callable(train) else None
-    request, storage, options = _request("local:train" if function else train, config, arguments)
-    failure = _Failure(None if fail_at_step is None else whole(0)(fail_at_step, "fail_at_step"))
+    entrypoint = "local:train" if function else train
+    request, storage, options = _request(entrypoint, config, arguments)
+    if fail_at_step is not None:
+        fail_at_step = whole(0)(fail_at_step, "fail_at_step")
+    failure = _Failure(fail_at_step)
     run = Run.newest(storage, Access())
     while True:
-        this = Try(
-            request.spec,
-            request.fingerprint,
-            len(run.journal.read().attempts) + 1,
-            0,
-            options.on_change,
-            options.may_change,
-            on_finished=options.on_finished,
-        )
-        if (run := claim_attempt(run, request, this, say)).journal.state.result is not None:
+        this = next_try(request, options, run.journal.read())
+        run = claim_attempt(run, request, this, say)
+        if run.journal.state.result is not None:
             return result_of(run)
         try:
             run_attempt(run, request, function, partial(_FailingSession, failure))
@@ -78,28 +72,32 @@ def run_locally(
 def _request(
     entrypoint: Any, config: Mapping[str, Any] | None, arguments: Mapping[str, Any]
 ) -> tuple[JobRequest, str, TaskOptions]:
-    if unknown := sorted(arguments.keys() - COMMON_ARGUMENTS.keys()):
+    unknown = sorted(arguments.keys() - COMMON_ARGUMENTS.keys())
+    if unknown:
         raise InputError(f"There is no argument {unknown[0]!r}. {suggest(unknown[0], COMMON_ARGUMENTS)}")
     paths = {name: str(Path(arguments[name]).absolute()) for name in ("code_dir", "storage") if arguments.get(name)}
     given = check_arguments(with_defaults({"entrypoint": entrypoint, "config": config, **arguments, **paths}))
-    folder = given["code_dir"] and Path(given["code_dir"])
-    if given["script"]:
-        given["script"], folder = locate_script(given["script"], folder, Path.cwd())
-    if not (storage := given["storage"]):
-        atexit.register(shutil.rmtree, storage := tempfile.mkdtemp(prefix="xtrain-test-"), ignore_errors=True)
-    code = code_package(folder, given["runtime_env"].get("excludes", ())) if folder else None
-    return JobRequest(spec_of(given), code, None, given["runtime_env"]), storage, build(TaskOptions, given)
+    given["runtime_env"].pop("working_dir", None)  # only a cluster fetches it, so a script must be found here
+    options = build(TaskOptions, given | {"kuberay": None})
+    storage = options.storage
+    if not storage:
+        storage = tempfile.mkdtemp(prefix="xtrain-test-")
+        atexit.register(shutil.rmtree, storage, ignore_errors=True)
+    return job_request(spec_of(given), options, Path.cwd()), storage, options
 
 
 class _Failure:
     def __init__(self, step: int | None) -> None:
-        self._step, self._has_happened = step, False
+        self._step = step
+        self._has_happened = False
         self.first_step: int | None = None
         self._last_step: int | None = None
         self.has_started_over = False
 
     def at(self, step: int) -> None:
-        self.first_step, self._last_step = step if self.first_step is None else self.first_step, step
+        if self.first_step is None:
+            self.first_step = step
+        self._last_step = step
         if self._step is not None and step >= self._step and not self._has_happened:
             self._has_happened = True
             raise InjectedFailure(f"fail_at_step={self._step}")
@@ -133,7 +131,8 @@ class _FailingSession(WorkerSession):
         return super()._pair_with_other_ranks(metrics, *args, **kwargs)
 
     def _reach(self, step: int) -> None:
-        if self._is_first_step and (start := self.started_from):
+        start = self.started_from
+        if self._is_first_step and start:
             # A step may be logged twice, so repeating the checkpoint's step proves something only if it was the first.
             is_back = step < start.step or step == start.step == self._failure.first_step
             self._failure.has_started_over = is_back or not self._asked_for_checkpoint

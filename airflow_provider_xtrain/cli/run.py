@@ -25,11 +25,10 @@ from functools import partial
 from pathlib import Path
 
 from ..checkpoint.ref import check_warm_start
-from ..launch.bundle import code_package
+from ..launch.assembly import job_request, next_try
 from ..launch.clusters import ClusterProvider
 from ..launch.clusters.embedded import EmbeddedCluster
 from ..launch.clusters.kuberay import manifests
-from ..launch.clusters.kuberay.ray_cluster import ray_cluster_of
 from ..launch.clusters.static import StaticCluster
 from ..launch.jobs import retry_while_unreachable
 from ..launch.request import JobRequest
@@ -99,28 +98,28 @@ def run(options: argparse.Namespace) -> int:
     task = build(TaskOptions, arguments)
     if options.local and options.ray_address:
         raise InputError("--local runs without a cluster. Leave --ray-address out.")
-    task = replace(task, kuberay=None) if options.local else task
-    address = None if options.local or task.kuberay else clusters.choose_address(task.ray_address)
+    address = None
+    if options.local:
+        task = replace(task, kuberay=None)
+    elif not task.kuberay:
+        address = clusters.choose_address(task.ray_address)
     storage = locations.choose_storage(task.storage, embedded=not (address or task.kuberay))
     if options.dry_run and not task.kuberay:
         output.print_json({**arguments, "ray_address": address, "storage": storage})
         return 0
     folder = f"{storage}/{segment(arguments['name'])}"
     if options.dry_run:
-        _print_ray_job(_job_request(spec_of(arguments), task, storage, folder), folder, options.json)
+        _print_ray_job(_job_request(given, task, storage, folder), folder, options.json)
         return 0
     cluster = _choose_cluster(task, address, options)
     project = projects.project_in(given.project_folder)
     if given.is_default_name:
         folder = projects.folder_for_default_name(storage, arguments["name"], project)
-    request = _job_request(spec_of(arguments), task, storage, folder)
+    request = _job_request(given, task, storage, folder)
     found = Run.newest(folder, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
     state = found.journal.read()
     # This command never records the result as delivered. If it did, `decide` would return it for changed settings.
-    number = state.attempt.try_number + 1 if state.attempt else 1
-    this = Try(
-        request.spec, request.fingerprint, number, 0, task.on_change, task.may_change, on_finished=task.on_finished
-    )
+    this = next_try(request, task, state)
     if not options.new and _is_done(found, this):
         output.remark("This run had finished, so nothing was trained. To train again, add --new.")
     else:
@@ -143,49 +142,51 @@ def run(options: argparse.Namespace) -> int:
             found = _train_here(found, request, this, options.json)
         else:
             found = _train(found, cluster, request, this, task.poll_interval or 1)
-    (output.print_json if options.json else print_result)(result_of(found))
+    print_result(result_of(found), options.json)
     return 0
 
 
 def _choose_cluster(task: TaskOptions, address: str | None, options: argparse.Namespace) -> ClusterProvider:
     if options.local:
         return clusters.embedded()
-    return clusters.kuberay() if task.kuberay else clusters.open_cluster(address, options)
+    if task.kuberay:
+        return clusters.kuberay()
+    return clusters.open_cluster(address, options)
 
 
 def _print_ray_job(request: JobRequest, folder: str, as_json: bool) -> None:
-    """That of a first attempt."""
+    """Print the RayJob that a first attempt would have."""
     manifest = manifests.ray_job(request, f"{folder}/gen-1", 1, manifests.new_name(request.spec, 1))
-    (output.print_json if as_json else output.print_yaml)(manifest)
+    if as_json:
+        output.print_json(manifest)
+    else:
+        output.print_yaml(manifest)
 
 
-def _job_request(spec: Spec, task: TaskOptions, storage: str, run_folder: str) -> JobRequest:
-    code, variables = None, {}
+def _job_request(given: settings.Settings, task: TaskOptions, storage: str, run_folder: str) -> JobRequest:
+    spec = spec_of(given.arguments)
+    excludes = []
     if task.code_dir:
-        folder, excludes = Path(task.code_dir), names(task.runtime_env.get("excludes"), "excludes")
+        folder = Path(task.code_dir)
+        excludes = names(task.runtime_env.get("excludes"), "excludes")
         if not folder.is_dir():
             raise InputError(f"code_dir {folder} is not a folder.")
         for kept in (Path(storage), Path(run_folder), local_home()):
             if folder in kept.parents:  # runs are not code
-                excludes.append("/" + re.sub(r"[][*?\\]", r"\\\g<0>", kept.relative_to(folder).as_posix()))
-        code = code_package(folder, excludes)
+                path = kept.relative_to(folder).as_posix()
+                escaped = re.sub(r"[][*?\\]", r"\\\g<0>", path)
+                excludes.append(f"/{escaped}")
+    variables = {}
     if task.forward_credentials or spec.uses_s3(storage):
         variables = clusters.storage_variables(task.forward_credentials)
-    return JobRequest(
-        spec,
-        code,
-        None,
-        task.runtime_env,
-        variables,
-        task.entrypoint_resources,
-        "",
-        partial(_secrets_from_variables, spec),
-        ray_cluster_of(task.kuberay, spec, Path()) if task.kuberay else None,
-    )
+    secrets = partial(_secrets_from_variables, spec)
+    start = given.project_folder.absolute()
+    return job_request(spec, task, start, storage_variables=variables, read_secrets=secrets, excludes=excludes)
 
 
 def _secrets_from_variables(spec: Spec) -> dict[str, str]:
-    if missing := [name for name in spec.secret_env if not os.environ.get(name)]:
+    missing = [name for name in spec.secret_env if not os.environ.get(name)]
+    if missing:
         raise InputError(
             f"Outside Airflow, secret_env takes each value from the variable of its name. Set {missing[0]}."
         )
@@ -224,12 +225,12 @@ def _train(run: Run, cluster: ClusterProvider, request: JobRequest, this: Try, p
     try:
         supervisor.train(request, this, poll_interval, wait)
     except KeyboardInterrupt:
-        if lease := supervisor.lease:
+        lease = supervisor.lease
+        if lease:
             output.remark("Stopping the job. Its checkpoints stay, and the same command resumes.")
             supervisor.release()  # first, so that the job ends even after a second Ctrl-C
-            stop_attempt(
-                Run(supervisor.run.uri, Access(outage_timeout=locations.OUTAGE_TIMEOUT)), lease.attempt, [cluster]
-            )
+            impatient = Run(supervisor.run.uri, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
+            stop_attempt(impatient, lease.attempt, [cluster])
         raise
     return supervisor.run
 
@@ -239,8 +240,10 @@ def _train_here(run: Run, request: JobRequest, this: Try, prints_json: bool) -> 
     from ..local.claim import claim_attempt
 
     start_masking(request.read_secrets().values())
-    if (run := claim_attempt(run, request, this, output.remark)).journal.state.result is None:
-        with redirect_stdout(sys.stderr if prints_json else sys.stdout):
+    run = claim_attempt(run, request, this, output.remark)
+    if run.journal.state.result is None:
+        job_output = sys.stderr if prints_json else sys.stdout
+        with redirect_stdout(job_output):
             run_attempt(run, request, None)
     return run
 
@@ -249,8 +252,12 @@ def _progress(state: State) -> tuple[str, int, int | None]:
     if state.claimed_spec.sweep:
         over = sum(trial.status != "running" for trial in state.trials.values())
         return f"{over} of {len(state.trials)} started trials are over", over, state.claimed_spec.sweep.trial_count()
-    if not (kept := state.kept()):
+    kept = state.kept()
+    if not kept:
         return "No checkpoint yet", 0, None
-    epoch, epochs = kept[-1].metrics.get("epoch"), state.claimed_spec.config.get("epochs")
+    epoch = kept[-1].metrics.get("epoch")
+    epochs = state.claimed_spec.config.get("epochs")
     label = f"Step {kept[-1].step} is committed"
-    return (label, epoch, epochs) if type(epoch) is int and type(epochs) is int else (label, 0, None)
+    if type(epoch) is int and type(epochs) is int:
+        return label, epoch, epochs
+    return label, 0, None

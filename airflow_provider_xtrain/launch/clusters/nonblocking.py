@@ -32,8 +32,8 @@ def _pool_of(cluster: Hashable) -> _Pool:
     return _Pool(4, thread_name_prefix="xtrain-jobs-api")
 
 
-class NonBlockingCluster:
-    """For one job. While a request is under way, `find` repeats the answer or the error before it."""
+class NonBlockingCluster(WatchedCluster):
+    """Asks about one job. While a request is under way, `find` repeats the answer or the error before it."""
 
     def __init__(self, cluster: WatchedCluster, name: Hashable) -> None:
         self.is_per_attempt = cluster.is_per_attempt
@@ -42,6 +42,10 @@ class NonBlockingCluster:
         self._request: Future[Job | None] | None = None
         self._asked_at = 0.0
         self._answered: Future[Job | None] | None = None
+
+    def avoid_left_out_nodes(self, run: Run, attempt: Attempt) -> list[str]:
+        """This may wait for the cluster, but it sends requests only when the cluster has just answered `find`."""
+        return self._cluster.avoid_left_out_nodes(run, attempt)
 
     def stop(self, run: Run, attempt: Attempt) -> None:
         self._cluster.stop(run, attempt)
@@ -53,10 +57,13 @@ class NonBlockingCluster:
         if self._request is None:
             self._request = self._pool.submit(self._pool.timed, lambda: self._cluster.find(run, attempt))
             self._asked_at = time.monotonic()
-        if wait([self._request], timeout=0 if self._pool.is_slow else _PROMPT).done:
-            self._answered, self._request = self._request, None
+        timeout = 0 if self._pool.is_slow else _PROMPT
+        if wait([self._request], timeout).done:
+            self._answered = self._request
+            self._request = None
             return self._answered.result()
         self._pool.is_slow = True
-        if (waited := time.monotonic() - self._asked_at) > _NO_ANSWER:
+        waited = time.monotonic() - self._asked_at
+        if waited > _NO_ANSWER:
             raise UnreachableError(f"The cluster has not answered for {waited:.0f} s.")
         return self._answered.result() if self._answered else Job("RUNNING")

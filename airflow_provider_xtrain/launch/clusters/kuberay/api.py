@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 import urllib3
@@ -17,6 +18,11 @@ ROLE_ADVICE = "Check the namespace's name, and bind the Role of docs/kuberay-rol
 _TIMEOUT = (5, 20)
 
 
+def seconds_of(timestamp: str) -> float:
+    """One of Kubernetes' timestamps, in Unix seconds."""
+    return datetime.strptime(timestamp, "%Y-%m-%dT%H:%M:%S%z").timestamp()
+
+
 class Namespace:
     """Each method sends its request once, and returns Kubernetes' JSON."""
 
@@ -27,13 +33,16 @@ class Namespace:
         self._custom = client.CustomObjectsApi(api)
         self._authorization = client.AuthorizationV1Api(api)
         self._ray_jobs = ("ray.io", "v1", name, "rayjobs")
+        self._ray_clusters = ("ray.io", "v1", name, "rayclusters")
 
     def create_ray_job(self, manifest: Json, dry_run: bool = False) -> Json:
         """Returns the RayJob as the admission webhooks have changed it, or nothing if it was there already.
 
         Safe to repeat: the name is this attempt's alone, so a RayJob that has it is ours.
         """
-        options = {"field_validation": "Strict", **({"dry_run": "All"} if dry_run else {})}
+        options = {"field_validation": "Strict"}
+        if dry_run:
+            options["dry_run"] = "All"
         return self._ask(self._custom.create_namespaced_custom_object, *self._ray_jobs, manifest, unless=409, **options)
 
     def ray_job(self, name: str) -> Json | None:
@@ -50,6 +59,16 @@ class Namespace:
     def delete_ray_job(self, name: str) -> None:
         """Kubernetes then deletes its RayCluster, pods and Secret."""
         self._ask(self._custom.delete_namespaced_custom_object, *self._ray_jobs, name, unless=404)
+
+    def ray_cluster(self, name: str) -> Json | None:
+        return self._ask(self._custom.get_namespaced_custom_object, *self._ray_clusters, name, unless=404) or None
+
+    def patch_ray_cluster(self, name: str, changes: Json) -> None:
+        self._ask(self._custom.patch_namespaced_custom_object, *self._ray_clusters, name, changes, unless=404)
+
+    def delete_pod(self, name: str) -> None:
+        """The pod gets its grace period, in which Ray drains it."""
+        self._ask(self._core.delete_namespaced_pod, name, self.name, unless=404)
 
     def create_secret(self, manifest: Json) -> None:
         self._ask(self._core.create_namespaced_secret, self.name, manifest, unless=409)
@@ -68,25 +87,37 @@ class Namespace:
         found = self._ask(self._custom.get_api_resources, "ray.io", "v1", unless=404)
         return any(resource["name"] == "rayjobs" for resource in found.get("resources", []))
 
+    def require(self, permissions: list[tuple[str, str]]) -> None:
+        """Raise an error that names all the missing permissions. Each is a verb and a resource."""
+        missing = [f"{verb} {resource}" for verb, resource in permissions if not self.may(verb, resource)]
+        if missing:
+            raise InputError(
+                f"In the namespace {self.name!r}, this identity may not: {', '.join(missing)}. {ROLE_ADVICE}"
+            )
+
     def may(self, verb: str, resource: str) -> bool:
         kind, _, group = resource.partition(".")
         review = {
             "spec": {"resourceAttributes": {"namespace": self.name, "verb": verb, "group": group, "resource": kind}}
         }
-        return bool(self._ask(self._authorization.create_self_subject_access_review, review)["status"]["allowed"])
+        answer = self._ask(self._authorization.create_self_subject_access_review, review)
+        return bool(answer["status"]["allowed"])
 
     def _list(self, call: Callable[..., Any], *arguments: object, **options: object) -> list[Json]:
         return list(self._ask(call, *arguments, unless=None, **options)["items"] or [])
 
     def _ask(self, call: Callable[..., Any], *arguments: object, unless: int | None = None, **options: object) -> Json:
-        """Empty if Kubernetes answers with the status `unless`."""
+        """Send a request, and return its answer. That is empty if Kubernetes answers with the status `unless`."""
         try:
             reply = call(*arguments, **options, _preload_content=False, _request_timeout=_TIMEOUT)
-            status, body = reply.status, reply.data
+            status = reply.status
+            body = reply.data
         except client.ApiException as error:
-            status, body = error.status or 0, error.body or error.reason or ""
+            status = error.status or 0
+            body = error.body or error.reason or ""
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            status, body = 0, str(error)
+            status = 0
+            body = str(error)
         answer: Json = {}
         with suppress(ValueError, TypeError):
             answer = dict(json.loads(body))
@@ -97,7 +128,10 @@ class Namespace:
         is_from_kubernetes = answer.get("kind") == "Status" or text.strip() == "404 page not found"
         if status == unless and is_from_kubernetes:
             return {}
-        raise self._error(status if is_from_kubernetes else 0, str(answer.get("message") or text)[:2000].rstrip(". \n"))
+        said = str(answer.get("message") or text)[:2000].rstrip(". \n")
+        if not is_from_kubernetes:
+            status = 0  # as for no answer at all
+        raise self._error(status, said)
 
     def _error(self, status: int, said: str) -> Exception:
         if "CERTIFICATE_VERIFY_FAILED" in said:

@@ -3,7 +3,6 @@
 import logging
 import time
 from contextlib import suppress
-from datetime import datetime
 from functools import partial
 
 from kubernetes.client import ApiClient
@@ -16,9 +15,10 @@ from ....run.state import Attempt
 from ....run.values import Json
 from ...jobs import Job, retry_while_unreachable
 from ...request import JobRequest
-from .. import Destination
+from .. import ClusterProvider, Destination
 from . import manifests, preflight
-from .api import Namespace
+from .affinity import left_out_nodes
+from .api import Namespace, seconds_of
 from .status import FINISHED, stage_of
 from .watch import RayJobWatch
 
@@ -30,7 +30,7 @@ LEFT_OVER_AFTER = 600.0
 _ATTACH_TIMEOUT = 10.0
 
 
-class KubeRayCluster:
+class KubeRayCluster(ClusterProvider):
     is_per_attempt = True
 
     def __init__(self, api: ApiClient, default_namespace: str) -> None:
@@ -43,9 +43,11 @@ class KubeRayCluster:
 
     def prepare(self, run: Run, attempt: int, request: JobRequest) -> Destination:
         assert request.ray_cluster is not None
-        namespace, name = self.namespace_of(request.ray_cluster), manifests.new_name(request.spec, attempt)
+        namespace = self.namespace_of(request.ray_cluster)
+        name = manifests.new_name(request.spec, attempt)
         manifest = manifests.ray_job(request, run.uri, attempt, name)
-        for check in preflight.checks_before(namespace, manifest, manifests.forwards_keys(request)).values():
+        checks = preflight.checks_before(namespace, manifest, manifests.forwards_keys(request))
+        for check in checks.values():
             retry_while_unreachable(check, run.access.outage_timeout)
         _remove_left_over(namespace)
         for package in request.packages:
@@ -53,7 +55,8 @@ class KubeRayCluster:
         return Destination(KUBERAY + namespace.name, name)
 
     def submit(self, run: Run, attempt: Attempt, request: JobRequest, secrets_pad: str, deadline: float | None) -> None:
-        manifest = manifests.ray_job(request, run.uri, attempt.number, attempt.job_id, secrets_pad, deadline)
+        avoided = left_out_nodes(run.journal.state)
+        manifest = manifests.ray_job(request, run.uri, attempt.number, attempt.job_id, secrets_pad, deadline, avoided)
         retry_while_unreachable(partial(self._namespace(attempt).create_ray_job, manifest), run.access.outage_timeout)
         retry_while_unreachable(partial(self._complete, attempt, request, deadline), run.access.outage_timeout)
 
@@ -70,17 +73,18 @@ class KubeRayCluster:
             self._watches = {attempt.job_id: RayJobWatch(self._namespace(attempt), run, attempt)}
         return self._watches[attempt.job_id].job()
 
+    def avoid_left_out_nodes(self, run: Run, attempt: Attempt) -> list[str]:
+        watch = self._watches.get(attempt.job_id)
+        return watch.avoid_left_out_nodes() if watch else []
+
     def stop(self, run: Run, attempt: Attempt) -> None:
-        """Through the storage: deleting the RayJob would not wait for the job's last save."""
+        """The request goes through the storage, as deleting the RayJob would not wait for the job's last save."""
         request_stop(run, attempt.number)
 
     def clean_up(self, run: Run, attempt: Attempt) -> None:
         if attempt.cluster.startswith(KUBERAY):
             self._namespace(attempt).delete_ray_job(attempt.job_id)
             run.store.delete(manifests.packages_path(attempt.number))
-
-    def page(self, attempt: Attempt) -> str:
-        return ""
 
     def describe(self, attempt: Attempt) -> str:
         return f"the RayJob {attempt.job_id} in the namespace {attempt.cluster.removeprefix(KUBERAY)}"
@@ -90,10 +94,14 @@ class KubeRayCluster:
 
     def _complete(self, attempt: Attempt, request: JobRequest, deadline: float | None) -> None:
         """Give the RayJob its Secret and this try's deadline. The try that made it may have died before that."""
-        namespace = self._namespace(attempt)
-        if not attempt.cluster.startswith(KUBERAY) or (ray_job := namespace.ray_job(attempt.job_id)) is None:
+        if not attempt.cluster.startswith(KUBERAY):
             return
-        if secret := manifests.secret(request, ray_job):
+        namespace = self._namespace(attempt)
+        ray_job = namespace.ray_job(attempt.job_id)
+        if ray_job is None:
+            return
+        secret = manifests.secret(request, ray_job)
+        if secret:
             namespace.create_secret(secret)
         seconds = manifests.active_deadline(request.spec, deadline, attempt.started)
         if seconds != ray_job["spec"].get("activeDeadlineSeconds"):
@@ -101,10 +109,10 @@ class KubeRayCluster:
 
 
 def _remove_left_over(namespace: Namespace) -> None:
-    """The finished RayJobs of tasks that died. They have no pods, but each keeps its Secret."""
+    """Delete the finished RayJobs of tasks that died. They have no pods, but each keeps its Secret."""
     with suppress(XTrainError):
         for ray_job in namespace.our_ray_jobs():
             ended = ray_job.get("status", {}).get("endTime") or ray_job["metadata"]["creationTimestamp"]
-            age = time.time() - datetime.strptime(ended, "%Y-%m-%dT%H:%M:%S%z").timestamp()
+            age = time.time() - seconds_of(ended)
             if stage_of(ray_job) in FINISHED and age > LEFT_OVER_AFTER:
                 namespace.delete_ray_job(ray_job["metadata"]["name"])
