@@ -1,6 +1,6 @@
 """Run a script that was written for `torchrun`, with no edit, on two workers.
 
-Trigger it with **Fail once at step** set, say to 300. The retry finds the script's last save in its working folder.
+Trigger it with **Fail once at step** set, say to 1900. The retry finds the script's last save in its working folder.
 """
 
 from datetime import timedelta
@@ -13,7 +13,7 @@ with DAG(
     "digits_script",
     doc_md=__doc__,
     params={
-        "steps": Param(600, type="integer", minimum=100, maximum=100_000, title="Steps"),
+        "steps": Param(3000, type="integer", minimum=100, maximum=100_000, title="Steps"),
         "fail_at": Param(0, type="integer", minimum=0, title="Fail once at step", description="0: never"),
     },
 ):

@@ -23,7 +23,7 @@ from .local_airflow import LocalAirflow
 DAG_ID, TASK_ID = "digits", "train"
 
 FURTHER_EXAMPLES: list[tuple[str, str, Json]] = [
-    ("A torchrun script that fails once", "digits_script", {"fail_at": 300}),
+    ("A torchrun script that fails once", "digits_script", {"fail_at": 1900}),
     ("A Ray program: a search, then a training", "ray_program", {}),
     ("The first example at a lower learning rate", DAG_ID, {"lr": "0.0005"}),
     ("The first example at a higher learning rate", DAG_ID, {"lr": "0.03"}),

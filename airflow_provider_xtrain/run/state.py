@@ -396,7 +396,7 @@ class State:
         self.checkpoints[NO_TRIAL] = [*self.kept(NO_TRIAL), *restored]
         self.work.diverged = dict(rewind["diverged"])
         if entry.abandoned:  # later stages were trained on what is now abandoned
-            self._note_change()
+            self._note_change(entry)
 
     def _end(self, entry: Entry, outcome: Outcome) -> None:
         if self.attempt and self.attempt.outcome is None:

@@ -10,10 +10,11 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 SAVE = Path("out/last.pt")
-SAVE_EVERY = 80
+EVALUATE_EVERY = 100
+SAVE_EVERY = 1000
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--steps", type=int, default=600)
+parser.add_argument("--steps", type=int, default=3000)
 parser.add_argument("--lr", type=float, default=0.01)
 parser.add_argument("--fail-once-at", type=int, default=0)
 args = parser.parse_args()
@@ -48,11 +49,13 @@ for step in range(schedule.last_epoch + 1, args.steps + 1):
     loss.backward()
     optimizer.step()
     schedule.step()
-    if rank == 0 and step % 2 == 0:
+    if rank == 0 and step % 10 == 0:
         print(f"step {step}: train loss {loss.item():.5f}")
-    if rank == 0 and (step % SAVE_EVERY == 0 or step == args.steps):
+    is_last = step == args.steps
+    if rank == 0 and (step % EVALUATE_EVERY == 0 or is_last):
         correct = model(images[held_out]).argmax(dim=1) == labels[held_out]
         print(f"step {step}: accuracy {correct.float().mean().item():.4f}")
+    if rank == 0 and (step % SAVE_EVERY == 0 or is_last):
         SAVE.parent.mkdir(exist_ok=True)
         torch.save({name: part.state_dict() for name, part in stateful.items()}, SAVE)
 

@@ -145,7 +145,6 @@ def diverge_rewind_and_undo(page, readers_page, airflow):
     expect(chart(tab, "loss")).to_have_attribute(
         "aria-description", re.compile(f"Rewound: lr 1.0 → 0.003.* step {step}")
     )
-    screenshot(page, "rewound")
 
     tab.get_by_role("button", name="Undo rewind").click()
     confirm(tab, "Undo", says=f"up to step {before[-1].step} come back")
@@ -201,9 +200,9 @@ def compare_runs(page, airflow):
 
 
 def resume_a_script(page, airflow):
-    training = Training(airflow, "digits_script", airflow.trigger("digits_script", {"fail_at": 300}))
+    training = Training(airflow, "digits_script", airflow.trigger("digits_script", {"fail_at": 1900}))
     training.wait_until("success")
     tab = training.open(page)
-    expect(chart(tab, "loss")).to_have_attribute("aria-description", re.compile("Attempt 2: exact at step 240"))
-    expect(tab.locator("#summary")).to_contain_text("600 of 600")
+    expect(chart(tab, "loss")).to_have_attribute("aria-description", re.compile("Attempt 2: exact at step 1,000"))
+    expect(tab.locator("#summary")).to_contain_text("3,000 of 3,000")
     screenshot(page, "training")

@@ -25,7 +25,8 @@ EDITS = ("stop", "finish", "rewind", "undo_rewind", "protect", "unprotect")
 @pytest.fixture(scope="module")
 def airflow(tmp_path_factory):
     home = tmp_path_factory.mktemp("airflow")
-    with LocalAirflow(home, Path(__file__).with_name("dags"), login_settings(home)) as airflow:
+    env = {**login_settings(home), "OMP_NUM_THREADS": "1"}  # on a busy machine, more threads make torch far slower
+    with LocalAirflow(home, Path(__file__).with_name("dags"), env) as airflow:
         airflow.services.pop("triggerer").stop(grace=0)
         airflow.http.headers.update(logged_in_as(airflow, "owner"))
         plugins = [plugin["name"] for plugin in airflow.api("GET", "plugins")["plugins"]]

@@ -243,10 +243,13 @@ def test_a_run_that_diverged_is_rewound_and_its_abandoned_steps_are_lost(page, s
 
 def test_neither_outliers_nor_lost_steps_set_the_scale_and_huge_values_have_short_labels(page, show, folder):
     story = stories.night(folder, {"lr": 0.03}, diverges_at=73)
+    story.report(101, {"step": 101, "loss": 1e38})  # beyond what a canvas can place
+    story.flush()
     show(story)
     ignoring = page.locator("#metrics").get_by_label("Ignore outliers")
-    expect(figure(page, "loss")).to_contain_text("19 outliers cut off")
+    expect(figure(page, "loss")).to_contain_text("20 outliers cut off")
 
+    wait_for(lambda: pixels_of(chart(page, "loss"), BLUE) > 50)
     huge = axis_labels(page, ignoring.uncheck)
     assert all(re.fullmatch(r"0|[\d.]{1,4}e3\d", label) for label in huge), huge
     assert max(map(float, axis_labels(page, ignoring.check))) < 5

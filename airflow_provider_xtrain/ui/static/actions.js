@@ -69,35 +69,48 @@ export class Actions {
     return trainingAddress(this.task, `/${action}`, query);
   }
 
-  /** Returns a function that acts on the run, and then has Airflow do `then` to the task. */
-  request(action, checkpoint = null, then = null) {
+  /** Returns a function that acts on the run. That returns a sentence if it failed. */
+  request(action, checkpoint = null) {
     const address = this.address(action, checkpoint);
     return async () => {
-      let { trouble } = await ask(address, { method: "POST" });
-      if (!trouble && then) {
-        const second = await then(this.task);
-        const rest = then === clearTask ? "Clear the task yourself." : "Mark the task as failed yourself.";
-        if (second.trouble) trouble = `The run was changed, but its task was not. ${second.trouble} ${rest}`;
-      }
+      const { trouble } = await ask(address, { method: "POST" });
       this.refresh();
       return trouble;
     };
   }
 
+  thenClear(act) {
+    return async () => {
+      const failure = await act();
+      if (failure) return failure;
+      const { trouble } = await clearTask(this.task);
+      this.refresh();
+      return trouble && `The run was changed, but its task was not cleared. ${trouble} Clear it yourself.`;
+    };
+  }
+
+  /** The task is marked before the job is asked to end, because Airflow would otherwise start a retry. */
+  afterMarkingFailed(act) {
+    return async () => {
+      const { trouble } = await markFailed(this.task);
+      return trouble ?? act();
+    };
+  }
+
   stop(warning = null) {
     const effects = ["The job makes a last save if its code can save on request, commits what it is saving, and ends."];
-    let then = null;
+    let act = this.request("stop");
     if (!this.taskIsOver) {
       effects.push("The task is marked as failed, so Airflow does not retry it.");
-      then = markFailed;
+      act = this.afterMarkingFailed(act);
     }
     effects.push("The checkpoints stay, and a clear resumes the run.");
-    confirmThen({ title: "Stop this run?", effects, warning, verb: "Stop", act: this.request("stop", null, then) });
+    confirmThen({ title: "Stop this run?", effects, warning, verb: "Stop", act });
   }
 
   finish() {
     const effects = ["Code after the training loop does not run."];
-    let then = null;
+    let act = this.request("finish");
     if (this.run.is_live) {
       effects.unshift(
         "The job makes a last save, or ends at its last checkpoint.",
@@ -108,7 +121,7 @@ export class Actions {
         `The result names the checkpoint of ${this.at(this.run.resumes_from)}.`,
         `${CLEARS} It then succeeds.`,
       );
-      then = clearTask;
+      act = this.thenClear(act);
     }
     const warning = this.run.divergence && "This run has diverged, so its last checkpoint is probably of no use.";
     confirmThen({
@@ -116,7 +129,7 @@ export class Actions {
       effects,
       warning,
       verb: "Finish",
-      act: this.request("finish", null, then),
+      act,
     });
   }
 
@@ -131,7 +144,7 @@ export class Actions {
     if (this.run.divergence)
       warning = "With the same settings it may diverge again. Change them first, and name them in may_change.";
     if (!checkpoint.is_sound) warning = "This checkpoint's loss is not finite, or far above that of earlier ones.";
-    const act = this.request("rewind", checkpoint, clearTask);
+    const act = this.thenClear(this.request("rewind", checkpoint));
     confirmThen({ title: `Rewind to ${this.at(checkpoint.step)}?`, effects, warning, verb: "Rewind and clear", act });
   }
 

@@ -64,6 +64,7 @@ export class Chart {
     if (content === this.content) return;
     this.content = content;
     this.data = data;
+    this.range = this.yRange();
     this.layers = this.makeLayers();
     const table = uPlot.join(this.layers.map(({ x, y }) => [x, y]));
     const shape = JSON.stringify([
@@ -92,7 +93,15 @@ export class Chart {
     const layers = lost.map((line) => ({ ...line, color: "--lost" }));
     if (smoothing > 0) layers.push(...lines.map((line) => ({ ...line, isFaint: true, line })));
     layers.push(...lines.map((line) => ({ ...line, y: smoothed(line.y, smoothing), line })));
-    return layers.map((layer) => ({ ...layer, y: layer.y.map((value) => this.ifDrawable(value)) }));
+    return layers.map((layer) => ({ ...layer, y: layer.y.map((value) => this.nearRange(value)) }));
+  }
+
+  /** A canvas drops a whole line if one of its points is too far away, so such a point is moved closer. */
+  nearRange(value) {
+    if (this.ifDrawable(value) === null) return null;
+    const [low, high] = this.range;
+    const reach = 100 * (high - low);
+    return Math.min(Math.max(value, low - reach), high + reach);
   }
 
   ifDrawable(value) {
@@ -101,7 +110,8 @@ export class Chart {
 
   xRange(low, high) {
     if (this.view.zoom) return this.view.zoom;
-    const [first, last] = extent([low ?? 0, high ?? 0, ...this.data.marks.map(({ x }) => x)]);
+    const start = this.data.axis === "time" ? 0 : (low ?? 0);
+    const [first, last] = extent([start, high ?? 0, ...this.data.marks.map(({ x }) => x)]);
     return first === last ? [first - 1, last + 1] : [first, last];
   }
 
@@ -114,7 +124,7 @@ export class Chart {
     const ignores = this.view.ignoresOutliers && !this.logarithmic;
     const counted = ignores ? inView.flatMap(withoutOutliers) : inView.flat();
     const [low, high] = counted.length ? extent(counted) : [1, 1];
-    const beyond = inView.flat().filter((value) => value < low || value > high);
+    const beyond = [...new Set(inView.flat())].filter((value) => value < low || value > high);
     this.note.textContent = beyond.length ? `${plural(beyond.length, "outlier")} cut off` : "";
     if (this.logarithmic) return uPlot.rangeLog(low, high, 10, false);
     return uPlot.rangeNum(low, high, 0.1, true);
@@ -142,7 +152,7 @@ export class Chart {
       cursor: { y: false, drag: { setScale: false }, focus: { prox: hasSeveral ? 24 : -1 } },
       scales: {
         x: { time: false, range: (_, low, high) => this.xRange(low, high) },
-        y: { distr: this.logarithmic ? 3 : 1, range: () => this.yRange() },
+        y: { distr: this.logarithmic ? 3 : 1, range: () => this.range },
       },
       axes: [xAxis, yAxis],
       series: [{}, ...this.layers.map((layer) => seriesOf(layer, hasSeveral))],
@@ -230,6 +240,7 @@ export class Chart {
     }
     let nearest = line.x.length - 1;
     let missing = this.data.last;
+    if (this.data.axis === "time") nearest = Math.max(line.y.findLastIndex(Number.isFinite), 0);
     if (isPointing) {
       const distances = line.x.map((x) => Math.abs(x - plot.data[0][plot.cursor.idx]));
       nearest = distances.lastIndexOf(Math.min(...distances));

@@ -34,7 +34,9 @@ export function drawSystem(group, run) {
     const trialColor = line.label && colorOf(line.label);
     return { ...line, id: line.label, color: trialColor || nthColor(place) };
   };
-  const charts = run.system_charts.map((chart) => {
+  const order = Object.keys(SYSTEM_CHARTS);
+  const ordered = run.system_charts.toSorted((a, b) => order.indexOf(a.name) - order.indexOf(b.name));
+  const charts = ordered.map((chart) => {
     return { ...chart, ...SYSTEM_CHARTS[chart.name], lines: chart.lines.map(colored), marks, axis: "time" };
   });
   group.section.hidden = charts.length === 0;

@@ -1,6 +1,6 @@
 // The arithmetic of a curve: smoothing, and the range of values that its chart shows. A gap in a curve is null.
 
-const FEWEST_TO_JUDGE = 5;
+const FEWEST_TO_JUDGE = 4;
 const FENCE = 3;
 
 /** An exponential moving average, corrected so that its start is not pulled toward zero. `weight` is below 1. */
@@ -16,11 +16,11 @@ export function smoothed(values, weight) {
 }
 
 /**
- * The values that are not far outside the middle 80%. The test is repeated on what is left, because a loss that blows
- * up has many outliers, each much larger than the last. The first value stays, as a falling loss starts high.
+ * The distinct values that are not far outside the middle 80%. The test is repeated on what is left, because a loss
+ * that blows up has many outliers, each much larger than the last. The first value stays: a falling loss starts high.
  */
 export function withoutOutliers(values) {
-  let kept = [...values].sort((a, b) => a - b);
+  let kept = [...new Set(values)].sort((a, b) => a - b);
   while (kept.length >= FEWEST_TO_JUDGE) {
     const last = kept.length - 1;
     const low = kept[Math.ceil(0.1 * last)];
