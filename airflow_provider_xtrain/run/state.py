@@ -395,8 +395,8 @@ class State:
         self.abandoned = [checkpoint for checkpoint in self.abandoned if checkpoint.path not in entry.restored]
         self.checkpoints[NO_TRIAL] = [*self.kept(NO_TRIAL), *restored]
         self.work.diverged = dict(rewind["diverged"])
-        if entry.abandoned:  # later stages were trained on what is now abandoned
-            self._note_change(entry)
+        if self.stage and entry.abandoned:  # later stages were trained on what is now abandoned
+            self.stage.changed_at = self.length + 1
 
     def _end(self, entry: Entry, outcome: Outcome) -> None:
         if self.attempt and self.attempt.outcome is None:
