@@ -34,17 +34,17 @@ from ..launch.jobs import retry_while_unreachable
 from ..launch.request import JobRequest
 from ..launch.supervisor import Supervisor
 from ..launch.watcher import Watch
-from ..run.arguments import spec_of
-from ..run.checks import names
-from ..run.decide import Try, decide
-from ..run.entries import Closed
+from ..run.arguments.checks import names
+from ..run.arguments.location import local_home, segment
+from ..run.arguments.parsing import spec_of
+from ..run.arguments.spec import Spec, TaskOptions
+from ..run.decisions.decide import Try, decide
+from ..run.decisions.result import result_of
 from ..run.errors import InputError
-from ..run.folder import Run
-from ..run.location import local_home, segment
+from ..run.journal.entries import Closed
+from ..run.journal.folder import Run
+from ..run.journal.state import State
 from ..run.masking import start_masking
-from ..run.result import result_of
-from ..run.spec import Spec, TaskOptions
-from ..run.state import State
 from ..run.store import Access
 from ..run.values import build
 from . import clusters, locations, output, projects, settings
@@ -78,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-workers", metavar="N", help="how many workers train (default: 1)")
     add("--use-gpu", action=argparse.BooleanOptionalAction, help="give each worker a GPU")
     add("--metric", metavar="NAME", help="the reported metric that ranks checkpoints and trials")
-    add("--metric-mode", metavar="min|max", help="which way is better (default: min)")
+    add("--metric-mode", metavar="min|max", help="which way is better (default: by the metric's name)")
     add("--keep-checkpoints", metavar="N", help="how many to keep; the latest and the best always stay")
     add("--resume-from-checkpoint", metavar="URI", help="start from this while the run has no checkpoint of its own")
     add("--max-failures", metavar="N", help="restarts inside one job before it fails")

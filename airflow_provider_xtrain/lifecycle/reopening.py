@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from ..run.entries import NO_TRIAL, Checkpoint, Reopened
 from ..run.errors import InputError
-from ..run.folder import Run
-from ..run.state import State, chosen_stage
+from ..run.journal.entries import NO_TRIAL, Checkpoint, Reopened
+from ..run.journal.folder import Run
+from ..run.journal.state import State, chosen_stage
 
 
 def rewind(run: Run, step: int, stage: int | None = None) -> Reopened:

@@ -3,18 +3,18 @@
 import logging
 import shlex
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 from ..checkpoint.protection import protect
 from ..checkpoint.ref import CheckpointRef
-from ..run.decide import Try
-from ..run.entries import NO_TRIAL, Pin
+from ..run.arguments.spec import Spec
+from ..run.decisions.decide import Try
 from ..run.errors import InputError, XTrainError
-from ..run.folder import Run
-from ..run.journal import entry_key
-from ..run.spec import Spec
-from ..run.state import State
+from ..run.journal.entries import NO_TRIAL, Pin
+from ..run.journal.folder import Run
+from ..run.journal.journal import entry_key
+from ..run.journal.state import State
+from ..run.logs import ignoring
 from ..run.values import Json
 from .catalog import Found, StoredRun, find_under, latest_date_first, model_of
 from .items import find_of_item
@@ -36,7 +36,8 @@ class WarmStart:
         """Once the run has a checkpoint of its own, the argument is not used, so the earlier one stays on record."""
         if not _resumes_its_own(state):
             return self._spec
-        used = state.claimed_spec
+        used = state.spec
+        assert used is not None
         return replace(self._spec, resume_from_checkpoint=used.resume_from_checkpoint, from_previous=used.from_previous)
 
     def after_claim(self) -> None:
@@ -55,7 +56,7 @@ class WarmStart:
         if stored and stored.from_previous:
             if not stored.resume_from_checkpoint:
                 return None
-            with suppress(InputError):  # it has been deleted, so another is chosen
+            with ignoring(InputError):  # it has been deleted, so another is chosen
                 return CheckpointRef.find(stored.resume_from_checkpoint, self._run.access).uri
         found = self._find(this)
         for earlier in latest_date_first(self._earlier_runs(found, this)):
@@ -102,7 +103,7 @@ class WarmStart:
 
     def _explain_that_it_is_not_used(self, state: State, source: str) -> None:
         line = f"resume_from_checkpoint={source!r} is not loaded, as this run resumes from its own checkpoint."
-        if source == state.claimed_spec.resume_from_checkpoint:
+        if state.spec and source == state.spec.resume_from_checkpoint:
             self._log_line(line)
             return
         way = "To start from it, set on_change='restart' or trigger a new run."
@@ -137,4 +138,6 @@ def _comes_between(claim: Json, chosen: Run | None, this: Try) -> bool:
 
 def _resumes_its_own(state: State) -> bool:
     """Whether the run has a checkpoint of its own to resume from. A sweep never has: each new trial starts warm."""
+    if state.stages:
+        return state.has_work
     return bool(state.kept(NO_TRIAL))

@@ -1,4 +1,4 @@
-"""What both operators share. Their arguments are declared in run/spec.py, and described in docs/reference.md."""
+"""What both operators share. run/arguments/spec.py declares their arguments, and docs/reference.md explains them."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from airflow.sdk import Context
 
 from ..deferring import default_deferrable
 from ..links import RayJobLink
-from ..run.arguments import COMMON_ARGUMENTS, check_arguments, spec_of, templated
-from ..run.checks import AUTO
+from ..run.arguments.checks import AUTO
+from ..run.arguments.parsing import COMMON_ARGUMENTS, check_arguments, spec_of, templated
 from ..run.errors import InputError
 from ..run.values import Json
 from ..templating import Templated, TypedTemplates, is_settled
@@ -40,7 +40,14 @@ class TrainingOperator(TypedTemplates):
     def __init__(
         self,
         *,
+        # The six to start with
         entrypoint: Templated | None = None,
+        code_dir: os.PathLike[str] | Templated | None = None,
+        config: Mapping[str, Any] | Templated | None = None,
+        num_workers: int | tuple[int, int] | Templated | None = None,
+        use_gpu: bool | Templated = False,
+        metric: Templated | None = None,
+        # Scripts and Ray programs
         script: os.PathLike[str] | Templated | None = None,
         ray_script: os.PathLike[str] | Templated | None = None,
         args: Sequence[Any] | Templated = (),
@@ -50,44 +57,45 @@ class TrainingOperator(TypedTemplates):
         checkpoint_marker: Templated | None = None,
         exclude: Sequence[str] | Templated = (),
         metric_patterns: Mapping[str, str] | Templated | None = None,
+        # Data and secrets
         inputs: Mapping[str, Any] | Templated | None = None,
+        datasets: Mapping[str, Any] | Templated | None = None,
+        resume_from_checkpoint: Mapping[str, Any] | Templated | None = None,
         secret_env: Mapping[str, Any] | Templated | None = None,
-        code_dir: os.PathLike[str] | Templated | None = None,
-        config: Mapping[str, Any] | Templated | None = None,
-        num_workers: int | tuple[int, int] | Templated | None = None,
-        use_gpu: bool | Templated = False,
-        resources_per_worker: Mapping[str, Any] | Templated | None = None,
+        # Cluster and storage
         storage: os.PathLike[str] | Templated | None = None,
+        aws_conn_id: Templated | None = None,
+        forward_credentials: bool = False,
         ray_conn_id: Templated = "xtrain_default",
         ray_address: Templated | None = None,
         kuberay: Mapping[str, Any] | os.PathLike[str] | Templated | None = None,
         kubernetes_conn_id: Templated = "kubernetes_default",
-        aws_conn_id: Templated | None = None,
-        runtime_env: Mapping[str, Any] | Templated | None = None,
+        resources_per_worker: Mapping[str, Any] | Templated | None = None,
         entrypoint_resources: Mapping[str, Any] | Templated | None = None,
-        metric: Templated | None = None,
+        runtime_env: Mapping[str, Any] | Templated | None = None,
+        trainer: Templated | None = None,
+        trainer_options: Mapping[str, Any] | Templated | None = None,
+        # What is kept
         metric_mode: Templated | None = None,
         keep_checkpoints: int | Templated | None = None,
         keep_every_steps: int | Templated | None = None,
         keep_runs: int | Templated | None = None,
         keep_artifacts: bool | None = None,
-        resume_from_checkpoint: Mapping[str, Any] | Templated | None = None,
-        datasets: Mapping[str, Any] | Templated | None = None,
+        background_upload: bool = True,
+        # Failures and changes
         max_failures: int | Templated | None = None,
         max_errored_trials: int | Templated = 0,
-        on_change: Templated = "fail",
-        on_finished: Templated = "restart",
         on_nan: Templated = "fail_at_end",
-        max_train_time: Seconds | None = None,
+        on_change: Templated = "fail",
         may_change: Sequence[str] = (),
+        on_finished: Templated = "restart",
+        # Time limits
+        max_train_time: Seconds | None = None,
         schedule_timeout: Seconds | None = 3600,
         stall_timeout: Seconds | None = AUTO,
         orphan_timeout: Seconds | None = AUTO,
         stop_timeout: Seconds | None = None,
-        trainer: Templated | None = None,
-        trainer_options: Mapping[str, Any] | Templated | None = None,
-        background_upload: bool = True,
-        forward_credentials: bool = False,
+        # Airflow
         deferrable: bool | None = None,
         poll_interval: timedelta | float | None = None,
         multiple_outputs: bool = True,

@@ -3,14 +3,14 @@
 import time
 from dataclasses import dataclass
 
-from ..checkpoint.retention import ranked, score
-from ..run.entries import Checkpoint, Pin
+from ..checkpoint.retention import best_of, score
+from ..run.arguments.spec import Spec
+from ..run.decisions.result import result_of
 from ..run.errors import InputError
-from ..run.folder import Run
-from ..run.result import result_of
-from ..run.spec import Spec
-from ..run.state import State
-from ..run.status import read_status
+from ..run.journal.entries import Checkpoint, Pin
+from ..run.journal.folder import Run
+from ..run.journal.state import State
+from ..run.leases.status import read_status
 from ..run.values import Json
 
 _LONGEST_START = 600.0
@@ -32,7 +32,7 @@ class CheckpointCondition:
         if self.metric is None:
             return max(reversed(fitting), key=lambda checkpoint: checkpoint.index, default=None)
         ranking = Spec("", metric=self.metric, metric_mode=self.metric_mode)
-        best = next(iter(ranked(fitting, ranking)), None)
+        best = best_of(fitting, ranking)
         if best is None or self.threshold is None:
             return best
         needed = score({self.metric: self.threshold}, ranking)

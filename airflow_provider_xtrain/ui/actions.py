@@ -3,13 +3,13 @@
 from ..checkpoint import protection
 from ..lifecycle import reopening
 from ..lifecycle.finishing import finish_early, request_stop
-from ..run.entries import Checkpoint, FinishRequested
+from ..run.decisions.result import record_outcome
 from ..run.errors import InputError
-from ..run.folder import Run
-from ..run.heartbeat import is_fresh, read_heartbeat
-from ..run.outcome import Outcome
-from ..run.result import record_outcome
-from ..run.state import State, chosen_stage
+from ..run.failures.outcome import Outcome
+from ..run.journal.entries import Checkpoint, FinishRequested
+from ..run.journal.folder import Run
+from ..run.journal.state import State, chosen_stage
+from ..run.leases.heartbeat import is_fresh, read_heartbeat
 from .checkpoints import name_of
 
 

@@ -12,7 +12,7 @@ from fastapi.staticfiles import StaticFiles
 
 from ..lifecycle.reopening import undo_rewind
 from ..run.errors import InputError, XTrainError
-from ..run.folder import Run
+from ..run.journal.folder import Run
 from . import actions
 from .archive import Archive
 from .database import MAX_LISTED_RUNS, read_task, read_trainings

@@ -10,9 +10,9 @@ from contextlib import closing
 
 from ..checkpoint.ranges import read_file
 from ..checkpoint.ref import CheckpointRef
-from ..run.entries import Checkpoint
 from ..run.errors import DamagedCheckpointError
-from ..run.folder import Run
+from ..run.journal.entries import Checkpoint
+from ..run.journal.folder import Run
 from ..run.values import Json
 from .checkpoints import name_of
 

@@ -2,8 +2,8 @@
 
 import math
 
-from ..run.resume_check import describe_resume
-from ..run.state import Attempt, State
+from ..run.history.resume_check import describe_resume
+from ..run.journal.state import Attempt, State
 from ..run.values import Json
 from .cells import cell
 from .curves import MAX_METRICS, TrialHistory, WorkerStart

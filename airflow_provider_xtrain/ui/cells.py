@@ -4,9 +4,9 @@ import json
 from itertools import islice
 from typing import Any
 
-from ..run.history import STEP_METRICS
-from ..run.outcome import shorten
-from ..run.state import State
+from ..run.failures.outcome import shorten
+from ..run.history.rows import STEP_METRICS
+from ..run.journal.state import State
 from ..run.values import Json, flatten, plain
 from .curves import MAX_METRICS
 

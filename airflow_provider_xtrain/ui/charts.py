@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ..run.entries import NO_TRIAL
+from ..run.journal.entries import NO_TRIAL
 from ..run.values import Json, plain
 from .curves import Curves, TrialHistory
 from .series import Series

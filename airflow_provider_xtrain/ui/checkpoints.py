@@ -1,9 +1,9 @@
 """The rows of the table of kept checkpoints."""
 
 from ..checkpoint.retention import best_checkpoint, ranked
-from ..run.entries import BY_USER, NO_TRIAL, Checkpoint
-from ..run.folder import Run
-from ..run.state import State
+from ..run.journal.entries import BY_USER, NO_TRIAL, Checkpoint
+from ..run.journal.folder import Run
+from ..run.journal.state import State
 from ..run.values import Json, flatten
 from .cells import cell, metric_cells
 

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from .. import hooks
+from ..run.arguments.location import clean_uri, task_uri
 from ..run.errors import InputError, XTrainError
-from ..run.folder import Run
-from ..run.location import clean_uri, task_uri
+from ..run.journal.folder import Run
 
 OUTAGE_TIMEOUT = 0.0
 """The page asks again in a moment, and a request that waits holds one of the API server's threads."""

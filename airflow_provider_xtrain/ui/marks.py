@@ -2,8 +2,8 @@
 
 import math
 
-from ..run.entries import NO_TRIAL
-from ..run.state import Attempt, State
+from ..run.journal.entries import NO_TRIAL
+from ..run.journal.state import Attempt, State
 from ..run.values import Json
 from .attempts import notes_of
 from .cells import cell

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from ..checkpoint.retention import best_checkpoint
 from ..lifecycle.reopening import restorable
 from ..lifecycle.summary import stages_of
-from ..run.entries import NO_TRIAL
-from ..run.result import advice, how_to_rewind, last_sound_checkpoint
-from ..run.state import State, chosen_stage
-from ..run.time_spent import total_of
+from ..run.decisions.result import advice, how_to_rewind, last_sound_checkpoint
+from ..run.history.time_spent import total_of
+from ..run.journal.entries import NO_TRIAL
+from ..run.journal.state import State, chosen_stage
 from ..run.values import Json
 from .attempts import attempt_rows
 from .cells import metric_cells, settings_of

@@ -1,7 +1,7 @@
 """How far a run has come, where its config or its sweep says how far it will go."""
 
-from ..run.spec import Sweep
-from ..run.state import State
+from ..run.arguments.spec import Sweep
+from ..run.journal.state import State
 from ..run.values import Json
 from .curves import TrialHistory
 

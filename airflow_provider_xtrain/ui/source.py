@@ -4,9 +4,9 @@ import logging
 import re
 from collections.abc import Callable
 
+from ..run.arguments.location import task_uri
 from ..run.errors import XTrainError
-from ..run.folder import Run
-from ..run.location import task_uri
+from ..run.journal.folder import Run
 from ..run.values import Json
 from .cells import metric_cells
 from .locate import Identity

@@ -3,8 +3,8 @@
 import math
 
 from ..checkpoint.retention import score
-from ..run.entries import Trial
-from ..run.state import State
+from ..run.journal.entries import Trial
+from ..run.journal.state import State
 from ..run.values import Json, flatten
 from .cells import cells
 from .curves import MAX_METRICS, MAX_TRIALS, Curves, TrialHistory

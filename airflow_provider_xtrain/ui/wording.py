@@ -2,8 +2,8 @@
 
 import re
 
-from ..run.state import State
-from ..run.status import status_of
+from ..run.journal.state import State
+from ..run.leases.status import status_of
 from ..run.values import Json
 
 TASK_IS_OVER = ("failed", "success", "skipped", "removed", "upstream_failed")

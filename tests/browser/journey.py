@@ -6,8 +6,8 @@ import tarfile
 
 from playwright.sync_api import expect
 
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.location import task_uri
+from airflow_provider_xtrain.run.arguments.location import task_uri
+from airflow_provider_xtrain.run.journal.folder import Run
 from airflow_provider_xtrain.run.store import Access
 from tests.support.browser import (
     chart,

@@ -8,10 +8,10 @@ import pytest
 from playwright.sync_api import expect
 
 from airflow_provider_xtrain.cli.local_airflow import LocalAirflow
-from airflow_provider_xtrain.run.folder import Run
-from airflow_provider_xtrain.run.location import task_uri
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.location import task_uri
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.journal.folder import Run
 from tests.browser import journey
 from tests.browser.auth import logged_in_as, login_settings
 from tests.browser.stories import Story

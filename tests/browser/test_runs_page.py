@@ -3,8 +3,8 @@
 import pytest
 from playwright.sync_api import expect
 
-from airflow_provider_xtrain.run.location import task_uri
-from airflow_provider_xtrain.run.outcome import Outcome
+from airflow_provider_xtrain.run.arguments.location import task_uri
+from airflow_provider_xtrain.run.failures.outcome import Outcome
 from airflow_provider_xtrain.ui.database import read_task, read_trainings
 from airflow_provider_xtrain.ui.locate import Identity, Task
 from tests.browser import stories

@@ -8,13 +8,13 @@ from airflow_provider_xtrain import cli
 from airflow_provider_xtrain.checkpoint.retention import checkpoint_paths
 from airflow_provider_xtrain.lifecycle.finishing import finish_early
 from airflow_provider_xtrain.lifecycle.reopening import rewind, undo_rewind
-from airflow_provider_xtrain.run.entries import Prune
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.decisions.result import advice, record_outcome
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.history import read_lines, surviving
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.result import advice, record_outcome
-from airflow_provider_xtrain.run.snapshot import load_snapshot, save_snapshot
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.history.rows import read_lines, surviving
+from airflow_provider_xtrain.run.journal.entries import Prune
+from airflow_provider_xtrain.run.journal.snapshot import load_snapshot, save_snapshot
 from tests.support.runs import Job, new_run, report
 
 NAN, INF = math.nan, math.inf

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from ray.tune.search.variant_generator import generate_variants
 from ray.tune.utils.util import merge_dicts
 
-from airflow_provider_xtrain.run.arguments import check_arguments, spec_of, with_defaults
-from airflow_provider_xtrain.run.entries import Trial, TrialUpdate
+from airflow_provider_xtrain.run.arguments.parsing import check_arguments, spec_of, with_defaults
+from airflow_provider_xtrain.run.arguments.search_checks import as_distribution
 from airflow_provider_xtrain.run.errors import InputError
-from airflow_provider_xtrain.run.search_checks import as_distribution
+from airflow_provider_xtrain.run.journal.entries import Trial, TrialUpdate
 from airflow_provider_xtrain.runtime.tune import search
 from airflow_provider_xtrain.runtime.tune.results import write_table
 from tests.support.runs import claim, new_run
@@ -62,7 +62,7 @@ def test_a_space_is_drawn_or_refused(searcher, node):
         configs = [variant["config"] for _, variant in generate_variants({"config": space})]
         assert sweep.trial_count() in (None, len(configs))
     else:
-        optuna = search.make_searcher(sweep)[0]
+        optuna = search.make_searcher(sweep)
         optuna.set_search_properties("loss", "min", space)
         configs = [merge_dicts(space, optuna.suggest("trial"))]
     assert all(could_be_drawn(config, plain) for config in configs), configs

@@ -5,8 +5,9 @@ import os
 import shutil
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
+
+from ...run.logs import ignoring
 
 _GRACE = 5.0
 """Seconds for which a new folder is left alone, as its owner may not have locked it yet."""
@@ -18,7 +19,7 @@ class HeldFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         while True:
-            with suppress(FileNotFoundError):
+            with ignoring(FileNotFoundError):
                 path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._held = os.open(path, os.O_RDONLY)
                 fcntl.flock(self._held, fcntl.LOCK_SH)
@@ -31,29 +32,30 @@ class HeldFolder:
         os.close(self._held)
 
     def release_in_child(self) -> None:
-        """After a fork. The lock is shared with the parent, which keeps it."""
+        """Call this after a fork. The lock is shared with the parent, which keeps it."""
         os.close(self._held)
 
     def remove(self) -> None:
-        """Whoever else holds it."""
+        """Remove the folder, even if another process holds it."""
         shutil.rmtree(self.path, ignore_errors=True)
         self.release()
 
     def close(self) -> None:
-        """Release it, and remove it unless another process holds it."""
+        """Release the folder, and remove it unless another process holds it."""
         self.release()
         remove_if_free(self.path)
 
 
 class Scratch(HeldFolder):
-    """Opening one also removes the folders beside it that nobody holds, such as those of killed processes."""
+    """A scratch folder. Opening it removes the folders beside it that nobody holds, such as a killed process's."""
 
     def __init__(self, name: str, parent: Path | None = None) -> None:
         if parent is None:
-            (parent := scratch_root()).mkdir(mode=0o700, exist_ok=True)
+            parent = scratch_root()
+            parent.mkdir(mode=0o700, exist_ok=True)
         super().__init__(parent / name)
         for other in parent.iterdir():
-            with suppress(OSError):
+            with ignoring(OSError):
                 if time.time() - other.stat().st_mtime > _GRACE:
                     remove_if_free(other)
 
@@ -63,12 +65,12 @@ def scratch_root() -> Path:
 
 
 def job_scratch_name(run_id: str, attempt: int) -> str:
-    """Of the folder that a job has on each node. It outlives the workers, so that a restart finds their files."""
+    """The name of a job's folder on each node. It outlives the workers, so that a restart finds their files."""
     return f"job-{run_id}-{attempt}"
 
 
 def remove_if_free(folder: Path) -> None:
-    with suppress(OSError):
+    with ignoring(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -3,9 +3,10 @@
 import os
 import time
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from ...run.logs import ignoring
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -20,10 +21,10 @@ class Usage:
     time: float
     cpu_seconds: float = 0
     transferred_bytes: int = 0
-    """Read from files and written to them. Linux does not count what a socket receives."""
+    """The bytes read from files and written to them. Linux does not count what a socket receives."""
 
     memory_bytes: int = 0
-    """It grows during a download into memory."""
+    """The resident memory, which grows during a download into memory."""
 
     def is_busy_since(self, earlier: "Usage") -> bool:
         seconds = self.time - earlier.time
@@ -35,8 +36,8 @@ class Usage:
 def usage_of(pids: list[int]) -> Usage:
     cpu_seconds, transferred, memory = 0.0, 0, 0
     for pid in pids:
-        with suppress(OSError):  # it has ended
-            fields = _stat(f"/proc/{pid}")
+        with ignoring(OSError):  # it has ended
+            fields = stat_fields(f"/proc/{pid}")
             cpu_seconds += sum(map(int, fields[11:15])) / _TICKS_PER_SECOND  # with the children that it has waited for
             memory += int(fields[21]) * _PAGE_BYTES
             counters = dict(line.split(": ") for line in Path(f"/proc/{pid}/io").read_text().splitlines())
@@ -45,22 +46,24 @@ def usage_of(pids: list[int]) -> Usage:
 
 
 def cpu_seconds_of_thread(native_id: int | None) -> float:
-    with suppress(OSError):
-        return sum(map(int, _stat(f"/proc/self/task/{native_id}")[11:13])) / _TICKS_PER_SECOND
+    with ignoring(OSError):
+        fields = stat_fields(f"/proc/self/task/{native_id}")
+        return sum(map(int, fields[11:13])) / _TICKS_PER_SECOND
     return 0.0
 
 
 def descendants_of(pid: int) -> list[int]:
     children = defaultdict(list)
     for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            children[int(_stat(folder)[1])].append(int(folder.name))
+        with ignoring(OSError):
+            parent = int(stat_fields(folder)[1])
+            children[parent].append(int(folder.name))
     found = list(children[pid])
     for child in found:  # the list grows while it is read
         found += children[child]
     return found
 
 
-def _stat(folder: str | Path) -> list[str]:
-    """The fields after the command's name, which may hold spaces."""
+def stat_fields(folder: str | Path) -> list[str]:
+    """The fields of a process's `stat` file after the command's name, which may hold spaces."""
     return Path(folder, "stat").read_text().rpartition(")")[2].split()

@@ -1,7 +1,7 @@
 """Applies `stall_timeout`: it ends workers that hang, and names the rank that the others wait for."""
 
-from ...run.checks import AUTO
-from ...run.outcome import Outcome
+from ...run.arguments.checks import AUTO
+from ...run.failures.outcome import Outcome
 from ..common.process import say
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.health import Health
@@ -11,7 +11,7 @@ from ..worker.hang_report import kill_all, stacks_of, with_hung_rank
 
 WARN_OF_SILENCE = 3600.0
 START_ALLOWANCE = 300.0
-"""Added to stall_timeout for workers that are still importing and connecting."""
+"""Seconds that are added to stall_timeout while workers are still importing and connecting."""
 
 
 class Hangs:
@@ -40,7 +40,7 @@ class Hangs:
         if view is None:
             return
         stacks = stacks_of(view.locations)
-        cannot_tell = set(range(len(stacks))) - view.sending_status - view.returned - view.waiting
+        cannot_tell = set(range(len(stacks))) - view.sending_status - view.returned
         if self._stall_timeout == AUTO and any(stacks[rank].is_busy for rank in cannot_tell):
             self._coordinator.call(Health.record_work, trial)
             return

@@ -3,11 +3,11 @@
 import re
 import sys
 import threading
-from contextlib import suppress
 from io import BufferedIOBase
 
-from ...run.chunks import Chunks
 from ...run.errors import XTrainError
+from ...run.history.chunks import Chunks
+from ...run.logs import ignoring
 from ...run.masking import masked_pieces
 
 CHUNK_BYTES = 256 << 10
@@ -34,7 +34,7 @@ class Output:
             self.write(data)
 
     def write(self, data: bytes) -> None:
-        with suppress(OSError):  # a full disk must not stop the reading, or the training would block in `print`
+        with ignoring(OSError):  # a full disk must not stop the reading, or the training would block in `print`
             # Ray's own log endpoint answers 500 for one byte that is not UTF-8.
             sys.stdout.buffer.write(data.decode(errors="replace").encode())
             sys.stdout.buffer.flush()
@@ -58,23 +58,27 @@ class Output:
 
     def finish(self) -> int:
         """Write the rest, without ever raising. Returns how many bytes could not be written."""
-        with suppress(XTrainError):
+        with ignoring(XTrainError):
             self.flush(final=True)
         return len(self._unwritten) + len(self._backlog)
 
     def _write_chunk(self) -> None:
         if self._unwritten:
             self._chunks.append(self._unwritten)
-            self._unwritten, self.chunks_written = b"", self.chunks_written + 1
+            self._unwritten = b""
+            self.chunks_written += 1
 
     def _take(self, final: bool) -> bytes:
         with self._backlog_lock:
             data = bytes(self._backlog[:CHUNK_BYTES])
             whole_lines = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
             if len(data) == CHUNK_BYTES:
-                data = data[:whole_lines] if whole_lines > CHUNK_BYTES // 2 else data
+                if whole_lines > CHUNK_BYTES // 2:
+                    data = data[:whole_lines]
             elif not final:
                 data = data[:whole_lines]
             del self._backlog[: len(data)]
             dropped, self._dropped = self._dropped, 0
-        return (f"[xtrain] {dropped:,} bytes of output came too fast to keep.\n".encode() if dropped else b"") + data
+        if dropped:
+            return f"[xtrain] {dropped:,} bytes of output came too fast to keep.\n".encode() + data
+        return data

@@ -5,13 +5,14 @@ import functools
 import os
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, cast
 
+from ...run.leases.secrets import PAD_VARIABLE
+from ...run.logs import ignoring, use_log_level_of_environment
 from ...run.masking import start_masking
-from ...run.secrets import PAD_VARIABLE
 from ..common.process import end_with_the_parent
 from ..common.user_code import error_behind
 from ..worker.session import WorkerSession
@@ -22,7 +23,7 @@ from .process import ScriptProcess, Setup
 from .signals import record_signals, recorded_signal
 
 EXIT_GRACE = 10.0
-"""For a script that has raised, whose threads or process group may never end."""
+"""Seconds within which a script that has raised must exit. Its threads or process group may never end."""
 
 
 class _ParentsEvents:
@@ -36,7 +37,7 @@ class _ParentsEvents:
 
 
 def _take_connection() -> Connection:
-    """It arrives as the standard input, where the script gets nothing to read."""
+    """The connection to the worker arrives as standard input. The script gets an empty one instead."""
     connection = Connection(os.dup(0))
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
@@ -45,6 +46,7 @@ def _take_connection() -> Connection:
 
 def main() -> None:
     os.setpgid(0, 0)
+    use_log_level_of_environment()
     end_with_the_parent()  # `Caller` does so too, but its thread cannot run while native code is stuck with the GIL
     connection = _take_connection()
     setup: Setup = connection.recv()
@@ -64,7 +66,7 @@ def main() -> None:
         if cause:
             parent.call(ScriptProcess.record_failure, session.fail(cause))
         else:
-            with suppress(Exception):
+            with ignoring(Exception):
                 session.wait()
         timer = threading.Timer(EXIT_GRACE, os._exit, [1])
         timer.daemon = True

@@ -6,10 +6,10 @@ import time
 from airflow.sdk import DAG, Variable, conf, task
 
 from airflow_provider_xtrain.cli.demo import example_dags
-from airflow_provider_xtrain.run.heartbeat import write_heartbeat
-from airflow_provider_xtrain.run.location import task_uri
-from airflow_provider_xtrain.run.outcome import Outcome
-from airflow_provider_xtrain.run.spec import Spec
+from airflow_provider_xtrain.run.arguments.location import task_uri
+from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.failures.outcome import Outcome
+from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from tests.browser.stories import Story
 
 
