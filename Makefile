@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install demo docs lint unit test chaos bench test-pipeline test-slow test-scripts test-frameworks test-ray-examples test-browser test-deploy test-install test-kuberay test-versions
+.PHONY: install demo docs lint unit test chaos bench test-pipeline test-slow test-scripts test-frameworks test-ray-examples test-browser pictures test-deploy test-install test-kuberay test-versions
 
 install: .venv/installed
 
@@ -71,6 +71,10 @@ test-ray-examples: install .venv-ray-examples/installed
 
 test-browser: install
 	$(PYTEST) tests/browser $(ARGS)
+
+# Remakes the manual's pictures from real runs.
+pictures: install
+	XTRAIN_SCREENSHOTS=docs/images $(PYTEST) tests/browser/test_real_runs.py $(ARGS)
 
 test-deploy: install
 	$(PYTEST) tests/deploy $(ARGS)

@@ -7,12 +7,13 @@ from ..errors import FencedError, InputError, XTrainError
 from ..failures.causes import Cause, Remedy
 from ..failures.left_out import explain_missing_file
 from ..failures.outcome import Outcome
+from ..history.rows import STEP_METRICS
 from ..journal.entries import NO_TRIAL, Checkpoint, Delivered, Ended, GaveUp, NodeLeftOut, Restart
 from ..journal.folder import Run, attempt_path
 from ..journal.state import Attempt, State
 from ..leases.heartbeat import is_fresh, read_heartbeat
 from ..leases.secrets import delete_secrets
-from ..values import Json
+from ..values import Json, describe
 from .failure_policy import (
     REPEATABLE,
     STUCK,
@@ -111,21 +112,25 @@ def advice(state: State, tries_left: bool | None, run_uri: str = "RUN_URI") -> s
     assert attempt.outcome is not None
     cause = attempt.outcome.cause
     decision = decide_on_ended_attempt(state)
+    will_retry = tries_left and decision.action != "fail_for_good"
     sentences = [_VERDICTS[attempt.outcome.remedy], _ADVICE.get(cause, "")]
+    if tries_left is False and attempt.outcome.remedy == "retry":
+        del sentences[0]
     if decision.reason == STUCK:
         sentences = [f"{STUCK}, so no more retries are spent on it. Fix the cause first."]
     sentences.append(explain_missing_file(attempt.outcome, attempt.left_out))
     if attempt.hidden_stdlib_modules and attempt.outcome.step is None:
         sentences.append(hidden_modules_warning(attempt.hidden_stdlib_modules))
-    if cause == "diverged" and not state.trials:
-        sentences.append(how_to_rewind(state, run_uri))
-    elif _failed_on_resuming(state):
+    has_diverged = cause == "diverged" or NO_TRIAL in state.diverged
+    if has_diverged and not state.trials and not will_retry:  # a resume would go on with the diverged model
+        return f"No retry can help. {how_to_rewind(state, run_uri)}"
+    if _failed_on_resuming(state):
         sentences.append(f"It got no further than the checkpoint of step {kept[-1].step}, which may be the cause.")
         sentences.append(how_to_rewind(state, run_uri, before=kept[-1]))
     effect = _effect_of_next_try(state)
     if tries_left is None:
         sentences.append(f"Running the same command again {effect}.")
-    elif tries_left and decision.action != "fail_for_good":
+    elif will_retry:
         sentences.append(f"Airflow will retry, and that {effect}.")
     else:
         sentences.append(f"No try is left. Clearing the task {effect}.")
@@ -135,13 +140,28 @@ def advice(state: State, tries_left: bool | None, run_uri: str = "RUN_URI") -> s
 
 
 def how_to_rewind(state: State, run_uri: str, before: Checkpoint | None = None) -> str:
-    """To the newest checkpoint whose loss was finite."""
-    fitting = [one for one in state.kept(NO_TRIAL) if not one.not_finite and one != before]
-    if not fitting:
-        return "No earlier checkpoint is fit to go back to. To start over, trigger a new run."
-    command = f"xtrain rewind {shlex.quote(run_uri)} --step {fitting[-1].step}"
-    earlier = " An earlier step may be safer, and `xtrain show` lists them." if len(fitting) > 1 else ""
-    return f"To go back, run `{command}` and clear the task.{earlier}"
+    """Advice that names the checkpoint to go back to, with its metrics."""
+    checkpoint = last_sound_checkpoint(state, before)
+    if checkpoint is None:
+        return (
+            "No earlier checkpoint with a sound loss is kept. To start over, trigger a new run. "
+            "keep_every_steps keeps more to go back to."
+        )
+    metrics = {name: value for name, value in checkpoint.metrics.items() if name not in STEP_METRICS}
+    shown = f" ({describe(metrics, most=4)})" if metrics else ""
+    command = f"xtrain rewind {shlex.quote(run_uri)} --step {checkpoint.step}"
+    return (
+        f"The last sound checkpoint is that of step {checkpoint.step}{shown}. "
+        f"To go back, fix the cause, run `{command}` and clear the task."
+    )
+
+
+def last_sound_checkpoint(state: State, before: Checkpoint | None = None) -> Checkpoint | None:
+    """The newest kept checkpoint from before the loss blew up, other than `before`."""
+    for checkpoint in reversed(state.kept(NO_TRIAL)):
+        if state.work.is_sound(checkpoint) and checkpoint != before:
+            return checkpoint
+    return None
 
 
 def _effect_of_next_try(state: State) -> str:
