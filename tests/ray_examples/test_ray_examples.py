@@ -1,6 +1,5 @@
 """The examples in Ray's own wheel that need no download or service, unedited, as a `ray_script`."""
 
-
 import pytest
 
 from airflow_provider_xtrain.launch.clusters.local_ray import LocalRay
