@@ -12,6 +12,7 @@ import time
 import pytest
 
 from airflow_provider_xtrain.results import read_metrics
+from airflow_provider_xtrain.run.history.rows import read_lines
 from tests.support.docs import ROOT
 from tests.support.released import FIXTURES
 from tests.support.runs import new_run
@@ -386,3 +387,20 @@ def test_a_script_that_is_stuck_in_native_code_ends_with_its_worker(tmp_path):
 
     assert multiprocessing.connection.wait([script], 10)  # select() cannot take a descriptor above 1023
     os.close(script)
+
+
+PRINTS_AND_RAISES = """
+import torch
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=0.1)
+for step in range(3):
+    optimizer.step()
+    print(f"loss {step}")
+raise RuntimeError("the data ran out")
+"""
+
+
+def test_what_a_script_logged_just_before_it_raised_is_in_the_history(task):
+    failure = task.source(PRINTS_AND_RAISES, metric_patterns={"loss": r"loss (\S+)"})
+
+    assert "the data ran out" in failure.message
+    assert [line["metrics"]["loss"] for line in read_lines(task.run) if "metrics" in line] == [0, 1, 2]

@@ -39,8 +39,10 @@ def run_as_main(command: Command, session: WorkerSession, events: ScriptEvents, 
     if command.is_given_the_checkpoint:
         session.start_reader()
     until.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
-    run_main_module(command.script, command.args)
-    metrics.send()
+    try:
+        run_main_module(command.script, command.args)
+    finally:
+        metrics.send()
 
 
 def _install_hooks(command: Command, session: WorkerSession, events: ScriptEvents, until: ExitStack) -> MetricLog:
