@@ -97,12 +97,11 @@ def test_a_function_that_commits_nothing_is_told_what_it_left(capsys):
     assert "no checkpoint was committed, so a retry would start from zero. It wrote model.pt" in capsys.readouterr().out
 
 
-def test_an_entrypoint_that_builds_a_trainer_is_told_what_to_name(capsys):
+def test_a_function_that_fits_a_trainer_of_its_own_is_told_to_use_ray_script():
     from ray.train.torch import TorchTrainer
 
-    run_locally(lambda: TorchTrainer(train))
-
-    assert f"entrypoint='{__name__}:train'" in capsys.readouterr().out
+    with pytest.raises(InputError, match="Run the program as it is with ray_script="):
+        run_locally(lambda: TorchTrainer(train).fit())
 
 
 def xtrain(folder, *arguments, typed=""):
