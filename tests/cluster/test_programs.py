@@ -95,6 +95,7 @@ def test_trainers_return_and_raise_what_rays_do_and_a_changed_stage_follows_on_c
     assert steps_of(task, "first") == [1, 2, 3, 4, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_a_program_restores_its_own_sweep_and_the_trainer_inside_a_trial_resumes(program, ray):
     task = program("restoring.py")
 

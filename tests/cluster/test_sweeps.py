@@ -100,6 +100,7 @@ def test_pbt_copies_the_better_trial_and_keeps_the_mutation_over_a_kill(sweep):
     assert list(steps_by_trial(task).values()) == [[1, 2, 3, 4]] * 2
 
 
+@pytest.mark.slow
 def test_fail_fast_leaves_a_class_sweep_that_resumes(sweep):
     task = sweep(
         entrypoint="sweeping:WithDict",

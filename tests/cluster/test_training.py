@@ -1,6 +1,7 @@
 """Trainings on real Ray and S3, without Airflow. Slower faults are in tests/faults."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def test_max_failures_counts_restarts_and_a_retry_falls_back_from_a_damaged_chec
     task = training(trainer=NO_TORCH, num_workers=2, max_failures=1, config={"steps": 5, "raise_after": [1, 3]})
     error = task.fail()
 
-    assert "user error on rank 1 after step 3: OddError: step 3 went wrong" in str(error)
+    assert re.search(r"user error on rank 1 \(\S+\) after step 3: OddError: step 3 went wrong", str(error))
     assert 'File "counting.py"' in str(error)
     assert not isinstance(error, InputError)
 
@@ -100,6 +101,7 @@ def test_a_stale_job_is_fenced_and_exits(training, ray):
     assert task.run.store.files(task.state.kept()[-1].path) == kept != {}
 
 
+@pytest.mark.slow
 def test_a_job_stopped_in_rays_dashboard_is_not_green_and_resumes(training, ray):
     task = training(trainer=NO_TORCH, config={"steps": 3, "wait_after": [1]})
     task.start().until(lambda: task.trace.events("waiting"))

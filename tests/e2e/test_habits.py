@@ -7,7 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_mapping_the_decorator_a_setup_task_and_sensors_work_under_dag_test(ray, tmp_path):
     (tmp_path / "dags").mkdir()
     dag_file = shutil.copy(Path(__file__).with_name("habits_dag.py"), tmp_path / "dags")

@@ -1,5 +1,6 @@
 """The promise, on real Airflow components, Ray and S3. Airflow cannot import Ray or torch, and Ray lacks Airflow."""
 
+import re
 import sqlite3
 import subprocess
 
@@ -35,7 +36,7 @@ def test_a_retry_resumes_and_a_downstream_task_loads_the_checkpoint(airflow, ray
     shard = {"step": 5, "total": 15}
     assert run.xcom("load") == {"files": {"rank-0": shard, "rank-1": shard}, "steps": [1, 2, 3, 4, 5]}
     assert run.xcom(key="attempt_count") == 2
-    assert "user error on rank 1 after step 2: OddError: step 2 went wrong" in run.log()
+    assert re.search(r"user error on rank 1 \(\S+\) after step 2: OddError: step 2 went wrong", run.log())
     assert "Resuming from step 2" in run.log()
 
     store = run.stored().store
