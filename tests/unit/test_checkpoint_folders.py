@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from airflow_provider_xtrain.run.errors import InputError, StorageError
 from airflow_provider_xtrain.run.store.folder import FolderStore
 from airflow_provider_xtrain.runtime.coordinator import progress
 from airflow_provider_xtrain.runtime.coordinator.commits import Commits
+from airflow_provider_xtrain.runtime.worker import staging, uploader
 from tests.support.runs import Job, new_run, report
 from tests.support.waiting import wait_for
 
@@ -149,3 +151,23 @@ def test_a_missing_file_of_code_dir_is_pointed_to(tmp_path, monkeypatch):
     job = Job(new_run(tmp_path / "run"))
     found, absent = (job.train(lambda _, name=name: Path(name).read_text())[0] for name in ("vocab.txt", "other.txt"))
     assert ("XTRAIN_CODE_DIR" in found.message, "XTRAIN_CODE_DIR" in absent.message) == (True, False)
+
+
+def test_a_rank_cannot_delete_a_shared_folder_while_another_still_copies_it(tmp_path, monkeypatch):
+    write(folder := tmp_path / "shared", {"model": b"weights"})
+    deleted = threading.Event()
+
+    def stage_late(*arguments):
+        deleted.wait(0.3)
+        return staging.stage(*arguments)
+
+    def train(session):
+        session.report({}, folder)
+        shutil.rmtree(folder, ignore_errors=True)
+        deleted.set()
+
+    monkeypatch.setattr(uploader, "stage", stage_late)
+    run = new_run(tmp_path / "run")
+
+    assert Job(run).train(train, ranks=2) == [None, None]
+    assert Job(run).train(lambda one: read(one.start_folder())) == [{"model": b"weights"}]

@@ -50,7 +50,7 @@ TUNE = {
         _actor_manager _actor_started _actor_to_trial _live_trials _max_pending_trials _maybe_add_actors
         _maybe_update_trial_queue _pending_trials _process_trial_failure _process_trial_result
         _requeue_restored_trials _running_trials _schedule_trial_actor _schedule_trial_pause _schedule_trial_restore
-        _schedule_trial_save
+        _schedule_trial_save _remove_actor
         _schedule_trial_stop _scheduler_alg _search_alg _session_str _set_trial_status _stop_experiment_if_needed
         _stopper _stopping_actors _storage _trial_to_actor _trials _wrapped add_trial checkpoint cleanup is_finished
         request_stop_experiment resume save_to_dir stop_trial update_max_pending_trials""",

@@ -111,6 +111,7 @@ class Controller(TuneController):  # type: ignore[misc]
         self._has_new_results = self._is_ending = False
         self._saved_at = self._saving_took = 0.0
         self._old_actors: dict[Any, float] = {}
+        self._requested_selectors: dict[str, dict[str, str]] = {}
         super().__init__(**options)
         Controller.latest = self
 
@@ -243,6 +244,7 @@ class Controller(TuneController):  # type: ignore[misc]
         """Adds the label selector for this request only, so that no snapshot has it."""
         own = trial.placement_group_factory
         selector = self.hooks.label_selector(own.bundles)
+        self._requested_selectors[trial.trial_id] = selector
         if selector:
             bundles = [{}] * own.head_bundle_is_empty + own.bundles
             selectors = [selector] * len(own.bundles)
@@ -253,6 +255,16 @@ class Controller(TuneController):  # type: ignore[misc]
             super()._schedule_trial_actor(trial)
         finally:
             trial.placement_group_factory = own
+
+    def _renew_waiting_requests(self) -> None:
+        """Trials that asked for resources before a node was left out would each land on it, as it is always free."""
+        for trial in self._pending_trials & self._trial_to_actor.keys():
+            selector = self.hooks.label_selector(trial.placement_group_factory.bundles)
+            if selector != self._requested_selectors[trial.trial_id]:
+                actor = self._trial_to_actor.pop(trial)
+                del self._actor_to_trial[actor]
+                self._remove_actor(actor)
+                self._schedule_trial_actor(trial)
 
     def _actor_started(self, tracked_actor: Any, log: str = "STARTED") -> None:
         trial = self._actor_to_trial[tracked_actor]
@@ -326,6 +338,7 @@ class Controller(TuneController):  # type: ignore[misc]
         trial.run_metadata.num_failures += 1
         with self._hiding_error_from_optuna():
             super()._process_trial_failure(trial, exception)
+        self._renew_waiting_requests()
         if not restarts and self.hooks.sweep.fail_fast:
             self._snapshot()
             raise SweepInterrupted
