@@ -11,7 +11,8 @@ from airflow_provider_xtrain.runtime.ray_compat import names
 
 TABLES = names.CORE | names.TRAIN | names.TUNE
 OURS = """
-    _has_new_results _hiding_error_from_optuna _hold_what_pbt_may_copy _add_restored _renew_waiting_requests _requested_selectors _old_actors
+    _has_new_results _hiding_error_from_optuna _hold_what_pbt_may_copy _add_restored _old_actors
+    _renew_waiting_requests _requested_selectors
     _is_ending _register _saved_at _saved_tags _saving_took _snapshot _trial_has_stopped
     _wait_for_old_actor _watcher _own_selector _replaces_rays _scaling_config _select_nodes
 """
