@@ -36,12 +36,16 @@ def _step_times(store_file):
     additions = int(1_000_000 * STEP_SECONDS / (time.perf_counter() - began))
 
     def mean_step():
+        """Scaled to 20 ms of computing, as a shared machine's speed varies by more than what is measured here."""
+        computing = 0
         began = time.perf_counter()
         for _ in range(150):
+            before = time.thread_time()
             _compute(additions)
+            computing += time.thread_time() - before
             dist.all_reduce(weight.grad)
             optimizer.step()
-        return (time.perf_counter() - began) / 150
+        return (time.perf_counter() - began) * STEP_SECONDS / computing
 
     context = SimpleNamespace(spec=Spec("a:b"), coordinator=SimpleNamespace(call=lambda *_: None))
     watched, unwatched = [], []
