@@ -90,6 +90,10 @@ def best_checkpoint(state: State) -> Checkpoint | None:
     spec = state.claimed_spec
     if not spec.sweep:
         return best_of(state.kept(), spec)
+    if state.result and spec.metric:  # it leaves out diverged trials, which the journal alone cannot tell
+        for checkpoint in state.kept():
+            if checkpoint.path == state.result.get("best_checkpoint"):
+                return checkpoint
     finished = {trial.id: trial.metrics for trial in state.trials.values() if trial.status == "finished"}
     last_metrics = finished or {checkpoint.trial: checkpoint.metrics for checkpoint in state.kept()}
     best_trial = min(last_metrics, key=lambda trial: rank_key(last_metrics[trial], spec), default=None)

@@ -5,17 +5,17 @@ import math
 import pytest
 
 from airflow_provider_xtrain import cli
-from airflow_provider_xtrain.checkpoint.retention import checkpoint_paths
+from airflow_provider_xtrain.checkpoint.retention import best_checkpoint, checkpoint_paths
 from airflow_provider_xtrain.lifecycle.finishing import finish_early
 from airflow_provider_xtrain.lifecycle.reopening import rewind, undo_rewind
-from airflow_provider_xtrain.run.arguments.spec import Spec
+from airflow_provider_xtrain.run.arguments.spec import Spec, Sweep
 from airflow_provider_xtrain.run.decisions.result import advice, record_outcome
 from airflow_provider_xtrain.run.errors import InputError
 from airflow_provider_xtrain.run.failures.outcome import Outcome
 from airflow_provider_xtrain.run.history.rows import read_lines, surviving
-from airflow_provider_xtrain.run.journal.entries import Prune
+from airflow_provider_xtrain.run.journal.entries import Checkpoint, Commit, Finished, Prune, Trial, TrialUpdate
 from airflow_provider_xtrain.run.journal.snapshot import load_snapshot, save_snapshot
-from tests.support.runs import Job, new_run, report
+from tests.support.runs import Job, claim, new_run, report
 
 NAN, INF = math.nan, math.inf
 
@@ -259,3 +259,17 @@ def test_a_rewind_cannot_be_undone_while_the_run_is_live_or_after_a_prune(run):
     run.journal.append(lambda _: Prune([], abandoned))
     with pytest.raises(InputError, match="pruned"):
         undo_rewind(run)
+
+
+def test_the_tab_and_the_commands_take_a_finished_sweeps_best_from_its_result(run):
+    attempt = claim(run, Spec("a:b", metric="accuracy", sweep=Sweep()))
+    for trial, accuracy in (("diverged", 0.9), ("sound", 0.8)):
+        metrics = {"accuracy": accuracy}
+        for entry in (
+            TrialUpdate(Trial(trial, "finished", {}, metrics)),
+            Commit(Checkpoint(f"attempts/1/checkpoints/{trial}", {}, metrics, 1, 1, trial=trial), []),
+        ):
+            run.journal.append_as(attempt, lambda _, entry=entry: entry)
+    run.journal.append_as(attempt, lambda _: Finished({"best_checkpoint": "attempts/1/checkpoints/sound"}))
+
+    assert best_checkpoint(run.journal.read()).trial == "sound"
