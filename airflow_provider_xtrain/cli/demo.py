@@ -21,7 +21,8 @@ from ..run.store import Access
 from ..run.values import Json
 from .local_airflow import LocalAirflow
 
-DAG_ID, TASK_ID = "digits", "train"
+DAG_ID = "digits"
+TASK_ID = "train"
 
 FURTHER_EXAMPLES: list[tuple[str, str, Json]] = [
     ("A torchrun script that fails once", "digits_script", {"fail_at": 1900}),

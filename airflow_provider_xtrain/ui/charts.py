@@ -23,7 +23,8 @@ def metric_charts(curves: Curves, drawn: Sequence[str], by_step: bool) -> list[J
     histories = {trial: curves.histories[trial] for trial in drawn if trial in curves.histories}
     charts = []
     for name in curves.names:
-        lines, lost = [], []
+        lines = []
+        lost = []
         for trial, history in histories.items():
             if name in history.series:
                 lines.append({"label": trial, **_line(history.series[name], by_step)})

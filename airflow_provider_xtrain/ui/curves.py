@@ -140,7 +140,9 @@ class TrialHistory:
 
     def resume(self, line: Json) -> None:
         """Take the line which says that workers have started."""
-        path, time, attempt = line["resumed"], line["time"], line["attempt"]
+        path = line["resumed"]
+        time = line["time"]
+        attempt = line["attempt"]
         saved = self.go_back(path)
         if saved and self._reached:
             self.resumes.append(WorkerStart(time, attempt, saved, self._reached))

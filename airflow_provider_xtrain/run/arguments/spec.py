@@ -26,7 +26,8 @@ class OnlyInAirflow(str):
     """Marks an argument that `xtrain run` refuses. Its text says what to use instead."""
 
 
-ORPHAN_TIMEOUT, KUBERAY_ORPHAN_TIMEOUT = 6 * 3600.0, 1800.0
+ORPHAN_TIMEOUT = 6 * 3600.0
+KUBERAY_ORPHAN_TIMEOUT = 1800.0
 """What `orphan_timeout="auto"` means."""
 
 LONGEST_DEFAULT_STOP = 3600.0

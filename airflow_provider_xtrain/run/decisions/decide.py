@@ -167,7 +167,8 @@ def differences(old: Json, new: Json) -> dict[str, str]:
 
     changes = {}
     for key in old | new:
-        was, now = show(old, key), show(new, key)
+        was = show(old, key)
+        now = show(new, key)
         if was != now:
             changes[key] = f"{key} was {was[:200]}, is {now[:200]}"
     return changes

@@ -24,7 +24,8 @@ def decide_stage(state: State, wanted: StageEntered) -> StageDecision:
     title = f"Stage {wanted.number} ({wanted.name})"
     if wanted.number > len(state.stages):
         return StageDecision("start", f"{title} starts.")
-    stage, attempt = state.stages[wanted.number - 1], state.attempts[-1]
+    stage = state.stages[wanted.number - 1]
+    attempt = state.attempts[-1]
     if stage.result is None and not stage.work.trials and not stage.work.kept():
         return StageDecision("start_over", f"{title} starts again, as no checkpoint was committed.")
 

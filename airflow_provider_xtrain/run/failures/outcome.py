@@ -53,7 +53,8 @@ class Outcome:
             frames = frames.tb_next
         explains_itself = isinstance(error, (InputError, FencedError, DamagedCheckpointError, FileChangedError))
         if explains_itself and not error.__cause__:
-            message, detail = str(error), ""
+            message = str(error)
+            detail = ""
         else:
             message = message_for_users(error)
             detail = "".join(traceback.format_exception(type(error), error, frames))

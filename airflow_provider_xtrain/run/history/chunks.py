@@ -51,7 +51,8 @@ class Chunks:
 
     def count(self, at_least: int = 0) -> int:
         """Counts the chunks, in a number of requests that grows with the logarithm of the answer."""
-        found, stride = at_least, 1
+        found = at_least
+        stride = 1
         while self._exists(found + stride):
             found += stride
             stride *= 2

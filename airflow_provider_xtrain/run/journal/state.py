@@ -327,8 +327,12 @@ class State:
                 self._reopen(entry)
             case Deleted():
                 self.closed = self.deleted = True
-                self.result, self.abandoned, self.earlier_results = None, [], []
-                self.own_work, self.stages, self.stage_number = Work(), [], 0
+                self.result = None
+                self.abandoned = []
+                self.earlier_results = []
+                self.own_work = Work()
+                self.stages = []
+                self.stage_number = 0
                 self.withdrawn = {}
             case Ended():
                 self._end(entry, entry.outcome)
@@ -380,7 +384,7 @@ class State:
         if self.result is not None:
             self.withdrawn = {"time": self.attempts[-1].ended, "best_checkpoint": self.result.get("best_checkpoint")}
         self.result = self.delivered = self.gave_up = None
-        self.abandoned += [one for one in self.kept(NO_TRIAL) if one.path in entry.abandoned]
+        self.abandoned += [checkpoint for checkpoint in self.kept(NO_TRIAL) if checkpoint.path in entry.abandoned]
         self.work.forget(NO_TRIAL, entry.abandoned)
         reopening: Json = {
             "time": entry.time,
@@ -392,7 +396,7 @@ class State:
             self._undo_rewind(entry)
         elif entry.rewound_to is not None:
             reopening |= {"abandoned": entry.abandoned, "diverged": dict(self.diverged)}
-            if not any(one.not_finite for one in self.kept(NO_TRIAL)[-1:]):
+            if not any(checkpoint.not_finite for checkpoint in self.kept(NO_TRIAL)[-1:]):
                 self.diverged.pop(NO_TRIAL, None)
         self.reopenings.append(reopening)
 
@@ -409,7 +413,8 @@ class State:
 
     def _end(self, entry: Entry, outcome: Outcome) -> None:
         if self.attempt and self.attempt.outcome is None:
-            self.attempt.outcome, self.attempt.ended = outcome, entry.time
+            self.attempt.outcome = outcome
+            self.attempt.ended = entry.time
 
 
 def _changes(old: Json, new: Json) -> dict[str, Json]:

@@ -23,7 +23,8 @@ def after_import(name: str, action: Callable[[], object]) -> Iterator[None]:
 
 class _Finder:
     def __init__(self, name: str, action: Callable[[], object]) -> None:
-        self._name, self._action = name, action
+        self._name = name
+        self._action = action
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self._name:

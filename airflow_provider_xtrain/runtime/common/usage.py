@@ -34,7 +34,9 @@ class Usage:
 
 
 def usage_of(pids: list[int]) -> Usage:
-    cpu_seconds, transferred, memory = 0.0, 0, 0
+    cpu_seconds = 0.0
+    transferred = 0
+    memory = 0
     for pid in pids:
         with ignoring(OSError):  # it has ended
             fields = stat_fields(f"/proc/{pid}")

@@ -56,7 +56,8 @@ class Ending:
         return self.work.result()
 
     def _reason_to_finish(self) -> str | None:
-        seconds, limit = self.watchdog.train_time, self.context.spec.max_train_time
+        seconds = self.watchdog.train_time
+        limit = self.context.spec.max_train_time
         if seconds is None:
             return None
         if limit and seconds >= limit:

@@ -51,7 +51,8 @@ def metrics_of(locations: Sequence[WorkerLocation], pages: dict[str, str]) -> Js
     for node, page in pages.items():
         for name, index, value in _GAUGE.findall(page):
             gauges[node, index][name] = float(value)
-    use, memory = {}, {}
+    use = {}
+    memory = {}
     for location in locations:
         for index in location.gpu_ids:
             gauge = gauges[location.node, index]

@@ -106,7 +106,8 @@ class Watchdog:
 
     def _shortage(self) -> str:
         count, per_process = self._demand
-        total, free = ray.cluster_resources(), ray.available_resources()
+        total = ray.cluster_resources()
+        free = ray.available_resources()
         asked = ", ".join(f"{amount:g} {name}" for name, amount in per_process.items())
         present = ", ".join(f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name in per_process)
         return f"Asked for {count} x ({asked}); the cluster has {present}."

@@ -59,7 +59,9 @@ class Coordinator:
         await self._writer.in_order(self._writer.flush)
 
     def _make_parts(self) -> dict[str, Any]:
-        writer, rendezvous, log = self._writer, self._rendezvous, self._log
+        writer = self._writer
+        rendezvous = self._rendezvous
+        log = self._log
         requests = Requests(rendezvous)
         metrics = Metrics(writer, rendezvous, log, requests)
         sweeps = Sweeps(writer, metrics, rendezvous.time_account) if writer.spec.sweep else None

@@ -1,4 +1,4 @@
-"""Keeps what the ranks say of themselves: for hangs, for stragglers, and for the system metrics in the history."""
+"""Keeps each rank's latest status, to detect hangs and stragglers and to record system metrics."""
 
 import time
 from dataclasses import dataclass, field
@@ -50,7 +50,8 @@ class Health:
         return max(hang_floor(), GAP_FACTOR * self._longest_gap)
 
     async def record_status(self, caller: RankInfo, status: RankStatus) -> None:
-        group, now = self._rendezvous.group_of(caller), time.monotonic()
+        group = self._rendezvous.group_of(caller)
+        now = time.monotonic()
         if group.failure:  # what the ranks did before it is what explains it
             return
         health = self._of(group)
@@ -74,7 +75,8 @@ class Health:
             self._of(self._rendezvous.groups[trial]).gpus = metrics
 
     async def view(self, trial: str) -> RanksView | None:
-        group, now = self._rendezvous.groups.get(trial), time.monotonic()
+        group = self._rendezvous.groups.get(trial)
+        now = time.monotonic()
         if group is None or not group.locations:
             return None
         statuses = self._of(group).statuses
@@ -138,7 +140,8 @@ class Health:
         if now - recorded_at < min(max(1.0, (now - self._began) / 30), 60.0):
             return
         health.recorded = now, status.steps
-        metrics, health.gpus = health.gpus, {}
+        metrics = health.gpus
+        health.gpus = {}
         if status.steps:
             metrics["steps_per_second"] = round((status.steps - recorded_steps) / (now - recorded_at), 3)
         if status.learning_rate is not None:

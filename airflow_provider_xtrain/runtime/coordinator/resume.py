@@ -165,7 +165,8 @@ class Resume:
         if self._sweeps:
             origin_of_copy, to_copy = self._sweeps.checkpoints_to_copy(trial)
             if to_copy or not checkpoints:
-                origin, checkpoints = origin_of_copy, to_copy
+                origin = origin_of_copy
+                checkpoints = to_copy
         damaged = self._damage[trial]
         source = self._writer.spec.resume_from_checkpoint
         if not checkpoints and source and source not in damaged:

@@ -41,7 +41,8 @@ class StragglerSearch:
             self._began += self._period  # so that all ranks are not counted again at each call
             return None
         self._slowest.append(self._slowest_of_period(now - self._began))
-        self._began, self._shares = now, defaultdict(list)
+        self._began = now
+        self._shares = defaultdict(list)
         return self._new_straggler()
 
     def _slowest_of_period(self, seconds: float) -> Straggler | None:

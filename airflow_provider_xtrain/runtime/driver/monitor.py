@@ -41,11 +41,13 @@ class StorageMonitor:
         now = self._clock()
         releases = self._run.journal.state.attempts[-1].releases
         if releases != self._releases:
-            self._releases, self._alert_until = releases, now + _ALERT_FOR
+            self._releases = releases
+            self._alert_until = now + _ALERT_FOR
         if now >= self._next_heartbeat or phase != self._phase:
             every = pace(0, 45, self.age)
             self.write_heartbeat(log_chunks, spent, every=round(every), **phase)
-            self._next_heartbeat, self._phase = now + every, phase
+            self._next_heartbeat = now + every
+            self._phase = phase
         is_lease_read_due = now >= self._next_lease_read or now < self._alert_until
         if is_lease_read_due:
             self._next_lease_read = now + pace(0, 180, self.age)

@@ -78,7 +78,8 @@ class Output:
             elif not final:
                 data = data[:whole_lines]
             del self._backlog[: len(data)]
-            dropped, self._dropped = self._dropped, 0
+            dropped = self._dropped
+            self._dropped = 0
         if dropped:
             return f"[xtrain] {dropped:,} bytes of output came too fast to keep.\n".encode() + data
         return data

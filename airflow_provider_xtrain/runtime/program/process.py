@@ -50,7 +50,7 @@ class ProgramSetup:
 
     @property
     def report_file(self) -> Path:
-        """The program keeps in it how the attempt ends if it exits now."""
+        """The program's process keeps this file up to date with the result that the attempt has if it exits now."""
         return Path(f"{self.cancel_file}-report.json")
 
 

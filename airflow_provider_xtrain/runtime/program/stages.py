@@ -80,7 +80,7 @@ class Stages:
     def run_stage(
         self, wanted: StageEntered, train: Callable[[AttemptContext], StageEnd], even_if_finished: bool = False
     ) -> StageEnd:
-        """Raises what `fit()` must."""
+        """Train the stage, or load its stored result. Raises the error that `fit()` would raise on plain Ray."""
         self.count = max(self.count, wanted.number)
         decision = decide_stage(self.state, wanted)
         say(decision.reason)
@@ -137,7 +137,7 @@ class Stages:
         return path
 
     def _stored_end(self, number: int) -> StageEnd:
-        """It also puts back the files that callbacks or workers wrote during the stage."""
+        """Load a finished stage's result, and put back the files that callbacks or workers wrote during the stage."""
         result = dict(self.state.stages[number - 1].result or {})
         path = result.pop("stored")
         with tempfile.TemporaryDirectory() as scratch:

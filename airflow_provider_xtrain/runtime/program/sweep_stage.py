@@ -64,9 +64,11 @@ class SweepStage:
     def run(self) -> Any:
         """Returns Tune's `ExperimentAnalysis`."""
         if self._restored:
-            settings, code = self._restored.settings, self._restored.code
+            settings = self._restored.settings
+            code = self._restored.code
         else:
-            settings, code = self._settings(), code_digest(self._trainable, self._space)
+            settings = self._settings()
+            code = code_digest(self._trainable, self._space)
         entry = StageEntered(self._number, "Tuner", self._location, settings, code, self._overrides())
         end = self._stages.run_stage(entry, self._train, even_if_finished=self._asks_for_errored_trials())
         work = self._stages.state.stages[self._number - 1].work
@@ -124,8 +126,10 @@ class SweepStage:
         }
 
     def _overrides(self) -> Json:
-        options, spec = self._options, self._stages.task_spec
-        budget, stop = options.get("time_budget_s"), options.get("stop")
+        options = self._options
+        spec = self._stages.task_spec
+        budget = options.get("time_budget_s")
+        stop = options.get("stop")
         sweep = Sweep(
             search_space="the program's",
             num_samples=options.get("num_samples", 1),
@@ -189,7 +193,8 @@ class SweepStage:
 
 def _results_of(record: TrialRecord, rows: list[Row]) -> list[Json]:
     """The reports, with the keys that Tune adds."""
-    results, seconds_before = [], 0.0
+    results = []
+    seconds_before = 0.0
     for row in rows:
         added = {
             "training_iteration": row.index,

@@ -34,9 +34,11 @@ class Trainers:
         names.require(names.TRAIN)
         from ..train.own_trainer import overrides_of_trainer, ray_result
 
-        stages, run_config = self._stages, trainer.run_config
+        stages = self._stages
+        run_config = trainer.run_config
         location = location_of(run_config.storage_path, run_config.name)
-        function, config = trainer.train_loop_per_worker, trainer.train_loop_config
+        function = trainer.train_loop_per_worker
+        config = trainer.train_loop_config
         values = {"kind": "trainer", "function": name_of(function), "config": config or {}}
         with stages.one_at_a_time:
             # As in Ray, a second fit() with the name of a failed one resumes that.

@@ -97,7 +97,8 @@ class Tuners:
         names.require(names.TUNE)
         from .sweep_stage import SweepStage
 
-        storage_path, name = str(options.get("storage_path") or _DEFAULT_STORAGE), options.get("name") or ""
+        storage_path = str(options.get("storage_path") or _DEFAULT_STORAGE)
+        name = options.get("name") or ""
         location = location_of(self._storage_paths.get(storage_path, storage_path), name)
         stages = self._stages
         with stages.one_at_a_time:

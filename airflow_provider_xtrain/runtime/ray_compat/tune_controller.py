@@ -78,7 +78,8 @@ class SweepHooks(Protocol):
 @contextmanager
 def installed(hooks: SweepHooks) -> Iterator[list[Any]]:
     """Make `tune.run` use our controller. Yields a list that has Tune's `Trial` objects afterwards."""
-    Controller.hooks, Controller.latest = hooks, None
+    Controller.hooks = hooks
+    Controller.latest = None
     ray.tune.tune.TuneController = Controller
     basic_variant._make_parser = _portable_parser
     trials: list[Any] = []
@@ -164,7 +165,8 @@ class Controller(TuneController):  # type: ignore[misc]
         statuses = self.hooks.trial_statuses()
         folder = Path(self._storage.experiment_fs_path)
         configs = self.hooks.stored_configs(folder)
-        resumed, failed = [], []
+        resumed = []
+        failed = []
         for trial in sorted(trials, key=_creation_number):
             status = statuses.get(trial.trial_id)
             tune_saw_error = trial.status == Trial.ERROR or (status == "errored" and trial.is_finished())

@@ -41,7 +41,8 @@ class Setup:
 
 class ScriptProcess:
     def __init__(self, session: WorkerSession, variables: Mapping[str, str]) -> None:
-        self._session, self._variables = session, variables
+        self._session = session
+        self._variables = variables
         self._process: subprocess.Popen[bytes] | ForkedScript | None = None
         self._events: ScriptEvents | None = None
         self._failure: Outcome | None = None
@@ -50,7 +51,8 @@ class ScriptProcess:
     def run(self, command: Command, folder: ScriptFolder, events: ScriptEvents) -> None:
         """Returns if the script ends by itself with exit code 0, and raises otherwise."""
         self._events = events
-        context, rank = self._session.context, self._session.rank_info.rank
+        context = self._session.context
+        rank = self._session.rank_info.rank
         ours, theirs = Pipe()
         read_end, write_end = os.pipe()
         with theirs, open(write_end, "wb"):
@@ -72,7 +74,8 @@ class ScriptProcess:
             raise KnownFailureError(replace(failure, rank=rank))
 
     def kill(self) -> None:
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process:
             process.kill()  # it leads a process group only once it has started up
             with ignoring(ProcessLookupError, PermissionError):

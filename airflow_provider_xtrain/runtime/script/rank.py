@@ -37,7 +37,8 @@ class ScriptRunner(Protocol):
 
 def run_script(session: WorkerSession, runner: ScriptRunner) -> None:
     """Runs this rank's script to its end, and then finishes the session."""
-    spec, call = session.context.spec, session.context.coordinator.call
+    spec = session.context.spec
+    call = session.context.coordinator.call
     listing = read_listing(session)
     folder = _open_folder(session, listing.path)
     has_finished = False
@@ -71,7 +72,8 @@ class _ScriptsWorkingFolder(WorkingFolder):
 
 def _open_folder(session: WorkerSession, committed_path: str) -> ScriptFolder:
     """Scripts store absolute paths, so all ranks use the path that the folder has had, or else rank 0's."""
-    context, rank_info = session.context, session.rank_info
+    context = session.context
+    rank_info = session.rank_info
     own = default_path(context.run_id, rank_info.trial)
     committed = Path(committed_path)
     is_of_this_run = committed.parts[-2:] == own.parts[-2:]
@@ -92,7 +94,8 @@ def agree_on_path(session: WorkerSession, proposed: Path) -> Path:
 
 
 def _command(session: WorkerSession, rules: FolderRules, start: Start, events: ScriptEvents) -> Command:
-    spec, drawn = session.context.spec, session.context.config
+    spec = session.context.spec
+    drawn = session.context.config
     assert spec.script is not None
     values: Json = {**drawn, **flatten(drawn, ".")}
     if start.is_handed_over and session.rank_info.rank == 0:

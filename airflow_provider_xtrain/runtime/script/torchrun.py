@@ -14,7 +14,8 @@ def torchrun_variables(session: WorkerSession, host: str) -> dict[str, str]:
 
     Ray's own local ranks go by address, which two nodes with separate disks may share.
     """
-    rank_info, context = session.rank_info, session.context
+    rank_info = session.rank_info
+    context = session.context
     port = _free_port(host) if rank_info.rank == 0 else 0
     ranks = context.coordinator.call(Rendezvous.all_gather, rank_info, "addresses", (host, port, session.node))
     master_host, master_port, _ = ranks[0]

@@ -27,7 +27,8 @@ from .workers import Workers
 
 def overrides_of_trainer(trainer: Any, spec: Spec) -> Json:
     """The fields of the task's spec that the trainer's own configuration replaces."""
-    scaling, checkpoints = trainer.scaling_config, trainer.run_config.checkpoint_config
+    scaling = trainer.scaling_config
+    checkpoints = trainer.run_config.checkpoint_config
     overrides = {
         "num_workers": list(scaling.num_workers) if scaling.elasticity_enabled else scaling.num_workers,
         "use_gpu": scaling.use_gpu,

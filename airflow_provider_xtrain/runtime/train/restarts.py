@@ -67,7 +67,8 @@ class Restarts(ControllerEvents):
         self._ranks = []
 
     def on_failure(self, error: Exception, at_start: bool) -> None:
-        coordinator, trial = self._context.coordinator, self._context.trial
+        coordinator = self._context.coordinator
+        trial = self._context.trial
         view = coordinator.call(Health.view, trial)
         recorded, last_row = coordinator.call(Rendezvous.remove_workers, trial)
         outcome = self._with_node(self._explain(error, at_start, recorded), view)

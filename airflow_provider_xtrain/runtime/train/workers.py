@@ -59,7 +59,8 @@ class Workers:
             failure_config=ray.train.FailureConfig(max_failures=-1, max_preemption_failures=-1),
             logging_config=ray.train.LoggingConfig(log_level="WARNING"),
         )
-        worker_context, storage = self._context, self._scratch.path
+        worker_context = self._context
+        storage = self._scratch.path
         self._trainer = copy_of_trainer(trainer, lambda: run_on_worker(worker_context, storage, work), run_config)
 
     def run(self) -> Generator[Report, None, None]:
@@ -96,7 +97,8 @@ class Workers:
             fitted.set_result(error)
 
     def _relay(self) -> Generator[Report, None, None]:
-        run_context, is_first = self._run_context, True
+        run_context = self._run_context
+        is_first = True
         while True:
             event = self._coordinator.call(Relay.receive, self._context.trial, not is_first)
             if not event:

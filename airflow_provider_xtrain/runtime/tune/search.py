@@ -29,7 +29,8 @@ _SCHEDULERS: dict[str, tuple[type, Json]] = {
 def make_space(sweep: Sweep) -> Json:
     if isinstance(sweep.search_space, str):
         return _call(sweep.search_space, "search_space", {}, (dict,))  # type: ignore[no-any-return]
-    space, scheduler = sweep.search_space, sweep.scheduler or {}
+    space = sweep.search_space
+    scheduler = sweep.scheduler or {}
     if scheduler.get("name") == "pbt":
         space = _typed_like(space, scheduler["hyperparam_mutations"])
     return {key: _domain(child) for key, child in space.items()}

@@ -48,7 +48,8 @@ class SweepEnd:
 
 def run_sweep(run: Run, context: AttemptContext, definition: TrialDefinition, options: Json) -> SweepEnd:
     """`options` are arguments of `tune.run`: the search space, searcher, scheduler, stop, callbacks and more."""
-    spec, sweep = context.spec, context.spec.sweep
+    spec = context.spec
+    sweep = context.spec.sweep
     assert sweep is not None
     _quieten_tune()
     options = dict(options)

@@ -68,7 +68,8 @@ class JournalledTrial(tune.Trainable):  # type: ignore[misc]
     def _run(self) -> Generator[Json, None, None]:
         check_drawn(self._drawn)
         backlog = self._context.coordinator.call(Sweeps.backlog, self.trial_id)
-        seen, metric = backlog.seen, self._metric
+        seen = backlog.seen
+        metric = self._metric
         metrics: Json = {}
         with closing(self._rows(backlog)) as rows:
             for row in rows:

@@ -77,10 +77,12 @@ class RankMonitor:
                     steps = self._steps, self._other_steps
                     status = self._status(waiting, has_stepped=steps != sent_steps)
                     self._context.coordinator.call(Health.record_status, self._rank_info, status)
-                    sent_at, sent_steps = time.monotonic(), steps
+                    sent_at = time.monotonic()
+                    sent_steps = steps
 
     def _status(self, waiting: WaitingFor, has_stepped: bool) -> RankStatus:
-        samples, self._samples = self._samples, defaultdict(list)
+        samples = self._samples
+        self._samples = defaultdict(list)
         if has_stepped:
             self._idle_since = None
         rate = self._learning_rate

@@ -133,10 +133,6 @@ class WorkerSession:
         """Whether the starting checkpoint comes from `resume_from_checkpoint`."""
         return self._start is not None and self.started_from is None
 
-    @property
-    def has_loop(self) -> bool:
-        return self._finish_loop is not None
-
     def start_reader(self) -> CheckpointReader | None:
         """Returns a reader of the checkpoint to start from. Ranks on one node share what they fetch."""
         self._asked_for_checkpoint = True
