@@ -23,7 +23,7 @@ from airflow_provider_xtrain.run.journal.folder import Run
 from airflow_provider_xtrain.run.journal.journal import entry_key
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.run.store.s3_client import CLIENT_CONFIG, default_client
-from airflow_provider_xtrain.runtime.data.files import list_files, paths_of
+from airflow_provider_xtrain.runtime.data.files import filesystem_of, list_files, path_of
 from tests.support.contracts import StorageContract, check_history, work
 from tests.support.proxy import Proxy
 from tests.support.s3 import client_for
@@ -267,8 +267,8 @@ def test_ray_is_given_a_path_that_it_reads_for_any_key(s3, monkeypatch, parts):
     monkeypatch.setattr("airflow_provider_xtrain.runtime.data.files.ACCESS", s3.access())
     root = f"s3://{s3.bucket}/{uuid.uuid4().hex}"
     s3.access().open(root).write("/".join(parts) + ".csv", b"a\n1\n")
-    filesystem, paths = paths_of(list_files(root))
-    (path,), filesystem = _resolve_paths_and_filesystem(paths, filesystem)
+    (uri,) = list_files(root)
+    (path,), filesystem = _resolve_paths_and_filesystem([path_of(uri)], filesystem_of(uri))
     assert filesystem.open_input_stream(path).read() == b"a\n1\n"
 
 

@@ -18,7 +18,7 @@ from ...run.errors import InputError, suggest
 from ...run.failures.causes import CSV_TYPE_CHANGE
 from ...run.values import Json
 from ..common.process import say
-from .files import filesystem_of
+from .files import open_file
 
 _SAMPLE = 1 << 20
 _GROUPS = {
@@ -57,8 +57,7 @@ def reader_options(label: str, files: list[str], options: Json) -> Json:
 
 
 def _guess(label: str, uri: str, options: Json) -> Json:
-    filesystem, path = filesystem_of(uri)
-    with filesystem.open_input_stream(path) as stream:
+    with open_file(uri) as stream:
         sample = stream.read(_SAMPLE)
     encoding = options.get("encoding") or json.detect_encoding(sample).removesuffix("-sig")  # pyarrow skips a UTF-8 BOM
     try:
@@ -106,9 +105,8 @@ def _grouped(label: str, settings: Json) -> Json:
 
 
 def _blocks(label: str, uri: str, options: Json) -> Iterator[Any]:
-    filesystem, path = filesystem_of(uri)
     is_open = False
-    with filesystem.open_input_stream(path) as stream:
+    with open_file(uri) as stream:
         try:
             reader = pyarrow.csv.open_csv(stream, **{name: options[name] for name in _GROUPS})
             is_open = True
@@ -127,8 +125,7 @@ def _blocks(label: str, uri: str, options: Json) -> Iterator[Any]:
 
 def _header(uri: str, options: Json) -> list[str]:
     """All of the file's columns, also those that `include_columns` leaves out."""
-    filesystem, path = filesystem_of(uri)
-    with filesystem.open_input_stream(path) as stream:
+    with open_file(uri) as stream:
         return list(pyarrow.csv.open_csv(stream, options["read_options"], options["parse_options"]).schema.names)
 
 

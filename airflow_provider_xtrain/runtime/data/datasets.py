@@ -16,7 +16,6 @@ from ...run.errors import InputError, XTrainError
 from ...run.values import Json
 from ..common.process import say
 from ..common.user_code import load_function
-from .files import list_files, paths_of
 
 _MAX_BYTES_TO_COUNT = 256 << 20
 _COMPRESSED = re.compile(r"\.(gz|bz2|zst|lz4)$")
@@ -66,15 +65,17 @@ def _from_function(label: str, path: str, config: Json) -> Any:
 
 
 def _read(label: str, options: Json, workers: int = 1, check_rows: bool = True) -> Any:
-    import ray.data  # only now, as it is slow to import
+    import ray.data  # only now, as these are slow to import
 
     from . import csv_files
+    from .files import filesystem_of, list_files, path_of
 
     ray.data.DataContext.get_current().enable_progress_bars = False
     uri = options.pop("uri")
     uris, kind = _of_one_format(label, uri, list_files(uri), options.pop("format", None))
     # Plain paths, because Ray would decode a URI, and misread a key with a space or a percent sign.
-    filesystem, paths = paths_of(uris)
+    filesystem = filesystem_of(uris[0])
+    paths = list(map(path_of, uris))
     options = {"file_extensions": None, **options}
     rows = None
     try:

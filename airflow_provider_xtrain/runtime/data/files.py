@@ -1,10 +1,11 @@
 """Finding the files that a dataset's URI or glob names."""
 
-import os
 import re
 from typing import Any
 
+import fsspec
 import pyarrow.fs
+from fsspec.utils import glob_translate
 
 from ..common.process import ACCESS
 
@@ -17,8 +18,6 @@ def list_files(uri: str) -> list[str]:
         if _is_file(uri):
             return [uri]
         return _visible(uri, ACCESS.open(uri).files())
-    from fsspec.utils import glob_translate
-
     root = "/".join(parts[:fixed])
     sizes = ACCESS.open(root).files()
     glob = [part if part == "**" else re.sub(r"\*+", "*", part) for part in parts[fixed:]]  # fsspec refuses `**.csv`
@@ -27,8 +26,7 @@ def list_files(uri: str) -> list[str]:
 
 
 def _is_file(uri: str) -> bool:
-    filesystem, path = filesystem_of(uri)
-    info = filesystem.get_file_info(path)
+    info = filesystem_of(uri).get_file_info(path_of(uri))
     return bool(info.is_file and info.size)
 
 
@@ -37,25 +35,24 @@ def _visible(root: str, sizes: dict[str, int]) -> list[str]:
     return [f"{root}/{name}" for name, size in sorted(sizes.items()) if size and not re.search(r"(^|/)[._]", name)]
 
 
-def filesystem_of(uri: str) -> tuple[Any, str]:
-    """A pyarrow filesystem, and the path on it."""
+def filesystem_of(uri: str) -> Any:
+    """A pyarrow filesystem. Opening one can take a request."""
     if uri.startswith("s3://"):
         bucket = uri.split("/")[2]
         filesystem, _ = pyarrow.fs.FileSystem.from_uri(f"s3://{bucket}")  # only from_uri obeys AWS_ENDPOINT_URL
-        return filesystem, uri.removeprefix("s3://")
+        return filesystem
     if "://" not in uri:
-        return pyarrow.fs.LocalFileSystem(), uri
-    import fsspec
-
-    filesystem, path = fsspec.core.url_to_fs(uri)
-    return pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(filesystem)), path
+        return pyarrow.fs.LocalFileSystem()
+    filesystem, _ = fsspec.core.url_to_fs(uri)
+    return pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(filesystem))
 
 
-def paths_of(uris: list[str]) -> tuple[Any, list[str]]:
-    """The filesystem and the paths of many files. It is opened once, as that can take a request."""
-    filesystem, first_path = filesystem_of(uris[0])
-    # A URI and its path end alike. What comes before that end is the same for all the files.
-    shared_end = os.path.commonprefix([uris[0][::-1], first_path[::-1]])[::-1]  # noqa: RUF071
-    uri_prefix = uris[0].removesuffix(shared_end)
-    path_prefix = first_path.removesuffix(shared_end)
-    return filesystem, [path_prefix + uri[len(uri_prefix) :] for uri in uris]
+def path_of(uri: str) -> str:
+    """The file's path on its filesystem."""
+    if uri.startswith("s3://") or "://" not in uri:
+        return uri.removeprefix("s3://")
+    return str(fsspec.core.strip_protocol(uri))
+
+
+def open_file(uri: str) -> Any:
+    return filesystem_of(uri).open_input_stream(path_of(uri))
