@@ -86,14 +86,14 @@ def test_a_kill_by_rays_memory_monitor_is_out_of_memory():
 
 
 @pytest.mark.parametrize(("maker", "cause"), [("controller", None), ("another actor", "unschedulable")])
-def test_workers_that_have_their_placement_group_are_starting_and_not_waiting(monkeypatch, maker, cause):
+def test_workers_that_have_their_placement_group_are_starting_and_not_waiting(monkeypatch, tmp_path, maker, cause):
     status = JobProgress([], 9, DEMAND, {}, None, controllers={"": TrainController("controller", "run")})
     calls = []
     coordinator = SimpleNamespace(call=lambda method, *_: calls.append(method.__name__) or status)
     monkeypatch.setattr(watchdog, "draining_nodes", list)
     monkeypatch.setattr(watchdog, "placement_groups_of_actors", lambda: [ActorsPlacementGroup(maker, None, True)])
     monkeypatch.setattr(watchdog.Watchdog, "_shortage", lambda _: "")
-    dog = watchdog.Watchdog(Spec("train:main", schedule_timeout=2), coordinator, lambda *_: None, lambda _: None)
+    dog = watchdog.Watchdog(Spec("train:main", schedule_timeout=2), coordinator, tmp_path / "status")
 
     assert getattr(dog.check(), "cause", None) == cause
     assert ("record_placement" in calls) == (cause is None)

@@ -1,22 +1,16 @@
-"""The files in which the controller process tells the driver what it is doing, and how the training ended."""
+"""The files through which the job's processes on the head node talk: the driver, the controller and a Ray program."""
 
-from __future__ import annotations
-
-import json
 import math
+import pickle
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ...run.failures.outcome import Outcome
 from ...run.history.time_spent import TimeSpent
 from ...run.logs import ignoring
-from ...run.values import Json, build, encode
-
-PHASE_FILE = "phase.json"
-TIME_FILE = "time-spent.json"
-FINISH_FILE = "finish"
-"""The driver creates this file to have the controller end the training early, as a success."""
+from ...run.values import Json
 
 
 @dataclass(frozen=True)
@@ -25,44 +19,46 @@ class ExitReport:
     """The training's result, or why there is none."""
 
     crashed: bool = False
-    """The controller or the coordinator failed, so a new controller may do better."""
-
-    def write(self, path: Path) -> None:
-        path.write_bytes(encode({**vars(self), "finished": not isinstance(self.result, Outcome)}))
-
-    @classmethod
-    def read(cls, path: Path) -> ExitReport:
-        fields = json.loads(path.read_bytes())
-        result = fields["result"] if fields["finished"] else build(Outcome, fields["result"])
-        return cls(result, fields["crashed"])
+    """The controller, the coordinator or a Ray program's process died, so a new controller may do better."""
 
 
-def write_phase(path: Path, phase: str, detail: str = "") -> None:
-    with ignoring(OSError):
-        path.write_bytes(encode({"phase": phase, "phase_detail": detail}))
+@dataclass(frozen=True)
+class ControllerStatus:
+    phase: str = "starting"
+    phase_detail: str = ""
+    time_spent: TimeSpent = field(default_factory=TimeSpent)
 
 
-def read_phase(path: Path) -> Json:
-    with ignoring(OSError, ValueError):
-        return dict(json.loads(path.read_bytes()))
-    return {"phase": "starting"}
+class ControllerFiles:
+    """Each start of the controller has a folder of its own."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.status = folder / "status"
+        """The `ControllerStatus`, which the controller writes twice a second."""
+        self.exit_report = folder / "exit-report"
+        self.program_report = folder / "program-report"
+        """The result that the attempt has if its Ray program exits now."""
+        self.finish = folder / "finish"
+        """The driver creates this to have the controller end the training early, as a success."""
+        self.cancel = folder / "cancel"
+        """The controller creates this to end the workers and a Ray program."""
+
+    def read_status(self) -> ControllerStatus:
+        return read_value(self.status) or ControllerStatus()
+
+    def status_age(self) -> float:
+        with ignoring(OSError):
+            return time.time() - self.status.stat().st_mtime
+        return math.inf
 
 
-def phase_age(path: Path) -> float:
-    """Seconds since the phase was last written."""
-    with ignoring(OSError):
-        return time.time() - path.stat().st_mtime
-    return math.inf
+def write_value(path: Path, value: object) -> None:
+    draft = path.with_suffix(".new")
+    draft.write_bytes(pickle.dumps(value))
+    draft.replace(path)
 
 
-def write_time_spent(path: Path, spent: TimeSpent) -> None:
-    with ignoring(OSError):
-        draft = path.with_suffix(".new")
-        draft.write_bytes(encode(vars(spent)))
-        draft.replace(path)
-
-
-def read_time_spent(path: Path) -> TimeSpent:
-    with ignoring(OSError):
-        return build(TimeSpent, json.loads(path.read_bytes()))
-    return TimeSpent()
+def read_value(path: Path) -> Any:
+    """None if the file has not been written."""
+    return pickle.loads(path.read_bytes()) if path.exists() else None

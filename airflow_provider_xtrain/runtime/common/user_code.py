@@ -76,16 +76,11 @@ def error_behind(error: BaseException) -> BaseException | None:
 
 
 def check_program(spec: Spec) -> None:
-    """Refuse a `script` or an `entrypoint` that the shipped code rules out."""
-    if spec.script:
-        check_script(spec.script)
-    else:
+    """Refuse what the shipped code rules out. A script at an absolute path may be only on the workers' nodes."""
+    script = spec.script or spec.ray_script
+    if not script:
         check_without_importing(spec.entrypoint, "entrypoint")
-
-
-def check_script(script: str) -> None:
-    """Refuse a script that the shipped code rules out. One at an absolute path may be only on the workers' nodes."""
-    if script.startswith("-m "):
+    elif script.startswith("-m "):
         package = script.removeprefix("-m ").partition(".")[0]
         if find_spec(package) is None:
             raise InputError(

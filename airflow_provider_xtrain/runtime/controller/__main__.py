@@ -9,28 +9,28 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import ray
 
+from ...checkpoint.ref import check_warm_start
 from ...run.failures.outcome import Outcome
 from ...run.journal.folder import Run
-from ...run.values import Json
 from ..common import startup
-from ..common.exit_report import FINISH_FILE, PHASE_FILE, TIME_FILE, ExitReport, write_phase, write_time_spent
+from ..common.controller_files import ControllerFiles, ExitReport, write_value
 from ..common.nodes import alive_nodes, run_on_nodes
 from ..common.process import ACCESS
 from ..common.scratch import scratch_root
 from ..common.script_folders import remove_job_files
-from ..common.user_code import prepare_for_user_code
+from ..common.user_code import check_program, prepare_for_user_code
 from ..connection import connect, runtime_env_for
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.commits import Commits
 from ..coordinator.rendezvous import Rendezvous
-from ..program.process import KILLED, ProgramSetup, run_program
+from ..program.process import ProgramSetup, run_program
 from ..ray_compat import names
 from ..worker.context import AttemptContext
+from ..worker.inputs import check_inputs
 from .ending import Ending
 from .watchdog import Watchdog
 
@@ -38,27 +38,23 @@ LOG_DELAY = 0.6
 """Ray forwards what workers print with about this lag."""
 
 
-def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path) -> ExitReport:
+def run_job(run_uri: str, attempt: int, files: ControllerFiles) -> ExitReport:
     startup.defer_gc()
     run = Run(run_uri, ACCESS)
     spec = run.journal.state.spec
     assert spec is not None
     runtime_env = runtime_env_for(spec, run_uri, attempt, {})
     connect(runtime_env)
+    stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())  # ray.init has set its own
     name = f"coordinator-{uuid.uuid4().hex}"
     coordinator = CoordinatorClient.start(run_uri, attempt, name)  # first, so that it starts during our imports
     names.require(names.CORE)
     context = AttemptContext.of(run, attempt, coordinator)
-    time_file = phase_file.with_name(TIME_FILE)
-    watchdog = Watchdog(spec, coordinator, partial(write_phase, phase_file), partial(write_time_spent, time_file))
-    cancel_file = phase_file.with_name(f"cancel-{os.getpid()}")
-    if spec.ray_script:
-        setup = ProgramSetup(run_uri, attempt, name, runtime_env, str(cancel_file))
-        work = _in_thread(lambda: run_program(run, spec, setup))
-    else:
-        work = _in_thread(lambda: _train(run, context, cancel_file))
-    ending = Ending(work, context, coordinator, watchdog, phase_file.with_name(FINISH_FILE), cancel_file)
+    watchdog = Watchdog(spec, coordinator, files.status)
+    setup = ProgramSetup(run_uri, attempt, name, runtime_env, str(files.folder))
+    work = _in_thread(lambda: _work(run, context, setup))
+    ending = Ending(work, context, coordinator, watchdog, files)
     try:
         result = ending.wait(stop)
         coordinator.call(Commits.close, clean_up=work.done() and not isinstance(result, Outcome))
@@ -71,22 +67,28 @@ def run_job(run_uri: str, attempt: int, stop: threading.Event, phase_file: Path)
         _cancel_resource_requests(watchdog)
     if isinstance(result, Outcome) and result.step is None:
         result = replace(result, step=watchdog.step)
-    program_crashed = bool(spec.ray_script) and isinstance(result, Outcome) and result.message.startswith(KILLED)
-    return ExitReport(result, crashed=program_crashed)
+    return ExitReport(result, crashed=work.done() and work.result().crashed)
 
 
-def _train(run: Run, context: AttemptContext, cancel_file: Path) -> Json | Outcome:
-    """Runs the training or the sweep. It imports only the library that is needed, as each takes seconds."""
-    if context.spec.num_workers:
+def _work(run: Run, context: AttemptContext, setup: ProgramSetup) -> ExitReport:
+    """Bad input fails before any GPU is taken. Only the library that is needed is imported, as each takes seconds."""
+    spec = context.spec
+    check_program(spec)
+    check_inputs(spec)
+    if not run.journal.state.has_work:
+        check_warm_start(spec, ACCESS)
+    if spec.ray_script:
+        return run_program(run, spec, setup)
+    if spec.num_workers:
         names.require(names.TRAIN)
-    if context.spec.sweep:
+    if spec.sweep:
         names.require(names.TUNE)
         from ..tune.from_arguments import run_sweep_of_task
 
-        return run_sweep_of_task(run, context, context.spec.sweep)
+        return ExitReport(run_sweep_of_task(run, context, spec.sweep))
     from ..train.run import run_training
 
-    return run_training(run, context, cancel_file)
+    return ExitReport(run_training(run, context, setup.files.cancel))
 
 
 def _cancel_resource_requests(watchdog: Watchdog) -> None:
@@ -107,14 +109,14 @@ def _remove_scratch_on_other_nodes(context: AttemptContext) -> None:
     run_on_nodes(remove_job_files, [(node, arguments) for node in alive], timeout=15)
 
 
-def _in_thread(work: Callable[[], Json | Outcome]) -> Future[Json | Outcome]:
-    future: Future[Json | Outcome] = Future()
+def _in_thread(work: Callable[[], ExitReport]) -> Future[ExitReport]:
+    future: Future[ExitReport] = Future()
 
     def run() -> None:
         try:
             future.set_result(work())
         except BaseException as error:  # the user's module may call sys.exit() as it is imported
-            future.set_result(Outcome.of(error))
+            future.set_result(ExitReport(Outcome.of(error)))
 
     threading.Thread(target=run, daemon=True, name="xtrain-work").start()
     return future
@@ -126,22 +128,22 @@ def _exit_with_the_driver(pipe: int) -> None:
     os._exit(1)
 
 
-def main(run_uri: str, attempt: int, report_file: Path) -> None:
+def main(run_uri: str, attempt: int, files: ControllerFiles) -> None:
     threading.Thread(target=_exit_with_the_driver, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
         prepare_for_user_code(run_uri, attempt)
-        report = run_job(run_uri, attempt, threading.Event(), report_file.with_name(PHASE_FILE))
+        report = run_job(run_uri, attempt, files)
     except Exception as error:
         outcome = Outcome.of(error)
         if outcome.cause == "user_error":
             outcome = replace(outcome, cause="crashed")
         report = ExitReport(outcome, crashed=True)
-    report.write(report_file)
+    write_value(files.exit_report, report)
     time.sleep(LOG_DELAY)
     sys.stdout.flush()
     os._exit(0)  # the work thread may be blocked. Ray frees all that the job held when this process ends.
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))
+    main(sys.argv[1], int(sys.argv[2]), ControllerFiles(Path(sys.argv[3])))

@@ -5,12 +5,12 @@ import threading
 import time
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from pathlib import Path
 
+from ...checkpoint.artifacts import artifacts_path
 from ...run.failures.outcome import Outcome
 from ...run.journal.entries import NO_TRIAL
-from ...run.journal.folder import attempt_path
 from ...run.values import Json
+from ..common.controller_files import ControllerFiles, ExitReport
 from ..common.process import say
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.commits import Commits
@@ -25,15 +25,11 @@ CANCEL_WAIT = 70.0
 
 @dataclass(frozen=True)
 class Ending:
-    work: Future[Json | Outcome]
+    work: Future[ExitReport]
     context: AttemptContext
     coordinator: CoordinatorClient
     watchdog: Watchdog
-    finish_file: Path
-    """The file that the driver creates to ask for an early finish."""
-
-    cancel_file: Path
-    """Creating this file ends the workers."""
+    files: ControllerFiles
 
     def wait(self, stop: threading.Event) -> Json | Outcome:
         result = self._wait(stop)
@@ -53,7 +49,7 @@ class Ending:
             if reason:
                 return self._finish(reason)
             wait([self.work], timeout=0.5)
-        return self.work.result()
+        return self.work.result().result
 
     def _reason_to_finish(self) -> str | None:
         seconds = self.watchdog.train_time
@@ -62,7 +58,7 @@ class Ending:
             return None
         if limit and seconds >= limit:
             return f"it has trained for {limit:g} s (max_train_time)"
-        if self.finish_file.exists():
+        if self.files.finish.exists():
             return "`xtrain stop --finish` asked for it"
         return None
 
@@ -70,10 +66,10 @@ class Ending:
         """Ends the training as a success. The driver adds the checkpoints to the result."""
         say(f"Ending the training early: {reason}.")
         self._save()
-        was_asked = self.finish_file.exists()
+        was_asked = self.files.finish.exists()
         divergence = None if was_asked else self.coordinator.call(Metrics.divergence_at_early_end)
         self._cancel(CANCEL_WAIT if self.watchdog.has_workers else 0)
-        ended = self.work.result() if self.work.done() else None
+        ended = self.work.result().result if self.work.done() else None
         if ended is not None and (not isinstance(ended, Outcome) or ended.permanent):  # it ended by itself meanwhile
             return ended
         if divergence:
@@ -83,11 +79,11 @@ class Ending:
         spec = self.context.spec
         result: Json = {"ended_early": True}
         if (spec.keeps_artifacts and ended is not None) or spec.keeps_program_folder:
-            result["artifacts"] = attempt_path(self.context.attempt, "artifacts")
+            result["artifacts"] = artifacts_path(self.context.attempt)
         return result
 
     def _cancel(self, timeout: float) -> None:
-        self.cancel_file.touch()
+        self.files.cancel.touch()
         give_up = time.monotonic() + timeout
         while not wait([self.work], timeout=0.5).done and time.monotonic() < give_up:
             self.watchdog.check_while_stopping()

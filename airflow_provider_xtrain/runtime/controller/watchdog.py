@@ -1,15 +1,16 @@
 """Enforces `schedule_timeout` and `stall_timeout`, and says in the log what the job is waiting for."""
 
 import time
-from collections.abc import Callable
+from pathlib import Path
 
 import ray
 
 from ...run.arguments.resources import resource_demand
 from ...run.arguments.spec import Spec
 from ...run.failures.outcome import Outcome
-from ...run.history.time_spent import TimeSpent
 from ...run.journal.entries import NO_TRIAL
+from ...run.logs import ignoring
+from ..common.controller_files import ControllerStatus, write_value
 from ..common.process import say
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.messages import JobProgress, Silence, TrainController
@@ -21,15 +22,8 @@ from .hangs import Hangs
 
 
 class Watchdog:
-    def __init__(
-        self,
-        spec: Spec,
-        coordinator: CoordinatorClient,
-        on_phase: Callable[[str, str], None],
-        on_time_spent: Callable[[TimeSpent], None],
-    ) -> None:
-        self._on_time_spent = on_time_spent
-        self._on_phase = on_phase
+    def __init__(self, spec: Spec, coordinator: CoordinatorClient, status_file: Path) -> None:
+        self._status_file = status_file
         self._phase = ("starting", "")
         self.step: int | None = None
         self.train_time: float | None = None
@@ -58,24 +52,22 @@ class Watchdog:
         if waiting > min(5, self._spec.schedule_timeout or 5) and self._record_placements():
             waiting = 0
         if waiting > 5:
-            phase = ("waiting", self._shortage())
+            self._phase = ("waiting", self._shortage())
         elif status.is_training or status.waiting is None:
-            phase = ("training", "")
+            self._phase = ("training", "")
         else:
-            phase = ("starting", "")
-        if phase != self._phase:
-            self._on_phase(*phase)
-            self._phase = phase
+            self._phase = ("starting", "")
         return self._check_wait(waiting)
 
     def check_while_stopping(self) -> None:
-        """Keeps writing the phase, because the driver kills a stopping controller that no longer does."""
+        """Keeps writing the status, because the driver kills a stopping controller that no longer does."""
+        self._phase = ("stopping", "")
         self._poll()
-        self._on_phase("stopping", "")
 
     def _poll(self) -> JobProgress:
         status = self._coordinator.call(Progress.poll, draining_nodes(), self._phase[0] == "waiting")
-        self._on_time_spent(status.time_spent)
+        with ignoring(OSError):
+            write_value(self._status_file, ControllerStatus(*self._phase, status.time_spent))
         self.step = status.step
         self.controllers = status.controllers
         self.train_time = status.train_time

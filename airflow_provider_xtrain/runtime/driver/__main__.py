@@ -28,7 +28,7 @@ from ...run.leases.secrets import delete_secrets, read_secrets
 from ...run.logs import ignoring, use_log_level_of_environment
 from ...run.store import Access
 from ...run.values import Json
-from ..common.exit_report import FINISH_FILE, PHASE_FILE, TIME_FILE, ExitReport, phase_age, read_phase, read_time_spent
+from ..common.controller_files import ControllerFiles, ExitReport, read_value
 from ..common.process import ACCESS
 from ..common.scratch import Scratch, job_scratch_name
 from ..common.script_folders import remove_job_files
@@ -52,10 +52,8 @@ class Driver:
         self._job_scratch = Scratch(job_scratch_name(run.journal.state.run_id, attempt))
         # Not inside the job's folder, which another node removes too if both share their TMPDIR.
         self._scratch = Scratch(run.journal.state.attempts[attempt - 1].job_id)
-        self._phase_file = self._scratch.path / PHASE_FILE
-        self._time_file = self._scratch.path / TIME_FILE
-        self._time_before = TimeSpent()
-        """The time that was spent under controllers that have crashed."""
+        self._controllers = [ControllerFiles(self._scratch.path / "0")]
+        """The files of each start of the controller. All but the last have crashed."""
         self._age_at_start = max(time.time() - run.journal.state.attempts[attempt - 1].started, 0)
         self._stop: Outcome | None = None
         self._fatal: XTrainError | None = None
@@ -111,15 +109,13 @@ class Driver:
             if decision.action != "restart":
                 return outcome
             self._output.say(f"Restarting: {outcome.headline()}.")
+            self._controllers.append(ControllerFiles(self._scratch.path / str(len(self._controllers))))
 
     def _run_controller(self) -> ExitReport:
-        report_file = self._scratch.path / "exit-report.json"
+        files = self._controllers[-1]
+        files.folder.mkdir()
         module = "airflow_provider_xtrain.runtime.controller"
-        command = [sys.executable, "-m", module, self._run.uri, str(self._attempt), str(report_file)]
-        earlier = read_time_spent(self._time_file).interrupted()
-        for file in (report_file, self._phase_file, self._time_file):  # a controller that crashed has left them
-            file.unlink(missing_ok=True)
-        self._time_before = total_of([self._time_before, earlier])
+        command = [sys.executable, "-m", module, self._run.uri, str(self._attempt), str(files.folder)]
         # The child reads its standard input to learn that we died.
         child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         reader = threading.Thread(target=self._output.follow, args=(child.stdout,), daemon=True)
@@ -131,28 +127,30 @@ class Driver:
                 child.terminate()
                 kill_at = time.monotonic() + STOP_GRACE
             is_overdue = kill_at is not None and time.monotonic() > kill_at
-            if self._fatal or (is_overdue and phase_age(self._phase_file) > STOP_GRACE):
+            if self._fatal or (is_overdue and files.status_age() > STOP_GRACE):
                 child.kill()
             time.sleep(0.05)
         reader.join(2)  # a grandchild may hold the pipe open
-        with ignoring(OSError, ValueError):
-            return ExitReport.read(report_file)
         message = f"the training's controller died with exit code {child.returncode}"
-        return ExitReport(Outcome("crashed", message), crashed=True)
+        return read_value(files.exit_report) or ExitReport(Outcome("crashed", message), crashed=True)
 
     def _poll_storage(self) -> None:
-        phase = {"phase": "stopping"} if self._stop else read_phase(self._phase_file)
+        files = self._controllers[-1]
+        status = files.read_status()
+        phase = {"phase": "stopping"} if self._stop else {"phase": status.phase, "phase_detail": status.phase_detail}
         try:
             reason = self._monitor.poll(self._output.chunks_written, phase, self._time_spent())
             if reason:
                 self._ask_to_stop(reason)
             if self._run.journal.state.attempts[self._attempt - 1].finish_requested:
-                (self._scratch.path / FINISH_FILE).touch()
+                with ignoring(FileNotFoundError):  # the controller is about to start, and the next poll asks it
+                    files.finish.touch()
         except (FencedError, CredentialsError) as error:
             self._fatal = error
 
     def _time_spent(self) -> TimeSpent:
-        counted = total_of([self._time_before, read_time_spent(self._time_file)])
+        *crashed, current = (files.read_status().time_spent for files in self._controllers)
+        counted = total_of([*(spent.interrupted() for spent in crashed), current])
         rest = max(self._age_at_start + self._monitor.age - counted.total, 0)
         return replace(counted, starting=counted.starting + rest)
 

@@ -55,7 +55,7 @@ def main(setup: ProgramSetup) -> None:
     stages = Stages(Run(setup.run_uri, ACCESS), setup)
     hooks = ExitStack()
     atexit.register(hooks.close)  # not sooner, as the program's threads may still call fit()
-    hooks.enter_context(replacing("ray", ("ray:",), "init", partial(_init, stages)))
+    hooks.enter_context(replacing("ray:", "init", partial(_init, stages)))
     Trainers(stages).install(hooks)
     Tuners(stages).install(hooks)
     spec = stages.task_spec

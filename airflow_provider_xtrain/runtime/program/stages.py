@@ -1,6 +1,5 @@
 """Runs each `fit()` of a Ray program as a stage: it trains, resumes, or returns what it has stored."""
 
-import os
 import pickle
 import shutil
 import signal
@@ -28,7 +27,7 @@ from ...run.journal.folder import Run, attempt_path
 from ...run.journal.state import State
 from ...run.logs import ignoring
 from ...run.values import Json, flatten
-from ..common.exit_report import ExitReport
+from ..common.controller_files import write_value
 from ..common.process import ACCESS, say
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.coordinator import Coordinator
@@ -116,7 +115,8 @@ class Stages:
             end = train(AttemptContext.of(self.run, self.setup.attempt, coordinator))
             if not isinstance(end.result, Outcome):
                 written = written_since(before, self._folder, self.task_spec.exclude)
-                stored_result = {**end.result, "stored": self._store(entry.number, end.value, written)}
+                path = self._store(entry.number, end.value, written)
+                stored_result = {**end.result, "stored": path, "attempt": self.setup.attempt}
         finally:
             coordinator.call(Coordinator.leave_stage, stored_result)
         if isinstance(end.result, Outcome) and end.result.cause == "stopped":
@@ -140,12 +140,12 @@ class Stages:
         """Load a finished stage's result, and put back the files that callbacks or workers wrote during the stage."""
         result = dict(self.state.stages[number - 1].result or {})
         path = result.pop("stored")
+        attempt = result.pop("attempt")
         with tempfile.TemporaryDirectory() as scratch:
             CheckpointRef.find(self.run.uri_of(path), ACCESS).download(ACCESS, Path(scratch))
             value = pickle.loads(Path(scratch, _VALUE_FILE).read_bytes())
             if Path(scratch, _FILES).exists():
                 shutil.copytree(Path(scratch, _FILES), self._folder, dirs_exist_ok=True)
-        attempt = int(path.split("/")[1])
         if attempt != self.setup.attempt:
             workers_files = artifacts_path(attempt, stage=number)
             copy_folder(self.run.store, workers_files, artifacts_path(self.setup.attempt, stage=number))
@@ -174,14 +174,14 @@ class Stages:
         return Outcome("bad_input", message, permanent=True)
 
     def _report(self, result: Json | Outcome) -> None:
-        ExitReport(result).write(self.setup.report_file)
+        write_value(self.setup.files.program_report, result)
 
     @contextmanager
     def _surviving_sigterm(self) -> Iterator[None]:
         """Ray stops a job with SIGTERM to all its processes. The workers must first commit their last checkpoint."""
 
         def end_if_cancelled(*_: Any) -> None:
-            if os.path.exists(self.setup.cancel_file):
+            if self.setup.files.cancel.exists():
                 raise ProgramStopped
 
         if threading.current_thread() is not threading.main_thread():

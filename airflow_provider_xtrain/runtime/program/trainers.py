@@ -3,7 +3,6 @@
 import os
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ...checkpoint.retention import training_result
@@ -15,7 +14,6 @@ from .settings import code_digest, describe_settings, location_of, name_of
 from .stages import StageEnd, Stages
 
 _DEFAULT_NAME = "ray_train_run-"
-_RESULT_MODULE = "ray.train.v2.api.result"
 
 
 class Trainers:
@@ -28,7 +26,7 @@ class Trainers:
 
     def install(self, until: ExitStack) -> None:
         until.enter_context(replacing_trainer_fit(self._fit))
-        until.enter_context(replacing(_RESULT_MODULE, (f"{_RESULT_MODULE}:Result",), "from_path", self._from_path))
+        until.enter_context(replacing("ray.train.v2.api.result:Result", "from_path", self._from_path))
 
     def _fit(self, trainer: Any) -> Any:
         names.require(names.TRAIN)
@@ -60,7 +58,7 @@ class Trainers:
     def _train(self, trainer: Any, context: AttemptContext) -> StageEnd:
         from ..train.own_trainer import fit_own_trainer, ray_error
 
-        workers = fit_own_trainer(context, trainer, Path(self._stages.setup.cancel_file))
+        workers = fit_own_trainer(context, trainer, self._stages.setup.files.cancel)
         if workers.outcome:
             return StageEnd(workers.outcome, error=ray_error(workers.outcome, workers.errors))
         return StageEnd(training_result(self._stages.state, workers.last_row), workers.return_value)

@@ -50,7 +50,7 @@ class Tuners:
             "get_results": self._get_results,
         }
         for name, method in methods.items():
-            until.enter_context(replacing("ray.tune", ("ray.tune:Tuner",), name, method))
+            until.enter_context(replacing("ray.tune:Tuner", name, method))
 
     def _init(self, tuner: Any, *args: Any, run_config: Any = None, **options: Any) -> None:
         from ray import tune

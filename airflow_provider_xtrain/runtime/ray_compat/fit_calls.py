@@ -12,9 +12,6 @@ from typing import Any
 
 from ..common.after_import import after_import
 
-_TRAINER_MODULE = "ray.train.v2.api.data_parallel_trainer"
-_MODULES_WITH_RUN = ("ray.tune", "ray.tune.tune", "ray.tune.impl.tuner_internal")
-
 
 def rays_own(function: Callable[..., Any]) -> Any:
     """The function that `replacing` has replaced, or the function itself."""
@@ -22,17 +19,16 @@ def rays_own(function: Callable[..., Any]) -> Any:
 
 
 @contextmanager
-def replacing(module: str, owners: tuple[str, ...], name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Once `module` is imported, replace the function `name` of each owner, which is the path of a module or class."""
+def replacing(path: str, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replace the function `name` of the `module:` or `module:Class` at `path`, once the module is imported."""
     with ExitStack() as stack:
 
         def replace() -> None:
-            for path in owners:
-                owner = pkgutil.resolve_name(path)
-                stack.callback(setattr, owner, name, inspect.getattr_static(owner, name))
-                setattr(owner, name, _in_place_of(getattr(owner, name), replacement))
+            owner = pkgutil.resolve_name(path)
+            stack.callback(setattr, owner, name, inspect.getattr_static(owner, name))
+            setattr(owner, name, _in_place_of(getattr(owner, name), replacement))
 
-        stack.enter_context(after_import(module, replace))
+        stack.enter_context(after_import(path.partition(":")[0], replace))
         yield
 
 
@@ -46,8 +42,17 @@ def _in_place_of(original: Callable[..., Any], replacement: Callable[..., Any]) 
 
 
 def replacing_trainer_fit(fit: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    return replacing(_TRAINER_MODULE, (f"{_TRAINER_MODULE}:DataParallelTrainer",), "fit", fit)
+    return replacing("ray.train.v2.api.data_parallel_trainer:DataParallelTrainer", "fit", fit)
 
 
-def replacing_tune_run(run: Callable[..., Any]) -> AbstractContextManager[None]:
-    return replacing("ray.tune", tuple(f"{module}:" for module in _MODULES_WITH_RUN), "run", run)
+@contextmanager
+def replacing_tune_run(run: Callable[..., Any]) -> Iterator[None]:
+    """Three modules have the function. It is replaced only once all have imported it, so that each gets Ray's back."""
+    with ExitStack() as stack:
+
+        def replace() -> None:
+            for module in ("ray.tune", "ray.tune.tune", "ray.tune.impl.tuner_internal"):
+                stack.enter_context(replacing(f"{module}:", "run", run))
+
+        stack.enter_context(after_import("ray.tune", replace))
+        yield

@@ -7,6 +7,7 @@ from typing import Any
 from ray.train.v2._internal.execution import train_fn_utils
 
 from . import names
+from .fit_calls import replacing
 
 
 def replace_function_utils(make: Callable[[Any], Any]) -> None:
@@ -26,17 +27,5 @@ def using_function_utils(utils: Any) -> Iterator[None]:
 
 def using_devices(get_devices: Callable[[], list[Any]]) -> AbstractContextManager[None]:
     """Outside a worker, `ray.train.torch.get_device()` would start a Ray cluster, to ask it for this worker's GPUs."""
-    from ray.train.v2.torch import train_loop_utils
-
     names.require(names.TORCH)
-    return _replaced(train_loop_utils, "get_devices_distributed", get_devices)
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+    return replacing("ray.train.v2.torch.train_loop_utils:", "get_devices_distributed", get_devices)

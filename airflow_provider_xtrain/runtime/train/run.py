@@ -3,31 +3,23 @@
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint.ref import check_warm_start
 from ...checkpoint.retention import training_result
 from ...run.failures.outcome import Outcome
 from ...run.journal.folder import Run
 from ...run.values import Json
 from ..common import startup
-from ..common.process import ACCESS
-from ..common.user_code import check_program
 from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..data.datasets import read_datasets
 from ..worker.context import AttemptContext
-from ..worker.inputs import check_inputs
 from ..worker.train_function import Work
 from .trainer import build_trainer, work_of
 from .workers import Workers
 
 
 def run_training(run: Run, context: AttemptContext, cancel_file: Path) -> Json | Outcome:
-    """Train the task's `entrypoint` or `script`. Bad input fails here, before any GPU is taken."""
+    """Train the task's `entrypoint` or `script`."""
     spec = context.spec
-    check_program(spec)
-    check_inputs(spec)
-    if not run.journal.state.kept():
-        check_warm_start(spec, ACCESS)
     trainer = build_trainer(context, read_datasets(spec, context.config, check_rows=True))
     startup.resume_gc()
     workers = fit(context, trainer, work_of(spec), cancel_file)

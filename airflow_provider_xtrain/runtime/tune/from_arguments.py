@@ -5,7 +5,6 @@ from typing import Any
 
 from ray import tune
 
-from ...checkpoint.ref import check_warm_start
 from ...run.arguments.parsing import check_searched_values_are_used
 from ...run.arguments.resources import resource_demand
 from ...run.arguments.spec import Spec, Sweep
@@ -14,11 +13,8 @@ from ...run.failures.outcome import Outcome
 from ...run.journal.folder import Run
 from ...run.values import Json
 from ..common import startup
-from ..common.process import ACCESS
-from ..common.user_code import check_program
 from ..data.datasets import read_datasets
 from ..worker.context import AttemptContext
-from ..worker.inputs import check_inputs
 from . import search
 from .callbacks import make_callbacks
 from .sweep import run_sweep
@@ -31,10 +27,6 @@ _DISTRIBUTED_TRIAL = {"memory": float(1 << 20)}
 
 def run_sweep_of_task(run: Run, context: AttemptContext, sweep: Sweep) -> Json | Outcome:
     spec = context.spec
-    check_inputs(spec)
-    if not run.journal.state.trials:
-        check_warm_start(spec, ACCESS)
-    check_program(spec)
     resources = _resources_of_trial(context)
     if isinstance(resources, dict):
         resources = tune.PlacementGroupFactory([resources])
