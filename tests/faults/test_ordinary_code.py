@@ -122,6 +122,16 @@ def test_a_trainables_resource_bundles_are_kept_and_their_gpus_counted(sweep):
     assert task.trace.events("bundles")[0]["bundles"] == [{"CPU": 1}, {"GPU": 1, "licence": 1}]
 
 
+def test_a_trainables_resources_may_depend_on_its_drawn_values(sweep):
+    space = {"gpus": {"grid": [0.5, 1]}}
+    task = sweep(entrypoint="ordinary:with_drawn_gpus", config={"cpus": 1, "gpus": 2}, search_space=space)
+
+    task.succeed()
+
+    asked = [event["bundles"] for event in task.trace.events("bundles")]
+    assert sorted(asked, key=str) == [[{"CPU": 1, "GPU": 0.5}], [{"CPU": 1, "GPU": 1}]]
+
+
 def test_a_sweep_goes_on_drawing_when_its_time_budget_is_raised(sweep):
     space = {"x": {"uniform": [0, 1]}}
     task = sweep(

@@ -30,6 +30,7 @@ def notes_its_bundles(config):
 with_helpers = tune.with_resources(
     notes_its_bundles, tune.PlacementGroupFactory([{"CPU": 1}, {"GPU": 1, "licence": 1}])
 )
+with_drawn_gpus = tune.with_resources(notes_its_bundles, lambda config: {"cpu": config["cpus"], "gpu": config["gpus"]})
 
 
 def fails_in_the_first_attempt(config):

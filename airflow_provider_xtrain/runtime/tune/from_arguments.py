@@ -1,5 +1,6 @@
 """Builds the sweep that `XTuneOperator`'s arguments describe, and runs it. Bad input fails before any trial starts."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,11 +8,10 @@ from ray import tune
 
 from ...run.arguments.parsing import check_searched_values_are_used
 from ...run.arguments.resources import resource_demand
-from ...run.arguments.spec import Spec, Sweep
-from ...run.errors import InputError
+from ...run.arguments.spec import Sweep
 from ...run.failures.outcome import Outcome
 from ...run.journal.folder import Run
-from ...run.values import Json
+from ...run.values import Json, merge
 from ..common import startup
 from ..data.datasets import read_datasets
 from ..worker.context import AttemptContext
@@ -28,8 +28,6 @@ _DISTRIBUTED_TRIAL = {"memory": float(1 << 20)}
 def run_sweep_of_task(run: Run, context: AttemptContext, sweep: Sweep) -> Json | Outcome:
     spec = context.spec
     resources = _resources_of_trial(context)
-    if isinstance(resources, dict):
-        resources = tune.PlacementGroupFactory([resources])
     space = search.make_space(sweep)
     stop = search.make_stop(sweep)
     if spec.script:
@@ -45,32 +43,20 @@ def run_sweep_of_task(run: Run, context: AttemptContext, sweep: Sweep) -> Json |
         "callbacks": make_callbacks(sweep),
     }
     startup.resume_gc()
-    definition = TrialDefinition(partial(load_trainable, spec), lambda _: resources)
+    definition = TrialDefinition(partial(load_trainable, spec), resources)
     return run_sweep(run, context, definition, options).result
 
 
-def _resources_of_trial(context: AttemptContext) -> Any:
-    """Returns what each trial's own process needs. It also checks the datasets and trainer of distributed trials."""
+def _resources_of_trial(context: AttemptContext) -> Callable[[Json], Any]:
+    """What a trial's own process needs, by its drawn values. It also checks the trainer or the trainable."""
     spec = context.spec
-    if not spec.num_workers:
-        return _own_resources(spec) or resource_demand(spec)[1]
-    from ..train.trainer import build_trainer
+    if spec.num_workers:
+        from ..train.trainer import build_trainer
 
-    build_trainer(context, read_datasets(spec, context.config, check_rows=True))
-    return _DISTRIBUTED_TRIAL
-
-
-def _own_resources(spec: Spec) -> Any:
-    """What `tune.with_resources` or the class asks for, unless the task says otherwise. Only this needs an import."""
-    if spec.use_gpu or (spec.sweep and spec.sweep.resources_per_trial):
-        return None
-    trainable = load_trainable(spec)
-    try:
-        asked = trainable.default_resource_request(spec.config)
-    except KeyError:
-        raise InputError(
-            "Resources that depend on a trial's values are not supported. Set resources_per_trial."
-        ) from None
-    if isinstance(asked, dict):
-        return {name.upper() if name in ("cpu", "gpu") else name: amount for name, amount in asked.items()}
-    return asked
+        build_trainer(context, read_datasets(spec, context.config, check_rows=True))
+        return lambda _: tune.PlacementGroupFactory([_DISTRIBUTED_TRIAL])
+    if spec.use_gpu or (spec.sweep and spec.sweep.resources_per_trial):  # the head may be unable to import the code
+        _, bundle = resource_demand(spec)
+        return lambda _: tune.PlacementGroupFactory([bundle])
+    load_trainable(spec)
+    return lambda drawn: load_trainable(spec).default_resource_request(merge(spec.config, drawn))
