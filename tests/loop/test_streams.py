@@ -365,8 +365,7 @@ def test_a_stop_allows_for_long_steps(tmp_path, monkeypatch):
         for _ in loop.steps(Plain(), 2):
             if loop.step == 1:
                 session.longest_step = 30
-                parts = job._coordinator._parts
-                wait_for(partial(parts["Requests"].longest_step, parts["Rendezvous"].groups[""]))
+                wait_for(lambda: job._coordinator._parts["Rendezvous"].groups[""].save_requests.longest_step)
                 stop.start()
                 wait_for(lambda: session.save_requests)
                 stop.join(0.2)

@@ -61,7 +61,7 @@ class Commits:
     _resume: Resume
 
     def __post_init__(self) -> None:
-        self._pending = PerGroup(_Pending)
+        self._pending = PerGroup(lambda _: _Pending())
 
     async def report(self, caller: RankInfo, call: int, own: RankReport, relay: bool) -> Assignment:
         """Wait for every rank's report number `call`. Record the metrics, and say who uploads which file to where."""
@@ -71,12 +71,13 @@ class Commits:
             await self._resume.record_start(group)
             row = self._next_row(group, reports)
             has_asked = any(report.asked_for_checkpoint for report in reports)
-            self._resume.check_report(group, has_asked, saves=bool(row.checkpoint))
+            if not has_asked:
+                self._resume.note_report_without_load(group, saves=bool(row.checkpoint))
             self._metrics.record_report(group, row, reports[0].metrics)
             if relay:
                 self._pending[group].to_relay[call] = Report(row, [report.metrics for report in reports])
             if row.checkpoint:
-                self._pending[group].uploads[call] = self._new_upload(group, row, reports)
+                self._pending[group].uploads[call] = self._new_upload(group, row, reports, has_asked)
             return _assign_files(call, row, reports)
 
         assignments = await group.gather(("report", call), caller.rank, own, combine)
@@ -192,7 +193,7 @@ class Commits:
         metrics = rank_zero.metrics if group.trial else rank_zero.current_metrics
         return Row(step, metrics, time.time(), attempt, group.trial, index, round(group.train_time, 3), path)
 
-    def _new_upload(self, group: RankGroup, row: Row, reports: list[RankReport]) -> _Upload:
+    def _new_upload(self, group: RankGroup, row: Row, reports: list[RankReport], has_asked: bool) -> _Upload:
         assert row.checkpoint is not None
         checkpoint = Checkpoint(
             path=row.checkpoint,
@@ -205,7 +206,7 @@ class Commits:
             origin=group.origin,
             folders=sorted({name for report in reports for name in report.empty_folders}),
             not_finite=self._metrics.divergence.not_finite_now(group),
-            source=self._resume.source_of(group),
+            source=group.warm_start_uri if has_asked else "",
         )
         names = {name for report in reports for name in report.files}
         return _Upload(row, checkpoint, names, self._rendezvous.time_account.trained(group.trial))

@@ -19,7 +19,6 @@ from .progress import Progress
 from .progress_log import ProgressLog
 from .relay import Relay
 from .rendezvous import Rendezvous
-from .requests import Requests
 from .resume import Resume
 from .returns import Returns
 from .run_writer import RunWriter
@@ -62,14 +61,13 @@ class Coordinator:
         writer = self._writer
         rendezvous = self._rendezvous
         log = self._log
-        requests = Requests(rendezvous)
-        metrics = Metrics(writer, rendezvous, log, requests)
+        metrics = Metrics(writer, rendezvous, log)
         sweeps = Sweeps(writer, metrics, rendezvous.time_account) if writer.spec.sweep else None
         resume = Resume(writer, rendezvous, log, metrics, sweeps)
         commits = Commits(writer, rendezvous, self._relay, metrics, resume)
-        progress = Progress(writer, rendezvous, log, self._relay, self._health, requests, metrics)
+        progress = Progress(writer, rendezvous, log, self._relay, self._health, metrics)
         returns = Returns(writer, rendezvous, log, metrics, resume, commits)
-        stopping = Stopping(rendezvous, requests, commits, progress)
+        stopping = Stopping(rendezvous, log, commits)
         of_job = self, self._relay, rendezvous, self._health, self._artifacts
-        of_stage = requests, metrics, sweeps, resume, commits, progress, returns, stopping
+        of_stage = metrics, sweeps, resume, commits, progress, returns, stopping
         return {type(part).__name__: part for part in (*of_job, *of_stage)}

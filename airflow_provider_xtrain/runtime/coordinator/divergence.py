@@ -13,7 +13,6 @@ from ...run.journal.entries import Diverged
 from ...run.losses import relevance, watched
 from .group import PerGroup, RankGroup
 from .progress_log import ProgressLog
-from .requests import Requests
 from .run_writer import RunWriter
 
 IN_A_ROW = 3
@@ -31,11 +30,10 @@ class _Losses:
 
 
 class Divergence:
-    def __init__(self, writer: RunWriter, log: ProgressLog, requests: Requests) -> None:
+    def __init__(self, writer: RunWriter, log: ProgressLog) -> None:
         self._writer = writer
         self._log = log
-        self._requests = requests
-        self._losses = PerGroup(_Losses)
+        self._losses = PerGroup(lambda _: _Losses())
         self._diverged = {trial: (since["metric"], since["step"]) for trial, since in writer.state.diverged.items()}
         self._relevance = 0
         """The highest relevance of any metric so far. Less relevant metrics are no sign of a divergence."""
@@ -102,7 +100,7 @@ class Divergence:
                 self._writer.append_later(Diverged(group.trial, name, steps[0]))
                 self._warn(group, f"the training diverged at step {steps[0]}: {name} is NaN or infinite.")
                 if self._writer.spec.on_nan == "fail":
-                    self._requests.ask_for_save(group, "diverged")  # a Loop then reports, which raises
+                    group.save_requests.ask("diverged")  # a Loop then reports, which raises
 
     def _clear(self, trial: str) -> None:
         name, _ = self._diverged.pop(trial)

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
@@ -14,6 +15,8 @@ from ...run.failures.outcome import Outcome
 from ...run.history.rows import Row
 from ...run.journal.entries import Checkpoint
 from .messages import RankInfo, StartingPoint, WorkerLocation
+from .progress_log import TransferLog
+from .requests import RequestCount, SaveRequests
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -48,7 +51,7 @@ class _Barrier:
 
 
 class RankGroup:
-    """Any part of the coordinator may read these fields. Only the methods here change them."""
+    """Any part of the coordinator may read these fields. Only the methods here, or a field's own, change them."""
 
     def __init__(self, first: RankInfo) -> None:
         self.trial = first.trial
@@ -67,9 +70,14 @@ class RankGroup:
         self.progressed_at = time.monotonic()
         self.loaded_ranks: set[int] = set()
         self.returned_ranks: set[int] = set()
+        self.files_left: set[str] = set()
+        """Some of what the ranks that have returned wrote to their working folders."""
         self.failure: Outcome | None = None
+        self.save_requests = SaveRequests()
+        self.scan_requests = RequestCount()
+        self.transfers = TransferLog()
         self._clock_start = time.monotonic()
-        self._barriers: dict[object, _Barrier] = {}
+        self._barriers: dict[object, _Barrier] = defaultdict(_Barrier)
         self._aborted: dict[object, XTrainError] = {}
 
     @property
@@ -82,6 +90,13 @@ class RankGroup:
     def train_time(self) -> float:
         """Seconds of training, including those that led to the checkpoint that these workers started from."""
         return time.monotonic() - self._clock_start
+
+    @property
+    def warm_start_uri(self) -> str:
+        """The URI of `resume_from_checkpoint` if these workers start from it, or ""."""
+        if self.start is None or self.start.checkpoint:
+            return ""
+        return self.start.ref.uri
 
     @property
     def has_reported(self) -> bool:
@@ -133,8 +148,9 @@ class RankGroup:
     def note_progress(self) -> None:
         self.progressed_at = time.monotonic()
 
-    def note_return(self, rank: int) -> None:
+    def note_return(self, rank: int, files_left: Sequence[str]) -> None:
         self.returned_ranks.add(rank)
+        self.files_left.update(files_left)
         self._fail_barriers_of_returned_ranks()
 
     def note_failure(self, outcome: Outcome) -> None:
@@ -149,7 +165,7 @@ class RankGroup:
         """Wait for every rank's value under this key. `combine` runs once, and all get what it returns or raises."""
         if key in self._aborted:
             raise self._aborted[key]
-        barrier = self._barriers.setdefault(key, _Barrier())
+        barrier = self._barriers[key]
         barrier.values[rank] = value
         if len(barrier.values) == self.world_size:
             del self._barriers[key]
@@ -197,13 +213,13 @@ class RankGroup:
 
 
 class PerGroup(Generic[T]):
-    """What one part of the coordinator keeps for each group. It is made on first use, and freed with the group."""
+    """A part's own state for each group. It is made on first use, and freed with the group."""
 
-    def __init__(self, make: Callable[[], T]) -> None:
+    def __init__(self, make: Callable[[RankGroup], T]) -> None:
         self._make = make
         self._values: WeakKeyDictionary[RankGroup, T] = WeakKeyDictionary()
 
     def __getitem__(self, group: RankGroup) -> T:
         if group not in self._values:
-            self._values[group] = self._make()
+            self._values[group] = self._make(group)
         return self._values[group]

@@ -1,15 +1,13 @@
 """Keeps each rank's latest status, to detect hangs and stragglers and to record system metrics."""
 
 import time
-from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 from ...run.decisions.failure_policy import nodes_to_avoid
 from ...run.failures.outcome import Outcome
 from ...run.journal.entries import GapSeen, StragglerFound
 from ...run.values import Json, plain
 from ..common.hang_floor import hang_floor, straggler_period
-from .group import RankGroup
+from .group import PerGroup, RankGroup
 from .messages import RankInfo, RankStatus, RanksView, Silence
 from .progress_log import ProgressLog
 from .rendezvous import Rendezvous
@@ -20,20 +18,17 @@ GAP_FACTOR = 5
 """The learned limit is this many times the longest gap that the run has come back from."""
 
 
-@dataclass
 class _GroupHealth:
-    stragglers: StragglerSearch
-    statuses: dict[int, tuple[float, RankStatus]] = field(default_factory=dict)
-    """Each rank's latest status, with the time at which it came."""
-
-    worked_at: float = 0.0
-    active_at: float | None = None
-    """The last sign of progress or work, as of the last poll."""
-
-    recorded: tuple[float, int] | None = None
-    """The time and rank 0's optimizer steps at the last line of system metrics."""
-
-    gpus: Json = field(default_factory=dict)
+    def __init__(self, group: RankGroup) -> None:
+        self.stragglers = StragglerSearch(group.world_size, straggler_period(), time.monotonic())
+        self.statuses: dict[int, tuple[float, RankStatus]] = {}
+        """Each rank's latest status, with the time at which it came."""
+        self.worked_at = 0.0
+        self.active_at: float | None = None
+        """The last sign of progress or work, as of the last poll."""
+        self.recorded: tuple[float, int] | None = None
+        """The time and rank 0's optimizer steps at the last line of system metrics."""
+        self.gpus: Json = {}
 
 
 class Health:
@@ -41,7 +36,7 @@ class Health:
         self._writer = writer
         self._rendezvous = rendezvous
         self._log = log
-        self._groups: WeakKeyDictionary[RankGroup, _GroupHealth] = WeakKeyDictionary()
+        self._health = PerGroup(_GroupHealth)
         self._longest_gap = writer.state.longest_gap
         self._began = time.monotonic()
 
@@ -54,7 +49,7 @@ class Health:
         now = time.monotonic()
         if group.failure:  # what the ranks did before it is what explains it
             return
-        health = self._of(group)
+        health = self._health[group]
         health.statuses[caller.rank] = now, status
         if status.has_stepped:
             group.note_progress()
@@ -68,18 +63,18 @@ class Health:
     async def record_work(self, trial: str) -> None:
         """A rank that sends no status, as its native code holds the GIL, was found computing."""
         if trial in self._rendezvous.groups:
-            self._of(self._rendezvous.groups[trial]).worked_at = time.monotonic()
+            self._health[self._rendezvous.groups[trial]].worked_at = time.monotonic()
 
     async def record_gpus(self, trial: str, metrics: Json) -> None:
         if trial in self._rendezvous.groups:
-            self._of(self._rendezvous.groups[trial]).gpus = metrics
+            self._health[self._rendezvous.groups[trial]].gpus = metrics
 
     async def view(self, trial: str) -> RanksView | None:
         group = self._rendezvous.groups.get(trial)
         now = time.monotonic()
         if group is None or not group.locations:
             return None
-        statuses = self._of(group).statuses
+        statuses = self._health[group].statuses
         current = {rank for rank, (at, _) in statuses.items() if now - at < hang_floor() / 2}
         waiting = {rank for rank, (_, status) in statuses.items() if status.is_waiting}
         return RanksView(group.id, group.locations, waiting, current, group.returned_ranks, now - group.progressed_at)
@@ -97,7 +92,7 @@ class Health:
 
     def silence_of(self, group: RankGroup, now: float) -> Silence:
         """Call this at each poll, as it also learns how long this run's healthy gaps are."""
-        health = self._of(group)
+        health = self._health[group]
         active_at = max(group.progressed_at, health.worked_at)
         if health.active_at is not None:
             self._learn(active_at - health.active_at)
@@ -107,20 +102,15 @@ class Health:
     def excuse(self, group: RankGroup) -> None:
         """The group waits for something that is not its own work, which is no gap to learn from."""
         group.note_progress()
-        self._of(group).active_at = None
+        self._health[group].active_at = None
 
     def _learn(self, gap: float) -> None:
         if GAP_FACTOR * gap > 1.1 * self.learned_limit:
             self._longest_gap = gap
             self._writer.append_later(GapSeen(round(gap, 1)))
 
-    def _of(self, group: RankGroup) -> _GroupHealth:
-        if group not in self._groups:
-            self._groups[group] = _GroupHealth(StragglerSearch(group.world_size, straggler_period(), time.monotonic()))
-        return self._groups[group]
-
     def _look_for_straggler(self, group: RankGroup, rank: int, status: RankStatus, now: float) -> None:
-        straggler = self._of(group).stragglers.add(rank, status.waiting_shares, now)
+        straggler = self._health[group].stragglers.add(rank, status.waiting_shares, now)
         if straggler is None:
             return
         node = group.locations[straggler.rank].described_node
@@ -133,7 +123,7 @@ class Health:
         )
 
     def _record_system_metrics(self, group: RankGroup, status: RankStatus, now: float) -> None:
-        health = self._of(group)
+        health = self._health[group]
         if health.recorded is None:
             health.recorded = now, status.steps
         recorded_at, recorded_steps = health.recorded

@@ -13,19 +13,17 @@ from .group import RankGroup
 from .messages import RankInfo
 from .progress_log import ProgressLog
 from .rendezvous import Rendezvous
-from .requests import Requests
 from .run_writer import RunWriter
 from .verdicts import Verdicts
 
 
 class Metrics:
-    def __init__(self, writer: RunWriter, rendezvous: Rendezvous, log: ProgressLog, requests: Requests) -> None:
+    def __init__(self, writer: RunWriter, rendezvous: Rendezvous, log: ProgressLog) -> None:
         self._writer = writer
         self._rendezvous = rendezvous
         self._log = log
-        self._requests = requests
         self.ranking_metric = RankingMetric(writer.spec.metric, log)
-        self.divergence = Divergence(writer, log, requests)
+        self.divergence = Divergence(writer, log)
         self.verdicts = Verdicts(writer, log)
         self.step: int | None = None
         """The latest step of a training that is not a sweep."""
@@ -40,7 +38,7 @@ class Metrics:
         group.note_progress()
         for step, logged_at, metrics in lines:
             self._record(group, Row(step, metrics, logged_at, self._writer.attempt, group.trial), metrics)
-        if self._writer.spec.script and not self._requests.saves_on_request(group):  # its next report may be far off
+        if self._writer.spec.script and not group.save_requests.are_polled:  # its next report may be far off
             self.divergence.require_none(group)
 
     def record_report(self, group: RankGroup, row: Row, for_result: Json) -> None:
@@ -138,7 +136,7 @@ class RankingMetric:
         name = self._missing
         if name:
             advice = f"If it never is, this fails at the end. {suggest(name, self._reported)}"
-            self._log.warn_once(name, f"the metric {name!r} has not been reported yet. {advice}")
+            self._log.add_once(f"WARNING: the metric {name!r} has not been reported yet. {advice}", subject=name)
 
     def require(self) -> None:
         name = self._missing

@@ -11,14 +11,13 @@ from ...run.history.chunks import flush_interval
 from ...run.history.time_spent import Activity
 from ...run.journal.entries import NO_TRIAL
 from ...run.journal.stage import parent_trial
-from .group import GroupState, PerGroup, RankGroup
+from .group import GroupState, RankGroup
 from .health import Health
 from .messages import JobProgress, RankInfo, Silence, Transfer
 from .metrics import Metrics
-from .progress_log import ProgressLog, TransferLog
+from .progress_log import ProgressLog
 from .relay import Relay
 from .rendezvous import Rendezvous
-from .requests import Requests
 from .run_writer import RunWriter
 
 log = logging.getLogger(__name__)
@@ -33,16 +32,14 @@ class Progress:
     _log: ProgressLog
     _relay: Relay
     _health: Health
-    _requests: Requests
     _metrics: Metrics
 
     def __post_init__(self) -> None:
-        self._transfers = PerGroup(TransferLog)
         self._began = self._busy_at = self._flushed_at = time.monotonic()
 
     async def warn(self, line: str) -> None:
         """The log gets the line once, however many ranks send it."""
-        self._log.warn_once(line, line)
+        self._log.add_once(f"WARNING: {line}")
 
     async def tell(self, line: str) -> None:
         self._log.add_once(line)
@@ -50,12 +47,9 @@ class Progress:
     async def transferring(self, caller: RankInfo, transfer: Transfer) -> None:
         group = self._rendezvous.group_of(caller)
         group.note_progress()
-        line = self._transfers[group].update(caller.rank, transfer)
+        line = group.transfers.update(caller.rank, transfer)
         if line:
             self._log.add(line, group.trial)
-
-    def last_seen_saving(self, group: RankGroup) -> float:
-        return self._transfers[group].saving_at
 
     async def was_not_training(self, caller: RankInfo, activity: Activity, seconds: float) -> None:
         self._rendezvous.time_account.was_not_training(caller.trial, activity, seconds)
@@ -94,7 +88,7 @@ class Progress:
             self._busy_at = now
         for group in groups.values():
             if draining_nodes and any(location.node in draining_nodes for location in group.locations):
-                self._requests.ask_for_save(group, "drain")
+                group.save_requests.ask("drain")
             self._warn_of_absent_ranks(group)
         waiting = None
         if self._rendezvous.scheduling_since is not None:
@@ -117,10 +111,10 @@ class Progress:
     def _warn_of_absent_ranks(self, group: RankGroup) -> None:
         for absent, waited in group.absent_ranks(REPORT_WAIT_WARNING):
             where = f"in trial {group.trial}, " if group.trial else ""
-            self._log.warn_once(
-                f"{group.id} {absent}",
-                f"{where}other ranks have waited {waited:.0f} s in report() for ranks {absent[:20]}, which have not "
-                "reported. Every rank must call it the same number of times.",
+            self._log.add_once(
+                f"WARNING: {where}other ranks have waited {waited:.0f} s in report() for ranks {absent[:20]}, which "
+                "have not reported. Every rank must call it the same number of times.",
+                subject=f"{group.id} {absent}",
             )
 
     def _silences(self, now: float) -> dict[str, Silence]:
@@ -142,6 +136,6 @@ class Progress:
     def _train_time(self) -> float | None:
         group = self._rendezvous.groups.get(NO_TRIAL)
         kept = self._writer.state.kept(NO_TRIAL)
-        if group and group.state is not GroupState.JOINING and (kept or self._requests.saves_on_request(group)):
+        if group and group.state is not GroupState.JOINING and (kept or group.save_requests.are_polled):
             return group.train_time
         return kept[-1].seconds if kept else None

@@ -15,7 +15,7 @@ PROGRESS_EVERY = 10.0
 class ProgressLog:
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._warned: set[str] = set()
+        self._subjects: set[str] = set()
         self._shown_at = 0.0
 
     def take(self) -> list[str]:
@@ -28,14 +28,11 @@ class ProgressLog:
             line = f"Trial {trial}: {line}"
         self._lines.append(line)
 
-    def warn_once(self, subject: str, line: str) -> None:
-        if subject not in self._warned:
-            self._warned.add(subject)
-            self.add(f"WARNING: {line}")
-
-    def add_once(self, line: str) -> None:
-        if line not in self._warned:
-            self._warned.add(line)
+    def add_once(self, line: str, subject: str = "") -> None:
+        """Lines with the same `subject` count as one, whatever their words."""
+        subject = subject or line
+        if subject not in self._subjects:
+            self._subjects.add(subject)
             self.add(line)
 
     def reported(self, row: Row) -> None:

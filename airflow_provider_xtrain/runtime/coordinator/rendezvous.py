@@ -1,4 +1,4 @@
-"""Which workers each trial has now, and the calls in which they wait for each other."""
+"""Which workers each trial has now, and the calls in which they wait for each other or for a request."""
 
 import asyncio
 import time
@@ -53,6 +53,19 @@ class Rendezvous:
             return values
 
         return await self.group_of(caller).gather(key, caller.rank, value, combine, is_progress=False)
+
+    async def wait_for_save(self, caller: RankInfo, seen: int, timeout: float, longest_step: float) -> int:
+        """Returns how often the group was asked to save. The caller already knows of `seen` requests."""
+        return await self.group_of(caller).save_requests.poll(seen, timeout, longest_step)
+
+    async def ask_for_scan(self, caller: RankInfo, number: int) -> None:
+        """Have all ranks scan their script's working folder. They number their scans from 1."""
+        self.group_of(caller).scan_requests.raise_to(number)
+
+    async def wait_for_scan(self, caller: RankInfo, number: int, timeout: float) -> bool:
+        """Returns whether a rank has asked for that scan before the timeout."""
+        newest = await self.group_of(caller).scan_requests.poll(number - 1, timeout)
+        return newest >= number
 
     async def record_failure(self, trial: str, outcome: Outcome, group_id: str | None = None) -> None:
         group = self.groups.get(trial)

@@ -6,7 +6,6 @@ Ranks verify only what they read, when they read it. If one finds damage, the wo
 import logging
 from collections import defaultdict
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 from ...checkpoint.ref import CheckpointRef
 from ...run.errors import DamagedCheckpointError, InputError
@@ -35,7 +34,6 @@ class Resume:
         self._damage: dict[str, dict[str, str]] = defaultdict(dict)
         """What is wrong with each trial's checkpoints, by URI. The journal gets it once an older one is used."""
         self._falling_back: set[str] = set()
-        self._sources: WeakKeyDictionary[RankGroup, str] = WeakKeyDictionary()
 
     async def join(self, caller: RankInfo, location: WorkerLocation) -> StartingPoint | None:
         """Wait for all ranks. Returns the checkpoint to start from, or None to train from nothing."""
@@ -93,8 +91,8 @@ class Resume:
         group.begin_training()
         if group.checkpoint and group.loaded_ranks:
             self._log.add(f"Loaded and verified the checkpoint of step {group.checkpoint.step}.", group.trial)
-        elif group.start and not group.checkpoint:
-            self._log.add(f"Starting warm from {group.start.ref.uri}", group.trial)
+        elif group.warm_start_uri:
+            self._log.add(f"Starting warm from {group.warm_start_uri}", group.trial)
         await self._metrics.record_start(group)
         problems = self._damage.pop(group.trial, {})
         kept = self._writer.state.kept()
@@ -103,15 +101,10 @@ class Resume:
             paths = [checkpoint.path for checkpoint in reversed(damaged)]
             await self._writer.append(Damaged(damaged[0].trial, paths))
 
-    def check_report(self, group: RankGroup, has_asked_for_checkpoint: bool, saves: bool) -> None:
-        """Notice code that reports without having loaded what it was to start from."""
-        if group.start is None:
-            return
-        if group.start.checkpoint:
-            if not has_asked_for_checkpoint:
-                self._metrics.verdicts.note_unloaded_checkpoint(group.trial)
-        elif has_asked_for_checkpoint:
-            self._sources[group] = group.start.ref.uri
+    def note_report_without_load(self, group: RankGroup, saves: bool) -> None:
+        """Code has reported without having asked for its checkpoint. Raises if it saves in place of a warm start."""
+        if group.start and group.start.checkpoint:
+            self._metrics.verdicts.note_unloaded_checkpoint(group.trial)
         elif saves and self._starts_from_task_source(group):
             fix = "Set warm_start_args" if self._writer.spec.script else "Call get_checkpoint() before training"
             raise InputError(
@@ -128,15 +121,9 @@ class Resume:
                 "load the weights only."
             )
 
-    def source_of(self, group: RankGroup) -> str:
-        """Returns the URI of `resume_from_checkpoint` if these workers are known to have asked for it, or ""."""
-        return self._sources.get(group, "")
-
     def _starts_from_task_source(self, group: RankGroup) -> bool:
         """A Ray program's stage may have a `resume_from_checkpoint` of its own, which does not count."""
-        if group.start is None or group.start.checkpoint:
-            return False
-        return group.start.ref.uri == self._writer.task_spec.resume_from_checkpoint
+        return group.warm_start_uri == self._writer.task_spec.resume_from_checkpoint
 
     def _choose(self, trial: str) -> tuple[StartingPoint | None, str | None]:
         """Returns the first candidate whose files are listed with the right sizes, and the origin."""

@@ -7,7 +7,6 @@ from ...checkpoint.retention import ranked
 from ...run.errors import InputError, XTrainError
 from ...run.journal.entries import LISTING_FILE
 from .commits import Commits
-from .group import PerGroup
 from .messages import RankInfo
 from .metrics import Metrics
 from .progress_log import ProgressLog
@@ -27,23 +26,19 @@ class Returns:
     _resume: Resume
     _commits: Commits
 
-    def __post_init__(self) -> None:
-        self._files_left: PerGroup[set[str]] = PerGroup(set)
-
     async def function_returned(self, caller: RankInfo, files_left: Sequence[str]) -> None:
         """`files_left` names some of what the rank wrote to its working folder. Raises if a check fails."""
         group = self._rendezvous.group_of(caller)
         spec = self._writer.spec
         if self._commits.uploading(group):
             raise XTrainError("The script ended before its last checkpoint was committed. Do not end it with os._exit.")
-        group.note_return(caller.rank)
-        self._files_left[group].update(files_left)
+        group.note_return(caller.rank, files_left)
         if group.all_have_returned:
             self._rendezvous.time_account.trial_ended(group.trial)
             await self._resume.record_start(group)
             await self._metrics.training_ended(group)
             if not spec.sweep:
-                self._check_what_is_kept(self._files_left[group])
+                self._check_what_is_kept(group.files_left)
         self._resume.check_return(group)
         # In a sweep or a Ray program, another trial or a later stage may still report the metric.
         if group.has_reported and not spec.sweep and not spec.ray_script:
@@ -74,10 +69,9 @@ class Returns:
         spec = self._writer.spec
         kept = self._writer.state.kept()
         if spec.metric and kept and not ranked(kept, spec):
-            self._log.warn_once(
-                "unranked",
-                f"no checkpoint has a finite {spec.metric!r} of its own step, so best_checkpoint is the latest. Report "
-                "it with the checkpoint. With Loop, log it at a multiple of every_steps.",
+            self._log.add_once(
+                f"WARNING: no checkpoint has a finite {spec.metric!r} of its own step, so best_checkpoint is the "
+                "latest. Report it with the checkpoint. With Loop, log it at a multiple of every_steps."
             )
 
 

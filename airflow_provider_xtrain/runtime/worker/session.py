@@ -37,7 +37,6 @@ from ..coordinator.group import AFTER_RETURN, OtherRankFailedError
 from ..coordinator.messages import Assignment, RankInfo, RankReport, WorkerLocation
 from ..coordinator.metrics import Metrics
 from ..coordinator.rendezvous import Rendezvous
-from ..coordinator.requests import Requests
 from ..coordinator.resume import Resume
 from ..coordinator.returns import Returns
 from ..forkserver.messages import COLD_START_VARIABLE
@@ -441,7 +440,7 @@ class WorkerSession:
         try:
             while not self._closed:
                 seen = self.save_requests
-                self.save_requests = self._call(Requests.wait_for_save, self.rank_info, seen, 1.0, self.longest_step)
+                self.save_requests = self._call(Rendezvous.wait_for_save, self.rank_info, seen, 1.0, self.longest_step)
                 self.send_lines()
         except Exception as error:
             self._uploader.add_failure(error)

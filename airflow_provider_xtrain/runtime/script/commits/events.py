@@ -7,7 +7,7 @@ from ....run.errors import InputError
 from ....run.logs import ignoring
 from ....run.values import Json
 from ...coordinator.progress import Progress
-from ...coordinator.requests import Requests
+from ...coordinator.rendezvous import Rendezvous
 from ...worker.session import WorkerSession
 from ..folder.rules import FolderRules
 from ..folder.start import Start
@@ -163,7 +163,7 @@ class ScriptEvents:
         return is_check_due or self.metrics.tune_is_waiting
 
     def ask_for_scan(self) -> None:
-        self._session.context.coordinator.call(Requests.ask_for_scan, self._session.rank_info, self.scan_number)
+        self._session.context.coordinator.call(Rendezvous.ask_for_scan, self._session.rank_info, self.scan_number)
 
     def _time_on_disk(self) -> int:
         """The present time by the file system's clock, which lags behind `time.time()`."""

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ...coordinator.rendezvous import Rendezvous
-from ...coordinator.requests import Requests
 from ...worker.session import WorkerSession
 from ..folder.plan import Moment
 from .committer import Committer
@@ -65,7 +64,7 @@ class FolderScans:
         rank_info = self._session.rank_info
         if self._gate.position().place not in ("running", self._place_seen):
             self._events.ask_for_scan()
-        while not call(Requests.wait_for_scan, rank_info, self._events.scan_number, self._poll_interval()):
+        while not call(Rendezvous.wait_for_scan, rank_info, self._events.scan_number, self._poll_interval()):
             self._session.wait_for_upload(0)
             self._events.metrics.send()
             if self._is_scan_due():
