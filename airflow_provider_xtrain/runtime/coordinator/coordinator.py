@@ -23,7 +23,6 @@ from .resume import Resume
 from .returns import Returns
 from .run_writer import RunWriter
 from .stopping import Stopping
-from .sweeps import Sweeps
 
 
 class Coordinator:
@@ -62,12 +61,11 @@ class Coordinator:
         rendezvous = self._rendezvous
         log = self._log
         metrics = Metrics(writer, rendezvous, log)
-        sweeps = Sweeps(writer, metrics, rendezvous.time_account) if writer.spec.sweep else None
-        resume = Resume(writer, rendezvous, log, metrics, sweeps)
+        resume = Resume(writer, rendezvous, log, metrics)
         commits = Commits(writer, rendezvous, self._relay, metrics, resume)
         progress = Progress(writer, rendezvous, log, self._relay, self._health, metrics)
         returns = Returns(writer, rendezvous, log, metrics, resume, commits)
         stopping = Stopping(rendezvous, log, commits)
         of_job = self, self._relay, rendezvous, self._health, self._artifacts
-        of_stage = metrics, sweeps, resume, commits, progress, returns, stopping
+        of_stage = metrics, metrics.sweeps, resume, commits, progress, returns, stopping
         return {type(part).__name__: part for part in (*of_job, *of_stage)}

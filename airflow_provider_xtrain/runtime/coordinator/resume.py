@@ -17,7 +17,6 @@ from .metrics import Metrics
 from .progress_log import ProgressLog
 from .rendezvous import Rendezvous
 from .run_writer import RunWriter
-from .sweeps import Sweeps
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,6 @@ class Resume:
     _rendezvous: Rendezvous
     _log: ProgressLog
     _metrics: Metrics
-    _sweeps: Sweeps | None
 
     def __post_init__(self) -> None:
         self._damage: dict[str, dict[str, str]] = defaultdict(dict)
@@ -149,11 +147,10 @@ class Resume:
         """
         checkpoints = self._writer.state.kept(trial)[::-1]
         origin = checkpoints[0].origin if checkpoints else None
-        if self._sweeps:
-            origin_of_copy, to_copy = self._sweeps.checkpoints_to_copy(trial)
-            if to_copy or not checkpoints:
-                origin = origin_of_copy
-                checkpoints = to_copy
+        origin_of_copy, to_copy = self._metrics.sweeps.checkpoints_to_copy(trial)
+        if to_copy or not checkpoints:
+            origin = origin_of_copy
+            checkpoints = to_copy
         damaged = self._damage[trial]
         source = self._writer.spec.resume_from_checkpoint
         if not checkpoints and source and source not in damaged:

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ...checkpoint.retention import ranked
 from ...run.errors import InputError, XTrainError
 from ...run.journal.entries import LISTING_FILE
 from .commits import Commits
@@ -43,7 +42,7 @@ class Returns:
         # In a sweep or a Ray program, another trial or a later stage may still report the metric.
         if group.has_reported and not spec.sweep and not spec.ray_script:
             self._metrics.ranking_metric.require()
-            self._warn_if_none_is_ranked()
+            self._metrics.ranking_metric.warn_if_none_is_ranked()
 
     def _check_what_is_kept(self, files_left: Collection[str]) -> None:
         spec = self._writer.spec
@@ -64,15 +63,6 @@ class Returns:
             wrote += ", which will be deleted"
         fix = "Have it save there" if spec.script else "Save with ray.train.report(metrics, checkpoint=...) or Loop"
         self._log.add(f"WARNING: no checkpoint was committed, so a retry would start from zero. {wrote}. {fix}.")
-
-    def _warn_if_none_is_ranked(self) -> None:
-        spec = self._writer.spec
-        kept = self._writer.state.kept()
-        if spec.metric and kept and not ranked(kept, spec):
-            self._log.add_once(
-                f"WARNING: no checkpoint has a finite {spec.metric!r} of its own step, so best_checkpoint is the "
-                "latest. Report it with the checkpoint. With Loop, log it at a multiple of every_steps."
-            )
 
 
 def _describe_files(files: Collection[str]) -> str:

@@ -1,27 +1,31 @@
 """Records a sweep's trials in the journal, and gives each restored trial the reports that Tune has not seen."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from ...run.arguments.spec import Spec
-from ...run.history.rows import Row, read_lines
+from ...run.history.rows import Row, read_lines, surviving
 from ...run.journal.entries import Checkpoint, Trial, TrialStatus, TrialUpdate
 from ...run.leases.heartbeat import read_heartbeat
 from ...run.values import Json, merge
 from .messages import Backlog, TrialStart
-from .metrics import Metrics
+from .ranking_metric import RankingMetric
 from .run_writer import RunWriter
 from .time_account import TimeAccount
 
 
 class Sweeps:
-    def __init__(self, writer: RunWriter, metrics: Metrics, time_account: TimeAccount) -> None:
+    def __init__(self, writer: RunWriter, ranking_metric: RankingMetric, time_account: TimeAccount) -> None:
         self._time_account = time_account
         self._writer = writer
-        self._metrics = metrics
+        self._ranking_metric = ranking_metric
+        self._reports: dict[str, list[Row]] = defaultdict(list)
+        """Each trial's reports that were not lost."""
         self._starts: dict[str, TrialStart] = {}
         self._first_line_times: dict[int, float] = {}
         """When each earlier attempt wrote its first line to the history."""
-        metrics.restore_trials(self._noting_times(read_lines(writer.run)))
+        if writer.spec.sweep:
+            self._restore()
 
     async def seconds_spent(self) -> float:
         """Returns how long trials have run in earlier attempts."""
@@ -44,7 +48,7 @@ class Sweeps:
     async def backlog(self, trial: str) -> Backlog:
         seen = self._starts[trial].seen
         if self._writer.state.trials[trial].status == "finished":
-            return Backlog(self._metrics.reports(trial), seen, finished=True)
+            return Backlog(self._reports[trial], seen, finished=True)
         if self._must_copy(trial):
             return Backlog([], 0, finished=False)
         return Backlog(self._saved_reports(trial), seen, finished=False)
@@ -65,16 +69,29 @@ class Sweeps:
 
     async def require_metric(self) -> None:
         """Call this at the sweep's end. Raises if trials reported, but never the metric that ranks them."""
-        if self._metrics.has_trial_reports:
-            self._metrics.ranking_metric.require()
+        if any(self._reports.values()):
+            self._ranking_metric.require()
 
     async def reset_trial(self, trial: str) -> None:
         """Forget the trial's checkpoints and metrics, so that it starts from zero."""
-        self._metrics.reset_trial(trial)
+        self._reports[trial] = []
+        self._writer.add_start(trial, None)
         await self._record(trial, "running", self._writer.state.trials[trial].params, reset=True)
 
     async def hold_checkpoints(self, paths: set[str]) -> None:
         self._writer.hold(paths)
+
+    def note_report(self, row: Row) -> None:
+        self._reports[row.trial].append(row)
+
+    def roll_back(self, trial: str, checkpoint: Checkpoint | None) -> tuple[list[Row], list[Row]]:
+        """Workers have started from this checkpoint. Returns the trial's reports that stay, and those that are lost."""
+        reports = self._reports[trial]
+        earlier = []
+        if checkpoint and checkpoint.trial == trial:
+            earlier = self._reports_up_to(checkpoint)
+        self._reports[trial] = list(earlier)
+        return earlier, reports[len(earlier) :]
 
     def checkpoints_to_copy(self, trial: str) -> tuple[str | None, list[Checkpoint]]:
         """Returns the `origin` and the candidates of a trial that population-based training told to copy another."""
@@ -88,9 +105,10 @@ class Sweeps:
 
     def _saved_reports(self, trial: str) -> list[Row]:
         kept = self._writer.state.kept(trial)
-        if not kept:
-            return []
-        return self._metrics.reports_up_to(trial, kept[-1].index)
+        return self._reports_up_to(kept[-1]) if kept else []
+
+    def _reports_up_to(self, checkpoint: Checkpoint) -> list[Row]:
+        return [row for row in self._reports[checkpoint.trial] if (row.index or 0) <= checkpoint.index]
 
     def _must_copy(self, trial: str) -> bool:
         start = self._starts[trial]
@@ -110,10 +128,18 @@ class Sweeps:
     ) -> None:
         metrics: Json = {}
         iterations = 0
-        for row in self._metrics.reports(trial):
+        for row in self._reports[trial]:
             metrics = merge(metrics, row.metrics)
             iterations = row.index or 0
         await self._writer.append(TrialUpdate(Trial(trial, status, params, metrics, iterations, error, stopped), reset))
+
+    def _restore(self) -> None:
+        """Take up the reports of earlier attempts."""
+        history = self._noting_times(read_lines(self._writer.run))
+        for trial, rows in surviving(history).items():
+            self._reports[trial] = [row for row in rows if row.index]
+        for record in self._writer.state.trials.values():
+            self._ranking_metric.note(record.metrics)
 
     def _noting_times(self, lines: Iterator[Json]) -> Iterator[Json]:
         for line in lines:

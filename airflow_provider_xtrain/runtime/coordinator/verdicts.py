@@ -16,11 +16,9 @@ class Verdicts:
         self._checks: dict[str, tuple[int, ResumeCheck]] = {}
         """Maps each trial whose resume has no verdict yet to its checkpoint's step, and the check."""
 
-    async def begin(self, checkpoint: Checkpoint, trial_reports: list[Row]) -> None:
-        """`trial_reports` has a trial's rows so far, with the lost ones. A training's are read from its history."""
+    async def begin(self, checkpoint: Checkpoint, earlier: list[Row], lost: list[Row]) -> None:
+        """The rows are a trial's reports up to the checkpoint, and after it. A training's are read from its history."""
         self.end(checkpoint.trial)
-        earlier = [row for row in trial_reports if (row.index or 0) <= checkpoint.index]
-        lost = trial_reports[len(earlier) :]
         if not checkpoint.trial:
             with ignoring(XTrainError):  # there is then nothing to compare
                 earlier, lost = await self._writer.in_order(lambda: self._read_history(checkpoint))
