@@ -14,6 +14,7 @@ import pytest
 from airflow_provider_xtrain import read_metrics
 from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.store.folder import FolderStore
+from airflow_provider_xtrain.runtime.worker import ray_checkpoints, staging
 from airflow_provider_xtrain.runtime.worker.ray_checkpoints import CheckpointReporter, latest_checkpoint
 from tests.support.runs import Job, new_run, report
 
@@ -218,6 +219,49 @@ def test_a_folder_may_change_while_its_upload_function_runs_in_the_background(ru
 
     assert Job(run).train(train) == [None]
     assert committed(run) == ({"model": "reported"}, [])
+
+
+def test_a_shared_folder_may_be_deleted_once_any_rank_has_reported_it_with_an_upload_function(
+    run, tmp_path, monkeypatch
+):
+    folder = tmp_path / "save"
+    folder.mkdir()
+    (folder / "model").write_text("reported")
+    deleted = threading.Event()
+
+    def stage_late(*arguments, **options):
+        deleted.wait(0.3)
+        return staging.stage(*arguments, **options)
+
+    def train(session):
+        if session.rank_info.rank == 1:
+            CheckpointReporter(session).report({}, Checkpoint(folder), upload=lambda copy, _: copy, is_async=True)
+            return
+        session.report({})
+        shutil.rmtree(folder)
+        deleted.set()
+
+    monkeypatch.setattr(ray_checkpoints, "stage", stage_late)
+
+    assert Job(run).train(train, ranks=2) == [None, None]
+    assert committed(run) == ({"model": "reported"}, [])
+
+
+@pytest.mark.parametrize(("cwd", "is_deleted"), [("disk/save/work", False), ("disk/save-2", True)])
+@pytest.mark.parametrize("path", ["disk/save", "link/save"])
+def test_a_folder_that_is_given_away_stays_if_the_code_runs_in_it(run, tmp_path, monkeypatch, path, cwd, is_deleted):
+    for name in ("save/work", "save-2"):
+        (tmp_path / "disk" / name).mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "disk")
+    folder = tmp_path / path
+    (folder / "model").write_text("weights")
+    monkeypatch.chdir(tmp_path / cwd)
+
+    def train(session):
+        CheckpointReporter(session).report({}, Checkpoint(folder), then_delete=True)
+
+    assert Job(run).train(train) == [None]
+    assert folder.exists() != is_deleted
 
 
 @pytest.mark.parametrize("only_waits", [True, False])

@@ -214,7 +214,6 @@ class Commits:
 
 def _assign_files(call: int, row: Row, reports: list[RankReport]) -> list[Assignment]:
     """Ranks often save the same file. The lowest rank's is the one that is stored under its name."""
-    has_files = any(report.files for report in reports)
     has_stored_files = any(report.is_stored for report in reports)
     counts = Counter(name for report in reports if report.is_on_disk for name in report.files)
     must_compare = any(count > 1 for count in counts.values())
@@ -226,5 +225,5 @@ def _assign_files(call: int, row: Row, reports: list[RankReport]) -> list[Assign
         to_compare = None
         if must_compare:
             to_compare = [name for name in report.files if report.is_on_disk and counts[name] > 1]
-        assignments.append(Assignment(call, row, files, has_files, has_stored_files, to_compare))
+        assignments.append(Assignment(call, row, files, has_stored_files, to_compare))
     return assignments

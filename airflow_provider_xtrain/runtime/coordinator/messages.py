@@ -162,9 +162,6 @@ class Assignment:
     files: FileNames
     """The files that this rank uploads, to the folder `row.checkpoint`."""
 
-    has_files: bool
-    """Whether any rank uploads some."""
-
     has_stored_files: bool
     """Whether any rank's report `is_stored`."""
 

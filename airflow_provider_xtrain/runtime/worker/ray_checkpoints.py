@@ -167,7 +167,7 @@ def _is_local(checkpoint: Any) -> bool:
 
 
 def _may_delete(checkpoint: Any) -> bool:
-    return _is_local(checkpoint) and not os.getcwd().startswith(os.path.abspath(checkpoint.path))
+    return _is_local(checkpoint) and not Path.cwd().is_relative_to(Path(checkpoint.path).resolve())
 
 
 def _upload(upload: UploadFunction, checkpoint: Any, name: str) -> Any:

@@ -57,7 +57,7 @@ class Uploader:
 
     def from_folder(self, assignment: Assignment, folder: Path, may_link: bool) -> Upload:
         """Every rank calls this. For an upload in the background, it first copies the files to the node's cache."""
-        if not (assignment.has_files and self.is_in_background):
+        if not (assignment.row.checkpoint and self.is_in_background):
             return partial(self._upload_in_place, assignment, folder)
         staged: Files = {}
         if assignment.files:
