@@ -76,10 +76,10 @@ class RunBackend(CheckpointBackend):
         self._session.stopwatch.count_the_rest_as("loading")
 
     def save_requests(self) -> int:
-        return self._session.save_requests
+        return self._session.poller.save_requests
 
     def note_step(self, seconds: float) -> None:
-        self._session.longest_step = max(self._session.longest_step, seconds)
+        self._session.poller.longest_step = max(self._session.poller.longest_step, seconds)
 
     def is_uploading(self) -> bool:
         return self._session.is_uploading

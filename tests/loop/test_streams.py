@@ -364,10 +364,10 @@ def test_a_stop_allows_for_long_steps(tmp_path, monkeypatch):
         loop, stop = Loop({}), threading.Thread(target=job.call, args=(Stopping.save_before_stop, None))
         for _ in loop.steps(Plain(), 2):
             if loop.step == 1:
-                session.longest_step = 30
+                session.poller.longest_step = 30
                 wait_for(lambda: job._coordinator._parts["Rendezvous"].groups[""].save_requests.longest_step)
                 stop.start()
-                wait_for(lambda: session.save_requests)
+                wait_for(lambda: session.poller.save_requests)
                 stop.join(0.2)
                 assert stop.is_alive()
         stop.join()

@@ -41,7 +41,7 @@ class Task:
             node = f"node-{nodes[rank]}"
             session = WorkerSession(job.context, RankInfo("", group, rank, len(nodes)), node)
             session._job_scratch = Scratch(f"attempt-{job.attempt}", self.folder / node)
-            session._scratch = Scratch(group, session.job_scratch / "workers")
+            session._scratch = Scratch(group, session._job_scratch.path / "workers")
             try:
                 session.begin()
                 return script_rank.run_script(session, ScriptProcess(session, torchrun_variables(session, "127.0.0.1")))

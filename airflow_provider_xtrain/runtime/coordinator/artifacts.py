@@ -24,7 +24,7 @@ class Artifacts:
         self._folders: dict[str, _Folder] = {}
 
     async def claim(self, caller: RankInfo, path: str, names: list[str]) -> list[str]:
-        """Returns the names that this rank uploads. If several nodes have a file of one name, the first gets it."""
+        """Returns the names that this rank uploads. If several ranks have a file of one name, the first gets it."""
         folder = self._folder(caller, path)
         free = [name for name in names if name not in folder.claimed]
         folder.claimed.update(free)

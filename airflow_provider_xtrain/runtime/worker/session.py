@@ -1,4 +1,4 @@
-"""One rank's side of checkpointing: it starts from a verified checkpoint, and uploads what the function reports."""
+"""One rank's side of a training: it joins the others, gets its starting checkpoint, reports, and ends."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import logging
 import os
 import shutil
 import socket
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -16,11 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint.artifacts import Contents, artifacts_path
 from ...checkpoint.reader import CheckpointReader
 from ...checkpoint.ref import CheckpointRef
 from ...checkpoint.transfer import OnBytes
-from ...checkpoint.writer import Files, LazyFiles, empty_folders, files_in, total_size, upload
+from ...checkpoint.writer import Files, LazyFiles, empty_folders, files_in
 from ...run.errors import DamagedCheckpointError, InputError
 from ...run.failures.outcome import Outcome
 from ...run.history.rows import Row
@@ -31,21 +28,20 @@ from ...run.values import plain_metrics
 from ..common.process import ACCESS
 from ..common.scratch import Scratch
 from ..common.user_code import hint_for_missing_file
-from ..coordinator.artifacts import Artifacts
 from ..coordinator.commits import Commits
 from ..coordinator.group import AFTER_RETURN, OtherRankFailedError
 from ..coordinator.messages import Assignment, RankInfo, RankReport, WorkerLocation
-from ..coordinator.metrics import Metrics
 from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.resume import Resume
 from ..coordinator.returns import Returns
 from ..forkserver.messages import COLD_START_VARIABLE
+from .artifacts import ArtifactUploader
 from .context import AttemptContext
 from .inputs import NodeInput
 from .meter import metered
 from .node_cache import NodeCache
+from .poller import Poller
 from .stacks import dump_stacks_on_signal
-from .staging import checksum
 from .start import StartReader
 from .stopwatch import Stopwatch
 from .uploader import StoredCheckpoint, Uploader
@@ -67,33 +63,30 @@ class WorkerSession:
     ) -> None:
         self.context = context
         self.rank_info = rank_info
-        self._call = context.coordinator.call
-        self.save_requests = 0
-        """How often a `Loop` was asked to save at once: for a node that is being drained, and for a stop."""
-        self.longest_step = 0.0
-        """Seconds between two moments at which a `Loop` could have saved. A stop allows for them."""
+        self.node = node
+        self.store = ACCESS.open(context.run_uri)
+        self.stopwatch = Stopwatch(context, rank_info)
+        self.working_folder = WorkingFolder()
+        self.artifacts = ArtifactUploader(context, rank_info)
+        self.starting_point: StartReader | None = None
+        """The checkpoint to start from. Unlike `start_reader`, this does not count as the user's code asking for it."""
         self.last_row: Row | None = None
         self.after_report: Callable[[], None] = lambda: None
         self.before_loop: Callable[[], None] = lambda: None
-        self.working_folder = WorkingFolder()
-        self._inputs: list[NodeInput] = []
-        self._finish_loop: Callable[[], None] | None = None
-        self.stopwatch = Stopwatch(context, rank_info)
-        self.node = node
+        self._call = context.coordinator.call
         self._gpus = gpus
         self._gpu_ids = list(map(str, gpu_ids))
-        self.store = ACCESS.open(context.run_uri)
         self._job_scratch = context.open_job_scratch()
         self._scratch = Scratch(rank_info.group_id, self._job_scratch.path / "workers")
         self._cache = NodeCache(self._job_scratch.path, rank_info)
         self._uploader = Uploader(context, rank_info, self._cache)
-        self._start: StartReader | None = None
+        self.poller = Poller(context, rank_info, on_error=self._uploader.add_failure)
+        self._inputs: list[NodeInput] = []
+        self._finish_loop: Callable[[], None] | None = None
         self._asked_for_checkpoint = False
         self._calls = 0
         self._paired_at = 0.0
-        self._lines: deque[tuple[int, float, Mapping[str, Any]]] = deque()
-        self._lines_lock = threading.Lock()
-        self._failed = self._closed = False
+        self._failed = False
 
     def begin(self, load_now: bool = False, has_joined: bool = False) -> None:
         """Join the other ranks, and learn which checkpoint to start from.
@@ -119,30 +112,20 @@ class WorkerSession:
         return self._scratch.path
 
     @property
-    def job_scratch(self) -> Path:
-        """A folder on this node that lasts until the job ends."""
-        return self._job_scratch.path
-
-    @property
     def started_from(self) -> Checkpoint | None:
-        return self._start.checkpoint if self._start else None
+        return self.starting_point.checkpoint if self.starting_point else None
 
     @property
     def is_warm(self) -> bool:
         """Whether the starting checkpoint comes from `resume_from_checkpoint`."""
-        return self._start is not None and self.started_from is None
+        return self.starting_point is not None and self.started_from is None
 
     def start_reader(self) -> CheckpointReader | None:
         """Returns a reader of the checkpoint to start from. Ranks on one node share what they fetch."""
         self._asked_for_checkpoint = True
         if self.started_from and LISTING_FILE in self.started_from.files:  # it is a script's folder, and is put back
             return None
-        return self._start
-
-    @property
-    def starting_point(self) -> StartReader | None:
-        """The checkpoint to start from. Unlike `start_reader`, this does not count as the user's code asking for it."""
-        return self._start
+        return self.starting_point
 
     def use_working_folder(self, folder: Path) -> None:
         """Record where the user's code runs, and put the task's inputs there."""
@@ -185,8 +168,7 @@ class WorkerSession:
             files = files_in(path)
             folders = empty_folders(path)
         assignment = self._pair_with_other_ranks(metrics, list(files), folders, on_disk=files)
-        upload_own = self._uploader.from_folder(assignment, path, may_link=then_delete)
-        self._uploader.submit(assignment, upload_own)
+        self._uploader.submit_folder(assignment, path, may_link=then_delete)
         self._end_report(assignment)
         if folder and then_delete:
             shutil.rmtree(folder, ignore_errors=True)
@@ -194,9 +176,7 @@ class WorkerSession:
     def report_stored(self, metrics: Mapping[str, Any], stored: StoredCheckpoint, wait_for_copy: bool) -> None:
         """Report a checkpoint that is in storage. Without `wait_for_copy`, it must stay as it is until the commit."""
         assignment = self._pair_with_other_ranks(metrics, [], is_stored=True)
-        self._uploader.stage_stored(assignment, stored)
-        no_files = self._uploader.from_folder(assignment, Path(), may_link=False)  # other ranks may report a folder
-        self._uploader.submit(assignment, no_files, stored)
+        self._uploader.submit_stored(assignment, stored)
         if wait_for_copy:
             stored.copied.wait()
         self._end_report(assignment)
@@ -239,10 +219,10 @@ class WorkerSession:
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Add rank 0's line to the history without waiting for anything. Values are read later, on another thread."""
         if self.rank_info.rank == 0:
-            self._lines.append((step, time.time(), metrics))
+            self.poller.add_line(step, metrics)
 
     def attach_loop(self, finish: Callable[[], None]) -> None:
-        """`finish` is called when the function returns. Rank 0 now polls for `save_requests`, and sends its logs."""
+        """`finish` is called when the function returns. Rank 0 now polls for requests to save, and sends its logs."""
         self.before_loop()
         if self._finish_loop:
             raise InputError(
@@ -250,10 +230,7 @@ class WorkerSession:
             )
         self._finish_loop = finish
         if self.rank_info.rank == 0:
-            self.start_polling_save_requests()
-
-    def start_polling_save_requests(self) -> None:
-        threading.Thread(target=self._poll_save_requests, daemon=True, name="xtrain-poll").start()
+            self.poller.start()
 
     def kept(self) -> list[Checkpoint]:
         self.wait()
@@ -264,7 +241,7 @@ class WorkerSession:
         if self._finish_loop:
             self._finish_loop()
         self._raise_damage()
-        self.send_lines()
+        self.poller.send_lines()
         with self.stopwatch.measure("saving"):
             self.wait()
 
@@ -280,10 +257,10 @@ class WorkerSession:
             except OtherRankFailedError as error:
                 log.debug("This rank uploads no artifacts, as another has failed: %s", error)
                 return
-            self._upload_working_folder()
+            self.artifacts.upload(self.working_folder.artifacts())
 
     def record_failure(self, error: BaseException) -> Outcome:
-        damage = self._start.damage if self._start else None
+        damage = self.starting_point.damage if self.starting_point else None
         outcome = Outcome.of(damage or error, self.rank_info.rank)
         outcome = replace(outcome, message=outcome.message + hint_for_missing_file(error))
         with ignoring(Exception):
@@ -296,8 +273,10 @@ class WorkerSession:
         outcome = self.record_failure(error)
         with ignoring(Exception):
             self.wait()
-            self.send_lines()
-            if not self.context.spec.script:
+        with ignoring(Exception):
+            self.poller.send_lines()
+        if not self.context.spec.script:
+            with ignoring(Exception):
                 self.keep_artifacts()
         return outcome
 
@@ -308,41 +287,18 @@ class WorkerSession:
         if self.working_folder.upload_artifacts:
             self.working_folder.upload_artifacts()
         elif not self.context.spec.script:
-            self._upload_working_folder()
-
-    @property
-    def artifacts_path(self) -> str:
-        return artifacts_path(self.context.attempt, self.rank_info.trial, self.context.stage)
-
-    def upload_artifacts(self, files: Files, also_stored: Contents | None = None) -> None:
-        """Upload these files with their checksums. `also_stored` is what the caller has put among the artifacts."""
-        if not files and not also_stored:
-            return
-        names = self._call(Artifacts.claim, self.rank_info, self.artifacts_path, list(files))
-        claimed = {name: files[name] for name in names}
-        with self.busy("Uploading the artifacts", total_size(claimed)) as on_bytes:
-            manifest = upload(self.store, self.artifacts_path, claimed, on_bytes)
-        contents = also_stored or Contents()
-        contents.files.update(manifest)
-        self._call(Artifacts.record, self.rank_info, self.artifacts_path, contents)
-
-    def _upload_working_folder(self) -> None:
-        """The ranks on a node share the folder, so only the first of them uploads it."""
-        with ignoring(FileExistsError):
-            (self._scratch.path / "artifacts-taken").mkdir()
-            self.upload_artifacts(self.working_folder.artifacts())
+            self.artifacts.upload(self.working_folder.artifacts())
 
     def close(self) -> None:
         global _current
-        if not self._closed:
-            _current = None
-            self._closed = True
-            self._uploader.close()
-            for node_input in self._inputs:
-                node_input.close()
-            self._cache.close(keep=self._failed or not self.rank_info.trial)  # another rank may still fail
-            self._scratch.close()
-            self._job_scratch.release()
+        _current = None
+        self.poller.close()
+        self._uploader.close()
+        for node_input in self._inputs:
+            node_input.close()
+        self._cache.close(keep=self._failed or not self.rank_info.trial)  # another rank may still fail
+        self._scratch.close()
+        self._job_scratch.release()
 
     def _join(self, has_joined: bool) -> None:
         location = WorkerLocation(
@@ -360,16 +316,16 @@ class WorkerSession:
         self.stopwatch.start()
         if self.store.read(entry_key(1)) is None:
             raise InputError(f"A worker's node cannot see {self.store.uri}. Use S3, or mount it on every node.")
-        self._start = None
+        self.starting_point = None
         if start:
-            self._start = StartReader(self.context, self.rank_info, start, self._cache, self.stopwatch)
+            self.starting_point = StartReader(self.context, self.rank_info, start, self._cache, self.stopwatch)
         self._cache.remove_leftovers()
 
     def _fetch_start(self) -> bool:
         """Returns False if the checkpoint is damaged, and there is another to start from."""
         try:
-            if self._start:
-                self._start.whole_folder()
+            if self.starting_point:
+                self.starting_point.whole_folder()
         except DamagedCheckpointError as error:
             if not self._call(Resume.falls_back, self.rank_info.trial):
                 raise
@@ -378,13 +334,13 @@ class WorkerSession:
         return True
 
     def _kind_of_start(self) -> str:
-        if self._start is None:
+        if self.starting_point is None:
             return "fresh"
         return "warm" if self.is_warm else "resume"
 
     def _raise_damage(self) -> None:
-        if self._start and self._start.damage:
-            raise self._start.damage
+        if self.starting_point and self.starting_point.damage:
+            raise self.starting_point.damage
 
     def _pair_with_other_ranks(
         self,
@@ -400,7 +356,7 @@ class WorkerSession:
             with self.stopwatch.measure("saving"):
                 self.wait()
         self._uploader.wait(only_finished=True)
-        self.send_lines()
+        self.poller.send_lines()
         self._calls += 1
         own = RankReport(
             metrics=plain_metrics(metrics),
@@ -414,13 +370,7 @@ class WorkerSession:
         assignment = self._call(Commits.report, self.rank_info, self._calls, own, self.context.relay)
         self.last_row = assignment.row
         self._paired_at = time.monotonic()
-        if assignment.to_compare is None:
-            return assignment
-        shared = {name: on_disk[name] for name in assignment.to_compare} if on_disk else {}
-        with self.busy("Comparing the ranks' files", total_size(shared), saves=True) as on_bytes:
-            checksums = {name: checksum(source, on_bytes) for name, (source, _) in shared.items()}
-        differing = self._call(Commits.compare_files, self.rank_info, assignment.call, checksums)
-        return replace(assignment, files=assignment.files | differing)
+        return self._uploader.add_differing_files(assignment, on_disk or {})
 
     def _end_report(self, assignment: Assignment) -> None:
         if not self._uploader.is_in_background:
@@ -428,19 +378,3 @@ class WorkerSession:
         if assignment.row.checkpoint:
             self.stopwatch.count("saving", time.monotonic() - self._paired_at)
         self.after_report()
-
-    def send_lines(self) -> None:
-        with self._lines_lock:  # lines must reach the coordinator before the report that follows them
-            taken = [self._lines.popleft() for _ in range(len(self._lines))]
-            if taken:
-                lines = [(step, logged_at, plain_metrics(metrics)) for step, logged_at, metrics in taken]
-                self._call(Metrics.log_metrics, self.rank_info, lines)
-
-    def _poll_save_requests(self) -> None:
-        try:
-            while not self._closed:
-                seen = self.save_requests
-                self.save_requests = self._call(Rendezvous.wait_for_save, self.rank_info, seen, 1.0, self.longest_step)
-                self.send_lines()
-        except Exception as error:
-            self._uploader.add_failure(error)

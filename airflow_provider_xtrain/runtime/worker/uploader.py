@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from ..coordinator.rendezvous import Rendezvous
 from .context import AttemptContext
 from .meter import metered
 from .node_cache import NodeCache
-from .staging import renamed_files, stage
+from .staging import checksum, renamed_files, stage
 from .stored import StoredFolder
 
 Upload = Callable[[], Manifest]
@@ -55,28 +55,39 @@ class Uploader:
         self._pending: deque[Future[None]] = deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="xtrain-upload")
 
-    def from_folder(self, assignment: Assignment, folder: Path, may_link: bool) -> Upload:
-        """Every rank calls this. For an upload in the background, it first copies the files to the node's cache."""
-        if not (assignment.row.checkpoint and self.is_in_background):
-            return partial(self._upload_in_place, assignment, folder)
-        staged: Files = {}
-        if assignment.files:
+    def add_differing_files(self, assignment: Assignment, on_disk: Files) -> Assignment:
+        """Every rank calls this. It also gets its files that differ from a lower rank's of the same name."""
+        if assignment.to_compare is None:
+            return assignment
+        shared = {name: on_disk[name] for name in assignment.to_compare}
+        label = "Comparing the ranks' files"
+        with metered(self._context, self._rank_info, label, total_size(shared), saves=True) as on_bytes:
+            checksums = {name: checksum(source, on_bytes) for name, (source, _) in shared.items()}
+        differing = self._call(Commits.compare_files, self._rank_info, assignment.call, checksums)
+        return replace(assignment, files=assignment.files | differing)
+
+    def submit_folder(self, assignment: Assignment, folder: Path, may_link: bool) -> None:
+        """For an upload in the background, this first copies the files to the node's cache."""
+        upload_own = partial(self._upload_in_place, assignment, folder)
+        if assignment.files and self.is_in_background:
             size = total_size(renamed_files(folder, assignment.files))
             cached = self._cache.folder_for(self._uri(assignment))
             with unchanged(folder, assignment.files.values()), self._metered("Staging", assignment, size) as on_bytes:
                 staged = stage(folder, assignment.files, cached, may_link, on_bytes)
-        # Ranks may share a folder, so none may go on and delete it before all have copied their files.
-        self._call(Rendezvous.barrier, self._rank_info, ("staged", assignment.call))
-        return partial(self._upload, assignment, staged)
+            upload_own = partial(self._upload, assignment, staged)
+        self._wait_until_all_have_staged(assignment)
+        self.submit(assignment, upload_own)
+
+    def submit_stored(self, assignment: Assignment, stored: StoredCheckpoint) -> None:
+        if stored.stage:
+            with self._metered("Staging", assignment, 0) as on_bytes:
+                stored.stage(self._staging_for_stored(assignment), on_bytes)
+        self._wait_until_all_have_staged(assignment)
+        self.submit(assignment, dict, stored)  # it has no files on its node to upload
 
     def upload_from_memory(self, files: LazyFiles, assignment: Assignment) -> Manifest:
         made = {name: files[name]() for name in assignment.files}
         return self._upload(assignment, self._cache.keeping(self._uri(assignment), made))
-
-    def stage_stored(self, assignment: Assignment, stored: StoredCheckpoint) -> None:
-        if stored.stage:
-            with self._metered("Staging", assignment, 0) as on_bytes:
-                stored.stage(self._staging_for_stored(assignment), on_bytes)
 
     def submit(self, assignment: Assignment, upload_own: Upload, stored: StoredCheckpoint | None = None) -> None:
         """Every rank calls this for every report, as the commit and the relay wait for all."""
@@ -118,6 +129,11 @@ class Uploader:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
+
+    def _wait_until_all_have_staged(self, assignment: Assignment) -> None:
+        """Ranks may share a folder, so none may go on and delete it before all have copied their files."""
+        if assignment.row.checkpoint and self.is_in_background:
+            self._call(Rendezvous.barrier, self._rank_info, ("staged", assignment.call))
 
     def _commit(self, assignment: Assignment, upload_own: Upload, stored: StoredCheckpoint | None) -> None:
         uploaded: Manifest | XTrainError

@@ -48,7 +48,7 @@ class ScriptMetrics:
                     break
                 del self._unsent[0]
                 self._session.log(line.step, line.metrics)
-        self._session.send_lines()
+        self._session.poller.send_lines()
 
     def of_step(self, step: int | None) -> Json:
         if step is None:

@@ -81,7 +81,7 @@ class FolderScans:
         now = time.monotonic()
         if events.has_framework and not events.reports_itself:
             self._watch_for_save_requests(now)
-        if self._session.save_requests > self._save_requests_passed_on or events.must_pause():
+        if self._session.poller.save_requests > self._save_requests_passed_on or events.must_pause():
             self._wants_pause = True
             return True
         if events.reports_itself or self._session.is_uploading:
@@ -103,10 +103,10 @@ class FolderScans:
         """Poll for a stop or a drain, which makes the framework save. Time the steps, so that a stop waits for one."""
         if self._session.rank_info.rank == 0 and not self._polls_save_requests:
             self._polls_save_requests = True
-            self._session.start_polling_save_requests()
+            self._session.poller.start()
         if self._events.counter.begun != self._steps_seen:
             if self._steps_seen:
-                self._session.longest_step = max(self._session.longest_step, now - self._stepped_at)
+                self._session.poller.longest_step = max(self._session.poller.longest_step, now - self._stepped_at)
             self._steps_seen = self._events.counter.begun
             self._stepped_at = now
 
@@ -136,7 +136,7 @@ class FolderScans:
         return moment != "ended" and "failed" not in places
 
     def _share_status(self) -> list[_RankStatus]:
-        save_requests = self._session.save_requests
+        save_requests = self._session.poller.save_requests
         is_asked_to_save = save_requests > self._save_requests_passed_on
         own = _RankStatus(self._gate.position(), self._wants_pause, is_asked_to_save)
         self._wants_pause = False

@@ -22,14 +22,14 @@ def upload_artifacts(session: WorkerSession, rules: FolderRules, listing: Listin
     on_disk = files_named(rules.path, [name for name in mine if (rules.path / name).is_file()])
     to_upload = {path_in_download(name): file for name, file in on_disk.items()}
     if session.rank_info.rank != 0:
-        session.upload_artifacts(to_upload)
+        session.artifacts.upload(to_upload)
         return
 
     targets = {
-        name: f"{session.artifacts_path}/{path_in_download(name)}" for name, item in files.items() if item.stored
+        name: f"{session.artifacts.path}/{path_in_download(name)}" for name, item in files.items() if item.stored
     }
     copy_items(session, listing, targets, "Copying the artifacts")
     manifest = {path_in_download(name): {"size": files[name].size, "sha256": files[name].sha256} for name in targets}
     folders = [path_in_download(name) for name in listing.of_kind("folder")]
     links = {path_in_download(name): item.target for name, item in listing.of_kind("link").items()}
-    session.upload_artifacts(to_upload, also_stored=Contents(manifest, folders, links))
+    session.artifacts.upload(to_upload, also_stored=Contents(manifest, folders, links))
