@@ -10,11 +10,11 @@ import time
 import pytest
 
 from airflow_provider_xtrain.run.arguments.spec import Spec
-from airflow_provider_xtrain.runtime.coordinator.hung_rank import describe_stacks, hung_rank
-from airflow_provider_xtrain.runtime.coordinator.messages import RankStack
 from airflow_provider_xtrain.runtime.coordinator.progress import Progress
 from airflow_provider_xtrain.runtime.coordinator.stragglers import StragglerSearch
 from airflow_provider_xtrain.runtime.worker import rank_monitor
+from airflow_provider_xtrain.runtime.worker.hang_report import describe_stacks, hung_rank
+from airflow_provider_xtrain.runtime.worker.stacks import RankStack
 from tests.support.runs import Job, new_run
 from tests.support.waiting import wait_for
 

@@ -11,13 +11,13 @@ from airflow_provider_xtrain.runtime.controller import hangs, watchdog
 from airflow_provider_xtrain.runtime.controller.gpu_metrics import metrics_of
 from airflow_provider_xtrain.runtime.coordinator.messages import (
     JobProgress,
-    RankStack,
     RanksView,
     Silence,
     TrainController,
     WorkerLocation,
 )
 from airflow_provider_xtrain.runtime.ray_compat.core import ActorsPlacementGroup
+from airflow_provider_xtrain.runtime.worker.stacks import RankStack
 
 WEEK = 7 * 86400
 DEMAND = 1, {"CPU": 1}

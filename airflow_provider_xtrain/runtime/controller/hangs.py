@@ -5,9 +5,8 @@ from ...run.failures.outcome import Outcome
 from ..common.process import say
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.health import Health
-from ..coordinator.hung_rank import describe_stacks
 from ..coordinator.messages import Silence
-from ..worker.hang_report import kill_all, stacks_of, with_hung_rank
+from ..worker.hang_report import describe_stacks, kill_all, stacks_of, with_hung_rank
 
 WARN_OF_SILENCE = 3600.0
 START_ALLOWANCE = 300.0

@@ -69,14 +69,6 @@ class RankStatus:
 
 
 @dataclass(frozen=True)
-class RankStack:
-    text: str
-    """The text is empty if the rank did not answer."""
-
-    is_busy: bool = False
-
-
-@dataclass(frozen=True)
 class RanksView:
     """What is known of a group's ranks, for finding the one that hangs."""
 

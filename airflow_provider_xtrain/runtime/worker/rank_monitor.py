@@ -68,7 +68,8 @@ class RankMonitor:
         if isinstance(self._context.spec.stall_timeout, (int, float)):
             period = min(period, self._context.spec.stall_timeout / 4)
         pause = SAMPLE_EVERY if self._rank_info.world_size > 1 else period
-        sent_at, sent_steps = time.monotonic(), (0, 0)
+        sent_at = time.monotonic()
+        sent_steps = 0, 0
         with ignoring(Exception):  # if the coordinator is gone, the next call that matters says so
             while not self.ended.wait(pause):
                 waiting = waiting_for(self._thread().ident)

@@ -4,12 +4,13 @@ import faulthandler
 import os
 import signal
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from ...run.failures.outcome import without_shipped_folder
 from ...run.logs import ignoring
 from ..common.usage import descendants_of, usage_of
-from ..coordinator.messages import RankStack, WorkerLocation
+from ..coordinator.messages import WorkerLocation
 
 _SIGNAL = signal.SIGUSR2
 _NOT_THE_USERS = (
@@ -25,6 +26,14 @@ _NOT_THE_USERS = (
     "/ray/",
     f"/{__name__.partition('.')[0]}/runtime/",
 )
+
+
+@dataclass(frozen=True)
+class RankStack:
+    text: str
+    """The text is empty if the rank did not answer."""
+
+    is_busy: bool = False
 
 
 def dump_stacks_on_signal(path: Path) -> str:
