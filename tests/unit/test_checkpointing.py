@@ -348,3 +348,17 @@ def test_only_a_checkpoint_can_be_downloaded(run, tmp_path):
     for uri, complaint in wrong.items():
         with pytest.raises(InputError, match=complaint):
             download_checkpoint(uri, tmp_path / "target")
+
+
+def test_what_is_logged_after_a_resume_is_kept_if_only_rank_0_loads_the_checkpoint(tmp_path):
+    run = new_run(tmp_path)
+    Job(run).train(lambda session: report(session, {"step": 1}, model=1))
+
+    def resume(session):
+        if session.rank_info.rank == 0:
+            session.start_folder()
+        session.log(2, {"step": 2})
+        report(session, {"step": 3}, model=3)
+
+    assert Job(run).train(resume, ranks=2) == [None, None]
+    assert read_metrics(run.uri) == [{"step": 1}, {"step": 2}, {"step": 3}]

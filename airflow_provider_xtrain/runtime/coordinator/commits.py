@@ -16,6 +16,7 @@ from ...run.errors import XTrainError
 from ...run.history.rows import Row, step_of
 from ...run.journal.entries import Checkpoint, Manifest
 from ...run.journal.folder import attempt_path
+from ...run.values import Json
 from .group import PerGroup, RankGroup
 from .messages import Assignment, RankInfo, RankReport, Report
 from .metrics import Metrics
@@ -82,6 +83,14 @@ class Commits:
 
         assignments = await group.gather(("report", call), caller.rank, own, combine)
         return assignments[caller.rank]
+
+    async def log_metrics(self, caller: RankInfo, lines: list[tuple[int, float, Json]]) -> None:
+        """`lines` has the step, time and metrics of each call of `Loop.log`, or of a script's logger."""
+        group = self._rendezvous.group_of(caller)
+        group.note_progress()
+        if caller.rank in group.loaded_ranks:  # the other ranks may never load, and rows before the start count as lost
+            await self._resume.record_start(group)
+        self._metrics.record_lines(group, lines)
 
     async def compare_files(self, caller: RankInfo, call: int, checksums: Mapping[str, int]) -> FileNames:
         """Returns this rank's files that differ from a lower rank's of the same name, which it must upload too."""

@@ -9,7 +9,6 @@ from ...run.journal.entries import NO_TRIAL
 from ...run.values import Json
 from .divergence import Divergence
 from .group import RankGroup
-from .messages import RankInfo
 from .progress_log import ProgressLog
 from .ranking_metric import RankingMetric
 from .rendezvous import Rendezvous
@@ -30,10 +29,7 @@ class Metrics:
         self.step: int | None = None
         """The latest step of a training that is not a sweep."""
 
-    async def log_metrics(self, caller: RankInfo, lines: list[tuple[int, float, Json]]) -> None:
-        """`lines` has the step, time and metrics of each call of `Loop.log`, or of a script's logger."""
-        group = self._rendezvous.group_of(caller)
-        group.note_progress()
+    def record_lines(self, group: RankGroup, lines: list[tuple[int, float, Json]]) -> None:
         for step, logged_at, metrics in lines:
             self._record(group, Row(step, metrics, logged_at, self._writer.attempt, group.trial), metrics)
         if self._writer.spec.script and not group.save_requests.are_polled:  # its next report may be far off

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...run.values import plain_metrics
+from ..coordinator.commits import Commits
 from ..coordinator.messages import RankInfo
-from ..coordinator.metrics import Metrics
 from ..coordinator.rendezvous import Rendezvous
 from .context import AttemptContext
 
@@ -34,7 +34,7 @@ class Poller:
             taken = [self._lines.popleft() for _ in range(len(self._lines))]
             if taken:
                 lines = [(step, logged_at, plain_metrics(metrics)) for step, logged_at, metrics in taken]
-                self._call(Metrics.log_metrics, self._rank_info, lines)
+                self._call(Commits.log_metrics, self._rank_info, lines)
 
     def start(self) -> None:
         """Poll on a thread. From now on, a stop waits for these workers to save."""
