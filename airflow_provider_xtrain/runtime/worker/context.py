@@ -34,9 +34,6 @@ class AttemptContext:
     relay: bool = False
     """Whether each report is passed on to Tune or to the user's callbacks, while the workers wait."""
 
-    has_changed: bool = False
-    """Whether an earlier attempt ran other code or settings."""
-
     run_began: float = 0.0
     """When the first attempt was claimed, in Unix seconds."""
 
@@ -49,7 +46,6 @@ class AttemptContext:
     @classmethod
     def of(cls, run: Run, attempt: int, coordinator: CoordinatorCalls) -> AttemptContext:
         state = run.journal.state
-        fingerprints = {claimed.fingerprint for claimed in state.attempts}
         return cls(
             run.uri,
             state.run_id,
@@ -57,7 +53,6 @@ class AttemptContext:
             state.claimed_spec,
             coordinator,
             config=state.claimed_spec.config,
-            has_changed=len(fingerprints) > 1,
             run_began=state.attempts[0].started,
             stage=state.stage_number,
         )
