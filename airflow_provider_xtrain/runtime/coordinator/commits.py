@@ -16,6 +16,7 @@ from ...run.errors import XTrainError
 from ...run.history.rows import Row, step_of
 from ...run.journal.entries import Checkpoint, Manifest
 from ...run.journal.folder import attempt_path
+from ...run.values import Json
 from .group import PerGroup, RankGroup
 from .messages import Assignment, RankInfo, RankReport, Report
 from .metrics import Metrics
@@ -61,7 +62,7 @@ class Commits:
     _resume: Resume
 
     def __post_init__(self) -> None:
-        self._pending = PerGroup(_Pending)
+        self._pending = PerGroup(lambda _: _Pending())
 
     async def report(self, caller: RankInfo, call: int, own: RankReport, relay: bool) -> Assignment:
         """Wait for every rank's report number `call`. Record the metrics, and say who uploads which file to where."""
@@ -71,16 +72,25 @@ class Commits:
             await self._resume.record_start(group)
             row = self._next_row(group, reports)
             has_asked = any(report.asked_for_checkpoint for report in reports)
-            self._resume.check_report(group, has_asked, saves=bool(row.checkpoint))
+            if not has_asked:
+                self._resume.note_report_without_load(group, saves=bool(row.checkpoint))
             self._metrics.record_report(group, row, reports[0].metrics)
             if relay:
                 self._pending[group].to_relay[call] = Report(row, [report.metrics for report in reports])
             if row.checkpoint:
-                self._pending[group].uploads[call] = self._new_upload(group, row, reports)
+                self._pending[group].uploads[call] = self._new_upload(group, row, reports, has_asked)
             return _assign_files(call, row, reports)
 
         assignments = await group.gather(("report", call), caller.rank, own, combine)
         return assignments[caller.rank]
+
+    async def log_metrics(self, caller: RankInfo, lines: list[tuple[int, float, Json]]) -> None:
+        """`lines` has the step, time and metrics of each call of `Loop.log`, or of a script's logger."""
+        group = self._rendezvous.group_of(caller)
+        group.note_progress()
+        if caller.rank in group.loaded_ranks:  # the other ranks may never load, and rows before the start count as lost
+            await self._resume.record_start(group)
+        self._metrics.record_lines(group, lines)
 
     async def compare_files(self, caller: RankInfo, call: int, checksums: Mapping[str, int]) -> FileNames:
         """Returns this rank's files that differ from a lower rank's of the same name, which it must upload too."""
@@ -192,7 +202,7 @@ class Commits:
         metrics = rank_zero.metrics if group.trial else rank_zero.current_metrics
         return Row(step, metrics, time.time(), attempt, group.trial, index, round(group.train_time, 3), path)
 
-    def _new_upload(self, group: RankGroup, row: Row, reports: list[RankReport]) -> _Upload:
+    def _new_upload(self, group: RankGroup, row: Row, reports: list[RankReport], has_asked: bool) -> _Upload:
         assert row.checkpoint is not None
         checkpoint = Checkpoint(
             path=row.checkpoint,
@@ -205,7 +215,7 @@ class Commits:
             origin=group.origin,
             folders=sorted({name for report in reports for name in report.empty_folders}),
             not_finite=self._metrics.divergence.not_finite_now(group),
-            source=self._resume.source_of(group),
+            source=group.warm_start_uri if has_asked else "",
         )
         names = {name for report in reports for name in report.files}
         return _Upload(row, checkpoint, names, self._rendezvous.time_account.trained(group.trial))
@@ -213,7 +223,6 @@ class Commits:
 
 def _assign_files(call: int, row: Row, reports: list[RankReport]) -> list[Assignment]:
     """Ranks often save the same file. The lowest rank's is the one that is stored under its name."""
-    has_files = any(report.files for report in reports)
     has_stored_files = any(report.is_stored for report in reports)
     counts = Counter(name for report in reports if report.is_on_disk for name in report.files)
     must_compare = any(count > 1 for count in counts.values())
@@ -225,5 +234,5 @@ def _assign_files(call: int, row: Row, reports: list[RankReport]) -> list[Assign
         to_compare = None
         if must_compare:
             to_compare = [name for name in report.files if report.is_on_disk and counts[name] > 1]
-        assignments.append(Assignment(call, row, files, has_files, has_stored_files, to_compare))
+        assignments.append(Assignment(call, row, files, has_stored_files, to_compare))
     return assignments

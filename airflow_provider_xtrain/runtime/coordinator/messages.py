@@ -69,14 +69,6 @@ class RankStatus:
 
 
 @dataclass(frozen=True)
-class RankStack:
-    text: str
-    """The text is empty if the rank did not answer."""
-
-    is_busy: bool = False
-
-
-@dataclass(frozen=True)
 class RanksView:
     """What is known of a group's ranks, for finding the one that hangs."""
 
@@ -161,9 +153,6 @@ class Assignment:
     row: Row
     files: FileNames
     """The files that this rank uploads, to the folder `row.checkpoint`."""
-
-    has_files: bool
-    """Whether any rank uploads some."""
 
     has_stored_files: bool
     """Whether any rank's report `is_stored`."""
