@@ -98,7 +98,7 @@ def _command(session: WorkerSession, rules: FolderRules, start: Start, events: S
     drawn = session.context.config
     assert spec.script is not None
     values: Json = {**drawn, **flatten(drawn, ".")}
-    if start.is_handed_over and session.rank_info.rank == 0:
+    if (start.is_handed_over or start.added_args) and session.rank_info.rank == 0:
         say(f"Added to the script's args: {shlex.join(start.added_args) or 'nothing'}")
     args = fill_in([*spec.args, *start.added_args], values)
     trainers = start.listing.trainers

@@ -94,13 +94,23 @@ class FolderFiller:
     def _put_checkpoint(self, reader: StartReader) -> None:
         if self._session.is_warm:
             self._start_warm(reader)
-        elif LISTING_FILE in reader.sizes:
-            self._resume_folder(reader)
         else:
-            self._resume_single_save(reader)
+            self._resume(reader)
         if self._start.is_handed_over:
             self._session.start_reader()
             reader.loaded()
+
+    def _resume(self, reader: StartReader) -> None:
+        start = self._start
+        spec = self._spec
+        if LISTING_FILE in reader.sizes:
+            self._resume_folder(reader)
+        else:
+            self._resume_single_save(reader)
+        if spec.resume_from_checkpoint and spec.warm_start_args and not start.is_warm:
+            # The script may have saved only a part of its model, such as an adapter. So it needs the rest again.
+            warm_args, _ = self._place_warm_start(CheckpointRef.find(spec.resume_from_checkpoint, ACCESS))
+            start.added_args = [*warm_args, *start.added_args]
 
     def _resume_folder(self, reader: StartReader) -> None:
         start = self._start
@@ -120,10 +130,6 @@ class FolderFiller:
         start.added_args = self._fill_in(self._spec.resume_args, path, reader)
         if start.added_args and not start.listing.trainers:  # the hooks make a trainer resume
             start.to_be_read = [name for name in start.listing.of_kind("file") if not rules.is_log(name)]
-        elif self._spec.resume_from_checkpoint and self._spec.warm_start_args:
-            # It resumes by itself, and may have saved only a part of its model, such as an adapter.
-            warm_args, _ = self._place_warm_start(CheckpointRef.find(self._spec.resume_from_checkpoint, ACCESS))
-            start.added_args = [*warm_args, *start.added_args]
 
     def _restore(self, reader: StartReader) -> None:
         listing = self._start.listing
@@ -150,8 +156,10 @@ class FolderFiller:
         with reader.reading():
             folder, path = origin_of(reader.ref)
             names = self._download(reader.ref, folder)
+        start.is_handed_over = True
         start.added_args = self._fill_in(self._spec.resume_args, path, reader)
-        start.to_be_read = names
+        if start.added_args:
+            start.to_be_read = names
         self._uncommitted = names
 
     def _start_warm(self, reader: StartReader) -> None:
@@ -172,6 +180,7 @@ class FolderFiller:
             )
         start.added_args, start.to_be_read = self._place_warm_start(ref)
         start.is_warm = True
+        start.is_handed_over = True
         start.argument_name = "warm_start_args" if spec.warm_start_args else "resume_args"
 
     def _place_warm_start(self, ref: CheckpointRef) -> tuple[list[str], list[str]]:
@@ -193,7 +202,6 @@ class FolderFiller:
         """Returns the names that its files have in the working folder."""
         files = {name: entry for name, entry in ref.files.items() if name not in (LISTING_FILE, ORIGIN_FILE)}
         names = [posixpath.join(folder, name) for name in files]
-        self._start.is_handed_over = True
         if self._writes:
             require_space(self._rules.path, size_of(files))
             for name in names:  # an input of that name is a link to the node's only copy
