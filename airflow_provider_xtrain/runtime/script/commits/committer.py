@@ -135,6 +135,7 @@ class Committer:
             has_background_writer=has_background_writer,
             has_read_checkpoint=has_read,
             reports_itself=events.reports_itself,
+            parameters=events.counter.parameters,
             kept_checkpoints=kept,
             framework_save=events.framework_save,
             for_tune=events.metrics.take_for_tune(),
@@ -192,6 +193,7 @@ class Committer:
         if self._session.rank_info.rank == 0:
             total = describe_size(sum(item.size for item in listing.items.values()))
             say(f"Committing the working folder: {total}, of which {describe_size(upload.uploaded_size)} is new.")
+            self._mistakes.name_an_old_save(plan)
         self._report_earlier_lines(plan, step_of_weights, rank_zero.for_tune)
         metrics = self._metrics_of_save(plan, step_of_weights, rank_zero)
         self._session.report_with_upload(metrics, [LISTING_FILE], run_upload)
@@ -200,7 +202,7 @@ class Committer:
 
     def _report_earlier_lines(self, plan: Plan, step_of_weights: int | None, for_tune: list[LoggedMetrics]) -> None:
         """Send what was logged up to the save. Tune gets the saved weights' metrics with the checkpoint instead."""
-        if plan.holds_new_weights() and step_of_weights is not None:
+        if plan.has_new_weights and step_of_weights is not None:
             for_tune = [line for line in for_tune if line.step_of_weights != step_of_weights]
         self._report_to_tune(for_tune)
         self._events.metrics.send(up_to_step=step_of_weights)
@@ -208,7 +210,7 @@ class Committer:
     def _metrics_of_save(self, plan: Plan, step_of_weights: int | None, rank_zero: Findings) -> Json:
         """The checkpoint's metrics. Its step is the framework's, else its name's number, else the optimizer's count."""
         metrics: Json = {}
-        if plan.holds_new_weights():
+        if plan.has_new_weights:
             metrics |= self._events.metrics.of_step(step_of_weights)
             if rank_zero.framework_save:
                 metrics |= rank_zero.framework_save.metrics

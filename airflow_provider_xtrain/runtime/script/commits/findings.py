@@ -9,7 +9,7 @@ from .metrics import LoggedMetrics
 
 @dataclass(frozen=True)
 class Findings:
-    """One rank's findings. Of the last three fields, only rank 0's values are used."""
+    """One rank's findings. Of the last four fields, only rank 0's values are used."""
 
     changes: Changes | None
     """What has changed on this rank's node, or None if another rank scans that folder."""
@@ -24,6 +24,7 @@ class Findings:
     has_read_checkpoint: bool | None
     reports_itself: bool
 
+    parameters: int
     kept_checkpoints: list[str]
     framework_save: FrameworkSave | None
     for_tune: list[LoggedMetrics]
@@ -33,6 +34,7 @@ def merged_changes(findings: list[Findings]) -> Changes:
     """The changes of all nodes together, with what each rank knows of its script's files."""
     nodes = [found.changes for found in findings if found.changes]
     changes = Changes.of_all(nodes)
+    changes.parameters = findings[0].parameters
     renamed = set()
     for found in findings:
         renamed |= found.renamed

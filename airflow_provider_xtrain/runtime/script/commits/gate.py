@@ -20,9 +20,9 @@ _WAITING: tuple[Place, ...] = ("at a step", "after a save", "before a change")
 
 
 class StepCounter(ctypes.Structure):
-    """Three numbers in memory that the script's process shares with its worker, so that a step needs no call."""
+    """Numbers in memory that the script's process shares with its worker, so that a step needs no call."""
 
-    _fields_ = (("begun", ctypes.c_int64), ("pause_at", ctypes.c_int64), ("step", ctypes.c_int64))
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("begun", "pause_at", "step", "parameters"))
 
     begun: int
     """How many optimizer steps this process has begun."""
@@ -30,6 +30,8 @@ class StepCounter(ctypes.Structure):
     """The script waits at a step once `begun` has reached this."""
     step: int
     """How far the training is: the framework's step, or else the optimizer steps of all attempts."""
+    parameters: int
+    """The fewest parameters that an optimizer was seen to train. It is 0 until one was."""
 
     @classmethod
     def in_file(cls, file: Path) -> "StepCounter":

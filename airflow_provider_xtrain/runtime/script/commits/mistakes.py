@@ -4,10 +4,12 @@ import os
 from pathlib import Path
 
 from ....run.errors import InputError
+from ...common.process import say
 from ...worker.session import WorkerSession
 from ..folder import restore
 from ..folder.plan import Moment, NoCommit, Plan
 from ..folder.rules import FolderRules
+from ..folder.saves import old_saves
 from ..folder.start import Start
 from .events import LOADED_BY_STEP, ScriptEvents
 from .gate import Position
@@ -21,6 +23,7 @@ class Mistakes:
         self._start = start
         self._events = events
         self._has_committed = False
+        self._has_named_an_old_save = False
 
     def has_read_checkpoint(self) -> bool | None:
         """Whether the script has read a restored file on this node. None if that is unknown."""
@@ -64,6 +67,19 @@ class Mistakes:
                 f"metric is {self._spec.metric!r}, but the script logs nothing that could hold it. Have it read from "
                 f"the printed lines, as in metric_patterns={{{self._spec.metric!r}: r'loss (\\S+)'}}, "
                 "or log to TensorBoard."
+            )
+
+    def name_an_old_save(self, plan: Plan) -> None:
+        """Say once what is not kept. By their names alone, `model_0.pt` and `model_1.pt` may be two folds."""
+        if self._has_named_an_old_save:
+            return
+        passed_over = plan.saved - plan.listing.items.keys()
+        old = [*old_saves(plan.listing, self._rules), *passed_over]
+        if old:
+            self._has_named_an_old_save = True
+            say(
+                f"{min(old)} is an older save. Those are not in the artifacts, and a resume has only the kept ones. "
+                "If the script needs them all, leave checkpoint_glob out."
             )
 
     def _require_loading(self, has_read: list[bool | None]) -> None:

@@ -12,8 +12,12 @@ from .transfer import copy_items
 
 
 def upload_artifacts(session: WorkerSession, rules: FolderRules, listing: Listing, writers: Mapping[str, int]) -> None:
-    """All ranks call this. The artifacts are the folder without its numbered saves, which are checkpoints."""
+    """All ranks call this. The artifacts are the folder without its numbered saves, which are checkpoints.
+
+    A script that trains several models, such as folds, has the last save of each among them.
+    """
     numbered = {match for match in listing.matches if numbers_in(rules.wildcard_text(match))}
+    numbered -= {match for match in numbered if rules.model_of(match)}
     numbered -= linked_matches(listing, rules)
     listing = without(listing, numbered | old_saves(listing, rules).keys())
     files = listing.of_kind("file")

@@ -69,6 +69,9 @@ class Changes:
     pointers: dict[str, str] = field(default_factory=dict)
     """Links and small files, such as `latest`, with the last part of the path that each holds."""
 
+    parameters: int = 0
+    """How many parameters the script trains at least. It is 0 if that is unknown."""
+
     signalled_at: int = 0
     """When a rank last handled a signal, in nanoseconds."""
 

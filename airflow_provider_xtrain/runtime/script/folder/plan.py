@@ -4,6 +4,7 @@ A match is a file or a folder that `checkpoint_glob` matches.
 """
 
 import posixpath
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -16,6 +17,8 @@ Moment = Literal["paused", "ended", "running", "running without an optimizer"]
 """`paused`: all ranks wait at an optimizer step or in a framework's hook. `ended`: all have exited with code 0."""
 
 NoCommit = Literal["no save", "unfinished"]
+
+_ARRAYS_AND_TABLES = (".npy", ".npz", ".parquet", ".arrow", ".feather")
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,8 @@ class Plan:
     step: int | None = None
     """The number that the `*` of `checkpoint_glob` matched."""
 
-    def holds_new_weights(self) -> bool:
-        """Whether the checkpoint's own folder gets a new save. The newest metrics do not describe an earlier one."""
-        matches = set(self.listing.matches)
-        return not matches or any(is_inside(name, matches) for name in self.saved)
+    has_new_weights: bool = False
+    """Whether the checkpoint's weights come from this save. The newest metrics do not describe earlier ones."""
 
     def own_files(self) -> dict[str, str]:
         """The files that go in the checkpoint's own folder, each with its path there."""
@@ -58,9 +59,12 @@ def plan_commit(listing: Listing, changes: Changes, rules: FolderRules, moment: 
         return "no save"
     if moment == "paused" and _is_being_written(saved, changes):
         return "unfinished"
-    plan = plan_everything(listing, changes, saved)
-    last_written = posixpath.commonpath(list(saved)) or "."
-    return replace(plan, listing=replace(plan.listing, matches=[], last_written=last_written))
+    plan = _with_matches(plan_everything(listing, changes, saved), [], changes, rules)
+    last_written = listing.last_written
+    last_save = [name for name in plan.listing.items if last_written == "." or is_inside(name, {last_written})]
+    if plan.has_new_weights or not _may_hold_weights(last_save, plan.listing, changes):
+        last_written = posixpath.commonpath(list(saved)) or "."
+    return replace(plan, listing=replace(plan.listing, last_written=last_written))
 
 
 def plan_everything(listing: Listing, changes: Changes, saved: set[str]) -> Plan:
@@ -86,10 +90,11 @@ def _plan_with_glob(
     deleted = {name for name in changes.deleted if not is_inside(name, unfinished)}
     plan = _apply(listing, changes, written, deleted, saved & written)
 
-    passed_over = {match for match in superseded(finished) if _is_only_an_earlier_step(match, changed, changes, rules)}
+    older = superseded(finished, rules)
+    passed_over = {match for match in older if _is_only_an_earlier_step(match, changed, changes, rules)}
     passed_over -= linked_matches(plan.listing, rules)
     plan = replace(plan, listing=without(plan.listing, passed_over))
-    return _with_matches(plan, [match for match in finished if match not in passed_over], rules)
+    return _with_matches(plan, [match for match in finished if match not in passed_over], changes, rules)
 
 
 def _plan_without_a_new_match(
@@ -109,7 +114,7 @@ def _plan_without_a_new_match(
     elif moment == "paused" and _is_being_written(saved, changes):
         return "unfinished"
     still_there = [match for match in matches if match in listing.matches]
-    return _with_matches(plan, still_there or matches[-1:], rules)
+    return _with_matches(plan, still_there or matches[-1:], changes, rules)
 
 
 def _apply(listing: Listing, changes: Changes, written: set[str], deleted: set[str], saved: set[str]) -> Plan:
@@ -118,10 +123,11 @@ def _apply(listing: Listing, changes: Changes, written: set[str], deleted: set[s
     return Plan(replace(listing, items=items), written, deleted, saved)
 
 
-def _with_matches(plan: Plan, matches: list[str], rules: FolderRules) -> Plan:
+def _with_matches(plan: Plan, matches: list[str], changes: Changes, rules: FolderRules) -> Plan:
     """The checkpoint's own folder gets the newest match that is a folder, or else the files beside the newest."""
     if not matches:
-        return replace(plan, listing=replace(plan.listing, matches=[], last_written=""))
+        listing = replace(plan.listing, matches=[], last_written="")
+        return replace(plan, listing=listing, has_new_weights=_may_hold_weights(plan.saved, listing, changes))
     files = plan.listing.of_kind("file")
     folders = [match for match in matches if match not in files]
     beside = [match for match in matches if posixpath.dirname(match) == posixpath.dirname(matches[-1])]
@@ -129,7 +135,15 @@ def _with_matches(plan: Plan, matches: list[str], rules: FolderRules) -> Plan:
     steps = (rules.step_of(match) for match in reversed(own))
     newest_step = next((step for step in steps if step is not None), None)
     listing = replace(plan.listing, matches=own, last_written=matches[-1])
-    return replace(plan, listing=listing, step=newest_step)
+    has_new_weights = any(is_inside(name, set(own)) for name in plan.saved)
+    return replace(plan, listing=listing, step=newest_step, has_new_weights=has_new_weights)
+
+
+def _may_hold_weights(names: Collection[str], listing: Listing, changes: Changes) -> bool:
+    """Whether these files have a byte for each trained parameter. Arrays and tables, such as predictions, add none."""
+    files = listing.of_kind("file")
+    sizes = [files[name].size for name in names if name in files and not name.endswith(_ARRAYS_AND_TABLES)]
+    return bool(sizes) and sum(sizes) >= changes.parameters
 
 
 def _finished_matches(

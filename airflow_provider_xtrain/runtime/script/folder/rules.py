@@ -1,5 +1,6 @@
 """What a task's arguments say about the paths in its working folder. A `name` is a path from that folder."""
 
+import glob
 import os
 import posixpath
 import re
@@ -18,6 +19,7 @@ _TRACKERS_FOLDER = re.compile(r"(^|/)(wandb|mlruns)/")
 _SETTINGS = re.compile(r"\.(json|ya?ml)$")
 _TEMPORARY = re.compile(r"^te?mp[-_.]|[-_.](te?mp|part|partial|incomplete)$", re.I)
 _RANK_OR_NUMBER = re.compile(r"(?:rank|shard)[-_=]?\d+|\d+[-_]of[-_]\d+|(?P<number>\d+(?:\.\d+)?)", re.I)
+_MODEL_NUMBER = re.compile(r"(?:fold|seed|split|trial)[-_=]?\d+", re.I)
 _WILDCARDS = re.compile(r"[*?\[].*[*?\]]|[*?]")
 
 
@@ -94,9 +96,20 @@ class FolderRules:
                 return part[wildcards.start() : len(part) - suffix_length]
         return ""
 
+    def model_of(self, match: str) -> str:
+        """What tells a match from the saves of the script's other models, such as its folds. It may be empty.
+
+        That is the match's folder if a wildcard chose it, and words such as `fold3` in its name.
+        """
+        folder, name = posixpath.split(match)
+        words = _MODEL_NUMBER.findall(name)
+        if glob.has_magic(posixpath.dirname(self.checkpoint_glob or "")):
+            words.append(folder)
+        return " ".join(words)
+
     def step_of(self, match: str) -> int | None:
         text = self.wildcard_text(match)
-        if re.fullmatch(r"[0-9]{1,15}", text) and numbers_in(match):
+        if re.fullmatch(r"[0-9]{1,15}", text) and numbers_in(_MODEL_NUMBER.sub("", match)):
             return int(text)
         return None
 

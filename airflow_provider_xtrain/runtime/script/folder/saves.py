@@ -25,9 +25,9 @@ def find_matches(items: Mapping[str, Item], rules: FolderRules) -> Matches:
     return {match: files[match] for match in sorted(files, key=order)}
 
 
-def superseded(matches: Collection[str]) -> set[str]:
-    """The matches that have a later one of their series. `matches` is in the order in which they were written."""
-    newest = {series_of(match): match for match in matches}
+def superseded(matches: Collection[str], rules: FolderRules) -> set[str]:
+    """The matches that have a later one of the same model and series. `matches` is in the order of their writing."""
+    newest = {(rules.model_of(match), series_of(match)): match for match in matches}
     return set(matches) - set(newest.values())
 
 
@@ -45,7 +45,7 @@ def linked_matches(listing: Listing, rules: FolderRules) -> set[str]:
 def old_saves(listing: Listing, rules: FolderRules) -> Matches:
     """The saves that stay in the folder only as long as retention keeps the checkpoint that committed them."""
     matches = find_matches(listing.items, rules)
-    old = superseded(matches) - {*listing.matches, listing.last_written} - linked_matches(listing, rules)
+    old = superseded(matches, rules) - {*listing.matches, listing.last_written} - linked_matches(listing, rules)
     return {match: matches[match] for match in old}
 
 

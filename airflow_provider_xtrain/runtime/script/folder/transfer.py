@@ -167,9 +167,14 @@ class FolderUpload:
         return replace(listing, items=listing.items | moved), manifest
 
     def _best_checkpoints(self, best: list[str], earlier: Listing, path: str) -> dict[str, str]:
-        """Maps each save that the framework calls its best to the checkpoint that committed it."""
+        """Maps each save that the framework calls its best to the checkpoint that committed it.
+
+        A trainer knows only of its own model, so those of the script's earlier models are added, after its own.
+        """
+        model = self._rules.model_of(self._plan.listing.last_written)
+        of_other_models = [save for save in earlier.best if self._rules.model_of(save) not in ("", model)]
         checkpoints = {}
-        for save in best:
+        for save in [*best, *of_other_models]:
             if any(is_inside(name, {save}) for name in self._plan.saved):
                 checkpoints[save] = path
             elif save in earlier.best:

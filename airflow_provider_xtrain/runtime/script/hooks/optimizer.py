@@ -62,10 +62,17 @@ class OptimizerSteps:
         has_written = self._watcher.may_have_saved()
         is_wanted = counter.begun >= counter.pause_at or counter.begun <= LOADED_BY_STEP
         if has_written or is_wanted or self._metrics.is_due():
+            self._count_parameters(optimizer)
             has_writing_thread = bool(self._threads_that_may_save() - self._lasting_threads)
             lines = self._metrics.take()
             self.framework_should_save |= self._events.before_step(has_written, lines, has_writing_thread)
         counter.step += 1
+
+    def _count_parameters(self, optimizer: Any) -> None:
+        """Frozen parameters have no gradient, and a save may leave them out."""
+        tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
+        trained = sum(tensor.numel() for tensor in tensors if tensor.grad is not None)
+        self._counter.parameters = min(filter(None, (trained, self._counter.parameters)), default=0)
 
     def _threads_that_may_save(self) -> set[threading.Thread]:
         """The other threads that run the user's code or torch's saving, and do not wait at a queue."""
