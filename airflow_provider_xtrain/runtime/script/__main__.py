@@ -19,7 +19,7 @@ from ..worker.session import WorkerSession
 from .commits.events import ScriptEvents
 from .main import run_as_main
 from .pipe import Caller
-from .process import ScriptProcess, Setup
+from .process import Setup
 from .signals import record_signals, recorded_signal
 
 EXIT_GRACE = 10.0
@@ -54,17 +54,18 @@ def main() -> None:
     record_signals(setup.signals_file)
     start_masking(os.environ.get(name, "") for name in (*setup.context.spec.secret_env, PAD_VARIABLE))
     session = WorkerSession(replace(setup.context, coordinator=parent), setup.rank_info, setup.node)
+    events = cast(ScriptEvents, _ParentsEvents(parent))
     hooks = ExitStack()
     atexit.register(hooks.close)  # it runs after those that the script registers
     try:
         session.begin(has_joined=True)
-        run_as_main(setup.command, session, cast(ScriptEvents, _ParentsEvents(parent)), hooks)
+        run_as_main(setup.command, session, events, hooks)
         if not recorded_signal(setup.signals_file):
             session.flush()
     except BaseException as error:
         cause = None if recorded_signal(setup.signals_file) else error_behind(error)
         if cause:
-            parent.call(ScriptProcess.record_failure, session.fail(cause))
+            events.script_raised(session.fail(cause))
         else:
             with ignoring(Exception):
                 session.wait()

@@ -10,7 +10,7 @@ from ..common.user_code import run_main_module
 from ..worker.rank_monitor import monitoring
 from ..worker.session import WorkerSession
 from .commits.events import ScriptEvents
-from .commits.gate import StepCounter
+from .commits.shared import SharedState
 from .folder.rules import FolderRules
 from .hooks.deletions import watching_deletions
 from .hooks.frameworks import Frameworks
@@ -27,10 +27,9 @@ class Command:
     script: str
     args: list[str]
     rules: FolderRules
-    counter_file: Path
+    shared_file: Path
     trainers: list[Json]
     is_given_the_checkpoint: bool
-    reports_itself: bool
 
 
 def run_as_main(command: Command, session: WorkerSession, events: ScriptEvents, until: ExitStack) -> None:
@@ -47,20 +46,19 @@ def run_as_main(command: Command, session: WorkerSession, events: ScriptEvents, 
 
 def _install_hooks(command: Command, session: WorkerSession, events: ScriptEvents, until: ExitStack) -> MetricLog:
     rules = command.rules
-    counter = StepCounter.in_file(command.counter_file)
-    metrics = MetricLog(session, events, counter)
-    optimizer = OptimizerSteps(rules, events, counter, metrics)
-    frameworks = Frameworks(session, rules, events, counter, metrics, optimizer, command.trainers)
-    reports = ScriptReports(events, metrics, command.reports_itself)
+    shared = SharedState.in_file(command.shared_file)
+    metrics = MetricLog(session, events, shared)
+    frameworks = Frameworks(session, rules, events, shared, metrics, command.trainers)
+    reports = ScriptReports(events, shared, metrics)
     session.before_loop = reports.before_own_checkpoint
     until.enter_context(serving_ray_train(session, reports))
     until.enter_context(monitoring(session.context, session.rank_info))
-    until.enter_context(optimizer.installed())
+    until.enter_context(OptimizerSteps(rules, events, shared, metrics).installed())
     until.enter_context(hooking_transformers(frameworks))
     until.enter_context(hooking_lightning(frameworks))
     if session.rank_info.rank == 0:
-        until.enter_context(reading_tensorboard(metrics, events))
+        until.enter_context(reading_tensorboard(metrics, shared))
         until.enter_context(reading_printed_lines(metrics, session.context.spec.metric_patterns))
     if rules.checkpoint_glob:
-        until.enter_context(watching_deletions(rules, events, counter))
+        until.enter_context(watching_deletions(rules, events, shared))
     return metrics

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from io import BufferedIOBase
 from multiprocessing import Pipe
 from pathlib import Path
@@ -44,13 +45,10 @@ class ScriptProcess:
         self._session = session
         self._variables = variables
         self._process: subprocess.Popen[bytes] | ForkedScript | None = None
-        self._events: ScriptEvents | None = None
-        self._failure: Outcome | None = None
         self._tail = b""
 
     def run(self, command: Command, folder: ScriptFolder, events: ScriptEvents) -> None:
         """Returns if the script ends by itself with exit code 0, and raises otherwise."""
-        self._events = events
         context = self._session.context
         rank = self._session.rank_info.rank
         ours, theirs = Pipe()
@@ -64,12 +62,12 @@ class ScriptProcess:
         script_spec = replace(context.spec, keep_artifacts=False)
         script_context = replace(context, spec=script_spec, coordinator=None)  # type: ignore[arg-type]
         ours.send(Setup(script_context, self._session.rank_info, self._session.node, command, signals_file))
-        threading.Thread(target=answer_calls, args=(ours, self._answer), daemon=True).start()
+        threading.Thread(target=answer_calls, args=(ours, partial(self._answer, events)), daemon=True).start()
         reader = threading.Thread(target=self._pass_on, args=(open(read_end, "rb"),), daemon=True)  # noqa: SIM115
         reader.start()
         code = process.wait()
         reader.join(0.2 if code < 0 else 2)  # one of its children may hold the pipe open
-        failure = self._failure or self._outcome(code, recorded_signal(signals_file))
+        failure = events.scripts_failure or self._outcome(code, recorded_signal(signals_file))
         if failure:
             raise KnownFailureError(replace(failure, rank=rank))
 
@@ -80,9 +78,6 @@ class ScriptProcess:
             process.kill()  # it leads a process group only once it has started up
             with ignoring(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-
-    def record_failure(self, outcome: Outcome) -> None:
-        self._failure = outcome
 
     def _start(self, command: Command, streams: list[int]) -> subprocess.Popen[bytes] | ForkedScript:
         """The process's standard input is its connection to this one."""
@@ -98,12 +93,10 @@ class ScriptProcess:
         arguments = [sys.executable, "-u", "-m", __package__]
         return subprocess.Popen(arguments, cwd=folder, env=variables, stdin=stdin, stdout=stdout, stderr=stderr)
 
-    def _answer(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Calls a method of this class, of `ScriptEvents`, or of the coordinator."""
-        owners = {ScriptProcess.__name__: self, ScriptEvents.__name__: self._events}
-        owner = owners.get(method.__qualname__.partition(".")[0])
-        if owner:
-            return method(owner, *args, **kwargs)
+    def _answer(self, events: ScriptEvents, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a method of `events`, or of the coordinator."""
+        if method in vars(ScriptEvents).values():
+            return method(events, *args, **kwargs)
         return self._session.context.coordinator.call(method, *args, **kwargs)
 
     def _pass_on(self, output: BufferedIOBase) -> None:

@@ -101,8 +101,7 @@ def _command(session: WorkerSession, rules: FolderRules, start: Start, events: S
     if (start.is_handed_over or start.added_args) and session.rank_info.rank == 0:
         say(f"Added to the script's args: {shlex.join(start.added_args) or 'nothing'}")
     args = fill_in([*spec.args, *start.added_args], values)
-    trainers = start.listing.trainers
-    return Command(spec.script, args, rules, events.counter_file, trainers, start.is_handed_over, start.reports_itself)
+    return Command(spec.script, args, rules, events.shared_file, start.listing.trainers, start.is_handed_over)
 
 
 def _run_and_commit(

@@ -97,7 +97,7 @@ class Committer:
             if self._node:
                 self._node.forget_all_but(self._listing)
                 own = self._scan()
-            if not self._has_ended and not self._events.reports_itself:
+            if not self._has_ended and not self._events.shared.reports_itself:
                 own = Changes({name: own.written[name] for name in own.logs}, own.writers)
             changes = Changes.of_all(self._gather("left", own))
             listing = plan_everything(self._listing, changes, set()).listing
@@ -116,7 +116,7 @@ class Committer:
         events = self._events
         has_read = self._mistakes.has_read_checkpoint()
         changes = None
-        if self._node and not events.reports_itself:
+        if self._node and not events.shared.reports_itself:
             changes = self._scan()
         open_files = events.writers.open_files()  # after the scan, so that it covers every file which that found
         if self._node and changes and moment == "running without an optimizer":
@@ -134,8 +134,8 @@ class Committer:
             renamed=set(events.renamed),
             has_background_writer=has_background_writer,
             has_read_checkpoint=has_read,
-            reports_itself=events.reports_itself,
-            parameters=events.counter.parameters,
+            reports_itself=events.shared.reports_itself,
+            parameters=events.shared.parameters,
             kept_checkpoints=kept,
             framework_save=events.framework_save,
             for_tune=events.metrics.take_for_tune(),
@@ -150,7 +150,7 @@ class Committer:
             return False
         if events.unfinished_since and time.monotonic() - events.unfinished_since > LONGEST_BACKGROUND_WAIT:
             return False
-        return events.has_writing_thread or events.writers.has_writing_child()
+        return events.shared.has_writing_thread or events.writers.has_writing_child()
 
     def _scan(self) -> Changes:
         assert self._node is not None
@@ -163,7 +163,7 @@ class Committer:
         """Returns False if the files changed while they were copied, so that the save was not over after all."""
         events = self._events
         framework_save = rank_zero.framework_save
-        has_steps = events.has_framework or events.counter.begun > 0
+        has_steps = events.shared.has_framework or events.shared.begun > 0
         step = self._step_of_save(plan, changes, moment)
         listing = replace(plan.listing, optimizer_steps=step)
         best_saves = list(listing.best)
@@ -214,7 +214,7 @@ class Committer:
             metrics |= self._events.metrics.of_step(step_of_weights)
             if rank_zero.framework_save:
                 metrics |= rank_zero.framework_save.metrics
-        if plan.step is not None and not self._events.has_framework:
+        if plan.step is not None and not self._events.shared.has_framework:
             metrics["step"] = plan.step
         elif step_of_weights is not None:
             metrics["step"] = step_of_weights
@@ -227,7 +227,7 @@ class Committer:
         times = [changes.written[name].modified for name in plan.saved if changes.writers[name] == rank]
         has_saved_since = moment != "paused" and max(times, default=0) > events.noticed_at
         if events.saved_at_step is None or has_saved_since:
-            return events.counter.step
+            return events.shared.step
         return events.saved_at_step
 
     def _report_to_tune(self, lines: list[LoggedMetrics]) -> None:

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from ....run.errors import InputError
+from ....run.failures.outcome import Outcome
 from ....run.logs import ignoring
 from ....run.values import Json
 from ...coordinator.progress import Progress
@@ -11,8 +12,9 @@ from ...coordinator.requests import Requests
 from ...worker.session import WorkerSession
 from ..folder.rules import FolderRules
 from ..folder.start import Start
-from .gate import Gate, Place, StepCounter
+from .gate import Gate, Place
 from .metrics import LoggedMetrics, ScriptMetrics
+from .shared import SharedState
 from .writers import ScriptWriters
 
 LOADED_BY_STEP = 3
@@ -55,12 +57,13 @@ class PauseBudget:
 
 class ScriptEvents:
     def __init__(self, session: WorkerSession, rules: FolderRules, start: Start) -> None:
-        self.counter_file = session.scratch / f"steps-{session.rank_info.rank}"
-        self.counter = StepCounter.in_file(self.counter_file)
-        self.counter.step = start.listing.optimizer_steps
+        self.shared_file = session.scratch / f"steps-{session.rank_info.rank}"
+        self.shared = SharedState.in_file(self.shared_file)
+        self.shared.step = start.listing.optimizer_steps
         if session.started_from and not start.listing.items:
-            self.counter.step = session.started_from.step
-        self.gate = Gate(self.counter)
+            self.shared.step = session.started_from.step
+        self.shared.reports_itself = start.reports_itself
+        self.gate = Gate(self.shared)
         self.budget = PauseBudget()
         self.metrics = ScriptMetrics(session)
         self.writers = ScriptWriters(rules)
@@ -71,32 +74,26 @@ class ScriptEvents:
         """The number of the scan of the folder that is under way or comes next. All ranks count alike."""
         self.failure: BaseException | None = None
         """Why nothing can be committed any more."""
+        self.scripts_failure: Outcome | None = None
 
         self.saved_at_step: int | None = None
         """The step of a save that was noticed, until it is committed."""
         self.noticed_at = 0
         self.unfinished_since: float | None = None
         """When the folder was first found in the middle of that save."""
-        self.has_writing_thread = False
         self.renamed: set[tuple[int, int]] = set()
         self.about_to_be_deleted: set[str] = set()
 
         self.must_check_loading = bool(start.added_args and start.to_be_read)
-        self.has_metric_source = False
-        self.has_framework = False
         self.framework_save: FrameworkSave | None = None
         """The framework's last save. It stays until its commit, as its files may be written in the background."""
-        self.framework_should_save = False
-        self.reports_itself = start.reports_itself
 
-    def before_step(self, has_written: bool, lines: list[LoggedMetrics], has_writing_thread: bool) -> bool:
-        """Returns whether the framework should save after this step."""
-        if self.counter.begun == 1:
+    def before_step(self, has_written: bool, lines: list[LoggedMetrics]) -> None:
+        if self.shared.begun == 1:
             self.writers.training_began()
-        if self._start.node and (has_written or self.counter.begun == 1):
-            self._start.node.note_step(self.counter.begun, self._time_on_disk())
+        if self._start.node and (has_written or self.shared.begun == 1):
+            self._start.node.note_step(self.shared.begun, self._time_on_disk())
         self.metrics.add(lines)
-        self.has_writing_thread = has_writing_thread
         if has_written:
             self.notice_save()
         wants_pause = self.must_pause() or (has_written and self._can_commit_soon())
@@ -104,21 +101,11 @@ class ScriptEvents:
         self._raise_failure()
         if self.saved_at_step is None or not wants_pause:
             self.metrics.send()
-        should_save = self.framework_should_save
-        self.framework_should_save = False
-        return should_save
 
     def log(self, lines: list[LoggedMetrics]) -> None:
         self._raise_failure()
         self.metrics.add(lines)
         self.metrics.send()
-
-    def found_metric_source(self) -> None:
-        self.has_metric_source = True
-
-    def framework_began(self) -> None:
-        self.has_framework = True
-        self.has_metric_source = True
 
     def framework_saved(self, save: FrameworkSave) -> None:
         """Returns once the files are copied, so the script may then overwrite them."""
@@ -139,9 +126,11 @@ class ScriptEvents:
         """The script uses `Loop` or `ray.train.report`, so those make its checkpoints from now on."""
         if self._session.context.spec.checkpoint_glob:
             raise InputError("The script commits its own checkpoints. Leave checkpoint_glob out.")
-        if not self.reports_itself:
-            self.reports_itself = True
-            self._wait_at("before a change")
+        self.shared.reports_itself = True
+        self._wait_at("before a change")
+
+    def script_raised(self, outcome: Outcome) -> None:
+        self.scripts_failure = outcome
 
     def script_ended(self, by_itself: bool) -> None:
         """Unlike the other events, this one comes from the worker."""
@@ -155,11 +144,11 @@ class ScriptEvents:
     def notice_save(self) -> None:
         self.noticed_at = time.time_ns()
         if self.unfinished_since is None or self.saved_at_step is None:  # a background save has the step of its start
-            self.saved_at_step = self.counter.step
+            self.saved_at_step = self.shared.step
 
     def must_pause(self) -> bool:
         """Whether the ranks must pause though nothing may have been saved."""
-        is_check_due = self.must_check_loading and self.counter.begun >= LOADED_BY_STEP
+        is_check_due = self.must_check_loading and self.shared.begun >= LOADED_BY_STEP
         return is_check_due or self.metrics.tune_is_waiting
 
     def ask_for_scan(self) -> None:
@@ -167,12 +156,12 @@ class ScriptEvents:
 
     def _time_on_disk(self) -> int:
         """The present time by the file system's clock, which lags behind `time.time()`."""
-        self.counter_file.touch()
-        return self.counter_file.stat().st_mtime_ns
+        self.shared_file.touch()
+        return self.shared_file.stat().st_mtime_ns
 
     def _can_commit_soon(self) -> bool:
         """Whether a pause is worth it. If saves come faster than uploads, the newest one is committed later."""
-        if self.reports_itself:
+        if self.shared.reports_itself:
             return False
         if self._session.rank_info.trial:  # Tune compares trials by their number of reports
             return True

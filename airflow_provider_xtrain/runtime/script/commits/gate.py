@@ -1,14 +1,13 @@
 """Where one rank's script is, and making it wait there while the working folder is copied."""
 
-import ctypes
-import mmap
 import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
+
+from .shared import SharedState
 
 NEVER = sys.maxsize
 
@@ -17,27 +16,6 @@ Place = Literal["running", "at a step", "after a save", "before a change", "ende
 files. It has `ended` if it exited by itself with code 0."""
 
 _WAITING: tuple[Place, ...] = ("at a step", "after a save", "before a change")
-
-
-class StepCounter(ctypes.Structure):
-    """Numbers in memory that the script's process shares with its worker, so that a step needs no call."""
-
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("begun", "pause_at", "step", "parameters"))
-
-    begun: int
-    """How many optimizer steps this process has begun."""
-    pause_at: int
-    """The script waits at a step once `begun` has reached this."""
-    step: int
-    """How far the training is: the framework's step, or else the optimizer steps of all attempts."""
-    parameters: int
-    """The fewest parameters that an optimizer was seen to train. It is 0 until one was."""
-
-    @classmethod
-    def in_file(cls, file: Path) -> "StepCounter":
-        with file.open("a+b") as opened:
-            opened.truncate(ctypes.sizeof(cls))
-            return cls.from_buffer(mmap.mmap(opened.fileno(), 0))
 
 
 @dataclass(frozen=True)
@@ -68,9 +46,9 @@ class Position:
 class Gate:
     """The script's calls wait in `wait_at_step` and `wait_at`. The worker's scanning thread calls the rest."""
 
-    def __init__(self, counter: StepCounter) -> None:
-        self._counter = counter
-        counter.pause_at = NEVER
+    def __init__(self, shared: SharedState) -> None:
+        self._shared = shared
+        shared.pause_at = NEVER
         self._place: Place = "running"
         self._since = 0.0
         self._moves = 0
@@ -83,9 +61,9 @@ class Gate:
         """Wait if a pause is due at this step. With `wants_pause`, begin one."""
         with self._one_waiter:
             with self._changed:
-                if wants_pause and self._counter.pause_at == NEVER:
-                    self._counter.pause_at = 0
-                if self._counter.begun < self._counter.pause_at:
+                if wants_pause and self._shared.pause_at == NEVER:
+                    self._shared.pause_at = 0
+                if self._shared.begun < self._shared.pause_at:
                     return
                 self._enter("at a step")
             self._wait(tell_others)
@@ -108,28 +86,28 @@ class Gate:
             waited = 0.0
             if self._place == "at a step":
                 waited = time.monotonic() - self._since
-            begun = self._counter.begun
+            begun = self._shared.begun
             return Position(self._place, begun - self._steps_not_counted, begun > 0, waited, self._moves)
 
     def pause_at_next_step(self) -> None:
         with self._changed:
-            self._counter.pause_at = 0
+            self._shared.pause_at = 0
 
     def pause_at(self, steps: int) -> None:
         with self._changed:
-            self._counter.pause_at = steps + self._steps_not_counted
-            if self._place == "at a step" and self._counter.begun < self._counter.pause_at:
+            self._shared.pause_at = steps + self._steps_not_counted
+            if self._place == "at a step" and self._shared.begun < self._shared.pause_at:
                 self._enter("running")
 
     def count_from_here(self) -> None:
         """All ranks call this when they wait for each other with different counts, as after uneven batches."""
-        self._steps_not_counted = self._counter.begun
+        self._steps_not_counted = self._shared.begun
 
     def release(self, seen: Position, ends_pause: bool) -> None:
         """Let the script go on, unless it began to wait only after it was `seen`."""
         with self._changed:
             if ends_pause:
-                self._counter.pause_at = NEVER
+                self._shared.pause_at = NEVER
                 may_go_on = seen.moves == self._moves or self._place == "at a step"
             else:
                 may_go_on = seen.moves == self._moves and seen.place == "before a change"
@@ -140,7 +118,7 @@ class Gate:
         """Never make the script wait again. With `call_at_each_step`, each step calls the worker, which may raise."""
         with self._changed:
             self._is_open_for_good = True
-            self._counter.pause_at = 0 if call_at_each_step else NEVER
+            self._shared.pause_at = 0 if call_at_each_step else NEVER
             self._changed.notify_all()
 
     def _enter(self, place: Place) -> None:

@@ -25,12 +25,10 @@ class ScriptMetrics:
         self._unsent: list[LoggedMetrics] = []
         self._by_step: dict[int, Json] = {}
         self._for_tune: list[LoggedMetrics] = []
-        self.has_any = False
 
     def add(self, lines: list[LoggedMetrics]) -> None:
         with self._lock:
             for line in lines:
-                self.has_any = True
                 self._unsent.append(line)
                 if line.step_of_weights is not None:
                     self._by_step.setdefault(line.step_of_weights, {}).update(line.metrics)

@@ -43,7 +43,7 @@ class Mistakes:
             self._require_loading(has_read)
         if moment == "ended" and self._start.is_warm and not has_stepped:
             has_saved = self._has_committed or isinstance(plan, Plan)
-            if self._events.has_framework or (self._spec.checkpoint_glob and not has_saved):
+            if self._events.shared.has_framework or (self._spec.checkpoint_glob and not has_saved):
                 raise InputError(
                     "The script started from resume_from_checkpoint and trained no step. It probably took that "
                     "checkpoint's step count for its own. Set warm_start_args to the options that load only the "
@@ -85,15 +85,16 @@ class Mistakes:
     def _require_loading(self, has_read: list[bool | None]) -> None:
         if True in has_read or None in has_read:
             return
+        argument = "warm_start_args" if self._start.is_warm and self._spec.warm_start_args else "resume_args"
         examples = ", ".join(sorted(self._start.to_be_read)[:3])
         raise InputError(
-            f"The script was given {self._start.argument_name} {self._start.added_args}, and went on without reading "
+            f"The script was given {argument} {self._start.added_args}, and went on without reading "
             f"any restored file, such as {examples}. So it has started over, and was stopped before it could replace "
-            f"a checkpoint. Correct {self._start.argument_name}. If those files are no save, set checkpoint_glob."
+            f"a checkpoint. Correct {argument}. If those files are no save, set checkpoint_glob."
         )
 
     def _can_log_metrics(self) -> bool:
-        if self._spec.metric_patterns or self._events.has_metric_source or self._events.metrics.has_any:
+        if self._spec.metric_patterns or self._events.shared.has_metric_source or self._events.shared.has_framework:
             return True
         code_dir = os.environ.get("XTRAIN_CODE_DIR")
         if not code_dir or not Path(code_dir, self._spec.script or "").is_relative_to(code_dir):

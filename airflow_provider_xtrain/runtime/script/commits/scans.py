@@ -80,14 +80,14 @@ class FolderScans:
         """Whether to scan the folder though no hook in the script has asked, as for a stop or a deferred commit."""
         events = self._events
         now = time.monotonic()
-        if events.has_framework and not events.reports_itself:
+        if events.shared.has_framework and not events.shared.reports_itself:
             self._watch_for_save_requests(now)
         if self._session.save_requests > self._save_requests_passed_on or events.must_pause():
             self._wants_pause = True
             return True
-        if events.reports_itself or self._session.is_uploading:
+        if events.shared.reports_itself or self._session.is_uploading:
             return False
-        if events.counter.begun and self._gate.position().place == "running":
+        if events.shared.begun and self._gate.position().place == "running":
             # inotify misses a write through a memory map, and not every system has it.
             if now - self._scanned_alone_at > max(10.0, 300 * self._committer.scan_seconds):
                 self._committer.scan_for_a_save()
@@ -96,7 +96,7 @@ class FolderScans:
                 self._wants_pause = True
                 return True
         spec = self._session.context.spec
-        needs_no_pause = spec.checkpoint_marker or (spec.checkpoint_glob and not events.counter.begun)
+        needs_no_pause = spec.checkpoint_marker or (spec.checkpoint_glob and not events.shared.begun)
         is_time = now - self._scanned_together_at > 100 * self._committer.scan_seconds
         return bool(needs_no_pause) and is_time and self._session.rank_info.rank == 0
 
@@ -105,10 +105,10 @@ class FolderScans:
         if self._session.rank_info.rank == 0 and not self._polls_save_requests:
             self._polls_save_requests = True
             self._session.start_polling_save_requests()
-        if self._events.counter.begun != self._steps_seen:
+        if self._events.shared.begun != self._steps_seen:
             if self._steps_seen:
                 self._session.longest_step = max(self._session.longest_step, now - self._stepped_at)
-            self._steps_seen = self._events.counter.begun
+            self._steps_seen = self._events.shared.begun
             self._stepped_at = now
 
     def _scan_together(self) -> bool:
@@ -124,8 +124,9 @@ class FolderScans:
 
         moment = _moment_of(positions, pauses)
         places = {position.place for position in positions}
-        if any(status.is_asked_to_save for status in statuses) and moment == "paused":
-            self._events.framework_should_save = "at a step" in places
+        is_asked_to_save = any(status.is_asked_to_save for status in statuses)
+        if is_asked_to_save and moment == "paused" and "at a step" in places:
+            self._events.shared.framework_should_save = True
         with ExitStack() as timing:
             if moment == "paused":
                 timing.enter_context(self._session.stopwatch.measure("saving"))

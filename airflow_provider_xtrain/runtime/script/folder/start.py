@@ -33,9 +33,6 @@ class Start:
     """This node's folder, or None if another rank fills and scans it."""
 
     added_args: list[str] = field(default_factory=list)
-    argument_name: str = "resume_args"
-    """The task's argument that `added_args` come from."""
-
     to_be_read: list[str] = field(default_factory=list)
     """The restored files. If the script reads none of them, `added_args` do not work."""
 
@@ -181,7 +178,6 @@ class FolderFiller:
         start.added_args, start.to_be_read = self._place_warm_start(ref)
         start.is_warm = True
         start.is_handed_over = True
-        start.argument_name = "warm_start_args" if spec.warm_start_args else "resume_args"
 
     def _place_warm_start(self, ref: CheckpointRef) -> tuple[list[str], list[str]]:
         """Returns the arguments that load it, and its files' names.

@@ -12,7 +12,7 @@ from typing import Any
 
 from ....run.logs import ignoring
 from ..commits.events import ScriptEvents
-from ..commits.gate import StepCounter
+from ..commits.shared import SharedState
 from ..folder.rules import FolderRules
 
 _COMMANDS = ("os.system", "subprocess.Popen")
@@ -20,13 +20,13 @@ _EVENTS = frozenset(("os.remove", "shutil.rmtree", "os.rename", *_COMMANDS))
 
 
 @contextmanager
-def watching_deletions(rules: FolderRules, events: ScriptEvents, counter: StepCounter) -> Iterator[None]:
+def watching_deletions(rules: FolderRules, events: ScriptEvents, shared: SharedState) -> Iterator[None]:
     watcher = _Watcher(rules, events)
     pid = os.getpid()
     is_on = True
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _EVENTS and is_on and not counter.begun and os.getpid() == pid:
+        if event in _EVENTS and is_on and not shared.begun and os.getpid() == pid:
             watcher.handle(event, arguments)
 
     sys.addaudithook(on_event)  # Python cannot remove one

@@ -10,10 +10,9 @@ from ....run.values import Json, plain_metrics
 from ...common.process import say
 from ...worker.session import WorkerSession
 from ..commits.events import FrameworkSave, ScriptEvents
-from ..commits.gate import StepCounter
+from ..commits.shared import SharedState
 from ..folder.rules import FolderRules
 from .metrics import MetricLog
-from .optimizer import OptimizerSteps
 
 
 class Frameworks:
@@ -22,17 +21,15 @@ class Frameworks:
         session: WorkerSession,
         rules: FolderRules,
         events: ScriptEvents,
-        counter: StepCounter,
+        shared: SharedState,
         metrics: MetricLog,
-        optimizer: OptimizerSteps,
         trainers: list[Json],
     ) -> None:
         self._session = session
         self._rules = rules
         self._events = events
-        self._counter = counter
+        self._shared = shared
         self._metrics = metrics
-        self._optimizer = optimizer
         self._trainers = trainers
         self._trainings_begun = 0
         self._runs_on_all_ranks = False
@@ -53,17 +50,16 @@ class Frameworks:
         return str(self._rules.path / existing[-1])
 
     def training_began(self, step: int, world_size: int) -> None:
-        self._metrics.has_framework = True
+        self._shared.has_framework = True
         self.reached(step)
         self._runs_on_all_ranks = world_size == self._session.rank_info.world_size
-        self._events.framework_began()
 
     def reached(self, step: int) -> None:
-        self._counter.step = step
+        self._shared.step = step
 
     def should_save_now(self) -> bool:
-        should_save = self._optimizer.framework_should_save
-        self._optimizer.framework_should_save = False
+        should_save = self._shared.framework_should_save
+        self._shared.framework_should_save = False
         return should_save and self._runs_on_all_ranks
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:

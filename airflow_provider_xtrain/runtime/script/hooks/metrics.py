@@ -16,8 +16,8 @@ from ....run.values import plain_metrics
 from ...common.after_import import after_import
 from ...worker.session import WorkerSession
 from ..commits.events import ScriptEvents
-from ..commits.gate import StepCounter
 from ..commits.metrics import LoggedMetrics
+from ..commits.shared import SharedState
 from .wrapping import wrapping
 
 SEND_EVERY = 0.5
@@ -28,26 +28,25 @@ _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*(e[-+]?\d+)?|\.\d+(e[-+]?\d+)?|nan|in
 
 
 class MetricLog:
-    def __init__(self, session: WorkerSession, events: ScriptEvents, counter: StepCounter) -> None:
+    def __init__(self, session: WorkerSession, events: ScriptEvents, shared: SharedState) -> None:
         self._session = session
         self._events = events
-        self._counter = counter
+        self._shared = shared
         self._pid = os.getpid()
         self._lines: list[LoggedMetrics] = []
         self._lock = threading.Lock()
         self._sent_at = 0.0
         self._times_logged: Counter[str] = Counter()
-        self.has_framework = False
-        """Whether a framework logs the metrics. What it also writes to TensorBoard is then left out."""
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Record a line of metrics. `step` is the script's own, if it gives one."""
         if self._session.rank_info.rank != 0 or os.getpid() != self._pid or not metrics:
             return
-        has_stepped = self._counter.begun > 0 or self.has_framework
-        step_of_weights = self._counter.step if has_stepped else step
+        self._shared.has_metric_source = True
+        has_stepped = self._shared.begun > 0 or self._shared.has_framework
+        step_of_weights = self._shared.step if has_stepped else step
         if step is None:
-            step = self._counter.step + self._count_without_an_optimizer(metrics)
+            step = self._shared.step + self._count_without_an_optimizer(metrics)
         with self._lock:
             self._lines.append(LoggedMetrics(step, plain_metrics(metrics), step_of_weights))
         if not has_stepped or time.monotonic() - self._sent_at > SEND_EVERY:
@@ -81,11 +80,11 @@ class MetricLog:
 
 
 @contextmanager
-def reading_tensorboard(log: MetricLog, events: ScriptEvents) -> Iterator[None]:
+def reading_tensorboard(log: MetricLog, shared: SharedState) -> Iterator[None]:
     """Wrap the calls of TensorBoard's writers, as a value may reach their file only two minutes later."""
 
     def record(name: str, value: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
-        if log.has_framework:
+        if shared.has_framework:  # its own hook logs these values
             return
         with ignoring(TypeError, ValueError):
             if hasattr(value, "item"):
@@ -107,7 +106,7 @@ def reading_tensorboard(log: MetricLog, events: ScriptEvents) -> Iterator[None]:
             record(f"{main_tag}/{tag}", value, *args, **kwargs)
 
     def wrap(module: str) -> None:
-        events.found_metric_source()
+        shared.has_metric_source = True
         stack.enter_context(wrapping(sys.modules[module].SummaryWriter, "add_scalar", add_scalar))
         stack.enter_context(wrapping(sys.modules[module].SummaryWriter, "add_scalars", add_scalars))
 

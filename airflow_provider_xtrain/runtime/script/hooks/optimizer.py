@@ -12,7 +12,7 @@ from typing import Any
 
 from ...worker.optimizer_hook import before_each_optimizer_step
 from ..commits.events import LOADED_BY_STEP, ScriptEvents
-from ..commits.gate import StepCounter
+from ..commits.shared import SharedState
 from ..folder.rules import FolderRules
 from .inotify import FolderWatcher
 from .metrics import MetricLog
@@ -22,17 +22,15 @@ _WAITS_FOR_A_QUEUE = (queue.Queue.get.__code__, queue.Queue.put.__code__)
 
 
 class OptimizerSteps:
-    def __init__(self, rules: FolderRules, events: ScriptEvents, counter: StepCounter, metrics: MetricLog) -> None:
+    def __init__(self, rules: FolderRules, events: ScriptEvents, shared: SharedState, metrics: MetricLog) -> None:
         self._rules = rules
         self._events = events
-        self._counter = counter
+        self._shared = shared
         self._metrics = metrics
         self._pid = os.getpid()
         self._watcher: FolderWatcher | None = None
         self._in_this_step: set[int] = set()
         self._lasting_threads: set[threading.Thread] = set()
-        self.framework_should_save = False
-        """Whether the job wants a save, for a stop or a drained node. It is set on all ranks at the same step."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -40,11 +38,8 @@ class OptimizerSteps:
             with before_each_optimizer_step(self._before_step):
                 yield
         finally:
-            self._close_watcher()
-
-    def _close_watcher(self) -> None:
-        if self._watcher:
-            self._watcher.close()
+            if self._watcher:
+                self._watcher.close()
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         """Count a step of the training. It may step several optimizers, so the next begins when one steps again."""
@@ -57,22 +52,21 @@ class OptimizerSteps:
         if self._watcher is None:
             self._watcher = FolderWatcher(self._rules)
             self._lasting_threads = self._threads_that_may_save()
-        counter = self._counter
-        counter.begun += 1
+        shared = self._shared
+        shared.begun += 1
         has_written = self._watcher.may_have_saved()
-        is_wanted = counter.begun >= counter.pause_at or counter.begun <= LOADED_BY_STEP
+        is_wanted = shared.begun >= shared.pause_at or shared.begun <= LOADED_BY_STEP
         if has_written or is_wanted or self._metrics.is_due():
             self._count_parameters(optimizer)
-            has_writing_thread = bool(self._threads_that_may_save() - self._lasting_threads)
-            lines = self._metrics.take()
-            self.framework_should_save |= self._events.before_step(has_written, lines, has_writing_thread)
-        counter.step += 1
+            shared.has_writing_thread = bool(self._threads_that_may_save() - self._lasting_threads)
+            self._events.before_step(has_written, self._metrics.take())
+        shared.step += 1
 
     def _count_parameters(self, optimizer: Any) -> None:
         """Frozen parameters have no gradient, and a save may leave them out."""
         tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
         trained = sum(tensor.numel() for tensor in tensors if tensor.grad is not None)
-        self._counter.parameters = min(filter(None, (trained, self._counter.parameters)), default=0)
+        self._shared.parameters = min(filter(None, (trained, self._shared.parameters)), default=0)
 
     def _threads_that_may_save(self) -> set[threading.Thread]:
         """The other threads that run the user's code or torch's saving, and do not wait at a queue."""

@@ -39,11 +39,8 @@ class _FunctionUtils(SessionFunctionUtils):
         self._reports = reports
 
     def report(self, metrics: Mapping[str, Any], checkpoint: Any = None, *args: Any, **kwargs: Any) -> None:
-        if self._reports and checkpoint is not None:
-            self._reports.before_own_checkpoint()
-        if self._reports and not self._reports.reports_itself:
-            self._reports.log(metrics)
-        else:
+        is_taken = self._reports and self._reports.take(metrics, has_checkpoint=checkpoint is not None)
+        if not is_taken:
             super().report(metrics, checkpoint, *args, **kwargs)
 
 
