@@ -106,6 +106,25 @@ def test_the_launcher_ends_as_its_worker_does(node, code, expected):
     assert node.ask(node.start()[0], code).wait() == expected
 
 
+FORKS_A_SCRIPT = f"""
+from {job.__package__}.scripts import fork_script
+script = fork_script("train.py", "runner", os.getcwd(), os.environ, [0, 1, 2])
+print(script.wait(), flush=True)
+"""
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("sys.exit(7)", 7), ("os.kill(os.getppid(), 9); time.sleep(60)", -9)])
+def test_a_worker_has_its_script_forked_and_learns_how_it_ends(node, ending, expected):
+    (node.folder / "train.py").write_text("import torch")
+    (node.folder / "runner.py").write_text(f"import library, os, sys, time; print(library.PID); {ending}")
+    process, about = node.start()
+
+    node.ask(process, f"exec({FORKS_A_SCRIPT!r})")
+
+    assert int(process.stdout.readline()) == about["imported_in"]
+    assert int(process.stdout.readline()) == expected
+
+
 def test_a_worker_runs_its_exit_handlers(node):
     assert node.ask(node.start()[0], "import atexit; atexit.register(print, 'bye')").stdout.readline() == "bye\n"
 

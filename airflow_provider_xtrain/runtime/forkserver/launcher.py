@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from ...run.logs import ignoring
 from ..common.scratch import Scratch
-from .messages import COLD_START_VARIABLE, CannotForkError, Channel
+from .messages import COLD_START_VARIABLE, CannotForkError, Channel, ForkedProcess, socket_address
 
 IMPORT_WAIT = 40.0
 """Ray gives up on a worker that has not registered within 60 s."""
@@ -35,14 +35,14 @@ def main(name: str, host: str, port: str, modules: str, *command: str) -> NoRetu
         folder = Scratch(f"{name}-{node[:16]}").path
         channel = _connect(folder, (host, int(port)), [modules, command[0]])
         request = {"python": sys.executable, "command": command, "cwd": os.getcwd(), "variables": dict(os.environ)}
-        pid = channel.ask_for_fork(request, [0, 1, 2], IMPORT_WAIT)
+        worker = ForkedProcess(channel, request, [0, 1, 2], IMPORT_WAIT)
     except TimeoutError:
         _start_cold(command, f"the fork server's imports take more than {IMPORT_WAIT:g} s")
     except ConnectionError:
         _start_cold(command, "the fork server has ended")
     except (CannotForkError, OSError) as error:
         _start_cold(command, str(error))
-    _stand_in_for(pid, channel)
+    _stand_in_for(worker)
 
 
 def _rays_python() -> str | None:
@@ -74,15 +74,14 @@ def _start_cold(command: tuple[str, ...], reason: str) -> NoReturn:
 
 def _connect(folder: Path, controller: tuple[str, int], server_arguments: list[str]) -> Channel:
     """Connect to the node's server. The first launcher starts it, and so does the next one if it has died."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    address = f"/proc/self/fd/{descriptor}/socket"  # a socket's path has at most 107 bytes
     connection = socket.socket(socket.AF_UNIX)
-    if connection.connect_ex(address):
-        with _connect_to_job(controller) as job, (folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if connection.connect_ex(address):
-                _start_server(address, job, [str(folder), *server_arguments])
-                connection.connect(address)
+    with socket_address(folder) as address:
+        if connection.connect_ex(address):
+            with _connect_to_job(controller) as job, (folder / "lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if connection.connect_ex(address):
+                    _start_server(address, job, [str(folder), *server_arguments])
+                    connection.connect(address)
     return Channel(connection)
 
 
@@ -101,20 +100,11 @@ def _start_server(address: str, job: socket.socket, arguments: list[str]) -> Non
         subprocess.Popen(command, pass_fds=shared, start_new_session=True)
 
 
-def _stand_in_for(pid: int, channel: Channel) -> NoReturn:
+def _stand_in_for(worker: ForkedProcess) -> NoReturn:
     """Pass signals on to the worker, and end as it does."""
-
-    def pass_on(number: int, _: object = None) -> None:
-        with ignoring(ProcessLookupError):
-            os.kill(pid, number)
-
     for number in _FORWARDED:
-        signal.signal(number, pass_on)
-    try:
-        code = channel.receive()
-    except ConnectionError:  # the worker's monitor has died
-        pass_on(signal.SIGKILL)
-        code = -signal.SIGKILL
+        signal.signal(number, lambda received, _: worker.kill(received))
+    code = worker.wait()
     if code < 0:
         with ignoring(OSError):  # SIGKILL has no handler to reset
             signal.signal(-code, signal.SIG_DFL)

@@ -2,15 +2,12 @@
 
 import ast
 import logging
-import os
-import signal
 import socket
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...run.logs import ignoring
-from .messages import CannotForkError, Channel
+from .messages import CannotForkError, Channel, ForkedProcess, socket_address
 
 log = logging.getLogger(__name__)
 
@@ -28,44 +25,17 @@ def remember_server(folder: str) -> None:
     _server_folder = folder
 
 
-class ForkedScript:
-    def __init__(self, pid: int, channel: Channel) -> None:
-        self.pid = pid
-        self._channel = channel
-        self._has_ended = False
-
-    def wait(self) -> int:
-        """Returns the script's exit code, or minus the signal that ended it."""
-        try:
-            return int(self._channel.receive())
-        except ConnectionError:
-            log.debug("The script's monitor has died, and the script ends with it.")
-            return -signal.SIGKILL
-        finally:
-            self._has_ended = True
-            self._channel.close()
-
-    def kill(self) -> None:
-        if not self._has_ended:
-            with ignoring(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
-
-
 def fork_script(
     script: str, module: str, folder: str, variables: Mapping[str, str], streams: list[int]
-) -> ForkedScript | None:
+) -> ForkedProcess | None:
     """Run `module`, which runs the script. None if it must start as a new Python process."""
     if not _server_folder or not begins_by_importing_torch(script, Path(folder)):
         return None
     channel = Channel(socket.socket(socket.AF_UNIX))
     try:
-        descriptor = os.open(_server_folder, os.O_RDONLY)
-        try:
-            channel.socket.connect(f"/proc/self/fd/{descriptor}/socket")  # a socket's path has at most 107 bytes
-        finally:
-            os.close(descriptor)
-        pid = channel.ask_for_fork({"module": module, "cwd": folder, "variables": dict(variables)}, streams)
-        return ForkedScript(pid, channel)
+        with socket_address(_server_folder) as address:
+            channel.socket.connect(address)
+        return ForkedProcess(channel, {"module": module, "cwd": folder, "variables": dict(variables)}, streams)
     except (OSError, CannotForkError) as error:
         log.debug("The fork server did not start the script: %r", error)
         channel.close()

@@ -18,7 +18,8 @@ from ...run.logs import ignoring
 from ...run.masking import masked_pieces
 from ..common.script_folders import ScriptFolder
 from ..coordinator.messages import RankInfo
-from ..forkserver.scripts import ForkedScript, fork_script
+from ..forkserver.messages import ForkedProcess
+from ..forkserver.scripts import fork_script
 from ..worker.context import AttemptContext
 from ..worker.session import WorkerSession
 from .commits.events import ScriptEvents
@@ -44,7 +45,7 @@ class ScriptProcess:
     def __init__(self, session: WorkerSession, variables: Mapping[str, str]) -> None:
         self._session = session
         self._variables = variables
-        self._process: subprocess.Popen[bytes] | ForkedScript | None = None
+        self._process: subprocess.Popen[bytes] | ForkedProcess | None = None
         self._tail = b""
 
     def run(self, command: Command, folder: ScriptFolder, events: ScriptEvents) -> None:
@@ -79,7 +80,7 @@ class ScriptProcess:
             with ignoring(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
 
-    def _start(self, command: Command, streams: list[int]) -> subprocess.Popen[bytes] | ForkedScript:
+    def _start(self, command: Command, streams: list[int]) -> subprocess.Popen[bytes] | ForkedProcess:
         """The process's standard input is its connection to this one."""
         folder = str(command.rules.path)
         code_dir = os.environ.get("XTRAIN_CODE_DIR")
