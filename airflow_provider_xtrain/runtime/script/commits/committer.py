@@ -253,7 +253,7 @@ class Committer:
             missing = restore.missing_files(self._rules, self._listing)
             wanted = {name: item for name, item in missing.items() if is_inside(name, set(saves))}
             with self._session.busy(f"Fetching {saves[0]}", sum(item.size for item in wanted.values())) as on_bytes:
-                restore.fetch_files(self._rules, wanted, self._session.store, on_bytes)
+                restore.restore(self._rules, replace(self._listing, items=wanted), self._session.store, on_bytes)
             self._node.mark_restored(wanted)
         self._gather("fetched", None)
 

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from ....run.logs import ignoring
+from ...common.usage import stat_fields
 from ..folder.changes import LARGEST_UNNAMED_LOG, status_of
 from ..folder.rules import FolderRules
 
@@ -83,8 +84,7 @@ class ScriptWriters:
         children_of: dict[int, list[int]] = {}
         for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
             with ignoring(OSError, ValueError):
-                after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2]
-                state, parent, group = after_name.split()[:3]
+                state, parent, group = stat_fields(f"/proc/{pid}")[:3]
                 if state != "Z" and pid != self.pid:
                     owner = self.pid if int(group) == self.pid else int(parent)
                     children_of.setdefault(owner, []).append(pid)

@@ -96,10 +96,6 @@ def restore(rules: FolderRules, listing: Listing, store: Store, on_bytes: OnByte
     return damaged
 
 
-def fetch_files(rules: FolderRules, files: dict[str, Item], store: Store, on_bytes: OnBytes) -> None:
-    for_each_file(lambda name: _fetch_file(rules, name, files[name], store, on_bytes), files)
-
-
 def _fetch_file(rules: FolderRules, name: str, item: Item, store: Store, on_bytes: OnBytes) -> None:
     """Fetch under another name and rename once verified. That also spares the bytes of an input with this name."""
     target = rules.path / name

@@ -9,15 +9,15 @@ import shutil
 import uuid
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from ....checkpoint.disk import MOVE_SCRATCH, require_space
 from ....checkpoint.listing import Item, Listing
 from ....checkpoint.transfer import for_each_file
-from ....checkpoint.writer import Files, files_named, total_size, upload
+from ....checkpoint.writer import files_named, total_size, upload
 from ....run.errors import StorageError
 from ....run.journal.entries import LISTING_FILE, Manifest
 from ....run.journal.folder import is_shared_file, shared_files_path
+from ....run.store import Source
 from ....run.values import Json
 from ...coordinator.messages import Assignment
 from ...coordinator.rendezvous import Rendezvous
@@ -40,14 +40,13 @@ class FolderUpload:
         self._rules = rules
         self._node = node
         self._plan = plan
-        self._logs = changes.logs
         self._early = changes.early - changes.logs
         self._own_files = plan.own_files()
         self._new = [name for name, item in plan.listing.of_kind("file").items() if not item.stored]
         self._mine = [name for name in self._new if changes.writers[name] == session.rank_info.rank]
         self._store = session.store
         self._staging = session.scratch / uuid.uuid4().hex
-        self._staged: dict[str, Path] = {}
+        self._staged: dict[str, tuple[Source, int]] = {}
         self.uploaded_size = sum(plan.listing.items[name].size for name in self._new)
 
     def copy_saved_files(self) -> bool:
@@ -86,26 +85,38 @@ class FolderUpload:
 
     def _upload(self, path: str, step: int) -> tuple[dict[str, Item], Manifest]:
         """Upload this rank's files. One that was not copied is linked, and waits for the next commit if it changes."""
-        linked = {name for name in self._mine if name not in self._staged}
+        linked = set(self._mine) - self._staged.keys()
         for name in linked:
             self._stage(name, may_link=True)
-        own = {name: self._own_files[name] for name in self._staged if name in self._own_files}
-        shared = {name: _shared_name(name) for name in self._staged if name not in own}
-        if shared:  # a clean-up finds shared files only through their checkpoint's folder
-            self._store.write(f"{path}/{LISTING_FILE}", b"")
-        own_files = self._files(own)
-        shared_files = self._files(shared)
-        size = total_size(own_files) + total_size(shared_files)
+        if self._staged.keys() - self._own_files.keys():
+            self._mark_folder(path)
+        files: dict[str, dict[str, tuple[Source, int]]] = {path: {}, shared_files_path(path): {}}
+        for name, file in self._staged.items():
+            folder, key = self._place_of(name, path)
+            files[folder][key] = file
+        size = total_size(self._staged)
         with self._session.busy(f"Uploading the checkpoint of step {step}", size, saves=True) as on_bytes:
-            manifest = upload(self._store, path, own_files, on_bytes)
-            shared_manifest = upload(self._store, shared_files_path(path), shared_files, on_bytes)
-        uploaded = {name: self._stored_item(name, path, key, manifest) for name, key in own.items()}
-        for name, key in shared.items():
-            if name not in linked or self._is_intact(name):
-                uploaded[name] = self._stored_item(name, shared_files_path(path), key, shared_manifest)
-            else:
-                self._store.delete_file(f"{shared_files_path(path)}/{key}")
-        return uploaded, manifest
+            manifests = {folder: upload(self._store, folder, files[folder], on_bytes) for folder in files}
+        uploaded = {}
+        for name in self._staged:
+            folder, key = self._place_of(name, path)
+            if name in linked and folder != path and not self._is_intact(name):
+                self._store.delete_file(f"{folder}/{key}")
+                continue
+            entry = manifests[folder][key]
+            item = self._plan.listing.items[name]
+            uploaded[name] = replace(item, size=entry["size"], sha256=entry["sha256"], stored=f"{folder}/{key}")
+        return uploaded, manifests[path]
+
+    def _place_of(self, name: str, path: str) -> tuple[str, str]:
+        """The folder in which the checkpoint at `path` stores a file, and the file's name there."""
+        if name in self._own_files:
+            return path, self._own_files[name]
+        return shared_files_path(path), _shared_name(name)
+
+    def _mark_folder(self, path: str) -> None:
+        """Call this before storing a shared file. A clean-up finds those only through their checkpoint's folder."""
+        self._store.write(f"{path}/{LISTING_FILE}", b"")
 
     def _stage(self, name: str, may_link: bool) -> None:
         source = self._rules.path / name
@@ -121,19 +132,10 @@ class FolderUpload:
                 log.debug("The script deleted %s before it was copied: %s", name, error)
                 return
             raise StorageError(f"Could not copy {name} for its upload: {error}. {MOVE_SCRATCH}") from None
-        self._staged[name] = target
+        self._staged[name] = files_named(self._staging, [target.name])[target.name]
 
     def _is_intact(self, name: str) -> bool:
         return name in self._staged and self._node is not None and self._node.is_unchanged(name)
-
-    def _files(self, keys: Mapping[str, str]) -> Files:
-        staged = files_named(self._staging, (self._staged[name].name for name in keys))
-        return {key: staged[self._staged[name].name] for name, key in keys.items()}
-
-    def _stored_item(self, name: str, folder: str, key: str, manifest: Manifest) -> Item:
-        item = self._plan.listing.items[name]
-        entry = manifest[key]
-        return replace(item, size=entry["size"], sha256=entry["sha256"], stored=f"{folder}/{key}")
 
     def _with_uploads(self, uploaded: dict[str, Item], earlier: Listing) -> Listing:
         """The planned listing as it is stored. A file that no rank uploaded keeps its earlier version, if any."""
@@ -155,13 +157,14 @@ class FolderUpload:
         for name, item in listing.of_kind("file").items():
             if item.stored.startswith(f"{path}/"):
                 continue
-            if name in self._own_files:
-                targets[name] = f"{path}/{self._own_files[name]}"
-                manifest[self._own_files[name]] = {"size": item.size, "sha256": item.sha256}
-            elif not is_shared_file(item.stored) and not is_inside(name, old):
-                targets[name] = f"{shared_files_path(path)}/{_shared_name(name)}"
+            folder, key = self._place_of(name, path)
+            if folder == path:
+                manifest[key] = {"size": item.size, "sha256": item.sha256}
+            elif is_shared_file(item.stored) or is_inside(name, old):
+                continue
+            targets[name] = f"{folder}/{key}"
         if targets and self._session.rank_info.rank == 0:
-            self._store.write(f"{path}/{LISTING_FILE}", b"")
+            self._mark_folder(path)
             copy_items(self._session, listing, targets, f"Completing the checkpoint of step {step}")
         moved = {name: replace(listing.items[name], stored=target) for name, target in targets.items()}
         return replace(listing, items=listing.items | moved), manifest
