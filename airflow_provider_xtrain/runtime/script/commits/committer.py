@@ -97,7 +97,7 @@ class Committer:
             if self._node:
                 self._node.forget_all_but(self._listing)
                 own = self._scan()
-            if not self._has_ended and not self._events.reports_itself:
+            if not self._has_ended and not self._events.shared.reports_itself:
                 own = Changes({name: own.written[name] for name in own.logs}, own.writers)
             changes = Changes.of_all(self._gather("left", own))
             listing = plan_everything(self._listing, changes, set()).listing
@@ -116,7 +116,7 @@ class Committer:
         events = self._events
         has_read = self._mistakes.has_read_checkpoint()
         changes = None
-        if self._node and not events.reports_itself:
+        if self._node and not events.shared.reports_itself:
             changes = self._scan()
         open_files = events.writers.open_files()  # after the scan, so that it covers every file which that found
         if self._node and changes and moment == "running without an optimizer":
@@ -134,7 +134,8 @@ class Committer:
             renamed=set(events.renamed),
             has_background_writer=has_background_writer,
             has_read_checkpoint=has_read,
-            reports_itself=events.reports_itself,
+            reports_itself=events.shared.reports_itself,
+            parameters=events.shared.parameters,
             kept_checkpoints=kept,
             framework_save=events.framework_save,
             for_tune=events.metrics.take_for_tune(),
@@ -149,7 +150,7 @@ class Committer:
             return False
         if events.unfinished_since and time.monotonic() - events.unfinished_since > LONGEST_BACKGROUND_WAIT:
             return False
-        return events.has_writing_thread or events.writers.has_writing_child()
+        return events.shared.has_writing_thread or events.writers.has_writing_child()
 
     def _scan(self) -> Changes:
         assert self._node is not None
@@ -162,7 +163,7 @@ class Committer:
         """Returns False if the files changed while they were copied, so that the save was not over after all."""
         events = self._events
         framework_save = rank_zero.framework_save
-        has_steps = events.has_framework or events.counter.begun > 0
+        has_steps = events.shared.has_framework or events.shared.begun > 0
         step = self._step_of_save(plan, changes, moment)
         listing = replace(plan.listing, optimizer_steps=step)
         best_saves = list(listing.best)
@@ -192,6 +193,7 @@ class Committer:
         if self._session.rank_info.rank == 0:
             total = describe_size(sum(item.size for item in listing.items.values()))
             say(f"Committing the working folder: {total}, of which {describe_size(upload.uploaded_size)} is new.")
+            self._mistakes.name_an_old_save(plan)
         self._report_earlier_lines(plan, step_of_weights, rank_zero.for_tune)
         metrics = self._metrics_of_save(plan, step_of_weights, rank_zero)
         self._session.report_with_upload(metrics, [LISTING_FILE], run_upload)
@@ -200,7 +202,7 @@ class Committer:
 
     def _report_earlier_lines(self, plan: Plan, step_of_weights: int | None, for_tune: list[LoggedMetrics]) -> None:
         """Send what was logged up to the save. Tune gets the saved weights' metrics with the checkpoint instead."""
-        if plan.holds_new_weights() and step_of_weights is not None:
+        if plan.has_new_weights and step_of_weights is not None:
             for_tune = [line for line in for_tune if line.step_of_weights != step_of_weights]
         self._report_to_tune(for_tune)
         self._events.metrics.send(up_to_step=step_of_weights)
@@ -208,11 +210,11 @@ class Committer:
     def _metrics_of_save(self, plan: Plan, step_of_weights: int | None, rank_zero: Findings) -> Json:
         """The checkpoint's metrics. Its step is the framework's, else its name's number, else the optimizer's count."""
         metrics: Json = {}
-        if plan.holds_new_weights():
+        if plan.has_new_weights:
             metrics |= self._events.metrics.of_step(step_of_weights)
             if rank_zero.framework_save:
                 metrics |= rank_zero.framework_save.metrics
-        if plan.step is not None and not self._events.has_framework:
+        if plan.step is not None and not self._events.shared.has_framework:
             metrics["step"] = plan.step
         elif step_of_weights is not None:
             metrics["step"] = step_of_weights
@@ -225,7 +227,7 @@ class Committer:
         times = [changes.written[name].modified for name in plan.saved if changes.writers[name] == rank]
         has_saved_since = moment != "paused" and max(times, default=0) > events.noticed_at
         if events.saved_at_step is None or has_saved_since:
-            return events.counter.step
+            return events.shared.step
         return events.saved_at_step
 
     def _report_to_tune(self, lines: list[LoggedMetrics]) -> None:
@@ -251,7 +253,7 @@ class Committer:
             missing = restore.missing_files(self._rules, self._listing)
             wanted = {name: item for name, item in missing.items() if is_inside(name, set(saves))}
             with self._session.busy(f"Fetching {saves[0]}", sum(item.size for item in wanted.values())) as on_bytes:
-                restore.fetch_files(self._rules, wanted, self._session.store, on_bytes)
+                restore.restore(self._rules, replace(self._listing, items=wanted), self._session.store, on_bytes)
             self._node.mark_restored(wanted)
         self._gather("fetched", None)
 
