@@ -1,6 +1,5 @@
 """Loads the user's objects from a checkpoint. `contents.py` describes its files."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -41,7 +40,7 @@ class ObjectLoader:
         rank_state: dict[str, Any] = load(reader.folder / rank_file, trusted=True)
         own = rank_state.pop("objects")
         self._retyped.clear()
-        for name in self._models_first(objects.all):
+        for name in self._models_first():
             state = load(reader.folder / f"{name}.pt", trusted=True)
             if name + WHOLE in own:
                 state = own[name + WHOLE]
@@ -59,13 +58,13 @@ class ObjectLoader:
                 objects.stepped.add(name)
         return rank_state
 
-    def start_warm(self, names: list[str]) -> None:
-        """Load only these objects, from a checkpoint that is not this run's."""
+    def start_warm(self) -> None:
+        """Load the objects from a checkpoint that is not this run's."""
         advice = (
             "Name the objects to load with Loop(..., warm_start=[...]). With warm_start=[], load what you need from "
             "ray.train.get_checkpoint() yourself, when os.environ['XTRAIN_START'] is 'warm'."
         )
-        for name in self._models_first(names):
+        for name in self._models_first():
             if f"{name}.pt" not in self._reader.sizes:
                 top_level = sorted({file.partition("/")[0] for file in self._reader.sizes})
                 held = ", ".join(top_level[:20])
@@ -80,9 +79,9 @@ class ObjectLoader:
                 ) from error
             self._load(name, state, advice)
 
-    def _models_first(self, names: Iterable[str]) -> list[str]:
+    def _models_first(self) -> list[str]:
         """The order of loading. An optimizer's load must know which parameters have another type now."""
-        return sorted(names, key=lambda name: name not in self._objects.modules)
+        return sorted(self._objects.all, key=lambda name: name not in self._objects.modules)
 
     def _shard_reader(self, name: str) -> ShardReader:
         return ShardReader(self._reader, name, place=(self._ranks.rank + 0.5) / self._ranks.size)

@@ -19,6 +19,7 @@ from .parallelism import fix_ddp_buckets, least_distinct_batches
 from .position import TrainingPosition
 from .randomness import derive_seed
 from .ranks import Ranks
+from .rates import rates_of
 from .resuming import Resuming, start_warm
 from .saver import Saver, check_intervals, is_number
 from .settings import as_text, settings_of
@@ -71,7 +72,7 @@ class Loop:
         ranks = Ranks(session)
         self._ranks = ranks
         self._objects = Objects(objects, ranks)
-        warm_names = self._objects.choose(warm_start)
+        warm_objects = self._objects.choose(warm_start)
         self._least_distinct_streams = 1
         if not shared_stream:
             self._least_distinct_streams = least_distinct_batches(self._objects.modules.values(), ranks.size)
@@ -85,7 +86,7 @@ class Loop:
         """Either "epochs" or "steps", once one of them has been iterated."""
         self._logged_at: dict[str, int] = {}
         seeds = ranks.gather(derive_seed(torch.initial_seed()))
-        self._position = TrainingPosition(seeds[0], ranks.size, rates=self._objects.learning_rates())
+        self._position = TrainingPosition(seeds[0], ranks.size, rates=rates_of(self._objects))
         self._position.settings = as_text(settings_of(self._objects))
         self._resuming: Resuming | None = None
 
@@ -99,7 +100,7 @@ class Loop:
         start = self._backend.start
         if start:
             if self._backend.is_warm:
-                start_warm(start, self._objects, ranks, warm_names)
+                start_warm(start, warm_objects, ranks)
             else:
                 self._resuming = Resuming(start, self._objects, ranks)
                 self._position = self._resuming.position

@@ -1,7 +1,8 @@
 """The objects that the user gives `Loop` to save."""
 
+import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from .optimizers import parameters_of
 from .parallelism import replicated_parameters
 from .randomness import CPU, derive_seed
 from .ranks import Ranks
-from .rates import Rates, rates_of
 from .shards import is_sharded
 from .sources import has_state
 
@@ -24,8 +24,6 @@ class Objects:
         _check(objects)
         self.all = dict(objects)
         self._ranks = ranks
-        self.modules = {name: value for name, value in objects.items() if isinstance(value, nn.Module)}
-        self.optimizers = {name: value for name, value in objects.items() if isinstance(value, Optimizer)}
         self._may_differ = [
             name
             for name in sorted({*self.modules, *self.optimizers})
@@ -36,6 +34,14 @@ class Objects:
         stepped = self.stepped  # the hooks must not keep the other objects alive
         for name, optimizer in self.optimizers.items():
             optimizer.register_step_post_hook(lambda *_, name=name: stepped.add(name))
+
+    @property
+    def modules(self) -> dict[str, nn.Module]:
+        return {name: value for name, value in self.all.items() if isinstance(value, nn.Module)}
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        return {name: value for name, value in self.all.items() if isinstance(value, Optimizer)}
 
     @property
     def device(self) -> torch.device:
@@ -57,8 +63,15 @@ class Objects:
             return weights_of(self.modules[name])
         return self.all[name].state_dict()
 
-    def learning_rates(self) -> Rates:
-        return rates_of(self.optimizers, self.all.values())
+    def with_parts(self) -> Iterator[tuple[str, Any]]:
+        """Yields each object, and each scheduler inside a `SequentialLR` or `ChainedScheduler`, with a label."""
+        for name, value in self.all.items():
+            yield from _with_parts(repr(name), value)
+
+    def schedulers_of(self, optimizer: Optimizer) -> list[Any]:
+        """The objects that schedule this optimizer, and the schedulers inside them, each once."""
+        by_id = {id(part): part for _, part in self.with_parts() if getattr(part, "optimizer", None) is optimizer}
+        return [part for part in by_id.values() if not isinstance(part, Optimizer)]
 
     def differing(self) -> set[str]:
         """The models and optimizers whose parameters are not the same on all ranks. Every rank calls it."""
@@ -70,14 +83,18 @@ class Objects:
                 names.add(name)
         return names
 
-    def choose(self, names: Iterable[str] | None) -> list[str]:
+    def choose(self, names: Iterable[str] | None) -> "Objects":
         """The objects that a warm start loads, given `Loop`'s argument `warm_start`."""
         if names is None:
-            return list(self.modules)
-        chosen = [names] if isinstance(names, str) else list(names)
-        for name in chosen:
+            names = self.modules
+        elif isinstance(names, str):
+            names = [names]
+        chosen = copy.copy(self)
+        chosen.all = {}
+        for name in names:
             if name not in self.all:
                 raise InputError(f"warm_start names {name!r}, which Loop was not given. {suggest(name, self.all)}")
+            chosen.all[name] = self.all[name]
         return chosen
 
     def _unsynchronized_parameters(self, name: str) -> list[torch.Tensor]:
@@ -92,6 +109,13 @@ class Objects:
             for parameter in parameters
             if not (id(parameter) in replicated or is_sharded(parameter) or nn.parameter.is_lazy(parameter))
         ]
+
+
+def _with_parts(label: str, value: Any) -> Iterator[tuple[str, Any]]:
+    yield label, value
+    if hasattr(value, "optimizer"):
+        for index, part in enumerate(getattr(value, "_schedulers", ())):
+            yield from _with_parts(f"{label}, part {index}", part)
 
 
 def _checksum(parameter: torch.Tensor) -> float | None:

@@ -1,9 +1,12 @@
 """Lets a learning rate that the code now sets replace the one in the checkpoint, keeping the schedule's place."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from torch.optim import Optimizer
+
+from .objects import Objects
 
 Rates = dict[str, list[float]]
 """Maps an optimizer's NAME to its groups' rates before any scheduler changed them, and NAME.peaks to its peak rates.
@@ -12,20 +15,44 @@ The peak rates are those between which `OneCycleLR` and `CyclicLR` move. The cod
 """
 
 PEAKS = ".peaks"
-_IN_GROUPS = ("lr", "initial_lr")
-_IN_SCHEDULERS = ("base_lrs", "_last_lr")
 
 
-def rates_of(optimizers: Mapping[str, Optimizer], objects: Collection[Any]) -> Rates:
+def rates_of(objects: Objects) -> Rates:
     rates = {}
-    for name, optimizer in optimizers.items():
+    for name, optimizer in objects.optimizers.items():
         rates[name] = [float(group.get("initial_lr", group.get("lr")) or 0) for group in optimizer.param_groups]
         rates[name + PEAKS] = [float(holder[key]) for holder, key in _peaks(optimizer, objects)]
     return rates
 
 
-def rescale(optimizer: Optimizer, objects: Iterable[Any], old: list[float], new: list[float]) -> None:
-    """Multiply each group's rates by `new / old`, in the optimizer and in those of `objects` that schedule it."""
+def replace_rates(objects: Objects, old: Rates, new: Rates) -> None:
+    """Replace the rates that `old` has an entry for."""
+    for name, optimizer in objects.optimizers.items():
+        if name in old:
+            _rescale(optimizer, objects, old[name], new[name])
+        if name + PEAKS in old:
+            for (holder, key), rate in zip(_peaks(optimizer, objects), new[name + PEAKS], strict=False):
+                holder[key] = rate
+
+
+def follows_formula(scheduler: Any) -> bool:
+    """Whether the scheduler's formula gives the present rates, so that nothing else has changed those."""
+    if not hasattr(scheduler, "_get_closed_form_lr") or scheduler.last_epoch <= 0:
+        return False
+    pairs = zip(scheduler.optimizer.param_groups, scheduler._get_closed_form_lr(), strict=False)
+    return all(math.isclose(group["lr"], rate, rel_tol=1e-6, abs_tol=1e-15) for group, rate in pairs)
+
+
+def set_rates_from_formula(scheduler: Any) -> None:
+    """Recompute the rates. Torch derives each from the one before, so a cosine at 0 would stay 0, whatever `T_max`."""
+    groups = scheduler.optimizer.param_groups
+    for group, rate in zip(groups, scheduler._get_closed_form_lr(), strict=False):
+        group["lr"] = group["lr"] * 0 + rate  # keeps a tensor a tensor
+    scheduler._last_lr = [group["lr"] for group in groups]
+
+
+def _rescale(optimizer: Optimizer, objects: Objects, old: list[float], new: list[float]) -> None:
+    """Multiply each group's rates by `new / old`, in the optimizer and in its schedulers."""
 
     def scaled(rate: Any, index: int) -> Any:
         if index >= min(len(old), len(new)) or old[index] == new[index]:
@@ -35,38 +62,22 @@ def rescale(optimizer: Optimizer, objects: Iterable[Any], old: list[float], new:
         return rate * (new[index] / old[index])
 
     for index, group in enumerate(optimizer.param_groups):
-        for key in _IN_GROUPS:
+        for key in ("lr", "initial_lr"):
             if group.get(key) is not None:
                 group[key] = scaled(group[key], index)
-    for scheduler in schedulers_of(optimizer, objects):
-        for name in _IN_SCHEDULERS:
+    for scheduler in objects.schedulers_of(optimizer):
+        for name in ("base_lrs", "_last_lr"):
             rates = getattr(scheduler, name, None)
             if rates:
                 setattr(scheduler, name, [scaled(rate, index) for index, rate in enumerate(rates)])
 
 
-def set_peak_rates(optimizer: Optimizer, objects: Iterable[Any], rates: list[float]) -> None:
-    for (holder, key), rate in zip(_peaks(optimizer, objects), rates, strict=False):
-        holder[key] = rate
-
-
-def _peaks(optimizer: Optimizer, objects: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+def _peaks(optimizer: Optimizer, objects: Objects) -> Iterator[tuple[Any, Any]]:
     """The dict or list that holds each peak rate, and its key there."""
     for group in optimizer.param_groups:
         for key in ("max_lr", "min_lr"):
             if isinstance(group.get(key), (int, float)):
                 yield group, key
-    for scheduler in schedulers_of(optimizer, objects):
+    for scheduler in objects.schedulers_of(optimizer):
         for index in range(len(getattr(scheduler, "max_lrs", ()))):
             yield scheduler.max_lrs, index
-
-
-def schedulers_of(optimizer: Optimizer, objects: Iterable[Any]) -> list[Any]:
-    """The objects that schedule this optimizer, and the schedulers inside them, each once."""
-    schedulers = []
-    for candidate in objects:
-        if getattr(candidate, "optimizer", None) is optimizer and not isinstance(candidate, Optimizer):
-            schedulers.append(candidate)
-            schedulers += schedulers_of(optimizer, getattr(candidate, "_schedulers", ()))
-    by_id = {id(scheduler): scheduler for scheduler in schedulers}
-    return list(by_id.values())

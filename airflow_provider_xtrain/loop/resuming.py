@@ -1,6 +1,5 @@
 """Resumes and warm starts: loads a checkpoint, and then applies the rates and settings that the code has changed."""
 
-import copy
 from typing import Any
 
 from ..checkpoint.reader import CheckpointReader
@@ -9,16 +8,8 @@ from .loading import ObjectLoader
 from .objects import Objects
 from .position import TrainingPosition
 from .ranks import Ranks
-from .rates import PEAKS, Rates, rescale, schedulers_of, set_peak_rates
-from .settings import (
-    Settings,
-    apply_settings,
-    as_text,
-    is_of_optimizer,
-    schedulers_with_formula,
-    set_rates_from_formula,
-    settings_of,
-)
+from .rates import PEAKS, Rates, follows_formula, rates_of, replace_rates, set_rates_from_formula
+from .settings import Settings, apply_settings, as_text, reset_group, settings_of
 
 
 class Resuming:
@@ -30,7 +21,7 @@ class Resuming:
         self._ranks = ranks
         self.position = TrainingPosition.read(reader)
         self._saved_workers = self.position.workers
-        self._new_rates = objects.learning_rates()
+        self._new_rates = rates_of(objects)
         settings = settings_of(objects)
 
         self._rank_state = self._loader.resume(self._saved_workers)
@@ -57,7 +48,7 @@ class Resuming:
     def _replaced_rates(self) -> Rates:
         """The rates that the code had set at the save, where it sets other ones now."""
         replaced = {}
-        for key, loaded in self._objects.learning_rates().items():
+        for key, loaded in rates_of(self._objects).items():
             name = key.removesuffix(PEAKS)
             old = self.position.rates.get(key, loaded)
             new = self._new_rates[key]
@@ -76,7 +67,7 @@ class Resuming:
     def _changed_settings(self, settings: Settings) -> Settings:
         """The settings that the code has changed since the save. What only the training changed stays as saved."""
         recorded = self.position.settings
-        before = recorded or as_text(settings_of(self._objects))
+        before = recorded or as_text(settings_of(self._objects, with_schedulers=False))
         changed = {}
         for name, new in as_text(settings).items():
             old = before.get(name, new)
@@ -85,7 +76,7 @@ class Resuming:
             if recorded:
                 changed[name] = settings[name]
                 self._ranks.say(f"The setting {name} was {old}, and is now {new}.")
-            elif is_of_optimizer(name):  # a scheduler's attributes also hold its progress, which always differs
+            else:
                 self._warn_that_saved_value_stays(f"setting {name}", old, new)
         return changed
 
@@ -96,38 +87,27 @@ class Resuming:
         )
 
 
-def start_warm(reader: CheckpointReader, objects: Objects, ranks: Ranks, names: list[str]) -> None:
-    """Load only these objects, from another run's checkpoint. Optimizers keep the settings that the code gave them."""
-    rates = objects.learning_rates()
-    settings = {name: value for name, value in settings_of(objects).items() if is_of_optimizer(name)}
-    groups = {name: list(map(_group_options, optimizer.param_groups)) for name, optimizer in objects.optimizers.items()}
-    ObjectLoader(reader, objects, ranks).start_warm(names)
-
-    loaded_rates = {key: loaded for key, loaded in objects.learning_rates().items() if loaded != rates[key]}
-    _apply_changes(objects, loaded_rates, rates, settings)
-    loaded_objects = [objects.all[name] for name in names]
+def start_warm(reader: CheckpointReader, objects: Objects, ranks: Ranks) -> None:
+    """Load the objects from another run's checkpoint. Optimizers keep the settings that the code gave them."""
+    rates = rates_of(objects)
+    settings = settings_of(objects, with_schedulers=False)
+    groups = {name: list(map(dict, optimizer.param_groups)) for name, optimizer in objects.optimizers.items()}
+    ObjectLoader(reader, objects, ranks).start_warm()
     for name, optimizer in objects.optimizers.items():
-        if name in names and not schedulers_of(optimizer, loaded_objects):  # its schedule starts anew
-            for group, options in zip(optimizer.param_groups, groups[name], strict=True):
-                group.update(options)
-
-
-def _group_options(group: dict[str, Any]) -> dict[str, Any]:
-    """The values of a parameter group that a scheduler may change."""
-    return {key: copy.deepcopy(group[key]) for key in ("lr", "initial_lr", "momentum", "betas") if key in group}
+        if not objects.schedulers_of(optimizer):  # no scheduler of it was loaded, so its schedule starts anew
+            for group, as_set in zip(optimizer.param_groups, groups[name], strict=True):
+                reset_group(group, as_set)
+    _apply_changes(objects, rates_of(objects), rates, settings)
 
 
 def _apply_changes(objects: Objects, old_rates: Rates, new_rates: Rates, settings: Settings) -> None:
     """Replace the loaded rates that are in `old_rates`, and the loaded values of `settings`."""
     if not old_rates and not settings:
         return
-    schedulers = schedulers_with_formula(objects)
-    for key, old in old_rates.items():
-        optimizer = objects.optimizers[key.removesuffix(PEAKS)]
-        if key.endswith(PEAKS):
-            set_peak_rates(optimizer, objects.all.values(), new_rates[key])
-        else:
-            rescale(optimizer, objects.all.values(), old, new_rates[key])
+    schedulers: list[Any] = []
+    for optimizer in objects.optimizers.values():
+        schedulers += filter(follows_formula, objects.schedulers_of(optimizer))
+    replace_rates(objects, old_rates, new_rates)
     apply_settings(objects, settings)
     for scheduler in schedulers:
         set_rates_from_formula(scheduler)

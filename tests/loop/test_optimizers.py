@@ -160,3 +160,21 @@ def test_a_warm_start_of_the_optimizer_keeps_the_codes_settings(tmp_path, names,
     group = optimizer.param_groups[0]
     assert (group["lr"], group["weight_decay"]) == pytest.approx((rate, 0.3))
     assert optimizer.state_dict()["state"][0]["step"] == 3
+
+
+@pytest.mark.parametrize("before", [None, partial(lr_scheduler.OneCycleLR, max_lr=0.5, total_steps=9)])
+@pytest.mark.parametrize(
+    "now",
+    [
+        None,
+        partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: 1 / (step + 1)),
+        partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=9),
+    ],
+)
+def test_a_schedule_that_a_warm_start_does_not_load_runs_as_the_code_set_it(tmp_path, before, now):
+    first = new_run(tmp_path / "first")
+    attempt(first, partial(train, AdamW, 2, before))
+    finetune = partial(train, partial(AdamW, lr=0.08), 3, now, warm_start=["optimizer"])
+    optimizer = attempt(new_run(tmp_path / "second"), finetune, Spec("a:b", resume_from_checkpoint=str(newest(first))))
+    assert optimizer.state_dict()["param_groups"] == finetune().state_dict()["param_groups"]
+    assert optimizer.state_dict()["state"][0]["step"] == 5
