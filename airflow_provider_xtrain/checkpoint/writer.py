@@ -84,10 +84,6 @@ def _record(store: Store, path: str, name: str, hashes: FileHashes) -> Json:
     return hashes.manifest_entry()
 
 
-def make_files(files: LazyFiles) -> Files:
-    return {name: make() for name, make in files.items()}
-
-
 def empty_folders(folder: Path) -> list[str]:
     """A folder that holds only broken links counts as empty, as those are not stored."""
     empty = []

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..checkpoint.reader import CheckpointReader
 from ..run.errors import InputError
 from ..runtime.worker.session import current_session
-from .backends import CheckpointBackend, FolderBackend, RunBackend
+from .folder import CheckpointFolder
 from .map_data import MapDataSource, is_map_style
 from .objects import Objects
 from .parallelism import fix_ddp_buckets, least_distinct_batches
@@ -70,6 +71,7 @@ class Loop:
         check_intervals(every_steps, every_seconds)
         session = current_session()
         ranks = Ranks(session)
+        self._session = session
         self._ranks = ranks
         self._objects = Objects(objects, ranks)
         warm_objects = self._objects.choose(warm_start)
@@ -90,24 +92,25 @@ class Loop:
         self._position.settings = as_text(settings_of(self._objects))
         self._resuming: Resuming | None = None
 
-        self._backend = CheckpointBackend()
-        if session:
-            self._backend = RunBackend(session, self.finish)
-        elif folder is not None:
-            self._backend = FolderBackend(folder, ranks)
         for module in self._objects.modules.values():
             fix_ddp_buckets(module)
-        start = self._backend.start
-        if start:
-            if self._backend.is_warm:
-                start_warm(start, warm_objects, ranks)
-            else:
-                self._resuming = Resuming(start, self._objects, ranks)
-                self._position = self._resuming.position
-            start.loaded()
-            ranks.barrier()  # nothing may be logged until every rank has verified its share
-            self._backend.loaded()
-        self._saver = Saver(self._backend, self._objects, self._position, ranks, every_steps, every_seconds)
+        checkpoint_folder = None
+        if session:
+            # A generator cannot tell a `break` from an exception, so the last save waits for the function's return.
+            session.attach_loop(self.finish)
+            session.stopwatch.count_the_rest_as("starting")
+            start = session.start_reader()
+            if start:
+                self._load(start, warm_objects if session.is_warm else None)
+                session.stopwatch.count_the_rest_as("loading")
+        elif folder is not None:
+            checkpoint_folder = CheckpointFolder(folder, ranks)
+            start = checkpoint_folder.newest()
+            if start:
+                self._load(start, None)
+        self._saver = Saver(
+            session, checkpoint_folder, self._objects, self._position, ranks, every_steps, every_seconds
+        )
 
     @property
     def step(self) -> int:
@@ -148,14 +151,16 @@ class Loop:
         if self._phase in (_Phase.EPOCH_BEGUN, _Phase.BATCHES_REQUESTED):  # it belongs to the epoch's first step
             step += 1
         self._logged_at.update(dict.fromkeys(values, step))
+        if not self._session:
+            return
         if self._in_epoch:
-            self._backend.log(step, {**values, "step": step, "epoch": position.epoch})
+            self._session.log(step, {**values, "step": step, "epoch": position.epoch})
             return
         # This may be the run's last row, which is its result, so it has the latest value of everything.
         last_epoch = position.epoch
         if last_epoch and not position.cursor.taken:
             last_epoch -= 1
-        self._backend.log(step, self._row(last_epoch))
+        self._session.log(step, self._row(last_epoch))
 
     def finish(self) -> None:
         """End the training early with a checkpoint, after which a resume trains nothing. Every rank calls it.
@@ -165,6 +170,16 @@ class Loop:
         if self._in_epoch:
             self._position.ended_early = True
             self._end_epoch(last=True)
+
+    def _load(self, start: CheckpointReader, warm_objects: Objects | None) -> None:
+        """Resume from the checkpoint, or in a warm start load only `warm_objects`."""
+        if warm_objects is None:
+            self._resuming = Resuming(start, self._objects, self._ranks)
+            self._position = self._resuming.position
+        else:
+            start_warm(start, warm_objects, self._ranks)
+        start.loaded()
+        self._ranks.barrier()  # nothing may be logged until every rank has verified its share
 
     def _check_start(self, method: str, count: int) -> None:
         if not (is_number(count, Integral) and count >= 0):
@@ -208,7 +223,7 @@ class Loop:
                 self._phase = _Phase.BETWEEN_EPOCHS
                 self._paused = rest
                 self._save(position.epoch)
-                self._backend.wait()
+                self._saver.wait()
             elif self._in_epoch:
                 self._end_epoch(last=False)
 
@@ -221,8 +236,7 @@ class Loop:
         if is_map_style(loader):
             self._source = MapDataSource(loader, self._ranks.rank, self._ranks.size)
         else:
-            keep_alive = self._backend.keep_alive
-            self._source = StreamSource(loader, self._ranks, keep_alive, is_first, self._least_distinct_streams)
+            self._source = StreamSource(loader, self._ranks, self._session, is_first, self._least_distinct_streams)
 
     def _begin_pass(self) -> Iterator[tuple[Cursor, Any]]:
         assert self._source is not None
@@ -270,12 +284,12 @@ class Loop:
             # Without a batch, this is the step of the save before, and only code between two phases has run since.
             if last or (is_due and had_batches and not self._objects.accumulating):
                 self._save(position.epoch - 1)
-        elif is_due or last or self._backend.compares_checkpoints or not self._saver.has_interval:
+        elif is_due or last or self._saver.saves_each_epoch:
             self._save(position.epoch - 1, ends_epoch=True)
-        else:
-            self._backend.report(self._row(position.epoch - 1))
+        elif self._session:
+            self._session.report(self._row(position.epoch - 1))
         if last:
-            self._backend.wait()
+            self._saver.wait()
 
     @property
     def _in_epoch(self) -> bool:

@@ -5,8 +5,8 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from ..checkpoint.transfer import OnBytes
+from ..checkpoint.transfer import ignore_progress
 from ..run.errors import InputError
 from ..run.values import build
 from ..runtime.common.process import say
+from ..runtime.worker.session import WorkerSession
 from .fingerprints import fingerprint, whole_fingerprint
 from .map_data import samplers_of
 from .randomness import ForkedRng, draw_seeds
@@ -50,12 +51,7 @@ class StreamSource(DataSource):
     """Reads a stream with RNGs of its own, so that it draws the same numbers whatever the training draws in between."""
 
     def __init__(
-        self,
-        loader: Any,
-        ranks: Ranks,
-        keep_alive: Callable[[], AbstractContextManager[OnBytes]],
-        is_reused: bool,
-        least_distinct: int,
+        self, loader: Any, ranks: Ranks, session: WorkerSession | None, is_reused: bool, least_distinct: int
     ) -> None:
         """
         :param is_reused: False if the pass before had another loader, so the next will probably have a new one too.
@@ -64,7 +60,7 @@ class StreamSource(DataSource):
         _check(loader)
         super().__init__(loader)
         self._ranks = ranks
-        self._keep_alive = keep_alive
+        self._session = session
         self._is_reused = is_reused
         self._least_distinct = least_distinct
         self._stateful = _state_holder(loader)
@@ -273,7 +269,8 @@ class StreamSource(DataSource):
         """Returns the batch that comes `count` after `batch`."""
         if count == 0:
             return batch
-        with self._keep_alive() as on_progress:
+        busy = self._session.busy("Skipping batches") if self._session else nullcontext(ignore_progress)
+        with busy as on_progress:  # so that this is not taken for a stall
             for _ in range(count):
                 if batch is _END:
                     break
