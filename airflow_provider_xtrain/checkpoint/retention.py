@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 from ..run.arguments.spec import Spec
 from ..run.history.rows import Row
@@ -10,9 +11,6 @@ from ..run.journal.entries import NO_TRIAL, Checkpoint
 from ..run.journal.folder import attempt_path
 from ..run.journal.state import State
 from ..run.values import NOT_FINITE, Json, finite, flatten
-
-Scores = dict[str, float]
-"""A cache of each checkpoint's `rank_key`, by path."""
 
 
 def score(metrics: Json, spec: Spec) -> float | None:
@@ -29,18 +27,13 @@ def rank_key(metrics: Json, spec: Spec) -> float:
     return math.inf if value is None else -value
 
 
-def ranked(checkpoints: Sequence[Checkpoint], spec: Spec, scores: Scores | None = None) -> list[Checkpoint]:
+def ranked(checkpoints: Sequence[Checkpoint], spec: Spec) -> list[Checkpoint]:
     """The checkpoints that can be ranked, best first. A tie goes to the earlier: the later may only repeat its metric.
 
     One whose loss was not finite is left out, unless all are so.
     """
-    checkpoints = _finite(checkpoints) or checkpoints
-    known = {} if scores is None else scores
-    for checkpoint in checkpoints:
-        if checkpoint.path not in known:
-            known[checkpoint.path] = rank_key(checkpoint.metrics, spec)
-    scored = [checkpoint for checkpoint in checkpoints if known[checkpoint.path] < math.inf]
-    return sorted(scored, key=lambda checkpoint: known[checkpoint.path])
+    keys = [(rank_key(checkpoint.metrics, spec), checkpoint) for checkpoint in _finite(checkpoints) or checkpoints]
+    return [checkpoint for key, checkpoint in sorted(keys, key=itemgetter(0)) if key < math.inf]
 
 
 def best_of(checkpoints: Sequence[Checkpoint], spec: Spec) -> Checkpoint | None:
@@ -48,19 +41,12 @@ def best_of(checkpoints: Sequence[Checkpoint], spec: Spec) -> Checkpoint | None:
     return next(iter(ranked(checkpoints, spec)), None)
 
 
-def latest_finite(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
-    """The latest checkpoint whose loss was finite, or else the latest."""
-    return (_finite(checkpoints) or checkpoints)[-1]
-
-
-def to_drop(
-    checkpoints: Sequence[Checkpoint], spec: Spec, pins: Collection[str] = (), scores: Scores | None = None
-) -> list[str]:
+def to_drop(checkpoints: Sequence[Checkpoint], spec: Spec, pins: Collection[str] = ()) -> list[str]:
     """The paths that retention drops, given one trial's checkpoints, oldest first."""
     if len(checkpoints) <= (spec.keep_checkpoints or 2):
         return []
     newest = [checkpoint.path for checkpoint in reversed(checkpoints)]
-    best = [checkpoint.path for checkpoint in ranked(checkpoints, spec, scores)]
+    best = [checkpoint.path for checkpoint in ranked(checkpoints, spec)]
     always = {*newest[:1], *best[:1]}
     finite_count = 1 if spec.keep_checkpoints else 2
     always |= {checkpoint.path for checkpoint in _finite(checkpoints)[-finite_count:]}
@@ -109,7 +95,8 @@ def checkpoint_paths(kept: Sequence[Checkpoint], spec: Spec) -> Json:
     """
     if not kept:
         return {"checkpoint": None, "best_checkpoint": None}
-    best = best_of(kept, spec) or _framework_best(kept) or latest_finite(kept)
+    latest_finite = (_finite(kept) or kept)[-1]
+    best = best_of(kept, spec) or _framework_best(kept) or latest_finite
     return {"checkpoint": kept[-1].path, "best_checkpoint": best.path}
 
 

@@ -170,7 +170,9 @@ def _count_values(value: Any, depth: int = 0) -> int:
 
 def finite(metrics: Mapping[str, Any], name: str | None) -> float | None:
     """The named metric (`a/b` when nested) if it can be ranked."""
-    value = flatten(metrics).get(name or "")
+    if name is None:
+        return None
+    value = metrics[name] if name in metrics else flatten(metrics).get(name)  # retention calls this thousands of times
     if isinstance(value, (int, float)) and abs(value) <= sys.float_info.max:
         return float(value)
     return None

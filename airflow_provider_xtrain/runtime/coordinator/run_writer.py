@@ -39,7 +39,6 @@ class RunWriter:
         """Checkpoints that retention must leave for now, as another trial may copy them."""
         self._metrics = Chunks(run.store, attempt, "metrics")
         self._lines: list[bytes] = []
-        self._scores: dict[str, float] = {}
         self._writing = ThreadPoolExecutor(1, thread_name_prefix="xtrain-write")
         self._deleting = ThreadPoolExecutor(1, thread_name_prefix="xtrain-delete")
 
@@ -112,13 +111,11 @@ class RunWriter:
 
         def make_entry(state: State) -> Commit:
             checkpoints = [*state.kept(checkpoint.trial), checkpoint]
-            dropped = to_drop(checkpoints, policy, state.held | self._held, self._scores)
+            dropped = to_drop(checkpoints, policy, state.held | self._held)
             return Commit(checkpoint, dropped)
 
         dropped = self._append(make_entry).dropped
         log.debug("Committed %s. Retention drops %s", checkpoint.path, dropped or "nothing")
-        for path in dropped:
-            self._scores.pop(path, None)
         return dropped
 
     def delete_later(self, paths: Sequence[str]) -> None:
