@@ -43,7 +43,7 @@ class StorageReader(FileSystemReader):
         super().__init__(reader.folder / self._subfolder)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        self._reader.fetch(dict.fromkeys(self._metadata_files))  # None in place of ranges fetches a whole file
+        self._reader.fetch_whole(self._metadata_files)
         return super().read_metadata(*args, **kwargs)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:

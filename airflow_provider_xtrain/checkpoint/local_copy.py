@@ -50,8 +50,8 @@ class LocalCopy(CheckpointReader):
         except OSError as error:
             raise StorageError(f"Could not write the checkpoint to {self.folder}: {error}. {MOVE_SCRATCH}") from error
 
-    def _size_of(self, name: str, ranges: Sequence[Range] | None) -> int:
-        if ranges is None or "blocks" not in self.ref.files[name]:
+    def _size_of(self, name: str, ranges: Sequence[Range]) -> int:
+        if "blocks" not in self.ref.files[name]:
             return self.sizes[name]
         return min(sum(stop - start for start, stop in ranges), self.sizes[name])
 
@@ -73,14 +73,12 @@ class LocalCopy(CheckpointReader):
                         path.unlink()
             marks.append(1)
 
-    def _fetch_file(self, name: str, ranges: Sequence[Range] | None, on_bytes: OnBytes) -> None:
+    def _fetch_file(self, name: str, ranges: Sequence[Range], on_bytes: OnBytes) -> None:
         with self._marks_of(name) as marks:
             if marks and all(marks):
                 return
             digests = self._block_digests(name)
             if digests:
-                if ranges is None:
-                    ranges = [(0, self.sizes[name])]
                 self._fetch_blocks(name, ranges, digests, marks, on_bytes)
                 return
             if not self._has_whole(name, on_bytes):

@@ -1,15 +1,12 @@
 """Protecting a checkpoint from retention, from `xtrain prune` and from the deletion of its run."""
 
-import re
-
 from ..run.errors import InputError, XTrainError
 from ..run.journal.entries import BY_USER, Pin, Unprotected
 from ..run.journal.folder import Run
 from ..run.journal.state import State
 from ..run.logs import ignoring
 from ..run.store import Access
-
-_INSIDE_A_RUN = re.compile(r"(?P<run>.+/gen-\d+)/(?P<path>attempts/\d+/(checkpoints/[^/]+|artifacts))")
+from .ref import INSIDE_A_RUN
 
 
 def protect(uri: str, access: Access, by: str = BY_USER) -> None:
@@ -28,7 +25,7 @@ def protect(uri: str, access: Access, by: str = BY_USER) -> None:
 
 def unprotect(uri: str, access: Access, by: str = BY_USER) -> bool:
     """Undo a protection. Returns False if the checkpoint was not protected, or is gone."""
-    inside = _INSIDE_A_RUN.fullmatch(uri)
+    inside = INSIDE_A_RUN.fullmatch(uri)
     return inside is not None and _unprotect(Run(inside["run"], access), inside["path"], by)
 
 
@@ -45,7 +42,7 @@ def protectors(run: Run, release: bool) -> dict[str, list[str]]:
 
 
 def _locate(uri: str, access: Access) -> tuple[Run, str]:
-    inside = _INSIDE_A_RUN.fullmatch(uri)
+    inside = INSIDE_A_RUN.fullmatch(uri)
     if inside:
         run = Run(inside["run"], access)
         if run.exists():

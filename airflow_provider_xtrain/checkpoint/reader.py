@@ -1,14 +1,14 @@
 """Reading a checkpoint through a local folder, in which only what was asked for has to be present."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ..run.store import Access
 from .ranges import Range
 
-Wanted = Mapping[str, Sequence[Range] | None]
-"""Byte ranges, by file name. None stands for the whole file."""
+Wanted = Mapping[str, Sequence[Range]]
+"""Byte ranges, by file name."""
 
 
 class CheckpointReader(ABC):
@@ -21,13 +21,16 @@ class CheckpointReader(ABC):
     def fetch(self, wanted: Wanted) -> None:
         """Make these bytes readable in `folder`. Other bytes there may be holes. Raises `DamagedCheckpointError`."""
 
+    def fetch_whole(self, names: Iterable[str]) -> None:
+        self.fetch({name: [(0, self.sizes[name])] for name in names})
+
     def file(self, name: str) -> Path:
         """The path of one file, whole."""
-        self.fetch({name: None})
+        self.fetch_whole([name])
         return self.folder / name
 
     def whole_folder(self) -> Path:
-        self.fetch(dict.fromkeys(self.sizes))
+        self.fetch_whole(self.sizes)
         return self.folder
 
     def loaded(self) -> None:  # noqa: B027

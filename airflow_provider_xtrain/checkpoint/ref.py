@@ -20,7 +20,8 @@ from .listing import Listing, path_in_download
 from .ranges import download_file
 from .transfer import OnBytes, for_each_file, ignore_progress
 
-_INSIDE_A_RUN = re.compile(r"(?P<run>.+/gen-\d+)/(?P<path>attempts/\d+/checkpoints/[^/]+)")
+INSIDE_A_RUN = re.compile(r"(?P<run>.+/gen-\d+)/(?P<path>attempts/\d+/((?P<checkpoint>checkpoints/[^/]+)|artifacts))")
+"""Matches the URI of a run's checkpoint, or of its artifacts."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class CheckpointRef:
     @classmethod
     def find(cls, uri: str, access: Access) -> CheckpointRef:
         """The checkpoint at a URI. A run's has the files that its commit lists, and any other folder those it holds."""
-        inside = _INSIDE_A_RUN.fullmatch(uri)
-        if inside:
+        inside = INSIDE_A_RUN.fullmatch(uri)
+        if inside and inside["checkpoint"]:
             run = Run(inside["run"], access)
             if run.store.read(entry_key(1)) is not None:
                 return cls.of(run, _committed(run, inside["path"], uri))
@@ -60,7 +61,7 @@ class CheckpointRef:
 
     def working_folder(self, listing: Listing) -> CheckpointRef:
         """The files of this checkpoint's listing. Each names the path in the run at which it is `stored`."""
-        inside = _INSIDE_A_RUN.fullmatch(self.uri)
+        inside = INSIDE_A_RUN.fullmatch(self.uri)
         if inside is None:
             raise InputError(f"{self.uri} only lists files that are in its run. Copy it with `xtrain download`.")
         files = {
@@ -126,7 +127,7 @@ def _committed(run: Run, path: str, uri: str) -> Checkpoint:
 
 def is_in_a_run(uri: str) -> bool:
     """Whether the URI names a run's checkpoint or its artifacts."""
-    return re.fullmatch(r".+/gen-\d+/attempts/\d+/(checkpoints/[^/]+|artifacts)", uri) is not None
+    return INSIDE_A_RUN.fullmatch(uri) is not None
 
 
 def _make_links_that_stay_inside(folder: Path, links: Mapping[str, str]) -> None:

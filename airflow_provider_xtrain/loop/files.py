@@ -10,6 +10,7 @@ import torch
 
 from ..checkpoint.ranges import Range
 from ..checkpoint.reader import CheckpointReader
+from ..run.errors import InputError, suggest
 
 Shards = dict[str, tuple[list[int], torch.Tensor]]
 """Maps a tensor's name to the offset of its shard in each dimension, and the shard's values."""
@@ -23,8 +24,27 @@ def load(path: Path, trusted: bool) -> Any:
     return torch.load(path, map_location="cpu", mmap=True, weights_only=not trusted)
 
 
-def object_names(reader: CheckpointReader) -> list[str]:
-    return [name.removesuffix(".pt") for name in reader.sizes if re.fullmatch(r"[\w-]+\.pt", name)]
+def file_of_object(reader: CheckpointReader, name: str, advice: str) -> str:
+    """The name of an object's file. If the checkpoint lacks it, the error ends with `advice`."""
+    if f"{name}.pt" in reader.sizes:
+        return f"{name}.pt"
+    held = sorted({file.partition("/")[0] for file in reader.sizes})
+    problem = f"The checkpoint has no {name}.pt. It holds: {', '.join(held[:20])}."
+    others = [file.removesuffix(".pt") for file in reader.sizes if re.fullmatch(r"[\w-]+\.pt", file)]
+    if others:
+        problem += " " + suggest(name, others)
+    raise InputError(f"{problem} {advice}")
+
+
+def load_untrusted(reader: CheckpointReader, name: str, advice: str) -> Any:
+    """An object's state from a checkpoint that is not this run's. An error ends with `advice`."""
+    path = reader.file(file_of_object(reader, name, advice))
+    try:
+        return load(path, trusted=False)
+    except Exception as error:
+        raise InputError(
+            f"The checkpoint's {path.name} is not a state_dict that torch.load reads with weights_only=True. {advice}"
+        ) from error
 
 
 class PartFile:
@@ -33,9 +53,10 @@ class PartFile:
     def __init__(self, reader: CheckpointReader, name: str) -> None:
         self.name = name
         self._path = reader.folder / name
-        with zipfile.ZipFile(_FetchingFile(reader, name)) as archive:
+        self._size = reader.sizes[name]
+        with _FetchingFile(reader, name) as file, zipfile.ZipFile(file) as archive:
             records = sorted(archive.infolist(), key=lambda record: record.header_offset)
-        ends = [record.header_offset for record in records[1:]] + [reader.sizes[name]]
+        ends = [record.header_offset for record in records[1:]] + [self._size]
         index_ranges = []
         data_starts = []
         for record, end in zip(records, ends, strict=True):
@@ -52,10 +73,10 @@ class PartFile:
         if len(addresses) == len(data_starts):
             self._record_starts = dict(zip(sorted(addresses), data_starts, strict=True))
 
-    def ranges_of(self, view: torch.Tensor) -> list[Range] | None:
-        """The bytes that a view of one of `shards` needs, or None if it needs the whole file. Ask before `reload`."""
+    def ranges_of(self, view: torch.Tensor) -> list[Range]:
+        """The bytes that a view of one of `shards` needs. Ask before `reload`."""
         if self._record_starts is None:
-            return None
+            return [(0, self._size)]
         record_start = self._record_starts[_address(view)]
         elements = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
         start = record_start + int(view.storage_offset()) * view.element_size()
@@ -71,26 +92,17 @@ def _address(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage().data_ptr())
 
 
-class _FetchingFile(io.RawIOBase):
+class _FetchingFile(io.FileIO):
     """A checkpoint's file that fetches each range just before it is read."""
 
     def __init__(self, reader: CheckpointReader, name: str) -> None:
         self._reader = reader
         self._name = name
-        self._position = 0
+        self._size = reader.sizes[name]
+        reader.fetch({name: [(max(self._size - 1, 0), self._size)]})  # the local file then has its full size
+        super().__init__(reader.folder / name)
 
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._reader.sizes[self._name]}
-        self._position = max(origins[whence] + offset, 0)
-        return self._position
-
-    def readinto(self, target: Any) -> int:
-        self._reader.fetch({self._name: [(self._position, self._position + len(target))]})
-        with (self._reader.folder / self._name).open("rb") as file:
-            file.seek(self._position)
-            count = file.readinto(target)
-        self._position += count
-        return count
+    def read(self, size: int | None = -1) -> bytes:
+        stop = self._size if size is None or size < 0 else self.tell() + size
+        self._reader.fetch({self._name: [(self.tell(), stop)]})
+        return super().read(size)

@@ -7,22 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from .trees import map_leaves
+from .trees import is_dense, map_leaves
 
 
-def fingerprint(batch: Any) -> int | None:
-    """A hash of the tensors, arrays, texts and numbers in a batch. None if it has none."""
-    parts = [part for part in _parts(batch) if part is not None]
-    if not parts:
+def fingerprint(batch: Any, only_whole: bool = False) -> int | None:
+    """A hash of the tensors, arrays, texts and numbers in a batch. None if it has none.
+
+    With `only_whole`, it is also None if the batch holds anything else.
+    """
+    parts = _parts(batch)
+    known = [part for part in parts if part is not None]
+    if not known or (only_whole and len(known) < len(parts)):
         return None
-    return int.from_bytes(hashlib.sha256(b"".join(parts)).digest()[:7], "big")
-
-
-def whole_fingerprint(batch: Any) -> int | None:
-    """The fingerprint, or None if the batch also holds something that cannot be hashed."""
-    if any(part is None for part in _parts(batch)):
-        return None
-    return fingerprint(batch)
+    return int.from_bytes(hashlib.sha256(b"".join(known)).digest()[:7], "big")
 
 
 def _parts(batch: Any) -> list[Any]:
@@ -30,7 +27,7 @@ def _parts(batch: Any) -> list[Any]:
     parts: list[Any] = []
 
     def add(_: object, leaf: Any) -> Any:
-        if _is_dense(leaf):
+        if isinstance(leaf, torch.Tensor) and is_dense(leaf):
             dense = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu").copy_(leaf.detach().flatten())
             parts.append(dense.view(torch.uint8).numpy())
         elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
@@ -47,7 +44,3 @@ def _parts(batch: Any) -> list[Any]:
 
     map_leaves(add, batch)
     return parts
-
-
-def _is_dense(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_quantized)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from ..checkpoint.reader import CheckpointReader
-from ..run.errors import InputError, suggest
+from ..run.errors import InputError
 from . import modules
 from .contents import GRADIENTS, WHOLE
-from .files import load, object_names
+from .files import file_of_object, load, load_untrusted
 from .objects import Objects
 from .optimizers import free_state, keeping_saved_types, parameter_index, parameters_of, replaceable_optimizers
 from .ranks import Ranks
@@ -29,19 +29,15 @@ class ObjectLoader:
         """Load all objects, and return the content of this rank's own file. A new rank takes an old one's file."""
         reader = self._reader
         objects = self._objects
-        for name in objects.all:
-            if f"{name}.pt" not in reader.sizes:
-                raise InputError(
-                    f"The checkpoint has no {name!r}. {suggest(name, object_names(reader))} "
-                    "To add an object, start a new run, with this one as its resume_from_checkpoint."
-                )
+        advice = "To add an object, start a new run, with this one as its resume_from_checkpoint."
+        files = {name: file_of_object(reader, name, advice) for name in objects.all}
         rank_file = f"rank.{self._ranks.rank % saved_workers}.pt"
-        reader.fetch(dict.fromkeys([rank_file, *(f"{name}.pt" for name in objects.all)]))
+        reader.fetch_whole([rank_file, *files.values()])
         rank_state: dict[str, Any] = load(reader.folder / rank_file, trusted=True)
         own = rank_state.pop("objects")
         self._retyped.clear()
         for name in self._models_first():
-            state = load(reader.folder / f"{name}.pt", trusted=True)
+            state = load(reader.folder / files[name], trusted=True)
             if name + WHOLE in own:
                 state = own[name + WHOLE]
             elif name in objects.modules:
@@ -61,23 +57,12 @@ class ObjectLoader:
     def start_warm(self) -> None:
         """Load the objects from a checkpoint that is not this run's."""
         advice = (
-            "Name the objects to load with Loop(..., warm_start=[...]). With warm_start=[], load what you need from "
-            "ray.train.get_checkpoint() yourself, when os.environ['XTRAIN_START'] is 'warm'."
+            "Name the objects to load from resume_from_checkpoint with Loop(..., warm_start=[...]). With "
+            "warm_start=[], load what you need from ray.train.get_checkpoint() yourself, when "
+            "os.environ['XTRAIN_START'] is 'warm'."
         )
         for name in self._models_first():
-            if f"{name}.pt" not in self._reader.sizes:
-                top_level = sorted({file.partition("/")[0] for file in self._reader.sizes})
-                held = ", ".join(top_level[:20])
-                raise InputError(f"resume_from_checkpoint has no {name}.pt. It holds: {held}. {advice}")
-            path = self._reader.file(f"{name}.pt")
-            try:
-                state = load(path, trusted=False)
-            except Exception as error:
-                raise InputError(
-                    f"{path.name} of resume_from_checkpoint is not a state_dict that torch.load reads with "
-                    f"weights_only=True. {advice}"
-                ) from error
-            self._load(name, state, advice)
+            self._load(name, load_untrusted(self._reader, name, advice), advice)
 
     def _models_first(self) -> list[str]:
         """The order of loading. An optimizer's load must know which parameters have another type now."""

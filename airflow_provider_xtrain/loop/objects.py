@@ -17,6 +17,7 @@ from .randomness import CPU, derive_seed
 from .ranks import Ranks
 from .shards import is_sharded
 from .sources import has_state
+from .trees import is_dense
 
 
 class Objects:
@@ -120,7 +121,7 @@ def _with_parts(label: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _checksum(parameter: torch.Tensor) -> float | None:
     """The sum of the values. None for quantized and other special tensors, which may not have one."""
-    is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided and not parameter.is_meta
+    is_plain = type(parameter) is nn.Parameter and is_dense(parameter)
     if not is_plain or parameter.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         return None
     return float(parameter.detach().sum(dtype=torch.float32))

@@ -91,15 +91,10 @@ class ShardReader:
             while sum(view.numel() for _, view, _ in self._overlaps(name, block)) < math.prod(block.shape):
                 self._open_more(name)
         wanted: dict[str, list[Range]] = defaultdict(list)
-        whole_files: dict[str, None] = {}
         for name, block in blocks.items():
             for part, view, _ in self._overlaps(name, block):
-                ranges = part.ranges_of(view)
-                if ranges is None:
-                    whole_files[part.name] = None
-                else:
-                    wanted[part.name] += ranges
-        self._reader.fetch({**wanted, **whole_files})
+                wanted[part.name] += part.ranges_of(view)
+        self._reader.fetch(wanted)
         for part in self._parts:
             part.reload()
 

@@ -18,6 +18,7 @@ from typing import IO, Any
 import torch
 
 from ..run.store import Source
+from .trees import is_dense
 
 
 class Snapshot:
@@ -37,7 +38,7 @@ class Snapshot:
 
         class Pickler(pickle.Pickler):
             def reducer_override(self, value: Any) -> Any:
-                if type(value) is not torch.Tensor or not _is_dense(value):
+                if type(value) is not torch.Tensor or not is_dense(value):
                     return NotImplemented
                 identity = _identity(value)
                 if identity not in indices:
@@ -65,7 +66,7 @@ class Snapshot:
                 if value.is_meta:  # as torch would, without its warning that there is no data to skip
                     arguments = value.dtype, tuple(value.shape), value.stride(), False
                     return torch._utils._rebuild_meta_tensor_no_storage, arguments
-                buffer = buffers.get(_identity(value)) if _is_dense(value) else None
+                buffer = buffers.get(_identity(value)) if is_dense(value) else None
                 in_file[buffer] = None
                 if buffer is None:
                     return NotImplemented
@@ -114,10 +115,6 @@ class _Buffer:
             as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.tensor.untyped_storage())
             self.bytes = as_bytes.numpy().data
         self.reduced = self.tensor.__reduce_ex__(2)
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
 def _identity(tensor: torch.Tensor) -> object:

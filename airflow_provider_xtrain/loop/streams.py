@@ -19,7 +19,7 @@ from ..run.errors import InputError
 from ..run.values import build
 from ..runtime.common.process import say
 from ..runtime.worker.session import WorkerSession
-from .fingerprints import fingerprint, whole_fingerprint
+from .fingerprints import fingerprint
 from .map_data import samplers_of
 from .randomness import ForkedRng, draw_seeds
 from .ranks import Ranks
@@ -326,7 +326,7 @@ class StreamSource(DataSource):
             return
         compared: list[list[int]] = []
         while True:
-            fingerprints = self._ranks.gather(whole_fingerprint(batch) or 0)
+            fingerprints = self._ranks.gather(fingerprint(batch, only_whole=True) or 0)
             if 0 in fingerprints:
                 return
             compared.append(fingerprints)

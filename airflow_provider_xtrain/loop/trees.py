@@ -36,6 +36,11 @@ def tensors_of(tree: Any) -> dict[TreePath, torch.Tensor]:
     return found
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are ordinary numbers in one block of memory."""
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     def move(_: object, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):

@@ -16,10 +16,10 @@ from ..checkpoint.local_copy import LocalCopy
 from ..checkpoint.reader import CheckpointReader, FolderReader
 from ..checkpoint.ref import CheckpointRef
 from ..run.arguments.checks import checkpoint_uri
-from ..run.errors import InputError, suggest
+from ..run.errors import InputError
 from ..run.journal.folder import block_hashes_path
 from ..run.store import Access
-from .files import load, object_names
+from .files import load_untrusted
 from .shards import ShardReader
 from .trees import map_tensors, tensors_of
 
@@ -103,15 +103,7 @@ def _open(checkpoint: Any) -> Iterator[CheckpointReader]:
 
 
 def _read(reader: CheckpointReader, name: str) -> tuple[Any, ShardReader]:
-    if f"{name}.pt" not in reader.sizes:
-        raise InputError(
-            f"The checkpoint has no {name}.pt. Name one of Loop's objects. {suggest(name, object_names(reader))}"
-        )
-    path = reader.file(f"{name}.pt")
-    try:
-        state = load(path, trusted=False)
-    except Exception as error:
-        raise InputError(f"{name}.pt is not a state_dict that torch.load reads with weights_only=True.") from error
+    state = load_untrusted(reader, name, "Name one of Loop's objects.")
     shards = ShardReader(reader, name)
     shards.fetch((where, saved, None) for where, saved in tensors_of(state).items())
     return state, shards
