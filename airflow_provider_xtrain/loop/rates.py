@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, CyclicLR, LRScheduler, OneCycleLR, _enable_get_lr_call
 
+from ..run.logs import ignoring
 from .objects import Objects
 
 Rates = dict[str, list[float]]
@@ -37,18 +39,30 @@ def replace_rates(objects: Objects, old: Rates, new: Rates) -> None:
 
 def follows_formula(scheduler: Any) -> bool:
     """Whether the scheduler's formula gives the present rates, so that nothing else has changed those."""
-    if not hasattr(scheduler, "_get_closed_form_lr") or scheduler.last_epoch <= 0:
+    rates = _formula_rates(scheduler)
+    if not rates:
         return False
-    pairs = zip(scheduler.optimizer.param_groups, scheduler._get_closed_form_lr(), strict=False)
+    pairs = zip(scheduler.optimizer.param_groups, rates, strict=False)
     return all(math.isclose(group["lr"], rate, rel_tol=1e-6, abs_tol=1e-15) for group, rate in pairs)
 
 
 def set_rates_from_formula(scheduler: Any) -> None:
-    """Recompute the rates. Torch derives each from the one before, so a cosine at 0 would stay 0, whatever `T_max`."""
+    """Recompute the rates. A ratio would also scale a peak or a floor, and would leave a cosine at 0 for good."""
     groups = scheduler.optimizer.param_groups
-    for group, rate in zip(groups, scheduler._get_closed_form_lr(), strict=False):
+    for group, rate in zip(groups, _formula_rates(scheduler), strict=False):
         group["lr"] = group["lr"] * 0 + rate  # keeps a tensor a tensor
     scheduler._last_lr = [group["lr"] for group in groups]
+
+
+def _formula_rates(scheduler: Any) -> list[Any]:
+    """The rates at the scheduler's present step, from its settings alone. Empty if it cannot tell."""
+    if isinstance(scheduler, LRScheduler) and scheduler.last_epoch > 0:
+        if hasattr(scheduler, "_get_closed_form_lr"):
+            return list(scheduler._get_closed_form_lr())
+        if isinstance(scheduler, (CosineAnnealingWarmRestarts, CyclicLR, OneCycleLR)):
+            with _enable_get_lr_call(scheduler), ignoring(ValueError):  # `OneCycleLR` raises it past its last step
+                return scheduler.get_lr()
+    return []
 
 
 def _rescale(optimizer: Optimizer, objects: Objects, old: list[float], new: list[float]) -> None:

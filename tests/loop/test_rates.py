@@ -59,10 +59,25 @@ def test_a_checkpoint_that_does_not_record_the_codes_rate(tmp_path, capsys, kind
     assert words in capsys.readouterr().out
 
 
-def test_a_peak_that_is_set_apart_from_the_base_rate_takes_effect_with_the_schedulers_next_step(tmp_path, monkeypatch):
+def test_a_peak_that_is_set_apart_from_the_base_rate_takes_effect(tmp_path, monkeypatch):
     def cyclic(optimizer, lr):
         return lr_scheduler.CyclicLR(optimizer, 0.001, lr, 3)
 
     monkeypatch.setitem(SCHEDULES, "peak", cyclic)
     rates("peak", 0.1, tmp_path, die_at=4)
-    assert list(rates("peak", 0.5, tmp_path).values())[1:] == list(rates("peak", 0.5).values())[4:]
+    assert list(rates("peak", 0.5, tmp_path).values()) == list(rates("peak", 0.5).values())[3:]
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer, lr: lr_scheduler.CyclicLR(optimizer, lr, 0.1, 3),
+        lambda optimizer, lr: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9, div_factor=0.1 / lr),
+        lambda optimizer, lr: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 4, eta_min=0.00005),
+    ],
+)
+def test_a_new_base_rate_does_not_scale_a_schedules_peak_or_floor(tmp_path, monkeypatch, schedule):
+    monkeypatch.setitem(SCHEDULES, "bounded", schedule)
+    rates("bounded", 0.0001, tmp_path, die_at=4)
+    expected = {step: rate for step, rate in rates("bounded", 0.01).items() if step >= 4}
+    assert rates("bounded", 0.01, tmp_path) == pytest.approx(expected)
