@@ -52,16 +52,12 @@ class Resuming:
             name = key.removesuffix(PEAKS)
             old = self.position.rates.get(key, loaded)
             new = self._new_rates[key]
-            if old == new or len(old) != len(new):
-                continue
             # Older releases did not record the code's rates, but a scheduler keeps them as `initial_lr`.
             has_initial_rates = all("initial_lr" in group for group in self._objects.optimizers[name].param_groups)
-            if key in self.position.rates or has_initial_rates:
+            is_recorded = key in self.position.rates or has_initial_rates
+            what = "range of the learning rate" if key.endswith(PEAKS) else "learning rate"
+            if len(old) == len(new) and self._accept_change(f"{what} of {name!r}", old, new, is_recorded):
                 replaced[key] = old
-                what = "range of the learning rate" if key.endswith(PEAKS) else "learning rate"
-                self._ranks.say(f"The {what} of {name!r} was {old}, and is now {new}. A schedule keeps its place.")
-            else:
-                self._warn_that_saved_value_stays(f"learning rate of {name!r}", old, new)
         return replaced
 
     def _changed_settings(self, settings: Settings) -> Settings:
@@ -70,21 +66,22 @@ class Resuming:
         before = recorded or as_text(settings_of(self._objects, with_schedulers=False))
         changed = {}
         for name, new in as_text(settings).items():
-            old = before.get(name, new)
-            if old == new:
-                continue
-            if recorded:
+            if self._accept_change(f"setting {name}", before.get(name, new), new, is_recorded=bool(recorded)):
                 changed[name] = settings[name]
-                self._ranks.say(f"The setting {name} was {old}, and is now {new}.")
-            else:
-                self._warn_that_saved_value_stays(f"setting {name}", old, new)
         return changed
 
-    def _warn_that_saved_value_stays(self, what: str, old: object, new: object) -> None:
-        self._ranks.say(
-            f"WARNING: the {what} goes on as saved, {old}, and not as the code set it, {new}: this "
-            "checkpoint does not say what the code had set. Change it inside loop.batches()."
-        )
+    def _accept_change(self, what: str, old: object, new: object, is_recorded: bool) -> bool:
+        """Log a difference, and return whether `new` applies. It does if the code is known to have set `old`."""
+        if old == new:
+            return False
+        if is_recorded:
+            self._ranks.say(f"The {what} was {old}, and is now {new}.")
+        else:
+            self._ranks.say(
+                f"WARNING: the {what} goes on as saved, {old}, and not as the code set it, {new}: this "
+                "checkpoint does not say what the code had set. Change it inside loop.batches()."
+            )
+        return is_recorded
 
 
 def start_warm(reader: CheckpointReader, objects: Objects, ranks: Ranks) -> None:
