@@ -300,7 +300,7 @@ class State:
                 if not self.kept():  # else the last commit was the change
                     self._note_change(entry)
             case Restart():
-                self.attempts[-1].restarts.append(Restart(**entry.own_fields(), time=entry.time))
+                self.attempts[-1].restarts.append(entry)
             case GapSeen():
                 self.longest_gap = max(self.longest_gap, entry.seconds)
             case NodeLeftOut():
@@ -341,7 +341,7 @@ class State:
                 self.stage_number = entry.result.get("stage", self.stage_number)
                 self._end(entry, Outcome("finished", "the training finished"))
             case Delivered():
-                self.delivered = Delivered(**entry.own_fields())
+                self.delivered = entry
             case GaveUp():
                 self.gave_up = entry.message
             case Closed():
