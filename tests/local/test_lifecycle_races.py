@@ -20,11 +20,12 @@ from airflow_provider_xtrain.lifecycle.reopening import reopen, rewind
 from airflow_provider_xtrain.lifecycle.summary import summaries_under
 from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.errors import FencedError, InputError, RunDeletedError
-from airflow_provider_xtrain.run.journal.entries import Checkpoint, Claim, Finished, Prune
+from airflow_provider_xtrain.run.journal.entries import Checkpoint, Finished, Prune
 from airflow_provider_xtrain.run.journal.folder import Run
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.runtime.coordinator.run_writer import RunWriter
 from tests.support.contracts import Turns
+from tests.support.runs import claim_entry
 from tests.support.taps import WRITES, Crash, Tapped
 
 SPEC = Spec("a:b", keep_checkpoints=3)
@@ -55,7 +56,7 @@ def attempt(run, steps):
 
     def make_claim(now):
         is_open = now.result is None and not now.closed
-        return Claim("job", "", SPEC, "", "", 1, attempt=len(now.attempts) + 1) if is_open else None
+        return claim_entry(SPEC, attempt=len(now.attempts) + 1) if is_open else None
 
     if claim := run.journal.append(make_claim):
         writer = RunWriter(run, claim.attempt)

@@ -28,13 +28,18 @@ def new_run(folder):
     return Run.newest(str(folder), Access())
 
 
+def claim_entry(spec, **fields):
+    usual = {"job_id": "job", "cluster": "", "code": "code", "fingerprint": "", "try_number": 1}
+    return Claim(spec=spec, **usual | fields)
+
+
 def claim(run, spec=None, fingerprint="same", try_number=1, cluster="http://127.0.0.1:9"):
     """Begin the next attempt, and return its number."""
 
     def make_entry(state):
         number = len(state.attempts) + 1
-        arguments = cluster, spec or Spec("train:main"), "code", fingerprint, try_number
-        return Claim(f"job-{number}", *arguments, attempt=number)
+        given = {"cluster": cluster, "fingerprint": fingerprint, "try_number": try_number}
+        return claim_entry(spec or Spec("train:main"), job_id=f"job-{number}", attempt=number, **given)
 
     return run.journal.append(make_entry).attempt
 

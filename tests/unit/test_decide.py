@@ -22,7 +22,8 @@ DELIVERED = {**FINISHED, "delivered": Delivered(try_number=1, clears=0)}
 
 
 def attempt(number, outcome, fingerprint="same"):
-    return Attempt(number, f"job-{number}", "cluster", fingerprint, "code", number, 0.0, outcome=outcome)
+    job = {"job_id": f"job-{number}", "cluster": "cluster", "fingerprint": fingerprint, "code": "code"}
+    return Attempt(number=number, try_number=number, started=0.0, outcome=outcome, **job)
 
 
 def stored(outcome=None, spec=SPEC, steps=(7,), **fields):

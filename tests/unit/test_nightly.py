@@ -17,11 +17,11 @@ from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.decisions.result import cost_of, record_outcome
 from airflow_provider_xtrain.run.errors import InputError, XTrainError
 from airflow_provider_xtrain.run.failures.outcome import Outcome
-from airflow_provider_xtrain.run.journal.entries import Checkpoint, Claim, Commit, Finished, Pin
+from airflow_provider_xtrain.run.journal.entries import Checkpoint, Commit, Finished, Pin
 from airflow_provider_xtrain.run.journal.folder import Run
 from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.store import Access
-from tests.support.runs import claim, store_entry
+from tests.support.runs import claim, claim_entry, store_entry
 from tests.unit.test_operator import Instance, defer
 
 
@@ -322,7 +322,7 @@ def test_a_link_to_the_newest_run_does_not_count_as_another(nights):
 def test_tasks_are_told_apart_by_their_claims_and_the_storages_own_folder_stays(tmp_path):
     def finished(folder, task_path):
         run = Run(str(tmp_path / folder / "gen-1"), Access())
-        run.journal.append(lambda _: Claim("job", "", Spec("a:b"), "", "", 1, task_path=task_path, attempt=1))
+        run.journal.append(lambda _: claim_entry(Spec("a:b"), task_path=task_path, attempt=1))
         run.journal.append_as(1, lambda _: Finished({}))
         time.sleep(0.002)
         return run

@@ -14,10 +14,10 @@ from airflow_provider_xtrain.run.arguments.spec import Spec
 from airflow_provider_xtrain.run.decisions.decide_stage import decide_stage
 from airflow_provider_xtrain.run.decisions.result import record_outcome
 from airflow_provider_xtrain.run.failures.outcome import Outcome
-from airflow_provider_xtrain.run.journal.entries import Checkpoint, Claim, Commit, StageEntered, StageFinished
+from airflow_provider_xtrain.run.journal.entries import Checkpoint, Commit, StageEntered, StageFinished
 from airflow_provider_xtrain.run.journal.snapshot import load_snapshot, save_snapshot
 from airflow_provider_xtrain.runtime.program.settings import describe_settings
-from tests.support.runs import new_run
+from tests.support.runs import claim_entry, new_run
 
 FIRST = StageEntered(1, "Tuner", "/runs/a", {"search_space.lr": "Float", "config.epochs": 2}, "code", {})
 SECOND = StageEntered(2, "TorchTrainer", "/runs/b", {"config.lr": 0.1}, "code", {})
@@ -33,7 +33,7 @@ def commit(step, stage):
 
 
 def claim(fingerprint="same", **options):
-    return Claim("job", "cluster", Spec("", ray_script="a.py"), "code", fingerprint, 1, **options)
+    return claim_entry(Spec("", ray_script="a.py"), fingerprint=fingerprint, **options)
 
 
 def changed(stage, **values):

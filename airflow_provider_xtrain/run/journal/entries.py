@@ -109,7 +109,7 @@ class Trial:
 _KINDS: dict[str, type["Entry"]] = {}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Entry:
     """What every entry has. The journal fills these in. A kind from a later release is read as a bare `Entry`."""
 
@@ -128,15 +128,16 @@ class Entry:
         return {name: value for name, value in vars(self).items() if name not in ("format", "id", "time", "attempt")}
 
 
-@dataclass(frozen=True)
-class Claim(Entry, kind="claim"):
-    """Begins the next attempt, which fences the job of the one before."""
+@dataclass(kw_only=True)
+class Submission:
+    """What a try records of the job that it submits. `Claim` stores it, and the state's `Attempt` has it."""
 
     job_id: str
     cluster: str
-    spec: Spec
     code: str
     fingerprint: str
+    """A digest of all that the job was given: spec, code and environment."""
+
     try_number: int
     named_cluster: bool = False
     """True for a cluster that a connection or an address named, and False for the embedded Ray."""
@@ -169,7 +170,14 @@ class Claim(Entry, kind="claim"):
     may_change: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
+class Claim(Entry, Submission, kind="claim"):
+    """Begins the next attempt, which fences the job of the one before."""
+
+    spec: Spec
+
+
+@dataclass
 class Commit(Entry, kind="checkpoint"):
     """The checkpoint exists from here on, and those at the paths in `dropped` no longer do."""
 
@@ -177,7 +185,7 @@ class Commit(Entry, kind="checkpoint"):
     dropped: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Damaged(Entry, kind="damaged"):
     """These checkpoints failed verification, and are never loaded again."""
 
@@ -185,7 +193,7 @@ class Damaged(Entry, kind="damaged"):
     paths: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pin(Entry, kind="pin"):
     """Retention keeps this checkpoint, because a sensor handed it out or because it is protected."""
 
@@ -194,19 +202,19 @@ class Pin(Entry, kind="pin"):
     """`BY_USER`, or the URI of a run that starts from it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Unprotected(Entry, kind="unprotected"):
     path: str
     protected_by: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Prune(Entry, kind="prune"):
     unpinned: list[str]
     dropped: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrialUpdate(Entry, kind="trial"):
     """Replaces what is known of a trial. With `reset`, the trial's checkpoints are forgotten."""
 
@@ -214,9 +222,9 @@ class TrialUpdate(Entry, kind="trial"):
     reset: bool = False
 
 
-@dataclass(frozen=True)
-class StageEntered(Entry, kind="stage"):
-    """A Ray program has called `fit()`. Later checkpoints, trials and metrics belong to this stage."""
+@dataclass
+class FitCall:
+    """A Ray program's call of `fit()`. `StageEntered` stores it, and the state's `Stage` has it."""
 
     number: int
     name: str
@@ -234,18 +242,23 @@ class StageEntered(Entry, kind="stage"):
     overrides: Json
     """The fields of the spec that the program's own configuration replaces."""
 
+
+@dataclass
+class StageEntered(Entry, FitCall, kind="stage"):
+    """A Ray program has called `fit()`. Later checkpoints, trials and metrics belong to this stage."""
+
     reset: bool = False
     """The stage starts over, and its earlier checkpoints are abandoned."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class StageFinished(Entry, kind="stage_result"):
     """The current stage has finished, so its `fit()` will return at once from now on."""
 
     result: Json
 
 
-@dataclass(frozen=True)
+@dataclass
 class Restart(Entry, kind="restart"):
     """Workers are started again inside the attempt, which spends one of `max_failures`."""
 
@@ -266,7 +279,7 @@ class Restart(Entry, kind="restart"):
     """The id of a Ray program's stage."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class NodeLeftOut(Entry, kind="node_left_out"):
     """The run's workers avoid this node from now on, while the cluster can place them elsewhere."""
 
@@ -276,14 +289,14 @@ class NodeLeftOut(Entry, kind="node_left_out"):
     reason: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class GapSeen(Entry, kind="gap"):
     """Workers showed no sign of progress or work for this long, and then went on."""
 
     seconds: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class StragglerFound(Entry, kind="straggler"):
     """The other ranks wait for this one in most steps."""
 
@@ -298,31 +311,31 @@ class StragglerFound(Entry, kind="straggler"):
     """How long they have waited, over the minutes in which it was measured."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ended(Entry, kind="outcome"):
     """The attempt ended without finishing the training."""
 
     outcome: Outcome
 
 
-@dataclass(frozen=True)
+@dataclass
 class Finished(Entry, kind="result"):
     """The attempt finished the training."""
 
     result: Json
 
 
-@dataclass(frozen=True)
+@dataclass
 class FinishRequested(Entry, kind="finish_requested"):
     """The live attempt should end the training early, as a success."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class StopRequested(Entry, kind="stop_requested"):
     """The live attempt should commit what it is saving, and end. It reaches a job whose dashboard cannot be reached."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Diverged(Entry, kind="diverged"):
     """`metric` has been NaN or infinite since `step`. A step of None says that it is finite again."""
 
@@ -331,7 +344,7 @@ class Diverged(Entry, kind="diverged"):
     step: int | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class ResumeChecked(Entry, kind="resume_checked"):
     """How the steps after a resume compare with those that were lost."""
 
@@ -339,7 +352,7 @@ class ResumeChecked(Entry, kind="resume_checked"):
     resume: Json
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reopened(Entry, kind="reopened"):
     """The run has no result any more, and the next try resumes it."""
 
@@ -354,17 +367,17 @@ class Reopened(Entry, kind="reopened"):
     """If this entry undoes the last rewind, the checkpoints that the rewind had abandoned."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Deleted(Entry, kind="deleted"):
     """The generation is closed, and its files are about to be deleted."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Released(Entry, kind="released"):
     """A lease was released. A job that has run for hours reads its leases rarely, and this makes it read them now."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Delivered(Entry, kind="delivered"):
     """A try returned the result. With this, a later try can tell whether it is a retry or follows a clear."""
 
@@ -373,14 +386,14 @@ class Delivered(Entry, kind="delivered"):
     dag_run: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class GaveUp(Entry, kind="gave_up"):
     """The task failed with no retry left, so sensors stop waiting."""
 
     message: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Closed(Entry, kind="closed"):
     """This generation of the run is over, and the next one takes its place."""
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ..losses import telling_loss
 from ..values import Json
-from .entries import SWEEP_STATE, Checkpoint, Trial
+from .entries import SWEEP_STATE, Checkpoint, FitCall, Trial
 
 _HIGHEST_PLAUSIBLE_LOSS = 1e15
 
@@ -75,15 +75,7 @@ class Work:
 
 
 @dataclass
-class Stage:
-    """`StageEntered` describes the fields that come from it."""
-
-    number: int
-    name: str
-    location: str
-    settings: Json
-    code: str
-    overrides: Json
+class Stage(FitCall):
     id: int
     """The number of the entry that began it, or last started it over. Its lines in the metric history have this id."""
 

@@ -37,6 +37,7 @@ from .entries import (
     StageFinished,
     StopRequested,
     StragglerFound,
+    Submission,
     Trial,
     TrialUpdate,
     Unprotected,
@@ -46,38 +47,20 @@ from .stage import Stage, Work
 _NOTES_KEPT = 100
 
 
-@dataclass
-class Attempt:
+@dataclass(kw_only=True)
+class Attempt(Submission):
     number: int
-    job_id: str
-    cluster: str
-    fingerprint: str
-    """A digest of all that the job was given: spec, code and environment."""
-
-    code: str
-    try_number: int
     started: float
+    format: int = FORMAT
+    has_secrets: bool = False
     restarts: list[Restart] = field(default_factory=list)
     outcome: Outcome | None = None
     ended: float | None = None
-    named_cluster: bool = False
-    label: str = ""
-    hidden_stdlib_modules: list[str] = field(default_factory=list)
     releases: int = 0
     """How often a watcher has released its lease on the job."""
 
-    has_secrets: bool = False
     finish_requested: bool = False
     stop_requested: bool = False
-    task_path: str = ""
-    format: int = FORMAT
-    dag_run_id: str = ""
-    run_date: float | None = None
-    mapped: dict[str, str] = field(default_factory=dict)
-    item_name: str = ""
-    left_out: list[Json] = field(default_factory=list)
-    on_change: str = "fail"
-    may_change: list[str] = field(default_factory=list)
     advanced_at: float | None = None
     """When it last stored work: a checkpoint, a finished trial or a finished stage."""
 
