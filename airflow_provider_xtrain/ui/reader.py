@@ -52,7 +52,7 @@ class RunReader:
             return
         give_up = time.monotonic() + seconds
         self._read_heartbeats(state)
-        if self._undos != _count_undos(state):  # an undo changes what lines that were already read mean
+        if self._reopenings != len(state.reopenings):  # an undo changes what lines that were already read mean
             self._forget_history()
         self._follow_stages(state)
         self.caught_up = self._read_attempt(give_up)
@@ -61,19 +61,19 @@ class RunReader:
             self._chunk = 0
             self.caught_up = self._read_attempt(give_up)
         if self.caught_up:
-            self._show_rewind(state)
+            self._show_rewinds(state)
 
-    def _show_rewind(self, state: State) -> None:
-        """Cut the curves at once after a rewind. The history says so only when workers start again."""
-        kept = state.kept(NO_TRIAL)
-        for last in state.reopenings[-1:]:
-            if last["rewound_to"] is not None and last["after_attempt"] == len(state.attempts) and kept:
-                self.curves_of(state).training.go_back(kept[-1].path)
+    def _show_rewinds(self, state: State) -> None:
+        for at_stage in _at_each_stage(state):
+            training = self.curves_of(at_stage).training
+            rewind = at_stage.rewind_since(training.attempt)
+            if rewind:
+                training.go_back(rewind["resumed"])
 
     def _forget_history(self) -> None:
         self._curves: dict[int, Curves] = {}
         """The curves of each stage, by its id. A run without stages has the id 0."""
-        self._undos = _count_undos(self.run.journal.state)
+        self._reopenings = len(self.run.journal.state.reopenings)
         self._attempt = 1
         self._chunk = 0
         self.damaged_chunks = 0
@@ -94,8 +94,7 @@ class RunReader:
     def _follow_stages(self, state: State) -> None:
         """Make curves for new stages, and drop those of a stage that has started over."""
         current = {}
-        for number in range(len(state.stages) + 1):
-            at_stage = state.at_stage(number)
+        for at_stage in _at_each_stage(state):
             kept = {checkpoint.path for checkpoint in at_stage.kept(NO_TRIAL)}
             curves = self._curves.get(at_stage.stage_id) or Curves(at_stage.claimed_spec.metric, kept)
             curves.kept = kept
@@ -133,5 +132,5 @@ class RunReader:
             self.damaged_chunks += 1
 
 
-def _count_undos(state: State) -> int:
-    return sum("undone_after_attempt" in reopening for reopening in state.reopenings)
+def _at_each_stage(state: State) -> list[State]:
+    return [state.at_stage(number) for number in range(len(state.stages) + 1)]

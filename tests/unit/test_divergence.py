@@ -235,6 +235,13 @@ def test_an_undone_rewind_brings_back_the_checkpoints_and_the_history_though_tra
     assert load_snapshot(run.store).undone_attempts == {(0, 2)}
 
 
+def test_a_rewind_cuts_the_history_until_workers_start_again(run):
+    train_and_stop(run, [4, 3, 2, 1])
+    rewind(run, 2)
+    record_outcome(run, claim(run), Outcome("unschedulable", "no GPU came"))
+    assert losses_of(run) == [4, 3]
+
+
 def test_rewinds_are_undone_newest_first_and_the_divergence_comes_back(run):
     train_and_stop(run, [3, 2, 1, NAN, NAN, NAN])
     rewind(run, 3)

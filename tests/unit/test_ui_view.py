@@ -407,6 +407,29 @@ def test_progress_and_curves_follow_a_rewind_and_its_undoing(folder):
     assert [attempt["is_undone"] for attempt in view(story.run, viewer)["attempts"]] == [False, True]
 
 
+def test_a_rewind_cuts_the_curves_while_the_next_attempt_has_no_workers_yet(folder):
+    story = night(folder, {"lr": 0.01})
+    story.end(Outcome("stopped", "by a person"))
+    rewind(story.run, 40)
+    story.claim()
+    assert view(story.run)["step"] == 40
+
+
+def test_a_rewind_cuts_the_history_of_its_own_stage_only(folder):
+    story = Story(folder, Spec("", ray_script="main.py", keep_checkpoints=5))
+    story.claim()
+    for number in (1, 2, 3):
+        story.enter_stage(number)
+        for step in (1, 2, 3):
+            story.report(step, {"loss": step}, save=step < 3)
+    story.end(Outcome("stopped", "by a person"))
+    rewind(story.run, 1, stage=3)
+    rewind(story.run, 1, stage=2)
+
+    assert [view(story.run, stage=number)["step"] for number in (1, 2, 3)] == [3, 1, 1]
+    assert [len(surviving(read_lines(story.run, number))[""]) for number in (1, 2, 3)] == [3, 1, 1]
+
+
 def test_a_scripts_total_comes_from_its_arguments(folder):
     story = started(folder, script="train.py", args=["--max-steps", "50"])
     assert told(story, [(10, {"step": 10})])["progress"]["total"] == 50

@@ -39,27 +39,34 @@ def step_of(metrics: Json, index: int) -> int:
     return next((value for value in counters if type(value) is int), index)
 
 
-def is_row_or_start(line: Json, stage_id: int) -> bool:
-    """The history also has the lines of other stages, and lines of system metrics."""
-    return line.get("stage", 0) == stage_id and "system" not in line
-
-
 def read_lines(run: Run, stage: int | None = None) -> Iterator[Json]:
     """Yields rows as they were written, with a `resumed` line wherever workers started, or will after a rewind.
 
     In a Ray program it yields the rows of one stage, by default the current one.
     """
     state = chosen_stage(run.journal.read(), stage)
+    last_with_lines = 0
     for attempt in state.attempts:
         if (state.stage_id, attempt.number) in state.undone_attempts:
             continue
         for data in Chunks(run.store, attempt.number, "metrics").read_all():
-            lines = map(json.loads, data.splitlines())
-            yield from (line for line in lines if is_row_or_start(line, state.stage_id))
-    for last in state.reopenings[-1:]:
-        if last["rewound_to"] is not None and last["after_attempt"] == len(state.attempts) and state.kept(NO_TRIAL):
-            path = state.kept(NO_TRIAL)[-1].path
-            yield {"resumed": path, "trial": NO_TRIAL, "time": last["time"], "attempt": len(state.attempts)}
+            for line in _rows_and_starts(data, state.stage_id):
+                last_with_lines = attempt.number
+                yield line
+    rewind = state.rewind_since(last_with_lines)
+    if rewind:
+        yield {
+            "resumed": rewind["resumed"],
+            "trial": NO_TRIAL,
+            "time": rewind["time"],
+            "attempt": rewind["after_attempt"],
+        }
+
+
+def _rows_and_starts(chunk: bytes, stage_id: int) -> list[Json]:
+    """A chunk's lines, without those of other stages and those of system metrics."""
+    lines = map(json.loads, chunk.splitlines())
+    return [line for line in lines if line.get("stage", 0) == stage_id and "system" not in line]
 
 
 def rows_around(run: Run, checkpoint: str, most_before: int) -> tuple[list[Row], list[Row]]:
@@ -89,9 +96,7 @@ def rows_around(run: Run, checkpoint: str, most_before: int) -> tuple[list[Row],
 def _lines_newest_first(run: Run, attempt: int, most_chunks: int) -> Iterator[Json]:
     chunks = Chunks(run.store, attempt, "metrics")
     for number in range(chunks.count(), 0, -1)[:most_chunks]:
-        data = chunks.read(number) or b""
-        lines = map(json.loads, reversed(data.splitlines()))
-        yield from (line for line in lines if is_row_or_start(line, run.journal.state.stage_id))
+        yield from reversed(_rows_and_starts(chunks.read(number) or b"", run.journal.state.stage_id))
 
 
 def roll_back(saved: dict[str, P], resumed: str | None, start: P, end: P) -> P:

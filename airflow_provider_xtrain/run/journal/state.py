@@ -217,6 +217,18 @@ class State:
             undone |= {(reopening["stage"], number) for number in range(first, last + 1)}
         return undone
 
+    def rewind_since(self, attempt: int) -> Json | None:
+        """The current stage's newest rewind or undo after this attempt, with the checkpoint that is to be `resumed`.
+
+        The metric history tells of it only when workers start again, so its readers ask here.
+        """
+        kept = self.kept(NO_TRIAL)
+        for reopening in reversed(self.reopenings):
+            is_rewind = reopening["stage"] == self.stage_id and reopening["rewound_to"] is not None
+            if is_rewind and reopening["after_attempt"] >= attempt and kept:
+                return {**reopening, "resumed": kept[-1].path}
+        return None
+
     def checkpoint_at(self, path: str | None) -> Checkpoint | None:
         stored = (*self.committed, *self.abandoned)
         return next((checkpoint for checkpoint in stored if checkpoint.path == path), None)
