@@ -57,7 +57,7 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Json:
 
 def strict_json(value: Any, name: str) -> Any:
     """A copy of an argument that JSON carries unchanged, or an error that names the part it cannot."""
-    if _count_leaves(value, {}) > MAX_CONFIG_BYTES:
+    if _count_values(value, MAX_CONFIG_BYTES) > MAX_CONFIG_BYTES:
         raise InputError(f"{name} holds more values than fit in {MAX_CONFIG_BYTES:,} bytes as JSON. {_USE_STORAGE}")
     copy = _strict(value, name, depth=0)
     size = len(encode(copy))
@@ -69,11 +69,6 @@ def strict_json(value: Any, name: str) -> Any:
 def _strict(value: Any, where: str, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise InputError(f"{where.partition('[')[0]} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-    count = _length(value)
-    if count > MAX_CONFIG_BYTES:
-        raise InputError(
-            f"{where} holds {count:,} values, and the limit is {MAX_CONFIG_BYTES:,} bytes as JSON. {_USE_STORAGE}"
-        )
     if isinstance(value, Mapping):
         for key in value:
             if not isinstance(key, str):
@@ -91,23 +86,31 @@ def _strict(value: Any, where: str, depth: int) -> Any:
     )
 
 
-def _count_leaves(value: Any, known: dict[int, int], depth: int = 0) -> int:
-    """Counts the values, and each character as one more. A container that is referred to many times is walked once."""
-    if not isinstance(value, (dict, list, tuple)) or depth > MAX_DEPTH or _length(value) > MAX_CONFIG_BYTES:
-        return len(value) + 1 if isinstance(value, str) else 1
-    if id(value) not in known:
-        known[id(value)] = 1
-        items = (*value, *value.values()) if isinstance(value, dict) else value
-        known[id(value)] = sum(_count_leaves(item, known, depth + 1) for item in items) or 1
-    return known[id(value)]
+def _count_values(value: Any, limit: int, depth: int = 0) -> int:
+    """Counts values without converting them, and 100 characters as one more. It stops once it has passed `limit`.
 
-
-def _length(value: Any) -> int:
-    """How many values a list or an array holds, found without copying them."""
-    if isinstance(value, (list, tuple, range)):
+    So a tensor that was given by mistake, or a list that holds the same lists over and over, is refused at once.
+    """
+    if isinstance(value, (int, float)) or depth > MAX_DEPTH:
+        return 1
+    if isinstance(value, (str, bytes)):
+        return 1 + len(value) // 100
+    if isinstance(value, range):
         return len(value)
-    shape = getattr(value, "shape", None)
-    return math.prod(shape) if isinstance(shape, tuple) and hasattr(value, "tolist") else 1
+    if hasattr(value, "tolist"):
+        shape = getattr(value, "shape", None)
+        return math.prod(shape) if isinstance(shape, tuple) else 1
+    if not isinstance(value, (Mapping, list, tuple)):
+        return 1 + len(str(value)) // 100
+    count = 0
+    if isinstance(value, Mapping):
+        count = sum(len(str(key)) // 100 for key in value)
+        value = value.values()
+    for item in value:
+        count += _count_values(item, limit - count, depth + 1)
+        if count > limit:
+            break
+    return count or 1
 
 
 def plain(value: Any, depth: int = 0) -> Any:
@@ -118,16 +121,16 @@ def plain(value: Any, depth: int = 0) -> Any:
         return value
     if depth <= MAX_DEPTH:
         if isinstance(value, Mapping):
-            return {_text(key): plain(item, depth + 1) for key, item in value.items()}
+            return {as_text(key): plain(item, depth + 1) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
             return [plain(item, depth + 1) for item in value]
         if hasattr(value, "tolist") and not isinstance(value, type):
             return plain(value.tolist(), depth + 1)
-    return _text(value)
+    return as_text(value)
 
 
-def _text(value: Any) -> str:
-    """Returns the value as text, without the characters that PostgreSQL refuses in an XCom."""
+def as_text(value: Any) -> str:
+    """Returns the value as text, without the characters that PostgreSQL refuses."""
     return str(value).encode(errors="replace").decode().replace("\0", "")
 
 
@@ -143,29 +146,12 @@ def revive(value: Any) -> Any:
 def plain_metrics(metrics: Any) -> Json:
     if not isinstance(metrics, Mapping):
         raise InputError(f"Metrics must be a dict such as {{'loss': 0.3}}, not a {type(metrics).__name__}.")
-    count = _count_values(metrics)
-    if count > MAX_METRICS:
+    if _count_values(metrics, MAX_METRICS) > MAX_METRICS:
         raise InputError(
-            f"One report holds the equivalent of {count:,} metric values, and the limit is {MAX_METRICS:,}. "
+            f"One report holds too many values: the limit is {MAX_METRICS:,}, and 100 characters count as one. "
             "Save arrays and long texts as files of the checkpoint."
         )
     return mask_values(plain(metrics))  # type: ignore[no-any-return]
-
-
-def _count_values(value: Any, depth: int = 0) -> int:
-    """Count a report's values without converting them, so that a tensor reported by mistake is refused at once."""
-    if isinstance(value, (int, float)):
-        return 1
-    if isinstance(value, (str, bytes)):
-        return 1 + len(value) // 100
-    count = _length(value)
-    if count > MAX_METRICS or hasattr(value, "tolist"):
-        return count
-    if isinstance(value, Mapping) and depth <= MAX_DEPTH:
-        return sum(len(str(key)) // 100 + _count_values(item, depth + 1) for key, item in value.items()) or 1
-    if isinstance(value, (list, tuple)) and depth <= MAX_DEPTH:
-        return sum(_count_values(item, depth + 1) for item in value) or 1
-    return 1 + len(str(value)) // 100
 
 
 def finite(metrics: Mapping[str, Any], name: str | None) -> float | None:

@@ -197,3 +197,10 @@ def test_input_past_a_limit_is_refused(arguments):
 def test_a_long_key_or_numpy_text_counts_against_a_reports_limit(metrics):
     with pytest.raises(InputError, match="the limit is 10,000"):
         plain_metrics(metrics)
+
+
+def test_metrics_that_contain_themselves_are_refused_at_once():
+    metrics = {}
+    metrics.update(left=metrics, right=metrics)
+    with pytest.raises(InputError, match="the limit is 10,000"):
+        plain_metrics(metrics)

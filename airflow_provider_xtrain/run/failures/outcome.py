@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import DamagedCheckpointError, FencedError, FileChangedError, InputError
 from ..masking import mask
+from ..values import as_text
 from .causes import Cause, Remedy, Verdict, classify, message_for_users
 
 NO_STORAGE_EXIT_CODE = 78
@@ -104,7 +105,7 @@ def without_shipped_folder(traceback_text: str) -> str:
 
 def shorten(text: str, most: int = _MAX_DETAIL_LENGTH) -> str:
     """Cut the middle out of a long text, and drop secrets and the characters that databases refuse."""
-    text = mask(text).encode(errors="replace").decode().replace("\0", "")
+    text = as_text(mask(text))
     if len(text) <= most:
         return text
     return f"{text[: most // 2]}\n[…]\n{text[-most // 2 :]}"
