@@ -89,7 +89,7 @@ def _strict(value: Any, where: str, depth: int) -> Any:
 def _count_values(value: Any, limit: int, depth: int = 0) -> int:
     """Counts values without converting them, and 100 characters as one more. It stops once it has passed `limit`.
 
-    So a tensor that was given by mistake, or a list that holds the same lists over and over, is refused at once.
+    So a tensor that was given by mistake, or a list that contains itself, is refused without being walked in full.
     """
     if isinstance(value, (int, float)) or depth > MAX_DEPTH:
         return 1

@@ -30,7 +30,8 @@ def metric_charts(curves: Curves, drawn: Sequence[str], by_step: bool) -> list[J
                 lines.append({"label": trial, **_line(history.series[name], by_step)})
             lost += [_line(part[name], by_step) for part in history.lost if name in part]
         if lines:
-            charts.append({"name": name, "lines": lines, "lost": lost, "last": _last_value(curves.training, name)})
+            last = plain(curves.training.latest_values().get(name))
+            charts.append({"name": name, "lines": lines, "lost": lost, "last": last})
     return charts
 
 
@@ -54,11 +55,3 @@ def _line(series: Series, by_step: bool) -> Json:
 
 def _values(series: Series) -> list[float | None]:
     return [value if math.isfinite(value) else None for value in series.values]
-
-
-def _last_value(history: TrialHistory, name: str) -> float | str | None:
-    series = history.series.get(name)
-    if series is None or not series.values:
-        return None
-    value: float | str = plain(series.values[-1])
-    return value

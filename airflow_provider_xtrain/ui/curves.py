@@ -95,6 +95,9 @@ class TrialHistory:
         counts = {unit: rate.count for unit, rate in self.rates.items()}
         return Position(self.rows, line["step"], line["time"], line["attempt"], counts)
 
+    def latest_values(self) -> dict[str, float]:
+        return {name: series.values[-1] for name, series in self.series.items() if series.values}
+
     def add(self, line: Json, numbers: dict[str, float], kept: Container[str]) -> None:
         step = line["step"]
         if self._last_line and step < self._last_line["step"]:

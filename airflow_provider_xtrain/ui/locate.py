@@ -1,7 +1,6 @@
 """From a task instance to its run. Anyone who may write an XCom can forge the pointer, so it is checked."""
 
 import json
-import logging
 import re
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -11,11 +10,10 @@ from .. import hooks
 from ..run.arguments.location import clean_uri, task_uri
 from ..run.errors import InputError, XTrainError
 from ..run.journal.folder import Run
+from ..run.logs import ignoring
 
 OUTAGE_TIMEOUT = 0.0
 """The page asks again in a moment, and a request that waits holds one of the API server's threads."""
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,30 +72,24 @@ def decoded(pointer: Any) -> Any:
     """An XCom's value. Text is JSON that Airflow's public API stored, or an XCom back end's reference to the value."""
     if not isinstance(pointer, str):
         return pointer
-    try:
+    with ignoring(ValueError):
         pointer = json.loads(pointer)
-    except ValueError:
-        log.debug("The XCom xtrain_run is not JSON.")
     if not isinstance(pointer, str):
         return pointer
     from airflow.sdk.execution_time.xcom import XCom
 
-    try:
+    with ignoring(Exception):  # a back end may raise anything
         return XCom.deserialize_value(SimpleNamespace(value=pointer))
-    except Exception:
-        log.debug("The XCom back end cannot fetch xtrain_run.", exc_info=True)
-        return None
+    return None
 
 
 def in_default_storage(identity: Identity) -> RunLocation | None:
     """Where the run would be, for a task without the XCom. Most such tasks do not train, so errors are ignored."""
-    try:
+    with ignoring(XTrainError):
         folder = task_uri(_default_storage(), **vars(identity))
         run = Run.newest(folder, hooks.access(None, OUTAGE_TIMEOUT))
-    except XTrainError:
-        log.debug("The default storage has no run of %s.", identity, exc_info=True)
-        return None
-    return RunLocation(run.uri)
+        return RunLocation(run.uri)
+    return None
 
 
 def _default_storage() -> str:

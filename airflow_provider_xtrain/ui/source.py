@@ -1,19 +1,17 @@
 """The checkpoint that a warm start took its weights from."""
 
-import logging
 import re
 from collections.abc import Callable
 
 from ..run.arguments.location import task_uri
 from ..run.errors import XTrainError
 from ..run.journal.folder import Run
+from ..run.logs import ignoring
 from ..run.values import Json
 from .cells import metric_cells
 from .locate import Identity
 
 _CHECKPOINT = re.compile(r"(?P<run>(?P<dag_id>[^/]+)/.+/gen-\d+)/(?P<path>attempts/\d+/[^\0]+)")
-
-log = logging.getLogger(__name__)
 
 
 def describe_source(run: Run, identity: Identity, may_read_dag: Callable[[str], bool]) -> Json | None:
@@ -24,14 +22,11 @@ def describe_source(run: Run, identity: Identity, may_read_dag: Callable[[str], 
     storage = run.task_uri.removesuffix(task_uri("", **vars(identity)))
     found = _CHECKPOINT.fullmatch(uri.removeprefix(f"{storage}/"))
     is_in_storage = uri.startswith(f"{storage}/") and ".." not in uri.split("/")
-    if not is_in_storage or found is None or not may_read_dag(found["dag_id"]):
-        return {"uri": uri}
-    try:
-        details = _details(Run(f"{storage}/{found['run']}", run.access), found["dag_id"], found["path"])
-    except XTrainError:
-        log.debug("The run of %s cannot be read.", uri, exc_info=True)
-        details = {}
-    return {"uri": uri, **details}
+    source = {"uri": uri}
+    if is_in_storage and found and may_read_dag(found["dag_id"]):
+        with ignoring(XTrainError):
+            source |= _details(Run(f"{storage}/{found['run']}", run.access), found["dag_id"], found["path"])
+    return source
 
 
 def _details(run: Run, dag_id: str, path: str) -> Json:

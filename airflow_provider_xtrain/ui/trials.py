@@ -32,7 +32,7 @@ def _row(state: State, trial: Trial, curves: Curves, longest: int) -> Json:
     iterations = trial.iterations
     history = curves.histories.get(trial.id)
     if history and (trial.status == "running" or not metrics):
-        metrics |= {name: series.values[-1] for name, series in history.series.items() if series.values}
+        metrics |= history.latest_values()
         iterations = max(iterations, history.rows)
     return {
         "id": trial.id,

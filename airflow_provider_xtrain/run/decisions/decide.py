@@ -142,12 +142,16 @@ def _decide_on_changes(stored: Spec, stored_mapped: dict[str, str], this: Try) -
         if has_more_samples and fixed.keys() == {"num_samples"}:
             way_out = "Undo the change, or draw the further trials with on_finished='resume'"
     else:
-        keys = [key.removeprefix("config.") for key in free][:10]
-        way_out = f"Undo the change, or go on from the checkpoints with may_change={keys} or on_change='resume'"
+        way_out = how_to_allow(free)
     return Decision(
         "refuse",
         f"This run was started with other settings: {listed}. {way_out}, or start over with on_change='restart'.",
     )
+
+
+def how_to_allow(changes: dict[str, str]) -> str:
+    keys = [key.removeprefix("config.") for key in changes][:10]
+    return f"Undo the change, or go on from the checkpoints with may_change={keys} or on_change='resume'"
 
 
 def list_changes(changes: dict[str, str]) -> str:

@@ -6,7 +6,7 @@ from typing import Literal
 from ..journal.entries import NO_TRIAL, StageEntered
 from ..journal.stage import Stage
 from ..journal.state import State
-from .decide import differences, is_exempt, list_changes
+from .decide import differences, how_to_allow, is_exempt, list_changes
 
 _FIXED = ("kind", "search_space", "searcher", "scheduler", "metric", "metric_mode")
 """The settings that checkpoints or Tune's saved state depend on, so that no stage can resume after they change."""
@@ -43,10 +43,7 @@ def decide_stage(state: State, wanted: StageEntered) -> StageDecision:
             "start_over", f"{title} starts over, as on_change='restart' asks: {list_changes(guarded)}."
         )
     if fixed or (guarded and attempt.on_change == "fail"):
-        way_out = "Undo the change"
-        if not fixed:
-            keys = [key.removeprefix("config.") for key in guarded][:10]
-            way_out += f", or go on from the checkpoints with may_change={keys} or on_change='resume'"
+        way_out = "Undo the change" if fixed else how_to_allow(guarded)
         return StageDecision(
             "refuse",
             f"{title} was started with other settings: {list_changes(guarded)}. {way_out}, or start this stage over "

@@ -85,8 +85,7 @@ def nodes_to_avoid(state: State) -> set[str]:
     Only workers on another node can show whether the second kind of fault is the node's or the code's.
     """
     faults = _faults(state)
-    avoided = {entry["node"]["id"] for entry in state.left_out_nodes}
-    avoided -= {node for node in avoided if _is_cleared(node, faults)}
+    avoided = {node for node in _left_out(state) if not _is_cleared(node, faults)}
     for place, fault in enumerate(faults):
         is_repeated = any(_is_repeat(fault, earlier) and earlier.step == fault.step for earlier in faults[:place])
         if is_repeated and not _is_the_codes(fault, faults, state):
@@ -130,11 +129,9 @@ def _why_not_restart(state: State, outcome: Outcome, max_failures: int | None, t
 
 def _why_node_is_bad(state: State, outcome: Outcome, trial: str) -> str:
     """Empty if the node is not to blame, or is left out already."""
-    if outcome.node is None or outcome.cause not in _NODE_FAULTS:
+    fault = _fault_of(outcome, state.stage_id, trial)
+    if fault is None or fault.node in _left_out(state):
         return ""
-    if any(entry["node"]["id"] == outcome.node["id"] for entry in state.left_out_nodes):
-        return ""
-    fault = _Fault(_NODE_FAULTS[outcome.cause], outcome.node["id"], outcome.rank, outcome.step, (state.stage_id, trial))
     faults = [*_faults(state), fault]
     if _is_the_codes(fault, faults, state):
         return ""
@@ -147,7 +144,7 @@ def _why_node_is_bad(state: State, outcome: Outcome, trial: str) -> str:
 
 
 def _is_repeat(fault: _Fault, earlier: _Fault) -> bool:
-    return _same_node(fault, earlier) and fault.training == earlier.training
+    return fault.node == earlier.node and fault.training == earlier.training
 
 
 def _is_cleared(node: str, faults: Sequence[_Fault]) -> bool:
@@ -157,19 +154,18 @@ def _is_cleared(node: str, faults: Sequence[_Fault]) -> bool:
     return bool(own) and own <= elsewhere
 
 
-def _same_node(fault: _Fault, other: _Fault) -> bool:
-    return fault.node == other.node
+def _left_out(state: State) -> set[str]:
+    return {entry["node"]["id"] for entry in state.left_out_nodes}
 
 
 def _is_the_codes(fault: _Fault, faults: Sequence[_Fault], state: State) -> bool:
     """Whether such a fault has followed its step or its rank to another node."""
-    left_out = {entry["node"]["id"] for entry in state.left_out_nodes}
-    first_here = next(place for place, other in enumerate(faults) if _same_node(fault, other))
+    first_here = next(place for place, other in enumerate(faults) if other.node == fault.node)
     for place, other in enumerate(faults):
-        if other.kind != fault.kind or _same_node(fault, other):
+        if other.kind != fault.kind or other.node == fault.node:
             continue
         # One unrelated fault of this rank, long ago, must not excuse every node that it lands on later.
-        has_moved_with_rank = other.rank == fault.rank and (place > first_here or other.node in left_out)
+        has_moved_with_rank = other.rank == fault.rank and (place > first_here or other.node in _left_out(state))
         if other.step == fault.step or has_moved_with_rank:
             return True
     return False
@@ -179,17 +175,16 @@ def _faults(state: State) -> list[_Fault]:
     """The failures of all attempts for which a node may be to blame, oldest first."""
     faults = []
     for attempt in state.attempts:
-        failures: list[tuple[Restart | Outcome, tuple[int, str]]] = [
-            (restart, (restart.stage, restart.trial)) for restart in attempt.restarts
-        ]
+        faults += [_fault_of(restart, restart.stage, restart.trial) for restart in attempt.restarts]
         if attempt.outcome:
-            failures.append((attempt.outcome, (state.stage_id, NO_TRIAL)))
-        for failure, training in failures:
-            if failure.node and failure.cause in _NODE_FAULTS:
-                faults.append(
-                    _Fault(_NODE_FAULTS[failure.cause], failure.node["id"], failure.rank, failure.step, training)
-                )
-    return faults
+            faults.append(_fault_of(attempt.outcome, state.stage_id, NO_TRIAL))
+    return [fault for fault in faults if fault]
+
+
+def _fault_of(failure: Restart | Outcome, stage_id: int, trial: str) -> _Fault | None:
+    if not failure.node or failure.cause not in _NODE_FAULTS:
+        return None
+    return _Fault(_NODE_FAULTS[failure.cause], failure.node["id"], failure.rank, failure.step, (stage_id, trial))
 
 
 def _is_stuck(attempts: list[Attempt]) -> bool:

@@ -53,17 +53,14 @@ class Chunks:
         """Counts the chunks, in a number of requests that grows with the logarithm of the answer."""
         found = at_least
         stride = 1
-        while self._exists(found + stride):
+        while self.read(found + stride) is not None:
             found += stride
             stride *= 2
         while stride > 1:
             stride //= 2
-            if self._exists(found + stride):
+            if self.read(found + stride) is not None:
                 found += stride
         return found
-
-    def _exists(self, number: int) -> bool:
-        return self.read(number) is not None
 
     def _key(self, number: int) -> str:
         return f"{self._folder}/{number:06d}.{self._suffix}"

@@ -5,13 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
 
 from ..arguments.metric_names import usual_mode
 from ..values import Json, flatten
 from .rows import Row
-
-Verdict = Literal["exact", "close", "differs", "started over", "nothing to compare"]
 
 STEPS_COMPARED = 10
 ROWS_FOR_NOISE = 50
