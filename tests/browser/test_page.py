@@ -120,6 +120,16 @@ def test_the_curve_grows_without_a_reload_and_keeps_its_zoom(page, show, folder)
     assert step_at_right_edge() == 9000
 
 
+def test_a_refresh_replaces_only_the_parts_that_changed(page, show, folder):
+    story = stories.training(folder)
+    show(story)
+    expect(page.locator("#summary")).to_contain_text("8,150")
+    parts = [page.locator(f"#{name} table").element_handle() for name in ("attempts", "checkpoints")]
+    story.report(9000, {"step": 9000, "val_loss": 2.0}, save=True)
+    expect(page.locator("#checkpoints")).to_contain_text("9,000")
+    assert [part.evaluate("element => element.isConnected") for part in parts] == [True, False]
+
+
 def test_a_checkpoints_uri_is_copied_whole(page, show, folder):
     story = stories.failure(folder)
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])

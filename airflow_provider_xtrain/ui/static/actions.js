@@ -3,7 +3,7 @@
 import { ask, clearTask, linkToRuns, markFailed, trainingAddress } from "./airflow.js";
 import { confirmThen, showFailure } from "./confirm.js";
 import { button, fill, h } from "./dom.js";
-import { bytes, listed, number } from "./format.js";
+import { bytes, listed, stepText } from "./format.js";
 
 const CLEARS = "The task and those downstream of it are cleared.";
 
@@ -14,37 +14,29 @@ export class Actions {
     this.refresh = refresh;
   }
 
-  /** What the buttons depend on. */
-  get inputs() {
-    const { is_live, status, unit, stage, undo_to, resumes_from } = this.run;
-    return [this.mayEdit, is_live, status, unit, stage, undo_to, resumes_from === null, this.run.trials === null];
-  }
-
   draw() {
     const { is_live, status, trials, stages, resumes_from, undo_to } = this.run;
     const isSingle = trials === null && stages.length === 0;
     const canFinish =
       isSingle && (is_live || resumes_from !== null) && !["finished", "finishing", "stopping"].includes(status);
-    fill("actions", this.inputs, () => {
-      const buttons = [
-        is_live && button("Stop", { id: "stop", onclick: () => this.stop() }),
-        canFinish && button("Finish early", { id: "finish", onclick: () => this.finish() }),
-        undo_to !== null && this.whileEnded("Undo rewind", "undo", () => this.undo()),
-      ];
-      const readOnly = h("small", "To act on this run, you need permission to edit this DAG's task instances.");
-      return [this.mayEdit ? buttons : readOnly, linkToRuns(this.task.dag_id, "Compare with other runs")];
-    });
+    const buttons = [
+      is_live && button("Stop", { id: "stop", onclick: () => this.stop() }),
+      canFinish && button("Finish early", { id: "finish", onclick: () => this.finish() }),
+      undo_to !== null && button("Undo rewind", { id: "undo", onclick: () => this.unlessLive(() => this.undo()) }),
+    ];
+    const readOnly = h("small", "To act on this run, you need permission to edit this DAG's task instances.");
+    fill("actions", this.mayEdit ? buttons : readOnly, linkToRuns(this.task.dag_id, "Compare with other runs"));
   }
 
-  /** A button for what a live run refuses. While the run is live, it offers the stop that must come first. */
-  whileEnded(label, id, act) {
-    const onclick = () =>
-      this.run.is_live ? this.stop("The run must be stopped first. Then choose this again.") : act();
-    return button(label, { id, onclick });
+  /** For what a live run refuses. While the run is live, this offers the stop that must come first. */
+  unlessLive(act) {
+    if (this.run.is_live) this.stop("The run must be stopped first. Then choose this again.");
+    else act();
   }
 
   rewindButton(checkpoint, label, id) {
-    return this.mayEdit && this.run.trials === null && this.whileEnded(label, id, () => this.rewind(checkpoint));
+    const onclick = () => this.unlessLive(() => this.rewind(checkpoint));
+    return this.mayEdit && this.run.trials === null && button(label, { id, value: checkpoint.name, onclick });
   }
 
   checkpointButtons(checkpoint) {
@@ -56,10 +48,6 @@ export class Actions {
         button(is_protected_by_user ? "Unprotect" : "Protect", { id: `protect-${name}`, onclick: protect }),
       button("Download", { id: `download-${name}`, onclick: () => this.download(checkpoint) }),
     ];
-  }
-
-  at(step) {
-    return `${this.run.unit} ${number(step)}`;
   }
 
   address(action, checkpoint) {
@@ -118,25 +106,20 @@ export class Actions {
       );
     } else {
       effects.unshift(
-        `The result names the checkpoint of ${this.at(this.run.resumes_from)}.`,
+        `The result names the checkpoint of ${stepText(this.run, this.run.resumes_from)}.`,
         `${CLEARS} It then succeeds.`,
       );
       act = this.thenClear(act);
     }
     const warning = this.run.divergence && "This run has diverged, so its last checkpoint is probably of no use.";
-    confirmThen({
-      title: "Finish this run early?",
-      effects,
-      warning,
-      verb: "Finish",
-      act,
-    });
+    confirmThen({ title: "Finish this run early?", effects, warning, verb: "Finish", act });
   }
 
   rewind(checkpoint) {
     const metrics = listed(checkpoint.metrics);
+    const step = stepText(this.run, checkpoint.step);
     const effects = [
-      `Training goes on from ${this.at(checkpoint.step)}${metrics && `, which has ${metrics}`}.`,
+      `Training goes on from ${step}${metrics && `, which has ${metrics}`}.`,
       CLEARS,
       "Later checkpoints are abandoned. You can undo this until xtrain prune deletes them.",
     ];
@@ -145,27 +128,27 @@ export class Actions {
       warning = "With the same settings it may diverge again. Change them first, and name them in may_change.";
     if (!checkpoint.is_sound) warning = "This checkpoint's loss is not finite, or far above that of earlier ones.";
     const act = this.thenClear(this.request("rewind", checkpoint));
-    confirmThen({ title: `Rewind to ${this.at(checkpoint.step)}?`, effects, warning, verb: "Rewind and clear", act });
+    confirmThen({ title: `Rewind to ${step}?`, effects, warning, verb: "Rewind and clear", act });
   }
 
   undo() {
     const effects = [
-      `The checkpoints up to ${this.at(this.run.undo_to)} come back, with their curves.`,
+      `The checkpoints up to ${stepText(this.run, this.run.undo_to)} come back, with their curves.`,
       "What was trained since the rewind is abandoned, with any result.",
-      `The task stays as it is. A clear resumes the run from ${this.at(this.run.undo_to)}.`,
+      `The task stays as it is. A clear resumes the run from ${stepText(this.run, this.run.undo_to)}.`,
     ];
     confirmThen({ title: "Undo the last rewind?", effects, verb: "Undo", act: this.request("undo_rewind") });
   }
 
   protect(checkpoint) {
     const effects = ["Retention, keep_runs and xtrain prune leave it and its run, until it is unprotected."];
-    const title = `Protect the checkpoint of ${this.at(checkpoint.step)}?`;
+    const title = `Protect the checkpoint of ${stepText(this.run, checkpoint.step)}?`;
     confirmThen({ title, effects, verb: "Protect", act: this.request("protect", checkpoint) });
   }
 
   unprotect(checkpoint) {
     const effects = ["Retention, keep_runs and xtrain prune may then delete it."];
-    const title = `Unprotect the checkpoint of ${this.at(checkpoint.step)}?`;
+    const title = `Unprotect the checkpoint of ${stepText(this.run, checkpoint.step)}?`;
     confirmThen({ title, effects, verb: "Unprotect", act: this.request("unprotect", checkpoint) });
   }
 
@@ -173,7 +156,7 @@ export class Actions {
     const effects = [
       `Its ${bytes(checkpoint.bytes)} pass through Airflow's API server, as a tar file, and are verified.`,
     ];
-    const title = `Download the checkpoint of ${this.at(checkpoint.step)}?`;
+    const title = `Download the checkpoint of ${stepText(this.run, checkpoint.step)}?`;
     const address = this.address("download", checkpoint);
     confirmThen({ title, effects, verb: "Download", act: () => startDownload(address) });
   }

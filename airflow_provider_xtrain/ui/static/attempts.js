@@ -1,8 +1,8 @@
 // The timeline and the table of a run's attempts.
 
 import { details, where } from "./alarms.js";
-import { badge, fill, h } from "./dom.js";
-import { clock, duration, number, plural, setting } from "./format.js";
+import { badge, fill, h, tableCard } from "./dom.js";
+import { clock, duration, plural, setting, stepText } from "./format.js";
 import { lasted } from "./summary.js";
 
 const HEADINGS = ["Attempt", "Ran for", "What happened", "Lost work", "Waiting"];
@@ -16,7 +16,7 @@ function tone({ ending }) {
 function costCells(run, cost) {
   if (!cost) return [h("td"), h("td")];
   let from = "Started over";
-  if (cost.resumed_from !== null) from = `Resumed from ${run.unit} ${number(cost.resumed_from)}`;
+  if (cost.resumed_from !== null) from = `Resumed from ${stepText(run, cost.resumed_from)}`;
   return [
     h(
       "td.cost",
@@ -99,23 +99,9 @@ function timeline(run) {
 }
 
 export function drawAttempts(run) {
-  fill("attempts", [run.attempts, run.unit], () => {
-    const head = h(
-      "thead",
-      h(
-        "tr",
-        HEADINGS.map((name) => h("th", name)),
-      ),
-    );
-    const body = h(
-      "tbody",
-      run.attempts.map((attempt) => [attemptRow(run, attempt), eventRows(run, attempt)]),
-    );
-    return [
-      h("h2", "Attempts"),
-      h("div.card.scroll", { id: "attempt-table" }, h("div.timeline"), h("table", head, body)),
-    ];
-  });
+  const headings = HEADINGS.map((name) => h("th", name));
+  const rows = run.attempts.map((attempt) => [attemptRow(run, attempt), eventRows(run, attempt)]);
+  fill("attempts", h("h2", "Attempts"), tableCard("attempt-table", headings, rows, h("div.timeline")));
   // These change with the clock. Drawing the table again for them would take away the reader's selection.
   document.querySelectorAll(".lasted").forEach((cell, place) => {
     cell.textContent = duration(lasted(run, run.attempts[place]));

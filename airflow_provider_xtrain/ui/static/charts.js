@@ -62,10 +62,8 @@ export class ChartGroup {
     if (list.some(({ lost }) => lost.length)) kinds.add("lost");
     if ([...this.charts.values()].some((chart) => chart.gaps().length)) kinds.add("gap");
     const shown = Object.keys(KEYS).filter((kind) => kinds.has(kind));
-    fill(`${this.id}-keys`, [shown, list.length], () => [
-      shown.map((kind) => h(`span.key.${kind}`, KEYS[kind])),
-      list.length > 0 && h("span.help", HELP),
-    ]);
+    const keys = shown.map((kind) => h(`span.key.${kind}`, KEYS[kind]));
+    fill(`${this.id}-keys`, keys, list.length > 0 && h("span.help", HELP));
   }
 
   highlight(id) {

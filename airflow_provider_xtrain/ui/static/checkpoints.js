@@ -22,5 +22,5 @@ export function drawCheckpoints(table, run, actions) {
     },
   ];
   const note = count > checkpoints.length ? `${checkpoints.length} of the ${count} kept` : `${count || "None"} kept`;
-  table.draw(checkpoints, columns.filter(Boolean), note, actions.inputs);
+  table.draw(checkpoints, columns.filter(Boolean), note);
 }

@@ -2,24 +2,25 @@
 
 import { button, h } from "./dom.js";
 
+function showDialog(title, content, buttons) {
+  const openerId = document.activeElement.id;
+  const dialog = h("dialog", { ariaLabel: title }, h("h2", title), content, h("div.buttons", buttons));
+  dialog.onclose = () => {
+    dialog.remove();
+    document.getElementById(openerId)?.focus(); // a refresh may have replaced the button that opened it
+  };
+  document.body.append(dialog);
+  dialog.showModal();
+  return dialog;
+}
+
 /** `act` returns a sentence if it failed. */
 export function confirmThen({ title, effects, warning, verb, act }) {
-  const openerId = document.activeElement.id;
+  const items = effects.map((effect) => h("li", effect));
   const trouble = h("p.notice", { role: "alert", hidden: true });
   const cancel = button("Cancel", { autofocus: true, onclick: () => dialog.close() });
   const confirm = h("button.action.primary", { type: "button" }, verb);
-  const dialog = h(
-    "dialog",
-    { ariaLabel: title },
-    h("h2", title),
-    h(
-      "ul",
-      effects.map((effect) => h("li", effect)),
-    ),
-    warning && h("p.notice", warning),
-    trouble,
-    h("div.buttons", cancel, confirm),
-  );
+  const dialog = showDialog(title, [h("ul", items), warning && h("p.notice", warning), trouble], [cancel, confirm]);
   confirm.onclick = async () => {
     confirm.disabled = true;
     const failure = await act();
@@ -32,18 +33,8 @@ export function confirmThen({ title, effects, warning, verb, act }) {
     cancel.textContent = "Close";
     cancel.focus();
   };
-  dialog.onclose = () => {
-    dialog.remove();
-    document.getElementById(openerId)?.focus(); // a refresh may have replaced the button that opened it
-  };
-  document.body.append(dialog);
-  dialog.showModal();
 }
 
 export function showFailure(title, reason) {
-  const close = button("Close", { onclick: () => dialog.close() });
-  const dialog = h("dialog", { ariaLabel: title }, h("h2", title), h("p.notice", reason), h("div.buttons", close));
-  dialog.onclose = () => dialog.remove();
-  document.body.append(dialog);
-  dialog.showModal();
+  const dialog = showDialog(title, h("p.notice", reason), button("Close", { onclick: () => dialog.close() }));
 }

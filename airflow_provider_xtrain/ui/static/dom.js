@@ -20,13 +20,25 @@ export const button = (label, properties) => h("button.action", { type: "button"
 
 export const badge = (text, tone = text) => h(`span.badge.${tone.split(" ")[0]}`, text.replaceAll("_", " "));
 
-const drawnFrom = new Map();
+export const statusCell = ({ status, error }) => [badge(status), error && h("span.error", { title: error }, error)];
 
-/** Draws an element's content again if its data changed, and keeps what the reader had opened, scrolled or focused. */
-export function fill(id, data, draw) {
-  const text = JSON.stringify(data);
-  if (drawnFrom.get(id) === text) return;
-  drawnFrom.set(id, text);
+/** A table in a card that scrolls. `above` goes inside the card too. */
+export function tableCard(id, headings, rows, above = null) {
+  const head = headings && h("thead", h("tr", headings));
+  return h("div.card.scroll", { id }, above, h("table", head, h("tbody", rows)));
+}
+
+const lastMarkup = new Map();
+
+/**
+ * Replaces an element's children if their markup has changed, and keeps what was opened, scrolled or focused.
+ * What a handler acts on must therefore show in the markup. `defaultChecked` does, and `checked` does not.
+ */
+export function fill(id, ...children) {
+  const content = h("div", children);
+  const markup = content.innerHTML;
+  if (lastMarkup.get(id) === markup) return;
+  lastMarkup.set(id, markup);
   const section = document.getElementById(id);
   const before = [...section.querySelectorAll("[id]")].map((element) => ({
     id: element.id,
@@ -35,7 +47,7 @@ export function fill(id, data, draw) {
     left: element.scrollLeft,
     focused: element === document.activeElement,
   }));
-  section.replaceChildren(...h("div", draw()).childNodes);
+  section.replaceChildren(...content.childNodes);
   for (const { id, open, top, left, focused } of before) {
     const element = document.getElementById(id);
     if (element === null) continue;

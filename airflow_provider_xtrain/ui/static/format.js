@@ -13,6 +13,9 @@ export function number(value) {
   return String(Number(value.toPrecision(4)));
 }
 
+/** For example "step 1,200", or "epoch 3" for a run that counts epochs. */
+export const stepText = ({ unit }, step) => `${unit} ${number(step)}`;
+
 /** A setting's value, which is never rounded. */
 export const setting = (value) => String(value ?? "unset");
 

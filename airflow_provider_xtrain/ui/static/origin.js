@@ -2,22 +2,19 @@
 
 import { ask, linkToTraining, trainingAddress } from "./airflow.js";
 import { fill, h, uri } from "./dom.js";
-import { listed, number, setting } from "./format.js";
+import { listed, setting, stepText } from "./format.js";
 
 let source = null;
 
 export function drawConfig({ settings }) {
-  fill("config", settings, () => {
-    const rows = Object.entries(settings).map(([name, value]) => h("div", h("dt", name), h("dd", setting(value))));
-    return [h("h2", "Config"), h("dl.card", rows)];
-  });
+  const rows = Object.entries(settings).map(([name, value]) => h("div", h("dt", name), h("dd", setting(value))));
+  fill("config", h("h2", "Config"), h("dl.card", rows));
 }
 
 function sourceLines() {
   const about = [];
   if (source.task) about.push(linkToTraining(source.task, `${source.task.task_id} of ${source.task.run_id}`));
-  if (source.step != null)
-    about.push(h("span", `${source.unit} ${number(source.step)}`), h("span", listed(source.metrics)));
+  if (source.step != null) about.push(h("span", stepText(source, source.step)), h("span", listed(source.metrics)));
   return h("footer", { id: "source" }, h("span.muted", "Weights came from"), about, uri(source.uri));
 }
 
@@ -30,5 +27,5 @@ export async function drawOrigin(task, run) {
     const { answer } = await ask(trainingAddress(task, "/source"));
     source = answer?.source ?? source;
   }
-  fill("origin", [source, run.uri], () => [source && sourceLines(), h("footer", h("span.muted", "Run"), uri(run.uri))]);
+  fill("origin", source && sourceLines(), h("footer", h("span.muted", "Run"), uri(run.uri)));
 }

@@ -9,7 +9,7 @@ const main = document.querySelector("main");
 export function showEmpty(heading, text) {
   main.hidden = true;
   document.getElementById("empty").hidden = false;
-  fill("empty", [heading, text], () => [h("h2", heading), h("p", text)]);
+  fill("empty", h("h2", heading), h("p", text));
 }
 
 export function showContent() {

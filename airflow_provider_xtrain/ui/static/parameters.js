@@ -9,6 +9,8 @@ import { extent, withoutOutliers } from "./values.js";
 const MOST_LABELS = 6;
 const LOGARITHMIC_FROM = 20;
 
+let lastData = null;
+
 const percent = (share) => `${100 * share}%`;
 
 /** An axis has `share(value)`, the value's place between 0 and 1, and the `ticks` to label. */
@@ -61,13 +63,18 @@ function plot(run, trials, name, y) {
   return h("figure.card", caption, area);
 }
 
+function plots(run, trials) {
+  const y = numericAxis(withoutOutliers(trials.map(({ metrics }) => metrics[run.metric])));
+  const note = `Against each trial's latest ${run.metric}. A hollow dot has not run to its end, or is off the scale.`;
+  const figures = namesIn(trials, "params").map((name) => plot(run, trials, name, y));
+  return [h("h2", "Parameters", h("small", note)), h("div.charts.small", figures)];
+}
+
 export function drawParameters(run) {
   const trials = (run.trials ?? []).filter(({ metrics }) => Number.isFinite(own(metrics, run.metric)));
-  fill("parameters", [trials, run.drawn, run.best_trial], () => {
-    if (trials.length < 2) return null;
-    const y = numericAxis(withoutOutliers(trials.map(({ metrics }) => metrics[run.metric])));
-    const note = `Against each trial's latest ${run.metric}. A hollow dot has not run to its end, or is off the scale.`;
-    const plots = namesIn(trials, "params").map((name) => plot(run, trials, name, y));
-    return [h("h2", "Parameters", h("small", note)), h("div.charts.small", plots)];
-  });
+  // The dots of a thousand trials take most of a second to build, so they are built only if their data has changed.
+  const data = JSON.stringify([trials, run.drawn, run.best_trial]);
+  if (data === lastData) return;
+  lastData = data;
+  fill("parameters", trials.length > 1 && plots(run, trials));
 }

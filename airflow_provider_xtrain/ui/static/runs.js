@@ -3,7 +3,7 @@
 import { ask, linkToTraining, trainingAddress, trainingsAddress } from "./airflow.js";
 import { ChartGroup } from "./charts.js";
 import { assignColors, colorOf } from "./colors.js";
-import { badge, h } from "./dom.js";
+import { statusCell } from "./dom.js";
 import { clock, duration, number, plural } from "./format.js";
 import { keepRefreshing, PAUSES, showContent, showEmpty, showTrouble } from "./page.js";
 import { drawColumn, namesIn, own, Table } from "./table.js";
@@ -47,7 +47,6 @@ function columns(runs) {
   const readable = runs.filter((run) => run.status !== "unreadable");
   const differs = (name) => readable.some((run) => own(run.settings, name) !== own(readable[0].settings, name));
   const settingNames = namesIn(readable, "settings").filter(differs).slice(0, MOST_SETTINGS);
-  const statusCell = ({ status, error }) => [badge(status), error && h("span.error", { title: error }, error)];
   const timeColumn = (id, name, format) => {
     return { id, name, kind: "number", value: (run) => run[id], cell: (run) => run[id] != null && format(run[id]) };
   };
@@ -96,7 +95,7 @@ function draw() {
   assignColors(drawnIds());
   const notes = [`${has_older ? "The newest " : ""}${plural(runs.length, "run")}, with the settings that differ.`];
   if (unread) notes.push(`Reading ${number(unread)} more…`);
-  table.draw(runs, columns(runs), notes.join(" "), drawnIds());
+  table.draw(runs, columns(runs), notes.join(" "));
   const drawn = charts();
   const axes = [...new Set(drawn.flatMap(({ axis }) => axis.split(" or ")))].join(" or ");
   metrics.draw(drawn, `${axes && `By ${axes}. `}Tick up to ${MOST_DRAWN} runs to draw them.`);

@@ -1,7 +1,7 @@
 // The row of tiles at the top of the Training tab. A tile is a label, a value and a note.
 
 import { fill, h } from "./dom.js";
-import { capital, duration, number, plural, roughly } from "./format.js";
+import { capital, duration, number, plural, roughly, stepText } from "./format.js";
 
 const STATUS_NOTES = {
   starting: "The job and its workers are starting",
@@ -16,10 +16,10 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 export const lasted = (run, attempt) => (attempt.ended ?? run.now) - attempt.started;
 
 /** What a clear of the task does to a run that has ended unfinished. */
-export function effectOfClear(run) {
+function effectOfClear(run) {
   if (run.trials || run.stages.length) return "A clear resumes it";
   if (run.resumes_from === null) return "A clear starts it again";
-  return `A clear resumes it from ${run.unit} ${number(run.resumes_from)}`;
+  return `A clear resumes it from ${stepText(run, run.resumes_from)}`;
 }
 
 function program(run) {
@@ -36,7 +36,7 @@ function statusNote(run, taskState) {
     const isAboutToRun = [null, "scheduled", "queued", "running"].includes(taskState);
     const next = isAboutToRun ? "The task is about to resume it" : effectOfClear(run);
     if (run.rewound_to === null) return next;
-    return `Rewound to ${run.unit} ${number(run.rewound_to)}. ${next}`;
+    return `Rewound to ${stepText(run, run.rewound_to)}. ${next}`;
   }
   if (run.ended_early) return "Ended early";
   return run.waiting_for ?? STATUS_NOTES[run.status] ?? program(run);
@@ -61,7 +61,7 @@ function bestTile(run) {
     return value != null && [label, number(value), `Trial ${trial.id}`];
   }
   const best = run.checkpoints.find(({ tags }) => tags.includes("best"));
-  return best?.value != null && [label, number(best.value), `Checkpoint of ${run.unit} ${number(best.step)}`];
+  return best?.value != null && [label, number(best.value), `Checkpoint of ${stepText(run, best.step)}`];
 }
 
 function timeTiles(run) {
@@ -88,9 +88,7 @@ const tile = ([label, value, note]) => h("div.tile", h("span", label), h("strong
 export function drawSummary(run, taskState) {
   const status = ["Status", capital(run.status), statusNote(run, taskState)];
   const tiles = [status, progressTile(run), bestTile(run), ...timeTiles(run)].filter(Boolean);
-  fill("summary", [tiles, run.progress?.done], () => {
-    const bar =
-      run.progress && h("progress", { max: run.progress.total, value: run.progress.done, ariaLabel: "Progress" });
-    return h(`div.card.${run.status}`, h("div.tiles", tiles.map(tile)), bar);
-  });
+  const { progress } = run;
+  const bar = progress && h("progress", { max: progress.total, value: progress.done, ariaLabel: "Progress" });
+  fill("summary", h(`div.card.${run.status}`, h("div.tiles", tiles.map(tile)), bar));
 }

@@ -2,7 +2,7 @@
 
 import { Actions } from "./actions.js";
 import { ask, trainingAddress } from "./airflow.js";
-import { drawDivergence, drawFailure } from "./alarms.js";
+import { drawAlarms } from "./alarms.js";
 import { drawAttempts } from "./attempts.js";
 import { ChartGroup } from "./charts.js";
 import { drawCheckpoints } from "./checkpoints.js";
@@ -81,8 +81,7 @@ function show(answer) {
   actions.taskIsOver = SETTLED.includes(answer.task_state);
   actions.draw();
   drawSummary(run, answer.task_state);
-  drawFailure(run, actions);
-  drawDivergence(run, actions);
+  drawAlarms(run, actions);
   drawStages(run, chooseStage);
   drawMetrics(metrics, run);
   drawTrials(trials, run, chooseTrial);

@@ -3,7 +3,7 @@
 // A column has an `id`, a `name`, and `value(row)`, which it sorts by. It may have `cell(row)` and a CSS `kind`.
 
 import { colorOf } from "./colors.js";
-import { button, fill, h } from "./dom.js";
+import { button, fill, h, tableCard } from "./dom.js";
 import { number } from "./format.js";
 
 const PAGE_LENGTH = 25;
@@ -23,9 +23,10 @@ export class Table {
     this.section.append(h("div.heading", h("h2", title, this.note), this.filter), h("div", { id: `${id}-table` }));
   }
 
-  /** `more` has whatever else the cells depend on. Until a heading is clicked, the rows keep their order. */
-  draw(rows, columns, note, more = null) {
-    Object.assign(this, { rows, columns, more });
+  /** Until a heading is clicked, the rows keep their order. */
+  draw(rows, columns, note) {
+    this.rows = rows;
+    this.columns = columns;
     this.note.textContent = note;
     this.filter.hidden = rows.length <= PAGE_LENGTH && !this.filter.value;
     this.turnTo(this.page);
@@ -36,24 +37,10 @@ export class Table {
     const lastPage = Math.max(Math.ceil(rows.length / PAGE_LENGTH) - 1, 0);
     this.page = Math.max(Math.min(page, lastPage), 0);
     const first = this.page * PAGE_LENGTH;
-    const shown = rows.slice(first, first + PAGE_LENGTH);
-    const columnNames = this.columns.map(({ id, name }) => [id, name]);
-    fill(`${this.id}-table`, [shown, columnNames, rows.length, this.page, this.order, this.more], () => {
-      if (this.rows.length === 0) return null;
-      const head = h(
-        "thead",
-        h(
-          "tr",
-          this.columns.map((column) => this.heading(column)),
-        ),
-      );
-      const body = h(
-        "tbody",
-        shown.map((row) => this.row(row)),
-      );
-      const table = h("div.card.scroll", { id: `${this.id}-scroll` }, h("table", head, body));
-      return [table, !this.filter.hidden && this.pager(first, shown.length, rows.length)];
-    });
+    const shown = rows.slice(first, first + PAGE_LENGTH).map((row) => this.row(row));
+    const headings = this.columns.map((column) => this.heading(column));
+    const pager = !this.filter.hidden && this.pager(first, shown.length, rows.length);
+    fill(`${this.id}-table`, this.rows.length > 0 && [tableCard(`${this.id}-scroll`, headings, shown), pager]);
   }
 
   filtered() {
@@ -121,7 +108,7 @@ export function drawColumn(drawn, choose) {
       type: "checkbox",
       id: `draw-${id}`,
       ariaLabel: `Draw ${label}`,
-      checked: drawn.includes(id),
+      defaultChecked: drawn.includes(id),
     });
     box.style.accentColor = colorOf(id) ?? "";
     box.onchange = () => choose(id, box.checked);

@@ -1,6 +1,6 @@
 // A sweep's table of trials, each with a box that puts its curves on the charts.
 
-import { badge, h } from "./dom.js";
+import { h, statusCell } from "./dom.js";
 import { drawColumn, namesIn, own } from "./table.js";
 
 function columnsOf(trials, key, kind) {
@@ -11,8 +11,6 @@ function columnsOf(trials, key, kind) {
     value: (trial) => own(trial[key], name),
   }));
 }
-
-const statusCell = ({ status, error }) => [badge(status), error && h("span.error", { title: error }, error)];
 
 export function drawTrials(table, run, choose) {
   const trials = (run.trials ?? []).map((trial) => ({ ...trial, label: trial.id }));
@@ -29,5 +27,5 @@ export function drawTrials(table, run, choose) {
   let note = "Tick a trial to draw its curves.";
   if (run.trial_count > trials.length) note = `The best ${trials.length} of ${run.trial_count}. ${note}`;
   table.section.hidden = trials.length === 0;
-  table.draw(trials, columns, note, run.drawn);
+  table.draw(trials, columns, note);
 }
