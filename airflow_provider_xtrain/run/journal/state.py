@@ -37,6 +37,7 @@ from .entries import (
     StageFinished,
     StopRequested,
     StragglerFound,
+    Submission,
     Trial,
     TrialUpdate,
     Unprotected,
@@ -46,38 +47,20 @@ from .stage import Stage, Work
 _NOTES_KEPT = 100
 
 
-@dataclass
-class Attempt:
+@dataclass(kw_only=True)
+class Attempt(Submission):
     number: int
-    job_id: str
-    cluster: str
-    fingerprint: str
-    """A digest of all that the job was given: spec, code and environment."""
-
-    code: str
-    try_number: int
     started: float
+    format: int = FORMAT
+    has_secrets: bool = False
     restarts: list[Restart] = field(default_factory=list)
     outcome: Outcome | None = None
     ended: float | None = None
-    named_cluster: bool = False
-    label: str = ""
-    hidden_stdlib_modules: list[str] = field(default_factory=list)
     releases: int = 0
     """How often a watcher has released its lease on the job."""
 
-    has_secrets: bool = False
     finish_requested: bool = False
     stop_requested: bool = False
-    task_path: str = ""
-    format: int = FORMAT
-    dag_run_id: str = ""
-    run_date: float | None = None
-    mapped: dict[str, str] = field(default_factory=dict)
-    item_name: str = ""
-    left_out: list[Json] = field(default_factory=list)
-    on_change: str = "fail"
-    may_change: list[str] = field(default_factory=list)
     advanced_at: float | None = None
     """When it last stored work: a checkpoint, a finished trial or a finished stage."""
 
@@ -234,6 +217,18 @@ class State:
             undone |= {(reopening["stage"], number) for number in range(first, last + 1)}
         return undone
 
+    def rewind_since(self, attempt: int) -> Json | None:
+        """The current stage's newest rewind or undo after this attempt, with the checkpoint that is to be `resumed`.
+
+        The metric history tells of it only when workers start again, so its readers ask here.
+        """
+        kept = self.kept(NO_TRIAL)
+        for reopening in reversed(self.reopenings):
+            is_rewind = reopening["stage"] == self.stage_id and reopening["rewound_to"] is not None
+            if is_rewind and reopening["after_attempt"] >= attempt and kept:
+                return {**reopening, "resumed": kept[-1].path}
+        return None
+
     def checkpoint_at(self, path: str | None) -> Checkpoint | None:
         stored = (*self.committed, *self.abandoned)
         return next((checkpoint for checkpoint in stored if checkpoint.path == path), None)
@@ -300,7 +295,7 @@ class State:
                 if not self.kept():  # else the last commit was the change
                     self._note_change(entry)
             case Restart():
-                self.attempts[-1].restarts.append(Restart(**entry.own_fields(), time=entry.time))
+                self.attempts[-1].restarts.append(entry)
             case GapSeen():
                 self.longest_gap = max(self.longest_gap, entry.seconds)
             case NodeLeftOut():
@@ -341,7 +336,7 @@ class State:
                 self.stage_number = entry.result.get("stage", self.stage_number)
                 self._end(entry, Outcome("finished", "the training finished"))
             case Delivered():
-                self.delivered = Delivered(**entry.own_fields())
+                self.delivered = entry
             case GaveUp():
                 self.gave_up = entry.message
             case Closed():
