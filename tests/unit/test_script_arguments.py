@@ -37,7 +37,7 @@ from tests.unit.test_operator import Instance, defer, rendered
         ({"num_workers": 2, "resources_per_worker": {"GPU": 2}}, "needs exactly one"),
         ({"checkpoint_glob": "out/**/*.pt"}, "cannot have `\\*\\*`"),
         ({"checkpoint_marker": "DONE"}, "Set that too"),
-        ({"script": None, "entrypoint": "a:b", "checkpoint_glob": "out/*"}, "apply to a `script`"),
+        ({"script": None, "entrypoint": "a:b", "checkpoint_glob": "out/*"}, "applies only with script"),
     ],
 )
 def test_a_mistake_fails_when_the_dag_is_parsed(given, message):

@@ -21,6 +21,11 @@ NO_TEMPLATES = "no templates"
 PATH = "path"
 """Marks an argument that may be a relative path. In a file of `xtrain run`, that begins at the file's folder."""
 
+FUNCTION = "entrypoint"
+SCRIPT = "script"
+RAY_SCRIPT = "ray_script"
+"""These mark the kinds of program that take an argument. All kinds take one that has none of the three marks."""
+
 
 class OnlyInAirflow(str):
     """Marks an argument that `xtrain run` refuses. Its text says what to use instead."""
@@ -99,7 +104,7 @@ class Spec:
     entrypoint: Annotated[str, optional(checks.import_path)]
     """Empty if there is a `script` or a `ray_script`."""
 
-    config: Annotated[Json, checks.mapping] = field(default_factory=dict)
+    config: Annotated[Json, checks.mapping, FUNCTION] = field(default_factory=dict)
     num_workers: Annotated[int | list[int] | None, optional(checks.workers)] = 1
     """A count, `[min, max]`, or None in a sweep whose trials are not distributed."""
 
@@ -112,7 +117,7 @@ class Spec:
     """With None, the artifacts of a script are kept, and those of a function that makes no checkpoint."""
 
     resume_from_checkpoint: Annotated[str | None, optional(checks.warm_start), PATH] = None
-    datasets: Annotated[dict[str, Json], checks.datasets] = field(default_factory=dict)
+    datasets: Annotated[dict[str, Json], checks.datasets, FUNCTION] = field(default_factory=dict)
     max_failures: Annotated[int | None, optional(whole(-1))] = None
     schedule_timeout: Annotated[float | None, optional(checks.seconds)] = 3600.0
     stall_timeout: Annotated[float | str | None, checks.or_auto(optional(checks.seconds))] = checks.AUTO
@@ -120,25 +125,25 @@ class Spec:
 
     orphan_timeout: Annotated[float | None, checks.or_auto(optional(checks.seconds))] = ORPHAN_TIMEOUT
     stop_timeout: Annotated[float | None, optional(checks.seconds)] = None
-    trainer: Annotated[str | None, optional(checks.import_path)] = None
-    trainer_options: Annotated[Json, checks.mapping] = field(default_factory=dict)
+    trainer: Annotated[str | None, optional(checks.import_path), FUNCTION] = None
+    trainer_options: Annotated[Json, checks.mapping, FUNCTION, SCRIPT] = field(default_factory=dict)
     background_upload: Annotated[bool, checks.flag, NO_TEMPLATES] = True
     sweep: Sweep | None = None
     script: Annotated[str | None, optional(script_checks.script)] = None
-    args: Annotated[list[str], script_checks.command_line] = field(default_factory=list)
-    resume_args: Annotated[list[str], script_checks.command_line] = field(default_factory=list)
-    checkpoint_glob: Annotated[str | None, optional(script_checks.checkpoint_glob)] = None
-    checkpoint_marker: Annotated[str | None, optional(script_checks.path_inside)] = None
-    warm_start_args: Annotated[list[str], script_checks.command_line] = field(default_factory=list)
-    exclude: Annotated[list[str], script_checks.exclude] = field(default_factory=list)
+    args: Annotated[list[str], script_checks.command_line, SCRIPT, RAY_SCRIPT] = field(default_factory=list)
+    resume_args: Annotated[list[str], script_checks.command_line, SCRIPT] = field(default_factory=list)
+    checkpoint_glob: Annotated[str | None, optional(script_checks.checkpoint_glob), SCRIPT] = None
+    checkpoint_marker: Annotated[str | None, optional(script_checks.path_inside), SCRIPT] = None
+    warm_start_args: Annotated[list[str], script_checks.command_line, SCRIPT] = field(default_factory=list)
+    exclude: Annotated[list[str], script_checks.exclude, SCRIPT, RAY_SCRIPT] = field(default_factory=list)
     inputs: Annotated[dict[str, str], script_checks.inputs] = field(default_factory=dict)
-    metric_patterns: Annotated[dict[str, str], script_checks.metric_patterns] = field(default_factory=dict)
+    metric_patterns: Annotated[dict[str, str], script_checks.metric_patterns, SCRIPT] = field(default_factory=dict)
     secret_env: Annotated[dict[str, Json], checks.secret_env] = field(default_factory=dict)
     """Where Airflow keeps each value, and never the value."""
 
     keep_every_steps: Annotated[int | None, optional(whole(1))] = None
     on_nan: Annotated[str, one_of("fail_at_end", "fail", "warn")] = "fail_at_end"
-    max_train_time: Annotated[float | None, optional(checks.seconds)] = None
+    max_train_time: Annotated[float | None, optional(checks.seconds), FUNCTION, SCRIPT] = None
     ray_script: Annotated[str | None, optional(script_checks.script)] = None
     max_errored_trials: Annotated[int, whole(0)] = 0
     from_previous: bool = False

@@ -6,7 +6,7 @@ from typing import Any
 from ray import tune
 
 from ...checkpoint.ref import check_warm_start
-from ...run.arguments.parsing import check_searched_values_are_used
+from ...run.arguments.combinations import check_searched_values_are_used
 from ...run.arguments.resources import resource_demand
 from ...run.arguments.spec import Spec, Sweep
 from ...run.errors import InputError
