@@ -63,6 +63,7 @@ def test_distinct_run_ids_stay_distinct_and_inside_the_storage(tmp_path):
         ("use_gpu", "false", False),
         ("stall_timeout", timedelta(minutes=1), 60),
         ("may_change", "epochs", ["epochs"]),
+        ("exclude", set("hgfedcba"), list("abcdefgh")),
         ("resume_from_checkpoint", {"checkpoint": "s3://b/c/"}, "s3://b/c"),
         ("config", {"a": (1, np.float32(0.5)), "b": "007"}, {"a": [1, 0.5], "b": "007"}),
     ],

@@ -31,6 +31,8 @@ def sweep_spec(arguments):
         ({"search_space": {"n": {"choice": []}}}, "at least one value"),
         ({"search_space": {"n": {"grid": [1], "other": 2}}}, "beside other keys"),
         ({"search_space": {"lr": [0.1, 0.01]}}, "write {'grid'"),
+        ({"search_space": {"grid": [0.1, 0.01]}}, "must name what varies"),
+        ({"search_space": {"choice": 3}}, "must name what varies"),
         ({"search_space": {"lr": object()}}, "module:function"),
         ({"search_space": {name: {"grid": list(range(100))} for name in "abcdefgh"}}, "more than 10,000 trials"),
         ({"searcher": "optunna"}, "Did you mean 'optuna'"),

@@ -1,6 +1,7 @@
 """Checks for single arguments. Each takes a value and its name, and returns the clean value or names the fix."""
 
 import math
+import os
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -44,6 +45,8 @@ def or_auto(check: Check) -> Check:
 
 
 def text(value: Any, name: str) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if not isinstance(value, str) or not value.strip():
         raise InputError(f"{name} must be some text, not {value!r}.")
     return value.strip()
@@ -103,12 +106,17 @@ def mapping(value: Any, name: str) -> Json:
     return strict_json(value, name)  # type: ignore[no-any-return]
 
 
+def dict_of(check: Check) -> Check:
+    return lambda value, name: {key: check(item, f"{name}[{key!r}]") for key, item in mapping(value, name).items()}
+
+
 def names(value: Any, name: str) -> list[str]:
     if not isinstance(value, (Sequence, set, type(None))):
         raise InputError(f"{name} must be a list of names, not {value!r}.")
     if isinstance(value, str):
         return [text(value, name)]
-    return [text(item, name) for item in value or []]
+    given = [text(item, name) for item in value or []]
+    return sorted(given) if isinstance(value, set) else given  # a set's order differs between processes
 
 
 def import_path(value: Any, name: str) -> str:
@@ -165,10 +173,6 @@ def warm_start(value: Any, name: str) -> str:
     return checkpoint_uri(value, name)
 
 
-def datasets(value: Any, name: str) -> dict[str, Json]:
-    return {key: _dataset(given, f"{name}[{key!r}]") for key, given in mapping(value, name).items()}
-
-
 def _dataset(given: Any, where: str) -> Json:
     """A dataset is a URI or a `module:function`, or a dict with a `uri` or a `function` and further options."""
     if isinstance(given, dict):
@@ -193,15 +197,21 @@ def _dataset(given: Any, where: str) -> Json:
     return options
 
 
+datasets = dict_of(_dataset)
+
+
 def runtime_env(value: Any, name: str) -> Json:
     env = mapping(value, name)
-    variables = mapping(env.get("env_vars"), f"{name}['env_vars']")
-    for key, setting in variables.items():
-        if setting is None or isinstance(setting, (dict, list)):
-            raise InputError(f"{name}['env_vars'][{key!r}] must be text or a number.")
-    if sum(len(key) + len(str(setting)) for key, setting in variables.items()) > 50_000:
+    variables = dict_of(_variable)(env.get("env_vars"), f"{name}['env_vars']")
+    if sum(len(key) + len(setting) for key, setting in variables.items()) > 50_000:
         raise InputError(f"{name}['env_vars'] exceeds 50 kB, which hangs Ray's jobs. Pass large values in `config`.")
-    return {**env, "env_vars": {key: str(setting) for key, setting in variables.items()}}
+    return {**env, "env_vars": variables}
+
+
+def _variable(value: Any, name: str) -> str:
+    if value is None or isinstance(value, (dict, list)):
+        raise InputError(f"{name} must be text or a number.")
+    return str(value)
 
 
 def secret_env(value: Any, name: str) -> dict[str, Json]:
@@ -218,5 +228,5 @@ def secret_env(value: Any, name: str) -> dict[str, Json]:
             raise InputError(
                 f"{where} must be a connection's id, {{'conn_id': 'hub', 'field': 'login'}} or {{'variable': 'key'}}."
             )
-        cleaned[variable] = {key: text(setting, f"{where}[{key!r}]") for key, setting in source.items()}
+        cleaned[variable] = dict_of(text)(source, where)
     return cleaned

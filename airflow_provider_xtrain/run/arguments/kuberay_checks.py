@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import InputError, suggest
 from ..values import Json
-from .checks import Check, mapping, names, text, whole
+from .checks import Check, dict_of, mapping, names, text, whole
 
 _LEAST_BYTES = 1 << 30
 _UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 1 << 20, "Gi": 1 << 30, "Ti": 1 << 40}
@@ -89,9 +89,8 @@ def _dicts(value: Any, name: str) -> list[Json]:
     return value
 
 
-def _labels(value: Any, name: str) -> dict[str, str]:
-    labels = mapping(value, name)
-    return {key: str(label).lower() if type(label) is bool else str(label) for key, label in labels.items()}
+def _label(value: Any, name: str) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 _namespace = _matching(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "a name of lower-case letters, digits and '-'")
@@ -106,7 +105,7 @@ _SETTINGS: dict[str, Check] = {
     "head_memory": _memory,
     "service_account": _name,
     "image_pull_secrets": names,
-    "node_selector": _labels,
+    "node_selector": dict_of(_label),
     "tolerations": _dicts,
     "volumes": _dicts,
     "volume_mounts": _dicts,

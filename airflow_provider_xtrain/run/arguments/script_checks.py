@@ -13,14 +13,14 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from ..errors import InputError
-from .checks import checkpoint_uri, mapping, names, text
+from .checks import checkpoint_uri, dict_of, names, text
 
 MAX_COMMAND_LENGTH = 100_000
 
 
 def script(value: Any, name: str) -> str:
     """Accepts a path, or `-m package.module`."""
-    given = _path_text(value, name)
+    given = text(value, name)
     module = re.fullmatch(r"-m\s+(\w+(\.\w+)*)", given)
     if module:
         return f"-m {module[1]}"
@@ -95,31 +95,25 @@ def inputs(value: Any, name: str) -> dict[str, str]:
     return uris
 
 
-def metric_patterns(value: Any, name: str) -> dict[str, str]:
-    patterns = mapping(value, name)
-    for metric, pattern in patterns.items():
-        where = f"{name}[{metric!r}]"
-        text(pattern, where)
-        try:
-            compiled = re.compile(pattern)
-        except re.error as error:
-            raise InputError(f"{where} is not a regular expression: {error}.") from None
-        value_groups = compiled.groups - ("step" in compiled.groupindex)
-        if value_groups != 1:
-            raise InputError(
-                f"{where} must have one group, around the value, as in r'val loss (\\S+)'. Write any other as (?:...)."
-            )
-    return patterns
+def _metric_pattern(value: Any, name: str) -> str:
+    text(value, name)  # not stripped, as a space at its end is part of the pattern
+    try:
+        pattern = re.compile(str(value))
+    except re.error as error:
+        raise InputError(f"{name} is not a regular expression: {error}.") from None
+    value_groups = pattern.groups - ("step" in pattern.groupindex)
+    if value_groups != 1:
+        raise InputError(
+            f"{name} must have one group, around the value, as in r'val loss (\\S+)'. Write any other as (?:...)."
+        )
+    return pattern.pattern
 
 
-def _path_text(value: Any, name: str) -> str:
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    return text(value, name)
+metric_patterns = dict_of(_metric_pattern)
 
 
 def _path(value: Any, name: str) -> PurePosixPath:
-    path = PurePosixPath(_path_text(value, name))
+    path = PurePosixPath(text(value, name))
     if not path.name or ".." in path.parts or re.search(r"^~|://|\\", str(value)):
         raise InputError(
             f"{name} must be a path with `/` and without `..` or `~`, not {str(value)!r}. A relative path starts at "

@@ -87,7 +87,10 @@ def search_space(value: Any, name: str) -> Json | str:
         space = checks.mapping(value, name)
     except InputError as error:
         raise InputError(f"{error} For Ray's own objects, name a 'module:function' that returns the space.") from None
-    space = {key: _node(child, f"{name}[{key!r}]") for key, child in space.items()}
+    unnamed = as_distribution(space)
+    if unnamed and not isinstance(unnamed[1], dict):
+        raise InputError(f"{name} must name what varies, as in {{'lr': {{{unnamed[0]!r}: [...]}}}}.")
+    space = _nodes(space, name)
     lists = [key for key, child in space.items() if isinstance(child, list)]
     if lists and not any(distributions(space)):
         raise InputError(
@@ -116,7 +119,11 @@ def _node(node: Any, where: str) -> Any:
                 f"{where}: {key!r} is not a distribution. {suggest(key, DISTRIBUTIONS)} "
                 "A constant list belongs in `config`."
             )
-    return {key: _node(child, f"{where}[{key!r}]") for key, child in node.items()}
+    return _nodes(node, where)
+
+
+def _nodes(nodes: Json, where: str) -> Json:
+    return {key: _node(child, f"{where}[{key!r}]") for key, child in nodes.items()}
 
 
 def _parameters(name: str, given: Any, where: str) -> list[Any]:
@@ -163,9 +170,7 @@ def named(known: tuple[str, ...]) -> checks.Check:
             mutations = checks.mapping(options.get("hyperparam_mutations"), "hyperparam_mutations")
             if not mutations:
                 raise InputError("PBT needs `hyperparam_mutations`, such as {'lr': {'loguniform': [1e-4, 1e-1]}}.")
-            options["hyperparam_mutations"] = {
-                key: _node(child, f"hyperparam_mutations[{key!r}]") for key, child in mutations.items()
-            }
+            options["hyperparam_mutations"] = _nodes(mutations, "hyperparam_mutations")
         return {**options, "name": name}
 
     return clean
@@ -174,8 +179,7 @@ def named(known: tuple[str, ...]) -> checks.Check:
 def stop(value: Any, name: str) -> dict[str, float] | str | None:
     if isinstance(value, str):
         return checks.import_path(value, name)
-    limits = checks.mapping(value, name)
-    return {key: checks.number(limit, f"{name}[{key!r}]") for key, limit in limits.items()} or None
+    return checks.dict_of(checks.number)(value, name) or None
 
 
 def num_samples(value: Any, name: str) -> int:
