@@ -51,9 +51,10 @@ def run(options: argparse.Namespace) -> int:
         return prune_runs(options)
     keep = optional(whole(1))(options.keep, "--keep")
     found = locations.find_run(options.uri)
-    protectors(found, release=options.yes)
+    protected = protectors(found, release=options.yes)
     folders = found.checkpoint_folders(attempt.number for attempt in found.journal.read().attempts)
-    plan = make_plan(found.journal.read(), folders, keep, options.keep_pinned)
+    # A dry run releases no protection, and yet it must list all that --yes would delete.
+    plan = make_plan(replace(found.journal.read(), protected=protected), folders, keep, options.keep_pinned)
 
     def make_entry(state: State) -> Prune | None:
         """This runs again if another writer appended meanwhile, so the plan is never based on an old state."""

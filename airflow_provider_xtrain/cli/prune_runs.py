@@ -22,12 +22,15 @@ def prune_runs(options: argparse.Namespace) -> int:
     found = find_under(prefix, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
     description = "Deleting" if options.yes else "Looking"
     reasons = {}
+    gone: set[str] = set()
     with output.progress() as bar:
         for old in bar.track(older_than(found.runs(), seconds), description=description):
             if options.yes:
                 reasons[old.uri] = delete_run(old)
             else:
-                reasons[old.uri] = reason_to_keep(old)
+                reasons[old.uri] = reason_to_keep(old, gone=gone)
+            if not reasons[old.uri]:
+                gone.update(generation.uri for generation in old.generations)
     deleted = [uri for uri, reason in reasons.items() if not reason]
     left = [{"uri": uri, "reason": reason} for uri, reason in (reasons | found.unreadable).items() if reason]
     if options.json:

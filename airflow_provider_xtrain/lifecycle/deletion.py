@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..checkpoint.protection import protectors
 from ..run.arguments.location import PROJECT_FILE
@@ -44,8 +44,11 @@ def older_than(runs: Sequence[StoredRun], seconds: float) -> list[StoredRun]:
     return [run for run in _changed_before(runs, time.time() - seconds) if newest.isdisjoint(_run_ids([run]))]
 
 
-def reason_to_keep(run: StoredRun, release: bool = False) -> str | None:
-    """Why the run may not be deleted, if it may not. `release` undoes the protections of warm starts that are over."""
+def reason_to_keep(run: StoredRun, release: bool = False, gone: Collection[str] = ()) -> str | None:
+    """Why the run may not be deleted, if it may not. `release` undoes the protections of warm starts that are over.
+
+    `gone` has the URIs of the generations that a dry run counts as deleted, and so as protecting nothing.
+    """
     for generation in run.generations:
         state = generation.journal.state
         if state.deleted:
@@ -54,8 +57,9 @@ def reason_to_keep(run: StoredRun, release: bool = False) -> str | None:
             return "it is live"
         if state.pins:
             return "a checkpoint is pinned"
-        if protectors(generation, release):
-            return "a checkpoint is protected"
+        for holders in protectors(generation, release).values():
+            if any(holder not in gone for holder in holders):
+                return "a checkpoint is protected"
     return None
 
 

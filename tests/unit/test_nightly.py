@@ -427,3 +427,24 @@ def test_previous_does_not_pass_over_a_newer_run_that_cannot_be_read(nights):
     damage("3")
     with pytest.raises(AirflowFailException, match=r"The previous run, .*/3/train/gen-1, cannot be read"):
         nights.train("4", **PREVIOUS)
+
+
+def test_a_dry_run_lists_a_checkpoint_that_only_a_past_warm_start_protects(nights, capsys):
+    nights.train("source", [3, 2, 1])
+    source = nights.run("source")
+    first = source.uri_of(source.journal.state.kept()[0].path)
+    nights.train("warm", resume_from_checkpoint=first)
+
+    listed = xtrain(capsys, "prune", source.uri, "--keep", 1)["checkpoints"]
+    assert listed == xtrain(capsys, "prune", source.uri, "--keep", 1, "--yes")["checkpoints"]
+    assert first in [checkpoint["uri"] for checkpoint in listed]
+
+
+def test_a_dry_run_lists_a_run_that_only_another_old_run_protects(nights, capsys):
+    source = nights.train("source")
+    record_outcome(nights.start("warm", resume_from_checkpoint=source), 1, Outcome("lost", "gone"))
+    nights.train("newest")
+
+    listed = xtrain(capsys, "prune", nights.storage, "--older-than", "0s")["runs"]
+    assert listed == xtrain(capsys, "prune", nights.storage, "--older-than", "0s", "--yes")["runs"]
+    assert nights.left() == ["newest"]
