@@ -13,6 +13,7 @@ from .launch.request import JobRequest
 from .local.attempt import run_attempt
 from .local.claim import claim_attempt
 from .run.arguments.checks import whole
+from .run.arguments.location import locate
 from .run.arguments.parsing import COMMON_ARGUMENTS, check_arguments, spec_of, with_defaults
 from .run.arguments.spec import TaskOptions
 from .run.decisions.result import result_of
@@ -75,15 +76,18 @@ def _request(
     unknown = sorted(arguments.keys() - COMMON_ARGUMENTS.keys())
     if unknown:
         raise InputError(f"There is no argument {unknown[0]!r}. {suggest(unknown[0], COMMON_ARGUMENTS)}")
-    paths = {name: str(Path(arguments[name]).absolute()) for name in ("code_dir", "storage") if arguments.get(name)}
-    given = check_arguments(with_defaults({"entrypoint": entrypoint, "config": config, **arguments, **paths}))
+    given = {"entrypoint": entrypoint, "config": config, **arguments}
+    given["storage"] = locate(arguments.get("storage") or _temporary_storage(), "storage")
+    given = check_arguments(with_defaults(given))
     given["runtime_env"].pop("working_dir", None)  # only a cluster fetches it, so a script must be found here
     options = build(TaskOptions, given | {"kuberay": None})
-    storage = options.storage
-    if not storage:
-        storage = tempfile.mkdtemp(prefix="xtrain-test-")
-        atexit.register(shutil.rmtree, storage, ignore_errors=True)
-    return job_request(spec_of(given), options, Path.cwd()), storage, options
+    return job_request(spec_of(given), options, Path.cwd()), given["storage"], options
+
+
+def _temporary_storage() -> str:
+    folder = tempfile.mkdtemp(prefix="xtrain-test-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 class _Failure:

@@ -53,19 +53,18 @@ def run(options: argparse.Namespace) -> int:
     address = None if options.kuberay else clusters.choose_address(options.ray_address)
     storage = locations.choose_storage(options.storage, embedded=not (address or options.kuberay))
     name = f"{_FOLDER}-{uuid.uuid4().hex[:12]}"
-    with output.progress() as bar:
-        task = bar.add_task("Trying the storage", total=None)
-        findings = [_check_storage(storage, name)]
+    try:
+        with output.working("Trying the storage"):
+            findings = [_check_storage(storage, name)]
         shared = f"{storage}/{name}" if findings[0].status != "failed" else None
-        try:
-            bar.update(task, description="Trying the cluster")
+        with output.working("Trying the cluster"):
             if options.kuberay:
                 findings += check_kuberay(storage, options)
             else:
                 findings += _check_cluster(address, shared, options)
-        finally:
-            with ignoring(XTrainError):
-                Access(outage_timeout=0).open(storage).delete(name)
+    finally:
+        with ignoring(XTrainError):
+            Access(outage_timeout=0).open(storage).delete(name)
     ok = all(finding.status != "failed" for finding in findings)
     if options.json:
         output.print_json({"ok": ok, "checks": list(map(vars, findings))})
@@ -125,8 +124,7 @@ def _try_cluster(address: str | None, shared: str | None, options: argparse.Name
     else:
         yield Finding("ray version", "ok", f"Ray {version}")
     yield _check_resources(jobs)
-    needs_s3 = options.forward_credentials or (shared or "").startswith("s3://")
-    variables = clusters.storage_variables(options.forward_credentials) if needs_s3 else {}
+    variables = clusters.storage_variables((shared or "").startswith("s3://"), options.forward_credentials)
     reports = ask_nodes(jobs, shared, variables, options.timeout)
     nodes = "node" if len(reports) == 1 else "nodes"
     yield Finding("probe job", "ok", f"It ran on {len(reports)} {nodes}.")

@@ -27,8 +27,7 @@ def check_kuberay(storage: str, options: argparse.Namespace) -> list[Finding]:
     given = kuberay(assignment["kuberay"], "--kuberay")
     given = read_kuberay(given, Path())
     spec = Spec("xtrain:check", use_gpu="gpus_per_pod" in given)
-    needs_s3 = options.forward_credentials or storage.startswith("s3://")
-    variables = clusters.storage_variables(options.forward_credentials) if needs_s3 else {}
+    variables = clusters.storage_variables(storage.startswith("s3://"), options.forward_credentials)
     request = job_request(spec, TaskOptions(kuberay=given), Path(), storage_variables=variables)
     assert request.ray_cluster is not None
     namespace = clusters.kuberay().namespace_of(request.ray_cluster)

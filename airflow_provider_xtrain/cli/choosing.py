@@ -1,14 +1,13 @@
 """Choosing one checkpoint of a run, for the commands that fetch one."""
 
 import argparse
-import re
 
-from ..checkpoint.ref import CheckpointRef
+from ..checkpoint.ref import CheckpointRef, is_in_a_run
 from ..checkpoint.retention import best_checkpoint, best_of, checkpoint_paths
+from ..run.arguments.location import locate
 from ..run.errors import InputError, suggest
 from ..run.journal.entries import Checkpoint
 from ..run.journal.state import State, chosen_stage
-from ..run.store import Access
 from . import locations, output
 
 
@@ -25,14 +24,12 @@ def has_choice(options: argparse.Namespace) -> bool:
     return bool(options.best or options.step is not None or options.trial or options.stage)
 
 
-def find(options: argparse.Namespace, access: Access) -> CheckpointRef:
-    uri = locations.locate(options.uri, "URI")
-    if re.search(r"/gen-\d+/attempts/\d+/checkpoints/[^/]+$", uri):
+def find(options: argparse.Namespace) -> CheckpointRef:
+    uri = locate(options.uri, "URI")
+    if is_in_a_run(uri):
         if has_choice(options):
-            raise InputError(
-                "--best, --step, --trial and --stage choose within a run, and this URI names one checkpoint."
-            )
-        return CheckpointRef.find(uri, access)
+            raise InputError("--best, --step, --trial and --stage choose within a run. This URI names one checkpoint.")
+        return CheckpointRef.find(uri, locations.ACCESS)
     found = locations.find_run(uri)
     checkpoint = _choose(chosen_stage(found.journal.read(), options.stage), options)
     return CheckpointRef.of(found, checkpoint)

@@ -122,8 +122,10 @@ def _token(file: str | None) -> str | None:
     return token or None
 
 
-def storage_variables(forward_credentials: bool) -> dict[str, str]:
+def storage_variables(uses_s3: bool, forward_credentials: bool) -> dict[str, str]:
     """The job's environment variables for S3."""
+    if not uses_s3 and not forward_credentials:
+        return {}
     from ..launch.s3_settings import S3Settings
 
     settings = S3Settings.from_environment()

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     access = Access(outage_timeout=60)
-    ref = choosing.find(options, access)
+    ref = choosing.find(options)
     while True:
         folder = Path(options.target or ref.uri.rpartition("/")[2]).expanduser().absolute()
         try:
@@ -40,14 +40,12 @@ def run(options: argparse.Namespace) -> int:
                 contents.download_to_empty_folder(access, folder, on_bytes)
             break
         except DamagedCheckpointError as error:
-            newer = choosing.find(options, access)
+            newer = choosing.find(options)
             if newer == ref:
                 raise
             log.debug("The download of a dropped checkpoint failed: %s", error)
             output.remark(f"The run dropped {ref.uri} meanwhile, so this takes the newer one.")
             ref = newer
-    if options.json:
-        output.print_json({"checkpoint": ref.uri, "folder": str(folder), "files": len(contents.files), "bytes": size})
-    else:
-        output.say(str(folder))
+    report = {"checkpoint": ref.uri, "folder": str(folder), "files": len(contents.files), "bytes": size}
+    output.answer(options.json, report, str(folder))
     return 0

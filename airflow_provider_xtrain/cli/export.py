@@ -11,8 +11,8 @@ examples:
 import argparse
 from pathlib import Path
 
+from ..run.arguments.location import locate
 from ..run.errors import InputError
-from ..run.store import Access
 from . import choosing, locations, output
 
 
@@ -25,20 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    access = Access(outage_timeout=60)
-    uri = locations.locate(options.uri, "URI")
-    is_loop_folder = access.open(uri).read("loop.json") is not None and not choosing.has_choice(options)
-    if not is_loop_folder:
-        uri = choosing.find(options, access).uri
+    uri = locate(options.uri, "URI")
+    if choosing.has_choice(options) or locations.ACCESS.open(uri).read("loop.json") is None:
+        uri = choosing.find(options).uri
     try:
         from ..loop import export_weights
     except ImportError as error:
         raise InputError(f"An export needs {error.name}. Install 'airflow-provider-xtrain[torch]'.") from None
     with output.working("Exporting"):
         folder = export_weights(uri, Path(options.target).expanduser().absolute(), options.name, options.config)
-    if options.json:
-        files = sorted(path.name for path in folder.iterdir())
-        output.print_json({"checkpoint": uri, "folder": str(folder), "files": files})
-    else:
-        output.say(str(folder))
+    files = sorted(path.name for path in folder.iterdir())
+    output.answer(options.json, {"checkpoint": uri, "folder": str(folder), "files": files}, str(folder))
     return 0

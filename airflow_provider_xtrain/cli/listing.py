@@ -3,7 +3,6 @@
 import argparse
 
 from ..lifecycle.summary import summaries_under
-from ..run.store import Access
 from ..run.values import Json, describe
 from . import locations, output
 
@@ -16,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     storage = locations.choose_storage(options.storage, embedded=True)
     with output.working("Looking for runs"):
-        runs = summaries_under(storage, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
+        runs = summaries_under(storage, locations.ACCESS)
     if options.json:
         output.print_json(runs)
     elif runs:

@@ -2,25 +2,17 @@
 
 import argparse
 import os
-from pathlib import Path
 
-from ..run.arguments.location import clean_uri, local_home
+from ..run.arguments.location import local_home, locate
 from ..run.errors import InputError
 from ..run.journal.folder import Run
 from ..run.store import Access
 
-OUTAGE_TIMEOUT = 10.0
+ACCESS = Access(outage_timeout=10)
 """Someone is waiting at a terminal, so a silent server is reported soon."""
 
 STORAGE_VARIABLE = "AIRFLOW__XTRAIN__STORAGE"
 STORAGE_HELP = f"s3://bucket/prefix, a folder or an fsspec URL (default: ${STORAGE_VARIABLE})"
-
-
-def locate(given: object, name: str, base: Path = Path()) -> str:
-    """A normalised URI. A relative folder starts at `base`. `name` is what error messages call the value."""
-    if isinstance(given, str) and given.strip() and "://" not in given:
-        given = os.path.abspath(base / os.path.expanduser(given.strip()))
-    return clean_uri(given, name)
 
 
 def choose_storage(given: str | None, embedded: bool) -> str:
@@ -41,7 +33,7 @@ def add_run_uri(parser: argparse.ArgumentParser) -> None:
 
 def find_run(given: str) -> Run:
     uri = locate(given, "RUN_URI")
-    run = Run.find(uri, Access(outage_timeout=OUTAGE_TIMEOUT))
+    run = Run.find(uri, ACCESS)
     if not run.exists():
         raise InputError(f"There is no run at {uri}. `xtrain list STORAGE` shows the runs of a storage.")
     return run

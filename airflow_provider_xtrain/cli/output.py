@@ -33,6 +33,14 @@ def print_json(value: object) -> None:
     print(json.dumps(plain(value), indent=2))
 
 
+def answer(as_json: bool, data: object, *lines: str) -> None:
+    """Print a command's answer: the data for `--json`, and otherwise the lines."""
+    if as_json:
+        print_json(data)
+    else:
+        say("\n".join(lines))
+
+
 class _BlockDumper(yaml.SafeDumper):
     def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
         if "\n" in value:

@@ -7,7 +7,6 @@ import subprocess
 from pathlib import Path
 
 from ..run.arguments.location import PROJECT_FILE, segment
-from ..run.store import Access, Store
 from ..run.values import Json, digest, encode
 from . import locations, output
 
@@ -22,7 +21,7 @@ def project_in(folder: Path) -> Json:
 def folder_for_default_name(storage: str, name: str, project: Json) -> str:
     """A name belongs to the first project that uses it. Another project shares it only by giving it explicitly."""
     folder = f"{storage}/{segment(name)}"
-    owner = _open(folder).read_json(PROJECT_FILE)
+    owner = locations.ACCESS.open(folder).read_json(PROJECT_FILE)
     if not owner or _is_same_project(owner, project):
         return folder
     own_name = f"{name}-{digest(project)[:8]}"
@@ -35,15 +34,11 @@ def folder_for_default_name(storage: str, name: str, project: Json) -> str:
 
 def reserve(folder: str, project: Json) -> bool:
     """Give the run's folder to the project, unless it has an owner. False if that is another project."""
-    store = _open(folder)
+    store = locations.ACCESS.open(folder)
     if store.read(PROJECT_FILE) is None:
         store.create(PROJECT_FILE, encode(project))
     owner = store.read_json(PROJECT_FILE)
     return not owner or _is_same_project(owner, project)
-
-
-def _open(folder: str) -> Store:
-    return Access(outage_timeout=locations.OUTAGE_TIMEOUT).open(folder)
 
 
 def _is_same_project(owner: Json, project: Json) -> bool:

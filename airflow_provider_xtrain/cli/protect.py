@@ -8,7 +8,6 @@ import argparse
 
 from ..checkpoint.protection import protect, unprotect
 from ..run.errors import InputError
-from ..run.store import Access
 from . import choosing, locations, output
 
 
@@ -19,15 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    access = Access(outage_timeout=locations.OUTAGE_TIMEOUT)
-    uri = choosing.find(options, access).uri
+    uri = choosing.find(options).uri
     if not options.undo:
-        protect(uri, access)
-    elif not unprotect(uri, access):
+        protect(uri, locations.ACCESS)
+    elif not unprotect(uri, locations.ACCESS):
         raise InputError(f"{uri} is not protected. `xtrain show` marks those that are.")
-    if options.json:
-        output.print_json({"checkpoint": uri, "protected": not options.undo})
-    else:
-        status = "no longer protected" if options.undo else "protected"
-        output.say(f"{uri} is {status}.")
+    status = "no longer protected" if options.undo else "protected"
+    output.answer(options.json, {"checkpoint": uri, "protected": not options.undo}, f"{uri} is {status}.")
     return 0

@@ -5,8 +5,8 @@ import re
 
 from ..lifecycle.catalog import find_under
 from ..lifecycle.deletion import delete_run, older_than, reason_to_keep
+from ..run.arguments.location import locate
 from ..run.errors import InputError
-from ..run.store import Access
 from . import locations, output
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
@@ -14,12 +14,12 @@ _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 
 def prune_runs(options: argparse.Namespace) -> int:
     seconds = _age(options.older_than)
-    prefix = locations.locate(options.uri, "PREFIX")
+    prefix = locate(options.uri, "PREFIX")
     if options.keep:
         raise InputError("--keep counts one run's checkpoints, and --older-than deletes whole runs. Give one of them.")
     if re.search(r"/gen-\d+$", prefix):
         raise InputError("--older-than takes a folder that holds runs, such as a DAG's, and not one generation.")
-    found = find_under(prefix, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
+    found = find_under(prefix, locations.ACCESS)
     description = "Deleting" if options.yes else "Looking"
     reasons = {}
     gone: set[str] = set()
@@ -33,16 +33,11 @@ def prune_runs(options: argparse.Namespace) -> int:
                 gone.update(generation.uri for generation in old.generations)
     deleted = [uri for uri, reason in reasons.items() if not reason]
     left = [{"uri": uri, "reason": reason} for uri, reason in (reasons | found.unreadable).items() if reason]
-    if options.json:
-        output.print_json({"dry_run": not options.yes, "runs": deleted, "left": left})
-        return 0
-    for kept in left:
-        output.say(f"Leaving {kept['uri']}: {kept['reason']}")
-    for uri in deleted:
-        output.say(uri)
     hint = " Nothing was changed: add --yes to delete them." if deleted and not options.yes else ""
     what = "Runs deleted" if options.yes else "Runs to delete"
-    output.say(f"{what}: {len(deleted)} of {len(found.runs())}.{hint}")
+    leaving = [f"Leaving {kept['uri']}: {kept['reason']}" for kept in left]
+    total = f"{what}: {len(deleted)} of {len(found.runs())}.{hint}"
+    output.answer(options.json, {"dry_run": not options.yes, "runs": deleted, "left": left}, *leaving, *deleted, total)
     return 0
 
 

@@ -27,14 +27,15 @@ def run(options: argparse.Namespace) -> int:
         entry = rewind(found, options.step, options.stage)
     abandoned = [found.uri_of(path) for path in entry.abandoned]
     checkpoint = found.journal.state.kept()[-1]
+    uri = found.uri_of(checkpoint.path)
     if checkpoint.not_finite:
         output.remark(f"WARNING: {checkpoint.not_finite} was NaN or infinite at that step too.")
     elif not found.journal.state.work.is_sound(checkpoint):
         output.remark("WARNING: the loss at that step was far above that of earlier checkpoints.")
-    if options.json:
-        uri = found.uri_of(checkpoint.path)
-        output.print_json({"run_uri": found.uri, "step": checkpoint.step, "checkpoint": uri, "abandoned": abandoned})
-    else:
-        output.say(f"The run now resumes from step {checkpoint.step}. Checkpoints abandoned: {len(abandoned)}.")
-        output.say("Clear its task, or run it again. To change a value of its config, name that in may_change.")
+    output.answer(
+        options.json,
+        {"run_uri": found.uri, "step": checkpoint.step, "checkpoint": uri, "abandoned": abandoned},
+        f"The run now resumes from step {checkpoint.step}. Checkpoints abandoned: {len(abandoned)}.",
+        "Clear its task, or run it again. To change a value of its config, name that in may_change.",
+    )
     return 0

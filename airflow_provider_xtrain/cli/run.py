@@ -116,7 +116,7 @@ def run(options: argparse.Namespace) -> int:
     if given.is_default_name:
         folder = projects.folder_for_default_name(storage, arguments["name"], project)
     request = _job_request(given, task, storage, folder)
-    found = Run.newest(folder, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
+    found = Run.newest(folder, locations.ACCESS)
     state = found.journal.read()
     # This command never records the result as delivered. If it did, `decide` would return it for changed settings.
     this = next_try(request, task, state)
@@ -131,7 +131,7 @@ def run(options: argparse.Namespace) -> int:
             output.remark("No cluster is set (--ray-address), so this runs on an embedded Ray on this machine.")
         elif isinstance(cluster, StaticCluster) and (options.new or not state.attempt or state.attempt.outcome):
             # Not for a live job, which is watched through an outage.
-            retry_while_unreachable(cluster.connect().version, locations.OUTAGE_TIMEOUT)
+            retry_while_unreachable(cluster.connect().version, locations.ACCESS.outage_timeout)
         if not projects.reserve(folder, project) and given.is_default_name:
             return run(options)  # another project has just taken the name
         if options.new and state.attempts:
@@ -176,9 +176,7 @@ def _job_request(given: settings.Settings, task: TaskOptions, storage: str, run_
                 path = kept.relative_to(folder).as_posix()
                 escaped = re.sub(r"[][*?\\]", r"\\\g<0>", path)
                 excludes.append(f"/{escaped}")
-    variables = {}
-    if task.forward_credentials or spec.uses_s3(storage):
-        variables = clusters.storage_variables(task.forward_credentials)
+    variables = clusters.storage_variables(spec.uses_s3(storage), task.forward_credentials)
     secrets = partial(_secrets_from_variables, spec)
     start = given.project_folder.absolute()
     return job_request(spec, task, start, storage_variables=variables, read_secrets=secrets, excludes=excludes)
@@ -229,7 +227,7 @@ def _train(run: Run, cluster: ClusterProvider, request: JobRequest, this: Try, p
         if lease:
             output.remark("Stopping the job. Its checkpoints stay, and the same command resumes.")
             supervisor.release()  # first, so that the job ends even after a second Ctrl-C
-            impatient = Run(supervisor.run.uri, Access(outage_timeout=locations.OUTAGE_TIMEOUT))
+            impatient = Run(supervisor.run.uri, locations.ACCESS)
             stop_attempt(impatient, lease.attempt, [cluster])
         raise
     return supervisor.run

@@ -8,11 +8,11 @@ from pathlib import Path
 from ..launch.script_folder import locate_script
 from ..launch.settings_files import PARSERS, read_assignment, read_settings
 from ..run.arguments.checks import PREVIOUS, text
+from ..run.arguments.location import locate
 from ..run.arguments.parsing import COMMON_ARGUMENTS, SWEEP_ARGUMENTS, check_arguments, with_defaults
 from ..run.arguments.spec import PATH, OnlyInAirflow
 from ..run.errors import InputError, suggest
 from ..run.values import Json, merge
-from .locations import locate
 
 _MARKS = [(name, mark) for name, argument in (COMMON_ARGUMENTS | SWEEP_ARGUMENTS).items() for mark in argument.marks]
 _PATHS = {name for name, mark in _MARKS if mark == PATH}

@@ -100,13 +100,6 @@ def find_under(prefix: str, access: Access) -> Found:
     return find_in_folders([prefix], _DEEPEST, access)
 
 
-def find_of_task(run: Run, task_path: str) -> Found:
-    """The runs of this run's task, and of its map index, in all of the DAG's runs. `task_path` is as in `Try`."""
-    dag_uri = run.uri.rsplit("/", task_path.count("/") + 3)[0]
-    folders = [f"{dag_uri}/{name}/{task_path}" for name in run.access.open(dag_uri).names()]
-    return find_in_folders(folders, 1, run.access)
-
-
 def newest_finished_first(runs: Sequence[StoredRun]) -> list[StoredRun]:
     """One task's finished runs, without links to them. Those with no checkpoint count only if none has one."""
     finished = {run.finished.journal.state.run_id: run for run in runs if run.finished}.values()

@@ -7,7 +7,7 @@ from ..run.decisions.decide import Try
 from ..run.journal.folder import Run
 from ..run.journal.state import Attempt
 from ..run.values import digest
-from .catalog import Found, StoredRun, find_in_folders, find_of_task
+from .catalog import Found, StoredRun, find_in_folders
 
 
 def items_of(runs: Sequence[StoredRun]) -> dict[str, str]:
@@ -41,7 +41,9 @@ def _last_attempt(run: StoredRun) -> Attempt | None:
 
 def find_of_item(run: Run, this: Try) -> Found:
     """The runs of this try's task in all of the DAG's runs. If the task is mapped, only those of the same item."""
-    at_same_index = find_of_task(run, this.task_path)
+    dag_uri = run.task_uri.removesuffix(f"/{this.task_path}").rpartition("/")[0]
+    dag_runs = [f"{dag_uri}/{name}" for name in run.access.open(dag_uri).names()]
+    at_same_index = find_in_folders([f"{dag_run}/{this.task_path}" for dag_run in dag_runs], 1, run.access)
     if not this.mapped:
         return at_same_index
     found = Found([], dict(at_same_index.unreadable))
@@ -52,9 +54,8 @@ def find_of_item(run: Run, this: Try) -> Found:
             unmoved.add(stored.uri.rpartition("/")[0])
             found.generations.extend(_of_item(stored.generations, this))
 
-    dag_uri = run.uri.rsplit("/", 4)[0]
     task = this.task_path.partition("/")[0]
-    task_folders = [f"{dag_uri}/{name}/{task}" for name in run.access.open(dag_uri).names()]
+    task_folders = [f"{dag_run}/{task}" for dag_run in dag_runs]
     at_any_index = find_in_folders([folder for folder in task_folders if folder not in unmoved], 2, run.access)
     found.unreadable.update(at_any_index.unreadable)
     by_task_folder = defaultdict(list)

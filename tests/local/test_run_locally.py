@@ -46,6 +46,14 @@ def test_a_function_fails_at_a_step_and_resumes(tmp_path):
     assert not [finder for finder in sys.meta_path if "xtrain" in type(finder).__module__]
 
 
+@pytest.mark.parametrize("storage", ["runs", "~/runs", "file://{}/runs"])
+def test_storage_may_be_a_path_or_a_uri(tmp_path, monkeypatch, storage):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    assert run_locally(lambda: None, storage=storage.format(tmp_path))["run_uri"] == f"{tmp_path}/runs/gen-1"
+
+
 @pytest.mark.parametrize(
     ("config", "step", "message"),
     [

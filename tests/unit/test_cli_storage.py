@@ -155,6 +155,12 @@ def test_download_leaves_nothing_of_a_damaged_checkpoint_and_overwrites_nothing(
     assert "1, 2, 3, 4" in xtrain("download", run.uri, target, "--step=9", code=2)
 
 
+def test_download_takes_the_uri_of_a_results_artifacts(xtrain, run, tmp_path):
+    run.store.write("attempts/2/artifacts/model.txt", b"weights")
+    xtrain("download", run.uri_of("attempts/2/artifacts"), tmp_path / "model")
+    assert (tmp_path / "model/model.txt").read_text() == "weights"
+
+
 def test_in_a_sweep_download_takes_the_best_trial_and_prune_leaves_tunes_state(xtrain, tmp_path):
     run = new_run(tmp_path / "sweep")
     claim(run, Spec("train:main", metric="loss", keep_checkpoints=5, sweep=Sweep()))

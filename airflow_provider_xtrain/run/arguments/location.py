@@ -40,6 +40,13 @@ def clean_uri(given: Any, name: str = "storage") -> str:
     return "s3://" + "/".join(parts)
 
 
+def locate(given: object, name: str, base: Path = Path()) -> str:
+    """Like `clean_uri`, for one process that has a current folder: a relative path starts at `base`."""
+    if isinstance(given, (str, os.PathLike)) and str(given).strip() and "://" not in str(given):
+        given = os.path.abspath(base / os.path.expanduser(str(given).strip()))
+    return clean_uri(given, name)
+
+
 def _clean_folder(text: str, name: str) -> str:
     folder = os.path.expanduser(text)
     if not os.path.isabs(folder):
