@@ -9,13 +9,13 @@ from ..launch.script_folder import locate_script
 from ..launch.settings_files import PARSERS, read_assignment, read_settings
 from ..run.arguments.checks import PREVIOUS, text
 from ..run.arguments.location import locate
-from ..run.arguments.parsing import COMMON_ARGUMENTS, SWEEP_ARGUMENTS, check_arguments, with_defaults
+from ..run.arguments.parsing import ARGUMENTS, COMMON_ARGUMENTS, check_arguments, with_defaults
 from ..run.arguments.spec import PATH, OnlyInAirflow
 from ..run.errors import InputError, suggest
 from ..run.values import Json, merge
 
-_MARKS = [(name, mark) for name, argument in (COMMON_ARGUMENTS | SWEEP_ARGUMENTS).items() for mark in argument.marks]
-_PATHS = {name for name, mark in _MARKS if mark == PATH}
+_MARKS = [(name, mark) for name, argument in ARGUMENTS.items() for mark in argument.marks]
+_PATHS = [name for name, mark in _MARKS if mark == PATH]
 _AIRFLOW_ONLY = {
     "task_id": "Use `name`.",
     "retries": "Run the command again to retry.",
@@ -88,17 +88,30 @@ def _name(arguments: Json) -> object:
 
 def _anchored(given: Json, folder: Path) -> Json:
     """Relative paths start at the folder of whatever gave them."""
-    paths = {name for name in _PATHS if isinstance(given.get(name), str)}
-    if given.get("resume_from_checkpoint") == PREVIOUS and not (folder / PREVIOUS).exists():
-        paths.remove("resume_from_checkpoint")
-    anchored = {**given, **{name: locate(given[name], name, folder) for name in paths}}
+    anchored = dict(given)
+    for name in _PATHS:
+        if isinstance(given.get(name), str):
+            anchored[name] = locate(given[name], name, folder)
+    source = str(given.get("resume_from_checkpoint"))
+    if source.strip().lower() == PREVIOUS and not (folder / source).exists():
+        anchored["resume_from_checkpoint"] = PREVIOUS
     if isinstance(given.get("inputs"), dict):
-        anchored["inputs"] = {path: locate(str(uri), "inputs", folder) for path, uri in given["inputs"].items()}
+        anchored["inputs"] = {path: locate(uri, f"inputs[{path!r}]", folder) for path, uri in given["inputs"].items()}
+    if isinstance(given.get("datasets"), dict):
+        anchored["datasets"] = {key: _anchored_dataset(dataset, folder) for key, dataset in given["datasets"].items()}
     return anchored
 
 
+def _anchored_dataset(dataset: object, folder: Path) -> object:
+    if isinstance(dataset, dict) and "uri" in dataset:
+        return {**dataset, "uri": locate(dataset["uri"], "datasets", folder)}
+    if isinstance(dataset, str) and ":" not in dataset:  # else it is a URI or a module:function
+        return locate(dataset, "datasets", folder)
+    return dataset
+
+
 def _check_names(given: Json) -> None:
-    known = {"name", *COMMON_ARGUMENTS, *SWEEP_ARGUMENTS} - _AIRFLOW_ONLY.keys()
+    known = {"name", *ARGUMENTS} - _AIRFLOW_ONLY.keys()
     for name in given:
         if name in _AIRFLOW_ONLY:
             raise InputError(f"{name} means something only in Airflow. {_AIRFLOW_ONLY[name]}")

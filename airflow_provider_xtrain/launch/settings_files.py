@@ -4,7 +4,6 @@ import json
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterable
-from datetime import date, time
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -72,7 +71,7 @@ def _unique(pairs: Iterable[tuple[Hashable, Any]]) -> dict[Hashable, Any]:
 
 
 def _yaml(text: str) -> Any:
-    pasted = re.search(r"^[ \t]*(-|[\w.-]+: *)?\xa0", text, re.MULTILINE)
+    pasted = re.search(r"^[ \t]*(- +)?(-|[\w.-]+: *)?\xa0|^[^#\n]*\xa0 *$", text, re.MULTILINE)
     if pasted:  # YAML would take it for a letter
         line = text.count("\n", 0, pasted.start()) + 1
         raise ValueError(f"line {line} has a no-break space, as pasted text often does. Type a plain space there")
@@ -83,10 +82,6 @@ def _yaml(text: str) -> Any:
         raise ValueError(f"line {line} is indented with a tab and others with spaces. Use one kind")
     if tabbed:
         text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
-    return _load_yaml(text)
-
-
-def _load_yaml(text: str) -> Any:
     if "\t" in text:
         text = _tabs_as_spaces(text)
     documents = [document for document in yaml.load_all(text, _Loader) if document is not None]  # it may end in ---
@@ -107,19 +102,24 @@ def _tabs_as_spaces(text: str) -> str:
     return "".join(characters)
 
 
-def _dates_as_text(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _dates_as_text(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_dates_as_text, value))
-    return value.isoformat() if isinstance(value, (date, time)) else value
+def _toml(text: str) -> Any:
+    try:
+        settings = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:  # it does not quote the text, whose fault may be invisible
+        place = re.search(r"at line (\d+)", str(error))
+        if place is None:
+            raise
+        line = text.split("\n")[int(place[1]) - 1]
+        raise ValueError(f"{error}, in {line[:80]!r}") from None
+    with_dates_as_text = json.dumps(settings, default=lambda date: date.isoformat())
+    return json.loads(with_dates_as_text)
 
 
 PARSERS: dict[str, Callable[[str], Any]] = {
     ".yaml": _yaml,
     ".yml": _yaml,
     ".json": lambda text: json.loads(text, object_pairs_hook=_unique, strict=False),
-    ".toml": lambda text: _dates_as_text(tomllib.loads(text)),
+    ".toml": _toml,
 }
 
 
@@ -158,7 +158,7 @@ def read_assignment(text: str, option: str) -> Json:
     value: Any = given
     if re.fullmatch(r"""[-+]?\.?\w[\w.+-]*|[\[{"'].*""", given, re.DOTALL):
         try:
-            value = _load_yaml(given)
+            value = _yaml(given)
         except (ValueError, RecursionError, yaml.YAMLError) as error:
             raise InputError(
                 f"Cannot read {option} {text[:200]!r}. To mean it as text, quote the value. {error}"

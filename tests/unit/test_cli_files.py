@@ -94,6 +94,23 @@ def test_paths_in_a_file_start_at_its_folder(tmp_path, understood):
     assert understood("installed:main")["code_dir"] is None
 
 
+def test_data_in_a_file_starts_at_its_folder_too(tmp_path, understood):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/job.yaml").write_text(
+        "entrypoint: a:b\nresume_from_checkpoint: Previous\ninputs: {vocab: data/vocab}\n"
+        "datasets: {train: data/train.csv, test: {uri: data/test, format: csv}, more: 'data:load'}"
+    )
+    arguments = understood("project/job.yaml")
+    data = tmp_path / "project/data"
+    assert arguments["resume_from_checkpoint"] == "previous"
+    assert arguments["inputs"] == {"vocab": f"{data}/vocab"}
+    assert arguments["datasets"] == {
+        "train": {"uri": f"{data}/train.csv"},
+        "test": {"uri": f"{data}/test", "format": "csv"},
+        "more": {"function": "data:load"},
+    }
+
+
 def test_a_ray_script_takes_its_options_after_two_dashes(tmp_path, capsys):
     (tmp_path / "train_ray.py").touch()
     assert main(["run", "--dry-run", "--with", "ray_script=train_ray.py", "--", "--epochs", "20"]) == 0
@@ -111,12 +128,16 @@ def test_a_search_space_makes_a_sweep(tmp_path, understood):
     [
         ("job.yaml", b"entrypoint: a:b\nnum_worker: 2", "Did you mean 'num_workers'?"),
         ("job.yaml", b"entrypoint: a:b\nray_conn_id: ray", "only in Airflow"),
+        ("job.yaml", b"entrypoint: a:b\ninputs:\n  data:", "inputs['data'] must be a URI"),
         ("job.yaml", b"num_workers: 2", "names no entrypoint"),
         ("job.yaml", b"config:\n  lr: 1\n  lr: 2", "'lr' is given twice"),
         ("job.yaml", b"config:\n\ta:\n    b: 2", "line 2 is indented with a tab"),
         ("job.yaml", b"config: !!python/name:os.getcwd", "Cannot read job.yaml"),
         ("job.yaml", b"name: caf\xe9", "Save it as UTF-8"),
         ("job.yaml", "config:\n\xa0\xa0lr: 1".encode(), "line 2 has a no-break space"),
+        ("job.yaml", "config:\n  lr: 1e-3\xa0".encode(), "line 2 has a no-break space"),
+        ("job.yaml", "callbacks:\n  - name:\xa0a".encode(), "line 2 has a no-break space"),
+        ("job.toml", "lr =\xa01".encode(), r"in 'lr =\xa01'"),
         ("job.yaml", b"", "it is empty"),
         pytest.param("job.yaml", b"[" * 100_000, "Cannot read job.yaml", id="deep"),
         ("job.yaml", b"- a", "must hold names"),
