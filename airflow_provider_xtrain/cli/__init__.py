@@ -63,18 +63,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    """In `run`, what follows `--` is for the script, unless nothing before it says what to run."""
+    """In `run`, what follows `--` is for the script."""
     chosen = arguments[0] if arguments else ""
     parser = _parser(chosen)
-    if chosen == "run" and "--" in arguments:
-        from .settings import names_a_program
-
-        end = arguments.index("--")
-        options = parser.parse_args(arguments[:end])
-        if names_a_program(options):
-            options.args = arguments[end + 1 :]
-            return options
-    return parser.parse_args(arguments)
+    if chosen != "run" or "--" not in arguments:
+        return parser.parse_args(arguments)
+    end = arguments.index("--")
+    return parser.parse_args(arguments[:end], argparse.Namespace(args=arguments[end + 1 :]))
 
 
 def _parser(chosen: str) -> argparse.ArgumentParser:

@@ -54,8 +54,9 @@ from .stop import stop_attempt
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = "module:function, a script.py with its options after --, or a .yaml, .json or .toml file"
-    parser.add_argument("what", nargs="?", metavar="ENTRYPOINT|SCRIPT|FILE", help=what)
-    parser.add_argument("-m", dest="module", metavar="MODULE", help="run this module as the script")
+    program = parser.add_mutually_exclusive_group()
+    program.add_argument("what", nargs="?", metavar="ENTRYPOINT|SCRIPT|FILE", help=what)
+    program.add_argument("-m", dest="module", metavar="MODULE", help="run this module as the script")
     parser.add_argument("--local", action="store_true", help="run in this process as one worker, so breakpoint() works")
     parser.add_argument("--name", help="the run's folder in the storage (default: the file's or entrypoint's name)")
     parser.add_argument("--storage", metavar="URI", help=locations.STORAGE_HELP)

@@ -30,45 +30,22 @@ class Settings:
     is_default_name: bool
 
 
-def names_a_program(options: argparse.Namespace) -> bool:
-    """Whether the command line says what to run."""
-    set_with = [argument.partition("=")[0].strip() for argument in options.arguments]
-    return bool(options.what or options.module or "ray_script" in set_with)
-
-
 def gather(options: argparse.Namespace) -> Settings:
     """The settings of the file and the flags together. Flags win over the file."""
-    if not names_a_program(options) or (options.what and options.module):
-        raise InputError("Name one thing to run: train:main, train.py, -m package.module, or a file of arguments.")
-    given: Json = {"entrypoint": options.what}
-    folder = Path()
-    file_name = None
-    if not options.what and not options.module:
-        given = {}
-    elif options.module or options.what.endswith(".py"):
-        given = {"script": options.what or f"-m {options.module}"}
-    elif Path(options.what).suffix.lower() in PARSERS and (":" not in options.what or os.path.exists(options.what)):
-        file = Path(options.what).expanduser()
-        given = _anchored(read_settings(file), file.parent)
-        folder = file.parent
-        file_name = file.stem
-    flags = {name: vars(options).get(name) for name in ("name", *COMMON_ARGUMENTS)}
-    flags = {name: value for name, value in flags.items() if value is not None}
-    if options.kuberay:
-        flags |= read_assignment(f"kuberay={options.kuberay}", "--kuberay")
-    layers = [{"config": read_settings(Path(path).expanduser())} for path in options.config_files]
-    layers += [_anchored(read_assignment(argument, "--with"), Path()) for argument in options.arguments]
-    layers.append(_anchored(flags, Path()))
-    layers += [{"config": read_assignment(assignment, "--set")} for assignment in options.assignments]
-    for layer in layers:
+    given, file = _program(options)
+    for layer in _layers_of_flags(options):
         given = merge(given, layer)
     _check_names(given)
-    is_default_name = given.get("name") is None
-    if is_default_name:
-        given["name"] = file_name
     checked = check_arguments(with_defaults(given))
     arguments = {name: value for name, value in checked.items() if name not in _AIRFLOW_ONLY}
-    arguments["name"] = text(_name(arguments), "name")
+
+    name = given.get("name")
+    is_default_name = name is None
+    if is_default_name:
+        name = _default_name(arguments, file)
+    arguments["name"] = text(str(name) if type(name) is int else name, "name")
+
+    folder = file.parent if file else Path()
     if not arguments["entrypoint"] and "working_dir" not in arguments["runtime_env"]:
         kind = "script" if arguments["script"] else "ray_script"
         arguments[kind], arguments["code_dir"] = _script_and_folder(arguments, Path(os.path.abspath(folder)))
@@ -77,13 +54,41 @@ def gather(options: argparse.Namespace) -> Settings:
     return Settings(arguments, Path(arguments["code_dir"] or folder), is_default_name)
 
 
-def _name(arguments: Json) -> object:
-    name = arguments.get("name")
-    if name is None:
-        if arguments["entrypoint"]:
-            return arguments["entrypoint"].replace(":", ".")
-        return Path(arguments["script"] or arguments["ray_script"]).name.removeprefix("-m ").removesuffix(".py")
-    return str(name) if type(name) is int else name
+def _program(options: argparse.Namespace) -> tuple[Json, Path | None]:
+    """The arguments that say what to run, and the file that holds them, if one does."""
+    what = options.what
+    if options.module:
+        return {"script": f"-m {options.module}"}, None
+    if not what:
+        return {}, None
+    if what.endswith(".py"):
+        return {"script": what}, None
+    if Path(what).suffix.lower() in PARSERS and (":" not in what or os.path.exists(what)):
+        file = Path(what).expanduser()
+        return _anchored(read_settings(file), file.parent), file
+    return {"entrypoint": what}, None
+
+
+def _layers_of_flags(options: argparse.Namespace) -> list[Json]:
+    """The arguments that the flags give. A later layer wins."""
+    flags = {name: vars(options).get(name) for name in ("name", *COMMON_ARGUMENTS)}
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if options.kuberay:
+        flags |= read_assignment(f"kuberay={options.kuberay}", "--kuberay")
+    return [
+        *({"config": read_settings(Path(path).expanduser())} for path in options.config_files),
+        *(_anchored(read_assignment(argument, "--with"), Path()) for argument in options.arguments),
+        _anchored(flags, Path()),
+        *({"config": read_assignment(assignment, "--set")} for assignment in options.assignments),
+    ]
+
+
+def _default_name(arguments: Json, file: Path | None) -> str:
+    if file:
+        return file.stem
+    if arguments["entrypoint"]:
+        return str(arguments["entrypoint"]).replace(":", ".")
+    return Path(arguments["script"] or arguments["ray_script"]).name.removeprefix("-m ").removesuffix(".py")
 
 
 def _anchored(given: Json, folder: Path) -> Json:
@@ -121,7 +126,10 @@ def _check_names(given: Json) -> None:
                 "What the training function takes goes under `config`, or in a file given with --config."
             )
     if given.keys().isdisjoint({"entrypoint", "script", "ray_script"}):
-        raise InputError("The file names no entrypoint. Add one, as in `entrypoint: train:main` or `script: train.py`.")
+        raise InputError(
+            "This names no entrypoint. Run train:main, train.py, -m package.module, or a file with a line such as "
+            "`entrypoint: train:main` or `script: train.py`."
+        )
 
 
 def _script_and_folder(arguments: Json, start: Path) -> tuple[str, str | None]:
