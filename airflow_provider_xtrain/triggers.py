@@ -103,7 +103,7 @@ class XTrainTrigger(BaseTrigger):
 
     def _open(self) -> Watcher:
         from .hooks import access, stored_cluster
-        from .launch.clusters.nonblocking import NonBlockingCluster
+        from .launch.clusters.nonblocking import NonBlockingFinder
         from .launch.watcher import Watch, Watcher
         from .run.journal.folder import Run
         from .stats import TaskStats
@@ -114,7 +114,8 @@ class XTrainTrigger(BaseTrigger):
                 # The watcher waits out an outage between polls. Waiting inside a request would hold a thread.
                 run = Run(watch.run_uri, access(self._kwargs["aws_conn_id"], outage_timeout=0))
                 reference = stored_cluster(self._kwargs["cluster"])
-                cluster = NonBlockingCluster(reference.open(), reference)
+                cluster = reference.open()
+                find = NonBlockingFinder(cluster, reference).find
                 metrics = TaskStats.of(self.task_instance)
-                self._watcher = Watcher(watch, run, cluster, partial(self.log.info, "%s"), metrics=metrics)
+                self._watcher = Watcher(watch, run, cluster, partial(self.log.info, "%s"), metrics=metrics, find=find)
             return self._watcher

@@ -11,7 +11,7 @@ from ..run.journal.state import Attempt
 from ..run.leases.heartbeat import is_fresh, read_heartbeat
 from ..run.leases.leases import WatcherLease
 from ..run.logs import ignoring
-from .clusters import WatchedCluster
+from .clusters import ClusterProvider
 from .jobs import retry_while_unreachable
 
 log = logging.getLogger(__name__)
@@ -21,13 +21,13 @@ STOP_WAIT = 45.0
 """Seconds to wait for a job to stop. After that, the wait goes on only while its heartbeat says that it is stopping."""
 
 
-def stop_and_wait(run: Run, cluster: WatchedCluster, attempt: Attempt, outage_timeout: float) -> None:
+def stop_and_wait(run: Run, cluster: ClusterProvider, attempt: Attempt, outage_timeout: float) -> None:
     """Give the job time to commit the checkpoint that it is saving. The caller then fences it in the journal."""
     retry_while_unreachable(lambda: cluster.stop(run, attempt), outage_timeout)
     _wait_for_stop(run, cluster, attempt)
 
 
-def _wait_for_stop(run: Run, cluster: WatchedCluster, attempt: Attempt) -> None:
+def _wait_for_stop(run: Run, cluster: ClusterProvider, attempt: Attempt) -> None:
     began = time.monotonic()
     longest = run.journal.state.claimed_spec.longest_stop
 
@@ -47,7 +47,7 @@ def _wait_for_stop(run: Run, cluster: WatchedCluster, attempt: Attempt) -> None:
             time.sleep(0.2 if is_early else 2)
 
 
-def clean_up(run: Run, cluster: WatchedCluster, attempt: Attempt) -> None:
+def clean_up(run: Run, cluster: ClusterProvider, attempt: Attempt) -> None:
     """Remove what was made for an ended attempt. A failure is only logged, as KubeRay ends the pods by itself too."""
     try:
         retry_while_unreachable(lambda: cluster.clean_up(run, attempt), _CLEAN_UP_TIMEOUT)
@@ -55,12 +55,12 @@ def clean_up(run: Run, cluster: WatchedCluster, attempt: Attempt) -> None:
         log.warning("Could not remove %s. A later try or task will: %s", attempt.job_id, error)
 
 
-def has_idle_cluster(run: Run, cluster: WatchedCluster, number: int) -> bool:
+def has_idle_cluster(run: Run, cluster: ClusterProvider, number: int) -> bool:
     """Whether a live attempt has a cluster of its own, and no job there yet that could notice a released lease."""
     return cluster.is_per_attempt and run.journal.read().is_live(number) and not read_heartbeat(run.store, number)
 
 
-def end_idle_cluster(run: Run, cluster: WatchedCluster, number: int, lease: int | None = None) -> None:
+def end_idle_cluster(run: Run, cluster: ClusterProvider, number: int, lease: int | None = None) -> None:
     """Remove an ended task's cluster if no job has started there. `lease` is the number of the one it released."""
     if number == 0:  # the task was refused before its first attempt
         return
@@ -69,7 +69,7 @@ def end_idle_cluster(run: Run, cluster: WatchedCluster, number: int, lease: int 
         clean_up(run, cluster, run.journal.state.attempts[number - 1])
 
 
-def end_timed_out_cluster(run: Run, cluster: WatchedCluster, lease: WatcherLease) -> None:
+def end_timed_out_cluster(run: Run, cluster: ClusterProvider, lease: WatcherLease) -> None:
     """The job stops by itself at the try's deadline. Wait for its last save, and remove the cluster made for it."""
     if not cluster.is_per_attempt or lease.is_superseded():
         return

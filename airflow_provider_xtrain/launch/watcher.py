@@ -21,7 +21,7 @@ from ..run.leases.pod_status import PodStatus
 from ..run.logs import ignoring
 from ..run.pacing import pace
 from ..run.values import Json, build
-from .clusters import WatchedCluster
+from .clusters import ClusterProvider
 from .jobs import Job, UnreachableError
 from .measures import MetricsSink, RunMeasures
 from .stopping import clean_up, has_idle_cluster
@@ -69,18 +69,21 @@ class Watcher:
         self,
         watch: Watch,
         run: Run,
-        cluster: WatchedCluster,
+        cluster: ClusterProvider,
         log_line: Callable[[str], None],
         lease: WatcherLease | None = None,
         clock: Callable[[], float] = time.monotonic,
         metrics: MetricsSink | None = None,
+        find: Callable[[Run, Attempt], Job | None] | None = None,
     ) -> None:
+        """`find` takes the place of the cluster's own, for a caller that cannot wait for a hung cluster."""
         self.lease = lease or WatcherLease(run.store, watch.attempt, watch.deadline)
         self.pause = min(watch.poll_interval, RENEW_EVERY)
         """Seconds to sleep between calls of `poll`. Short enough to renew the lease, whatever `poll_interval` is."""
         self._watch = watch
         self._run = run
         self._cluster = cluster
+        self._find_job = find or cluster.find
         self._log_line = log_line
         self._clock = clock
         self._chunks = Chunks(run.store, watch.attempt, "log")
@@ -188,7 +191,7 @@ class Watcher:
             log.debug("The run's metrics were not sent: %s", error)
 
     def _find(self, attempt: Attempt) -> Job | None:
-        job = self._cluster.find(self._run, attempt)
+        job = self._find_job(self._run, attempt)
         if job is None:
             return None
         lines = self._pods.update(job.waiting_for, job.lost_pods)

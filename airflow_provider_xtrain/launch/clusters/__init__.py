@@ -1,5 +1,7 @@
 """The kinds of Ray cluster that a job can be sent to, and the interface that they share."""
 
+# ruff: noqa: B027
+
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -18,8 +20,8 @@ class Destination:
     named_cluster: bool = True
 
 
-class WatchedCluster(ABC):
-    """What it takes to watch a job. Each method raises `UnreachableError` if the cluster does not answer.
+class ClusterProvider(ABC):
+    """Each method raises `UnreachableError` if the cluster does not answer.
 
     A step that a kind of cluster does not need does nothing.
     """
@@ -27,22 +29,6 @@ class WatchedCluster(ABC):
     is_per_attempt = False
     """Whether each attempt has a cluster of its own, which `clean_up` deletes."""
 
-    @abstractmethod
-    def find(self, run: Run, attempt: Attempt) -> Job | None:
-        """The attempt's job, or None if there is none. Starts nothing."""
-
-    def avoid_left_out_nodes(self, run: Run, attempt: Attempt) -> list[str]:
-        """Replace the pods that `find` last saw on nodes which the run has left out. Returns lines for the log."""
-        return []
-
-    def stop(self, run: Run, attempt: Attempt) -> None:  # noqa: B027
-        """Ask the job to commit what it is saving, and to end. Does not wait."""
-
-    def clean_up(self, run: Run, attempt: Attempt) -> None:  # noqa: B027
-        """Remove what was made for an attempt that has ended. Safe to repeat."""
-
-
-class ClusterProvider(WatchedCluster):
     @abstractmethod
     def prepare(self, run: Run, attempt: int, request: JobRequest) -> Destination:
         """Check that the job can be submitted, and upload its code. This comes before the claim."""
@@ -52,6 +38,20 @@ class ClusterProvider(WatchedCluster):
 
     def attach(self, run: Run, attempt: Attempt, request: JobRequest, deadline: float | None) -> None:
         """Let a later try take over a live job. The job itself takes its new deadline from the try's lease."""
+
+    @abstractmethod
+    def find(self, run: Run, attempt: Attempt) -> Job | None:
+        """The attempt's job, or None if there is none. Starts nothing."""
+
+    def avoid_left_out_nodes(self, run: Run, attempt: Attempt) -> list[str]:
+        """Replace the pods that `find` has just seen on nodes which the run has left out. Returns lines for the log."""
+        return []
+
+    def stop(self, run: Run, attempt: Attempt) -> None:
+        """Ask the job to commit what it is saving, and to end. Does not wait."""
+
+    def clean_up(self, run: Run, attempt: Attempt) -> None:
+        """Remove what was made for an attempt that has ended. Safe to repeat."""
 
     def page(self, attempt: Attempt) -> str:
         """The job's page in Ray's dashboard. Empty if no address of it is known."""

@@ -8,7 +8,7 @@ from functools import cache
 from ...run.journal.folder import Run
 from ...run.journal.state import Attempt
 from ..jobs import Job, UnreachableError
-from . import WatchedCluster
+from . import ClusterProvider
 
 _PROMPT = 1.0
 _NO_ANSWER = 30.0
@@ -32,26 +32,15 @@ def _pool_of(cluster: Hashable) -> _Pool:
     return _Pool(4, thread_name_prefix="xtrain-jobs-api")
 
 
-class NonBlockingCluster(WatchedCluster):
+class NonBlockingFinder:
     """Asks about one job. While a request is under way, `find` repeats the answer or the error before it."""
 
-    def __init__(self, cluster: WatchedCluster, name: Hashable) -> None:
-        self.is_per_attempt = cluster.is_per_attempt
+    def __init__(self, cluster: ClusterProvider, name: Hashable) -> None:
         self._cluster = cluster
         self._pool = _pool_of(name)
         self._request: Future[Job | None] | None = None
         self._asked_at = 0.0
         self._answered: Future[Job | None] | None = None
-
-    def avoid_left_out_nodes(self, run: Run, attempt: Attempt) -> list[str]:
-        """This may wait for the cluster, but it sends requests only when the cluster has just answered `find`."""
-        return self._cluster.avoid_left_out_nodes(run, attempt)
-
-    def stop(self, run: Run, attempt: Attempt) -> None:
-        self._cluster.stop(run, attempt)
-
-    def clean_up(self, run: Run, attempt: Attempt) -> None:
-        self._cluster.clean_up(run, attempt)
 
     def find(self, run: Run, attempt: Attempt) -> Job | None:
         if self._request is None:
