@@ -16,12 +16,12 @@ from ..run.journal.folder import Run
 from ..run.journal.state import Attempt, State
 from ..run.leases.heartbeat import is_fresh, read_heartbeat
 from ..run.leases.leases import WatcherLease
-from ..run.leases.secrets import delete_secrets, split, store_secrets
+from ..run.leases.secrets import split, store_secrets
 from ..run.logs import ignoring
 from .clusters import ClusterProvider, Destination
 from .jobs import UnreachableError
 from .request import JobRequest
-from .stopping import clean_up, stop_and_wait
+from .stopping import clean_up, end_attempt, stop_and_wait
 from .watcher import outcome_of
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,6 @@ class Launcher:
         while True:
             state = self.run.journal.read()
             if state.attempts and not state.is_live(len(state.attempts)):
-                delete_secrets(self.run, len(state.attempts))
                 clean_up(self.run, self._cluster, state.attempts[-1])
             if state.closed:
                 self.run = self.run.successor()
@@ -138,7 +137,6 @@ class Launcher:
             return None
         attempt = self.run.journal.state.attempts[before]
         if before:
-            delete_secrets(self.run, before)
             clean_up(self.run, self._cluster, self.run.journal.state.attempts[before - 1])
         self.lease = WatcherLease(self.run.store, attempt.number, self._try.deadline)
         try:
@@ -147,8 +145,7 @@ class Launcher:
                 store_secrets(self.run.store, attempt.number, stored)
             self._cluster.submit(self.run, attempt, self._request, pad, self._try.deadline)
         except InputError as error:
-            record_outcome(self.run, attempt.number, Outcome.of(error))
-            clean_up(self.run, self._cluster, attempt)
+            end_attempt(self.run, self._cluster, attempt.number, Outcome.of(error))
             raise
         return attempt
 

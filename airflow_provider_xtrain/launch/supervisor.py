@@ -5,11 +5,12 @@ import shlex
 from collections.abc import Callable
 
 from ..checkpoint.ref import check_warm_start
+from ..lifecycle.finishing import wait_for_the_job
 from ..run.decisions.decide import Try
 from ..run.decisions.failure_policy import TRY_ENDS, decide_on_ended_attempt
 from ..run.decisions.result import failure_of, record_giving_up, stopped_for_earlier_try
 from ..run.errors import ChangeRefusedError, XTrainError
-from ..run.failures.outcome import shorten
+from ..run.failures.outcome import Outcome, shorten
 from ..run.journal.folder import Run
 from ..run.leases.leases import WatcherLease, release
 from ..run.logs import ignoring
@@ -17,7 +18,7 @@ from .clusters import ClusterProvider
 from .launcher import Launcher
 from .measures import MetricsSink
 from .request import JobRequest
-from .stopping import end_idle_cluster, end_timed_out_cluster
+from .stopping import end_attempt, end_idle_cluster
 from .watcher import Watch, Watcher
 
 
@@ -96,10 +97,17 @@ class Supervisor:
                 end_idle_cluster(self.run, self._cluster, lease.attempt, lease.number)
 
     def clean_up_after_timeout(self) -> None:
-        """Call this after `release`. It returns once a cluster that was made for the attempt is removed."""
-        if self.lease:
-            with ignoring(XTrainError):  # KubeRay also ends the pods, and a later task removes the RayJob
-                end_timed_out_cluster(self.run, self._cluster, self.lease)
+        """Call this after `release`. It waits for the job's last save, and removes a cluster that was made for it."""
+        lease = self.lease
+        if lease is None or not self._cluster.is_per_attempt:
+            return
+        with ignoring(XTrainError):  # KubeRay also ends the pods, and a later task removes the RayJob
+            if lease.is_superseded():
+                return
+            wait_for_the_job(self.run, lease.attempt)  # it stops by itself at the try's deadline
+            if not lease.is_superseded():
+                outcome = Outcome("stopped", "the task's execution_timeout passed", watcher=lease.number)
+                end_attempt(self.run, self._cluster, lease.attempt, outcome)
 
 
 def conclude(
@@ -125,14 +133,18 @@ def conclude(
     raise failure_of(state, attempt, tries_left, run.uri)
 
 
-def give_up(run: Run, error: XTrainError) -> None:
-    """No try follows. Tell the sensors, and let a job that still runs stop."""
+def give_up(run: Run, error: XTrainError, open_cluster: Callable[[], ClusterProvider]) -> None:
+    """No try follows. Tell the sensors, and let a job that still runs stop.
+
+    The cluster is opened last, as its connection may be what failed.
+    """
     with ignoring(XTrainError):
-        attempts = len(run.journal.read().attempts)
-        if attempts == 0:
+        attempt = run.journal.read().attempt
+        if attempt is None:
             return
-        if run.journal.state.is_live(attempts):
-            if isinstance(error, ChangeRefusedError):  # undoing the change and clearing the task attaches again
-                return
-            release(run, WatcherLease(run.store, attempts, released=True))
-        record_giving_up(run, attempts, error)
+        if not run.journal.state.is_live(attempt.number):
+            record_giving_up(run, attempt.number, error)
+        elif not isinstance(error, ChangeRefusedError):  # undoing the change and clearing the task attaches again
+            release(run, WatcherLease(run.store, attempt.number, released=True))
+            record_giving_up(run, attempt.number, error)
+            end_idle_cluster(run, open_cluster(), attempt.number)

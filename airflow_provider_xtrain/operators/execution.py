@@ -17,7 +17,6 @@ from ..launch.assembly import job_request
 from ..launch.bundle import Package
 from ..launch.jobs import RefusedError
 from ..launch.request import JobRequest
-from ..launch.stopping import end_idle_cluster
 from ..launch.supervisor import Supervisor, conclude, give_up
 from ..launch.watcher import ExecutionTimeoutError, Watch
 from ..lifecycle.catalog import StoredRun
@@ -29,7 +28,7 @@ from ..run.arguments.parsing import spec_of
 from ..run.arguments.spec import Spec, TaskOptions
 from ..run.decisions.decide import Try
 from ..run.decisions.result import deliver
-from ..run.errors import ChangeRefusedError, ConnectionNotFoundError, FencedError, InputError, XTrainError
+from ..run.errors import ConnectionNotFoundError, FencedError, InputError, XTrainError
 from ..run.journal.entries import IN_PROCESS
 from ..run.journal.folder import Run
 from ..run.leases.leases import RELEASED
@@ -274,13 +273,8 @@ class Execution:
             self._log_line(RELEASED)
 
     def _give_up(self, error: XTrainError) -> None:
-        run = self.run
-        if run is None:
-            return
-        give_up(run, error)
-        if isinstance(self._cluster, hooks.KubeRayRef) and not isinstance(error, ChangeRefusedError):
-            with ignoring(XTrainError):
-                end_idle_cluster(run, self._cluster.open(), len(run.journal.state.attempts))
+        if self.run and self._cluster:
+            give_up(self.run, error, self._cluster.open)
 
     @contextmanager
     def _airflow_errors(self) -> Iterator[None]:
