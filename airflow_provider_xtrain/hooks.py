@@ -19,7 +19,7 @@ from .launch.clusters.embedded import EmbeddedCluster
 from .launch.clusters.kuberay import KUBECONFIG_ERRORS, importing_the_extra, own_namespace
 from .launch.clusters.local_ray import ray_is_installed
 from .launch.clusters.static import StaticCluster
-from .launch.jobs import Jobs, ProxyOptions
+from .launch.jobs import Jobs
 from .run.arguments.checks import flag, number
 from .run.arguments.location import clean_uri, local_home
 from .run.arguments.spec import TaskOptions
@@ -167,13 +167,16 @@ def _jobs(connection: Connection, address: str | None) -> Jobs:
     elif not _has_secrets_for(connection, address):
         return _JobsWithoutSecrets(address, verify=verify)
     mask_secret(extra.get("proxy_authorization") or "")
-    proxy = ProxyOptions(
-        extra.get("proxy_authorization") or None,
-        flag(extra.get("use_ray_auth_header") or False, "use_ray_auth_header"),
-        extra.get("client_cert") or None,
-        extra.get("client_key") or None,
+    return Jobs(
+        address,
+        connection.password,
+        verify,
+        page,
+        proxy_authorization=extra.get("proxy_authorization"),
+        use_ray_auth_header=flag(extra.get("use_ray_auth_header") or False, "use_ray_auth_header"),
+        client_cert=extra.get("client_cert"),
+        client_key=extra.get("client_key") or None,
     )
-    return Jobs(address, connection.password, verify, page, proxy)
 
 
 def _has_secrets_for(connection: Connection, address: str) -> bool:

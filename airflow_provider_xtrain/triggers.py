@@ -51,6 +51,7 @@ class XTrainTrigger(BaseTrigger):
     """
 
     def __init__(self, watch: Json, cluster: Json, aws_conn_id: str | None, **for_the_operator: Any) -> None:
+        """The operator also needs `first_mark`, the number of its try's first lease, and `job_page`."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._kwargs: Json = {"watch": watch, "cluster": cluster, "aws_conn_id": aws_conn_id, **for_the_operator}
         self._watcher: Watcher | None = None

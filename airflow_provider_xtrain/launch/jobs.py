@@ -51,18 +51,6 @@ class Job:
         return self.status in ("PENDING", "RUNNING")
 
 
-@dataclass(frozen=True)
-class ProxyOptions:
-    """What a proxy in front of the dashboard wants."""
-
-    authorization: str | None = field(default=None, repr=False)
-    """The proxy's own `Authorization` header. Ray's token then goes in `X-Ray-Authorization`."""
-
-    use_ray_auth_header: bool = False
-    client_cert: str | None = None
-    client_key: str | None = None
-
-
 class Jobs:
     """Each method sends its request once. Wrap it in `retry_while_unreachable` to wait out an outage."""
 
@@ -79,27 +67,28 @@ class Jobs:
         token: str | None = None,
         verify: bool | str = True,
         page: str = "",
-        proxy: ProxyOptions | None = None,
+        *,
+        proxy_authorization: str | None = None,
+        use_ray_auth_header: bool = False,
+        client_cert: str | None = None,
+        client_key: str | None = None,
     ) -> None:
-        proxy = proxy or ProxyOptions()
+        """If a proxy wants its own `Authorization` header, Ray's token goes in `X-Ray-Authorization`."""
         self.address = address
         self._page = (page or address).rstrip("/")
         token = (token or "").strip()
-        authorization = (proxy.authorization or "").strip()
+        authorization = (proxy_authorization or "").strip()
         if not re.fullmatch(r"[ -~]*", token + authorization):  # httpx's own error would quote the token
             raise InputError("The connection's token holds a line break or a non-ASCII character. Enter it again.")
-        header = "X-Ray-Authorization" if authorization or proxy.use_ray_auth_header else "Authorization"
+        header = "X-Ray-Authorization" if authorization or use_ray_auth_header else "Authorization"
+        self._has_token = bool(token)
         self._headers = {}
         if token:
             self._headers[header] = f"Bearer {token}"
         if authorization:
             self._headers["Authorization"] = authorization
-        self._http = _client(
-            verify,
-            proxy.client_cert,
-            proxy.client_key,
-            local=urlsplit(address).hostname in ("127.0.0.1", "localhost", "::1"),
-        )
+        is_local = urlsplit(address).hostname in ("127.0.0.1", "localhost", "::1")
+        self._http = _client(verify, client_cert, client_key, is_local)
 
     def page(self, job_id: str) -> str:
         return f"{self._page}/#/jobs/{job_id}"
@@ -176,7 +165,7 @@ class Jobs:
         if reply.is_success or status in also:
             return reply
         if status in (401, 403):
-            if not self._headers:
+            if not self._has_token:
                 problem = "no token"
             elif status == 403:
                 problem = "wrong token"
@@ -209,7 +198,7 @@ def _json(reply: httpx.Response) -> Json:
 
 
 @cache
-def _client(verify: bool | str, cert: str | None, key: str | None, local: bool) -> httpx.Client:
+def _client(verify: bool | str, cert: str | None, key: str | None, is_local: bool) -> httpx.Client:
     """A shared client, as a TLS context costs about a megabyte and a triggerer may watch hundreds of jobs."""
     try:
         if isinstance(verify, str):
@@ -223,4 +212,4 @@ def _client(verify: bool | str, cert: str | None, key: str | None, local: bool) 
             context.load_cert_chain(cert, key, password="")  # without a password, OpenSSL would prompt for one
     except OSError as error:
         raise InputError(f"Cannot use the client certificate {cert} with its unencrypted key: {error}") from None
-    return httpx.Client(verify=context, trust_env=not local, timeout=httpx.Timeout(30, connect=5))
+    return httpx.Client(verify=context, trust_env=not is_local, timeout=httpx.Timeout(30, connect=5))

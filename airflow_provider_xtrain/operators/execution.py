@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -39,19 +38,6 @@ from ..task_states import may_be_active, task_state
 from ..triggers import XTrainTrigger
 from .mapping import item_name_digest, mapped_digests
 from .secret_env import read_secrets
-
-
-@dataclass(frozen=True)
-class Deferral:
-    """The trigger's arguments, which its event hands back. Airflow stores them, so their names may not change."""
-
-    watch: Json
-    cluster: Json
-    aws_conn_id: str | None
-    first_mark: int
-    """The number of the first lease that this try took."""
-
-    job_page: str
 
 
 class Execution:
@@ -91,12 +77,12 @@ class Execution:
             return self._train(deadline)
 
     def resume(self, event: Json) -> Json:
-        deferral = build(Deferral, event["handover"])
-        watch = Watch.from_json(deferral.watch)
-        self.job_page = deferral.job_page
-        self._cluster = hooks.stored_cluster(deferral.cluster)
+        handover = event["handover"]
+        watch = Watch.from_json(handover["watch"])
+        self.job_page = handover["job_page"]
+        self._cluster = hooks.stored_cluster(handover["cluster"])
         with self._airflow_errors():
-            run = Run(watch.run_uri, hooks.access(deferral.aws_conn_id))
+            run = Run(watch.run_uri, hooks.access(handover["aws_conn_id"]))
             self._deferred_run = run
             trouble = event.get("trouble")
             if trouble:
@@ -107,7 +93,7 @@ class Execution:
                     self._operator.log.warning("The trigger could not start, so this worker watches: %s", trouble)
                 self._supervisor = Supervisor(run, self._cluster.open(), self._log_line, TaskStats.of(self._ti))
                 self._supervisor.watch(watch).wait()
-            if conclude(run, watch, deferral.first_mark, not self._is_last_try, self._log_line):
+            if conclude(run, watch, handover["first_mark"], not self._is_last_try, self._log_line):
                 return self._deliver(run)
             return self._train(watch.deadline)
 
@@ -146,8 +132,10 @@ class Execution:
             self._push(RayJobLink().xcom_key, self.job_page)
             lease = supervisor.lease
             if options.deferrable and lease:
-                deferral = Deferral(watch.to_json(), vars(cluster), options.aws_conn_id, lease.number, self.job_page)
-                self._operator.defer(trigger=XTrainTrigger(**vars(deferral)), method_name="execute_complete")
+                trigger = XTrainTrigger(
+                    watch.to_json(), vars(cluster), options.aws_conn_id, first_mark=lease.number, job_page=self.job_page
+                )
+                self._operator.defer(trigger=trigger, method_name="execute_complete")
             supervisor.watch(watch).wait()
 
         poll_interval = options.poll_interval or hooks.setting("poll_interval", 2)

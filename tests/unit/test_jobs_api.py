@@ -68,6 +68,13 @@ def test_a_wrong_token_fails_at_once_with_the_fix(wanted, given, advice):
     assert "marker-secret" not in str(raised.value)
 
 
+def test_a_proxys_own_header_does_not_pass_for_rays_token():
+    with FakeRay("right") as ray:
+        ray.next_answers = [(401, "")]
+        with pytest.raises(InputError, match="Put the cluster's token"):
+            Jobs(ray.address, proxy_authorization="Basic abc").find("job")
+
+
 def test_a_package_is_uploaded_once_and_pinned():
     with FakeRay() as ray:
         for _ in range(2):
