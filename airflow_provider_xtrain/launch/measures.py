@@ -31,8 +31,8 @@ class RunMeasures:
         self._sink = sink
         self._clock = clock
         self._next_gauges = clock()
-        self._counted: dict[int, set[str]] = {}
-        """The events that some watcher has counted, by attempt."""
+        self._counted: set[str] = set()
+        """The files of the events that some watcher is known to have counted."""
         self._time_spent: dict[int, TimeSpent | None] = {}
 
     def send(self) -> None:
@@ -56,16 +56,13 @@ class RunMeasures:
 
     def _is_first_to_count(self, attempt: Attempt, event: str) -> bool:
         """Only the watcher that creates an event's file counts it, even if several watch at the same time."""
-        store = self._run.store
-        folder = attempt_path(attempt.number, "counted")
-        if attempt.number not in self._counted:
-            self._counted[attempt.number] = set(store.names(folder))
-        if event in self._counted[attempt.number]:
+        key = attempt_path(attempt.number, f"counted/{event}")
+        if key in self._counted:
             return False
-        key = f"{folder}/{event}"
+        store = self._run.store
         nonce = uuid.uuid4().hex.encode()
         is_first = store.create(key, nonce) or store.read(key) == nonce  # the reply to a write can be lost
-        self._counted[attempt.number].add(event)
+        self._counted.add(key)
         return is_first
 
     def _send_time_spent(self, attempts: list[Attempt]) -> None:

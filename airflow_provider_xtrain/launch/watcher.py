@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -25,8 +24,6 @@ from .clusters import ClusterProvider
 from .jobs import Job, UnreachableError
 from .measures import MetricsSink, RunMeasures
 from .stopping import clean_up, has_idle_cluster
-
-log = logging.getLogger(__name__)
 
 LOG_BYTES_PER_POLL = 512 << 10
 LOG_CHUNKS_PER_POLL = 200
@@ -91,11 +88,10 @@ class Watcher:
         self._leases = LeaseMonitor(run.store, watch.attempt, None, clock)
         self._measures = RunMeasures(run, watch.attempt, metrics, clock) if metrics else None
         self._began = self._next_check = self._next_read = self._next_renewal = clock()
-        self._silence_limit = watch.outage_timeout
         self._storage_answered = clock()
         self._silent_since: float | None = None
-        self._heartbeat: float | None = None
-        self._trouble: str | None = None
+        self._last_beat: float | None = None
+        self._has_logged_trouble = False
 
     def wait(self, after_poll: Callable[[], None] = lambda: None) -> None:
         while not self.poll():
@@ -106,7 +102,7 @@ class Watcher:
         """Whether the attempt has ended. Its outcome is then in the journal."""
         self._watch.check_deadline()
         try:
-            ended = self._is_due() and self._check()
+            ended = self._check()
             if not ended and self._clock() >= self._next_renewal:
                 self.lease.renew_every = self._renewal_pause()
                 self.lease.renew()
@@ -130,7 +126,7 @@ class Watcher:
             return True
         number = self._watch.attempt
         if has_idle_cluster(self._run, self._cluster, number):
-            reason = self._leases.reason_to_stop(True)
+            reason = self._leases.reason_to_stop()
             if reason:
                 record_outcome(self._run, number, reason)
         attempt = self._run.journal.read().attempts[number - 1]
@@ -151,13 +147,11 @@ class Watcher:
         longest = max(orphan_timeout / 4, RENEW_EVERY)
         return min(pause, longest)
 
-    def _is_due(self) -> bool:
+    def _check(self) -> bool:
+        """The cluster is asked every `poll_interval`. The storage is read less often as the watch ages."""
         if self._clock() < self._next_check:
             return False
         self._next_check = self._clock() + self._watch.poll_interval * 0.9
-        return True
-
-    def _check(self) -> bool:
         if self._clock() < self._next_read and self._is_running():
             return False
         self._next_read = self._clock() + self._pace(0, 60)
@@ -172,7 +166,9 @@ class Watcher:
                 self._report_lost_output()
         except XTrainError as error:
             self._log_trouble(f"The job's output cannot be read: {error}")
-        self._send_metrics()
+        if self._measures:
+            with ignoring(XTrainError):  # metrics must not end the watch
+                self._measures.send()
         if attempt.outcome:
             clean_up(self._run, self._cluster, attempt)
         return attempt.outcome is not None
@@ -181,14 +177,6 @@ class Watcher:
         lost = read_heartbeat(self._run.store, self._watch.attempt).get("log_bytes_lost")
         if lost:
             self._log_line(f"The last {lost:,} bytes of the job's output could not be stored. Ray's job log has them.")
-
-    def _send_metrics(self) -> None:
-        if self._measures is None:
-            return
-        try:
-            self._measures.send()
-        except XTrainError as error:
-            log.debug("The run's metrics were not sent: %s", error)
 
     def _find(self, attempt: Attempt) -> Job | None:
         job = self._find_job(self._run, attempt)
@@ -210,11 +198,13 @@ class Watcher:
 
     def _find_fault(self, attempt: Attempt) -> Outcome | None:
         """An outcome that the job cannot record itself."""
-        silence = self._silence(attempt)
+        heartbeat = read_heartbeat(self._run.store, attempt.number)
+        silence = self._silence(heartbeat)
+        is_silent = silence > max(self._watch.outage_timeout, 3 * heartbeat.get("every", 0))
         try:
             job = self._find(attempt)
         except (UnreachableError, InputError) as error:  # the token worked for the submit, so a 401 may be temporary
-            if silence > self._silence_limit:
+            if is_silent:
                 return Outcome(
                     "lost", f"the cluster did not answer and the job wrote no heartbeat for {silence:.0f} s. {error}"
                 )
@@ -222,22 +212,20 @@ class Watcher:
             return None
         if job is None or not job.live:
             return outcome_of(job)
-        self._trouble = None
-        if job.status == "PENDING" and self._heartbeat is None:
+        self._has_logged_trouble = False
+        if job.status == "PENDING" and not heartbeat:
             self._silent_since = None
             return self._pending_too_long(attempt, job)
-        if silence > self._silence_limit:
+        if is_silent:
             with ignoring(UnreachableError):
                 self._cluster.stop(self._run, attempt)
             return Outcome("lost", f"its job wrote no heartbeat for {silence:.0f} s")
         return None
 
-    def _silence(self, attempt: Attempt) -> float:
+    def _silence(self, heartbeat: Json) -> float:
         """Seconds for which the heartbeat has not changed, from the first poll that found it unchanged."""
-        beat = read_heartbeat(self._run.store, attempt.number)
-        self._silence_limit = max(self._watch.outage_timeout, 3 * beat.get("every", 0))
-        if beat.get("time") != self._heartbeat:
-            self._heartbeat = beat.get("time")
+        if heartbeat.get("time") != self._last_beat:
+            self._last_beat = heartbeat.get("time")
             self._silent_since = None
             return 0.0
         if self._silent_since is None:
@@ -274,9 +262,9 @@ class Watcher:
         self.lease.log_chunk = number
 
     def _log_trouble(self, trouble: str) -> None:
-        if self._trouble is None:
+        if not self._has_logged_trouble:
             self._log_line(trouble)
-        self._trouble = trouble
+        self._has_logged_trouble = True
 
 
 def outcome_of(job: Job | None) -> Outcome:

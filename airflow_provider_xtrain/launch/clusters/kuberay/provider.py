@@ -94,8 +94,6 @@ class KubeRayCluster(ClusterProvider):
 
     def _complete(self, attempt: Attempt, request: JobRequest, deadline: float | None) -> None:
         """Give the RayJob its Secret and this try's deadline. The try that made it may have died before that."""
-        if not attempt.cluster.startswith(KUBERAY):
-            return
         namespace = self._namespace(attempt)
         ray_job = namespace.ray_job(attempt.job_id)
         if ray_job is None:
