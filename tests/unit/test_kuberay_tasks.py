@@ -8,6 +8,7 @@ import pytest
 from airflow.providers.common.compat.sdk import AirflowFailException, AirflowTaskTimeout, TaskDeferred
 
 from airflow_provider_xtrain.hooks import KubeRayRef
+from airflow_provider_xtrain.launch.clusters.kuberay import watch
 from airflow_provider_xtrain.launch.watcher import Watch, Watcher
 from airflow_provider_xtrain.lifecycle import finishing
 from airflow_provider_xtrain.run.decisions.result import record_outcome
@@ -105,6 +106,14 @@ def test_the_same_try_queues_a_new_ray_job_after_a_preemption(kubernetes, operat
     assert [attempt.try_number for attempt in run.journal.read().attempts] == [1, 1]
     assert list(kubernetes.ray_jobs) == [run.journal.state.attempt.job_id]
     assert "'NotIn', 'values': ['bad']" in str(kubernetes.ray_jobs)
+
+
+def test_a_failed_ray_job_is_noticed_however_slowly_kubernetes_answers(kubernetes, operator, monkeypatch):
+    run, handover = start_training(kubernetes, operator(kuberay=SETTINGS))
+    kubernetes.set_status("Failed", jobStatus="FAILED")
+    slow_clock = iter(range(100, 1000, 10))
+    monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=lambda: next(slow_clock)))
+    assert has_ended(run, handover)
 
 
 def test_a_job_that_is_admitted_again_lets_the_first_one_save(kubernetes, operator, monkeypatch):

@@ -34,9 +34,9 @@ class RayJobWatch:
 
     def job(self) -> Job | None:
         ray_job = self._namespace.ray_job(self._attempt.job_id)
+        is_recent = time.monotonic() - self._looked_at < _PODS_EVERY
         while ray_job:
             version = ray_job["metadata"]["resourceVersion"]
-            is_recent = time.monotonic() - self._looked_at < _PODS_EVERY
             if version == self._last_version and is_recent:
                 return self._last_job
             self._last_job = self._look_at(ray_job)
@@ -46,6 +46,7 @@ class RayJobWatch:
                 return self._last_job
             # The pods were read later than the RayJob. If it has moved on since, they said nothing about that state.
             ray_job = self._namespace.ray_job(self._attempt.job_id)
+            is_recent = True  # however long that request took
         return None
 
     def avoid_left_out_nodes(self) -> list[str]:
