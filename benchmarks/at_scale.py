@@ -68,7 +68,7 @@ def long_runs(rig):
         lease = WatcherLease(run.store, 1)
         lease.log_chunk = count
         lease.renew()
-        cluster = SimpleNamespace(find=lambda _: Job("RUNNING"))
+        cluster = SimpleNamespace(find=lambda *_: Job("RUNNING"))
         watch = Watch(run.uri, 1, poll_interval=0, outage_timeout=300)
 
         def resume(run=run):
