@@ -32,6 +32,9 @@ _SEMAPHORES: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = W
 _ON_KILL_THREADS = ThreadPoolExecutor(4, thread_name_prefix="xtrain-on-kill")  # so that it waits behind no poll
 _RELEASE_TIMEOUT = 20.0
 _FOLLOW_TIMEOUT = 60.0  # a released job has 20 s until it stops, and most last saves are short
+_SHORTEST_DEFERRAL = 10.0
+"""Airflow fails a task that it has queued again if only then it learns that the process which deferred has exited."""
+
 _AIRFLOW_CALLS_ON_KILL = hasattr(BaseTrigger, "on_kill")  # from 3.3
 
 
@@ -62,6 +65,8 @@ class XTrainTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", self._kwargs
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        began = time.monotonic()
+        event: Json = {"handover": self._kwargs}
         try:
             watcher = await retry_async(partial(in_thread, self._open), StorageError, self._kwargs["watch"]["patience"])
             while not await in_thread(watcher.poll):
@@ -71,9 +76,10 @@ class XTrainTrigger(BaseTrigger):
                 await self.on_kill()
             raise
         except XTrainError as error:
-            yield TriggerEvent({"handover": self._kwargs, "trouble": str(error), "watched": self._watcher is not None})
-        else:
-            yield TriggerEvent({"handover": self._kwargs})
+            event |= {"trouble": str(error), "watched": self._watcher is not None}
+        if self.task_instance:  # under dag.test() there is none, and no scheduler
+            await asyncio.sleep(began + _SHORTEST_DEFERRAL - time.monotonic())
+        yield TriggerEvent(event)
 
     async def on_kill(self) -> None:
         """Release the lease, and leave it to the job to stop. Airflow also calls this late, or after a failover."""

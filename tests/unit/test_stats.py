@@ -72,7 +72,8 @@ def new_trigger(handover):
     return trigger
 
 
-def test_no_restart_is_counted_twice_by_triggers_or_by_a_try_that_attaches(statsd, ray, operator):
+def test_no_restart_is_counted_twice_by_triggers_or_by_a_try_that_attaches(statsd, ray, operator, monkeypatch):
+    monkeypatch.setattr("airflow_provider_xtrain.triggers._SHORTEST_DEFERRAL", 0)
     handover = defer(operator(), Instance()).trigger.serialize()[1]
     run = Run(handover["watch"]["run_uri"], Access())
     handover["watch"]["poll_interval"] = 0

@@ -266,6 +266,15 @@ def test_a_trigger_that_starts_in_an_outage_waits_it_out(scene, trigger):
     assert asyncio.run(events_of(trigger)) == [{}]
 
 
+def test_a_trigger_in_a_triggerer_does_not_fire_just_after_its_task_deferred(scene, trigger, monkeypatch):
+    monkeypatch.setattr(triggers, "_SHORTEST_DEFERRAL", 0.5)
+    trigger.task_instance = SimpleNamespace(dag_id="dag", run_id="run", task_id="train", map_index=-1)
+    scene.ray.end("job-1")
+    began = time.monotonic()
+    assert asyncio.run(events_of(trigger)) == [{}]
+    assert time.monotonic() - began >= 0.5
+
+
 def test_trouble_in_the_trigger_reaches_the_task(scene, trigger):
     scene.access.before = lambda _, key: "heartbeat" in key and scene.run.store.write(entry_key(2), b'{"format": 99}')
     [event] = asyncio.run(events_of(trigger))
