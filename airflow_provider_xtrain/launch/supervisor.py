@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Callable
 
 from ..checkpoint.ref import check_warm_start
-from ..lifecycle.finishing import wait_for_the_job
 from ..run.decisions.decide import Try
 from ..run.decisions.failure_policy import TRY_ENDS, decide_on_ended_attempt
 from ..run.decisions.result import failure_of, record_giving_up, stopped_for_earlier_try
@@ -18,7 +17,7 @@ from .clusters import ClusterProvider
 from .launcher import Launcher
 from .measures import MetricsSink
 from .request import JobRequest
-from .stopping import end_attempt, end_idle_cluster
+from .stopping import end_attempt, end_idle_cluster, wait_for_stop
 from .watcher import Watch, Watcher
 
 
@@ -104,7 +103,8 @@ class Supervisor:
         with ignoring(XTrainError):  # KubeRay also ends the pods, and a later task removes the RayJob
             if lease.is_superseded():
                 return
-            wait_for_the_job(self.run, lease.attempt)  # it stops by itself at the try's deadline
+            attempt = self.run.journal.read().attempts[lease.attempt - 1]
+            wait_for_stop(self.run, self._cluster, attempt)  # the job stops by itself at the try's deadline
             if not lease.is_superseded():
                 outcome = Outcome("stopped", "the task's execution_timeout passed", watcher=lease.number)
                 end_attempt(self.run, self._cluster, lease.attempt, outcome)

@@ -8,9 +8,9 @@ import pytest
 from airflow.providers.common.compat.sdk import AirflowFailException, AirflowTaskTimeout, TaskDeferred
 
 from airflow_provider_xtrain.hooks import KubeRayRef
+from airflow_provider_xtrain.launch import stopping
 from airflow_provider_xtrain.launch.clusters.kuberay import watch
 from airflow_provider_xtrain.launch.watcher import Watch, Watcher
-from airflow_provider_xtrain.lifecycle import finishing
 from airflow_provider_xtrain.run.decisions.result import record_outcome
 from airflow_provider_xtrain.run.failures.outcome import Outcome
 from airflow_provider_xtrain.run.journal.entries import NodeLeftOut
@@ -145,7 +145,7 @@ def timed_out(kubernetes, operator):
 
 
 def instead_of_waiting(monkeypatch, action):
-    monkeypatch.setattr(finishing, "time", SimpleNamespace(monotonic=time.monotonic, sleep=action))
+    monkeypatch.setattr(stopping, "time", SimpleNamespace(monotonic=time.monotonic, sleep=action))
 
 
 @pytest.mark.parametrize("retries", [0, 1])
@@ -165,7 +165,7 @@ def test_a_time_out_waits_for_the_last_save_and_removes_the_ray_job(kubernetes, 
 
 def test_a_time_out_removes_the_ray_job_of_a_job_that_does_not_stop(kubernetes, timed_out, monkeypatch):
     run, wake = timed_out
-    monkeypatch.setattr(finishing, "ANSWER_WITHIN", 0)
+    monkeypatch.setattr(stopping, "STOP_WAIT", 0)
     wake()
     assert "execution_timeout" in run.journal.read().attempt.outcome.message
     assert not kubernetes.ray_jobs
@@ -173,7 +173,7 @@ def test_a_time_out_removes_the_ray_job_of_a_job_that_does_not_stop(kubernetes, 
 
 def test_a_time_out_leaves_a_job_that_a_later_try_has_taken_over(kubernetes, timed_out, monkeypatch):
     run, wake = timed_out
-    monkeypatch.setattr(finishing, "ANSWER_WITHIN", 0.5)
+    monkeypatch.setattr(stopping, "STOP_WAIT", 0.5)
     instead_of_waiting(monkeypatch, lambda _: WatcherLease(run.store, 1))
     wake(retries=1)
     assert run.journal.read().is_live(1)

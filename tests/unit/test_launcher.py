@@ -138,6 +138,22 @@ def test_a_job_that_finishes_while_it_is_being_replaced_gives_its_result(tmp_pat
     assert len(ray.jobs) == 1
 
 
+def test_a_replaced_job_whose_heartbeat_looks_old_may_still_commit(tmp_path, ray, monkeypatch):
+    first = launch(tmp_path, ray)
+    run = new_run(tmp_path)
+    run.store.write("attempts/1/heartbeat.json", b'{"time": 1}')
+    jobs = Jobs(ray.address)
+    jobs.stop = lambda _: None
+
+    def save_and_end():
+        commit(run, 1, step=5)
+        ray.end(first.job_id)
+
+    monkeypatch.setattr("time.sleep", lambda seconds: seconds and save_and_end())
+    assert launch(tmp_path, jobs, NEW_CODE).number == 2
+    assert [checkpoint.step for checkpoint in run.journal.read().kept()] == [5]
+
+
 def test_a_result_is_returned_without_the_cluster(tmp_path, ray):
     launch(tmp_path, ray)
     finish(tmp_path)
