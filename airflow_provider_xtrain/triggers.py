@@ -32,6 +32,9 @@ _SEMAPHORES: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = W
 _ON_KILL_THREADS = ThreadPoolExecutor(4, thread_name_prefix="xtrain-on-kill")  # so that it waits behind no poll
 _RELEASE_TIMEOUT = 20.0
 _FOLLOW_TIMEOUT = 60.0  # a released job has 20 s until it stops, and most last saves are short
+_SHORTEST_DEFERRAL = 10.0
+"""Airflow fails a task that it has queued again if only then it learns that the process which deferred has exited."""
+
 _AIRFLOW_CALLS_ON_KILL = hasattr(BaseTrigger, "on_kill")  # from 3.3
 
 
@@ -51,6 +54,7 @@ class XTrainTrigger(BaseTrigger):
     """
 
     def __init__(self, watch: Json, cluster: Json, aws_conn_id: str | None, **for_the_operator: Any) -> None:
+        """The operator also needs `first_mark`, the number of its try's first lease, and `job_page`."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._kwargs: Json = {"watch": watch, "cluster": cluster, "aws_conn_id": aws_conn_id, **for_the_operator}
         self._watcher: Watcher | None = None
@@ -61,6 +65,8 @@ class XTrainTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", self._kwargs
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        began = time.monotonic()
+        event: Json = {"handover": self._kwargs}
         try:
             watcher = await retry_async(partial(in_thread, self._open), StorageError, self._kwargs["watch"]["patience"])
             while not await in_thread(watcher.poll):
@@ -70,9 +76,10 @@ class XTrainTrigger(BaseTrigger):
                 await self.on_kill()
             raise
         except XTrainError as error:
-            yield TriggerEvent({"handover": self._kwargs, "trouble": str(error), "watched": self._watcher is not None})
-        else:
-            yield TriggerEvent({"handover": self._kwargs})
+            event |= {"trouble": str(error), "watched": self._watcher is not None}
+        if self.task_instance:  # under dag.test() there is none, and no scheduler
+            await asyncio.sleep(began + _SHORTEST_DEFERRAL - time.monotonic())
+        yield TriggerEvent(event)
 
     async def on_kill(self) -> None:
         """Release the lease, and leave it to the job to stop. Airflow also calls this late, or after a failover."""
@@ -103,7 +110,7 @@ class XTrainTrigger(BaseTrigger):
 
     def _open(self) -> Watcher:
         from .hooks import access, stored_cluster
-        from .launch.clusters.nonblocking import NonBlockingCluster
+        from .launch.clusters.nonblocking import NonBlockingFinder
         from .launch.watcher import Watch, Watcher
         from .run.journal.folder import Run
         from .stats import TaskStats
@@ -114,7 +121,8 @@ class XTrainTrigger(BaseTrigger):
                 # The watcher waits out an outage between polls. Waiting inside a request would hold a thread.
                 run = Run(watch.run_uri, access(self._kwargs["aws_conn_id"], outage_timeout=0))
                 reference = stored_cluster(self._kwargs["cluster"])
-                cluster = NonBlockingCluster(reference.open(), reference)
+                cluster = reference.open()
+                find = NonBlockingFinder(cluster, reference).find
                 metrics = TaskStats.of(self.task_instance)
-                self._watcher = Watcher(watch, run, cluster, partial(self.log.info, "%s"), metrics=metrics)
+                self._watcher = Watcher(watch, run, cluster, partial(self.log.info, "%s"), metrics=metrics, find=find)
             return self._watcher
