@@ -1,6 +1,7 @@
 """Killed, stuck and noisy processes, on real Ray and S3."""
 
 import os
+import re
 import signal
 
 import psutil
@@ -125,7 +126,7 @@ def test_a_module_that_raises_on_import_fails_with_that_exception(training):
 def test_workers_that_die_as_they_start_count_towards_max_failures(training, ray):
     task = training(trainer="counting:DyingTrainer", max_failures=1)
 
-    assert "Cause: crashed: as the workers started" in str(task.fail())
+    assert re.search(r"Cause: crashed on rank \d \(.+\): as the workers started", str(task.fail()))
     assert len(task.state.attempt.restarts) == 1
     wait_for(lambda: is_idle(ray))
 
