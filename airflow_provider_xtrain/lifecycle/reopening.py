@@ -8,18 +8,22 @@ from ..run.journal.folder import Run
 from ..run.journal.state import State, chosen_stage
 
 
-def rewind(run: Run, step: int, stage: int | None = None) -> Reopened:
-    """Abandon the checkpoints after a step. No file is deleted. `stage` is by default a Ray program's current one."""
+def rewind(run: Run, step: int, stage: int | None = None, path: str | None = None) -> Reopened:
+    """Abandon the checkpoints after a step. No file is deleted. `stage` is by default a Ray program's current one.
+
+    If the step has several checkpoints, it goes back to the one at `path`, or else to the last sound one.
+    """
 
     def make_entry(state: State) -> Reopened:
         kept = state.kept(NO_TRIAL)
-        places = [place for place, checkpoint in enumerate(kept) if checkpoint.step == step]
-        if not places:
+        of_step = [checkpoint for checkpoint in kept if checkpoint.step == step and path in (None, checkpoint.path)]
+        if not of_step:
             steps = ", ".join(str(checkpoint.step) for checkpoint in kept) or "none"
             raise InputError(
                 f"No checkpoint of step {step} is kept. These steps are: {steps}. keep_every_steps keeps more."
             )
-        later = kept[places[-1] + 1 :]
+        candidates = list(filter(state.work.is_sound, of_step)) or of_step
+        later = kept[kept.index(candidates[-1]) + 1 :]
         return Reopened(step, [checkpoint.path for checkpoint in later], stage)
 
     return _append_to_ended_training(run, stage, make_entry)

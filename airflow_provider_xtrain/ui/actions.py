@@ -41,7 +41,8 @@ def finish(run: Run) -> None:
 
 def rewind(run: Run, name: str, stage: int | None) -> None:
     state = chosen_stage(run.journal.read(), stage)
-    reopening.rewind(run, _named(state.kept(), name).step, stage)
+    checkpoint = _named(state.kept(), name)
+    reopening.rewind(run, checkpoint.step, stage, checkpoint.path)
 
 
 def protect(run: Run, name: str) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from airflow_provider_xtrain.lifecycle.reopening import rewind
 from airflow_provider_xtrain.run.arguments.location import task_uri
 from airflow_provider_xtrain.run.arguments.spec import Spec, Sweep
 from airflow_provider_xtrain.run.decisions.result import record_outcome
@@ -160,3 +161,21 @@ def test_the_list_leaves_out_deleted_and_foreign_runs_and_marks_a_damaged_one(tm
     rows = RunList().view([good, damaged, deleted, replace(foreign, pointer=good.pointer)])["runs"]
     assert [(row["run_id"], row["status"]) for row in rows] == [("night-0", "stopped"), ("night-1", "unreadable")]
     assert (rows[0]["settings"]["config.lr"], rows[0]["best"]) == (0.01, pytest.approx(2.9145, abs=1e-3))
+
+
+@pytest.mark.parametrize(("clicked", "loss"), [(0, 0.9), (1, 0.5), (2, 40), (None, 0.5)])
+def test_a_rewind_among_checkpoints_of_one_step_goes_to_the_clicked_or_the_last_sound_one(tmp_path, clicked, loss):
+    def train(session):
+        for value in (0.9, 0.5, 40):
+            report(session, {"epoch": 1, "loss": value}, weights=value)
+
+    run = new_run(tmp_path / "run")
+    Job(run, Spec("a:b", keep_checkpoints=3)).train(train)
+    record_outcome(run, 1, Outcome("stopped", "by a person"))
+
+    if clicked is None:
+        rewind(run, step=1)
+    else:
+        actions.rewind(run, name_of(run.journal.read().kept()[clicked]), None)
+
+    assert run.journal.read().kept()[-1].metrics["loss"] == loss
