@@ -65,6 +65,17 @@ def test_only_the_last_save_of_each_model_is_in_the_artifacts(task):
     assert texts_in(task.artifacts()) == {"fold0/epoch-2.pt": "2", "fold1/epoch-2.pt": "2"}
 
 
+@pytest.mark.parametrize(
+    ("pattern", "artifacts"),
+    [("fold*/step-*/model.pt", ["fold0/step-2/model.pt", "fold1/step-2/model.pt"]), ("fold1/step-*/model.pt", [])],
+)
+def test_folders_that_are_named_for_a_step_hold_saves_of_one_model(task, pattern, artifacts):
+    source = "for fold in sys.argv[1:]:\n    for step in 1, 2: save(f'fold{fold}/step-{step}/model.pt', step)"
+
+    assert task.source(SAVES + source, checkpoint_glob=pattern, args=[0, 1] if artifacts else [1]) is None
+    assert sorted(texts_in(task.artifacts())) == artifacts
+
+
 def test_the_log_says_once_that_a_save_is_taken_for_an_older_one(task, capfd):
     task.source(SAVES + FIVE_FOLDS, checkpoint_glob="model_*.pt", args=["model_{}.pt"])
 

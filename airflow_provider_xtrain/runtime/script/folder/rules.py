@@ -20,6 +20,7 @@ _SETTINGS = re.compile(r"\.(json|ya?ml)$")
 _TEMPORARY = re.compile(r"^te?mp[-_.]|[-_.](te?mp|part|partial|incomplete)$", re.I)
 _RANK_OR_NUMBER = re.compile(r"(?:rank|shard)[-_=]?\d+|\d+[-_]of[-_]\d+|(?P<number>\d+(?:\.\d+)?)", re.I)
 _MODEL_NUMBER = re.compile(r"(?:fold|seed|split|trial)[-_=]?\d+", re.I)
+_STEP_NUMBER = re.compile(r"(?:step|epoch|iter|checkpoint|ckpt)[a-z]*[-_=]?(?:\d+|\*)", re.I)
 _WILDCARDS = re.compile(r"[*?\[].*[*?\]]|[*?]")
 
 
@@ -99,12 +100,13 @@ class FolderRules:
     def model_of(self, match: str) -> str:
         """What tells a match from the saves of the script's other models, such as its folds. It may be empty.
 
-        That is the match's folder if a wildcard chose it, and words such as `fold3` in its name.
+        That is the match's folder if a wildcard chose more of it than a step, and words such as `fold3` in its name.
         """
         folder, name = posixpath.split(match)
         words = _MODEL_NUMBER.findall(name)
-        if glob.has_magic(posixpath.dirname(self.checkpoint_glob or "")):
-            words.append(folder)
+        folder_pattern = posixpath.dirname(self.checkpoint_glob or "")
+        if glob.has_magic(_STEP_NUMBER.sub("", folder_pattern)):
+            words.append(_STEP_NUMBER.sub("", folder))
         return " ".join(words)
 
     def step_of(self, match: str) -> int | None:
