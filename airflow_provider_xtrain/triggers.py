@@ -33,7 +33,6 @@ _ON_KILL_THREADS = ThreadPoolExecutor(4, thread_name_prefix="xtrain-on-kill")  #
 _RELEASE_TIMEOUT = 20.0
 _FOLLOW_TIMEOUT = 60.0  # a released job has 20 s until it stops, and most last saves are short
 _SHORTEST_DEFERRAL = 10.0
-"""Airflow fails a task that it has queued again if only then it learns that the process which deferred has exited."""
 
 _AIRFLOW_CALLS_ON_KILL = hasattr(BaseTrigger, "on_kill")  # from 3.3
 
@@ -44,6 +43,15 @@ async def in_thread(work: Callable[[], T]) -> T:
     semaphore = _SEMAPHORES.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(_THREAD_COUNT))
     async with semaphore:
         return await sync_to_async(work, thread_sensitive=False, executor=_THREADS)()
+
+
+async def wait_for_the_scheduler(trigger: BaseTrigger, began: float) -> None:
+    """Call this before firing, so that the scheduler first learns that the process which deferred has exited.
+
+    If it learns that only after it has queued the task again, it fails the task.
+    """
+    if trigger.task_instance:  # under dag.test() there is none, and no scheduler
+        await asyncio.sleep(began + _SHORTEST_DEFERRAL - time.monotonic())
 
 
 class XTrainTrigger(BaseTrigger):
@@ -77,8 +85,7 @@ class XTrainTrigger(BaseTrigger):
             raise
         except XTrainError as error:
             event |= {"trouble": str(error), "watched": self._watcher is not None}
-        if self.task_instance:  # under dag.test() there is none, and no scheduler
-            await asyncio.sleep(began + _SHORTEST_DEFERRAL - time.monotonic())
+        await wait_for_the_scheduler(self, began)
         yield TriggerEvent(event)
 
     async def on_kill(self) -> None:

@@ -1,6 +1,7 @@
 """Polling a run for a sensor. Airflow stores the trigger's class path and arguments, so this module cannot move."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..run.journal.folder import Run
 from ..run.logs import ignoring
 from ..run.values import Json, build
 from ..task_states import task_state
-from ..triggers import in_thread
+from ..triggers import in_thread, wait_for_the_scheduler
 from .conditions import CheckpointCondition, find_in_run
 
 
@@ -52,6 +53,7 @@ class XTrainSensorTrigger(BaseTrigger):
         return f"{__name__}.{type(self).__name__}", {"query": self._query, "poke_interval": self._poke_interval}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        began = time.monotonic()
         poller = RunPoller(self._query)
         found = None
         with ignoring(InputError):
@@ -59,4 +61,5 @@ class XTrainSensorTrigger(BaseTrigger):
             while found is None:
                 await asyncio.sleep(self._poke_interval)
                 found = await in_thread(poller.poll)
+        await wait_for_the_scheduler(self, began)
         yield TriggerEvent({"found": found})
