@@ -1,7 +1,6 @@
 """What a watcher tells a metrics system about a run: its restarts, its last commit, and what its time was spent on."""
 
 import time
-import uuid
 from collections.abc import Callable
 from typing import Protocol
 
@@ -59,9 +58,7 @@ class RunMeasures:
         key = attempt_path(attempt.number, f"counted/{event}")
         if key in self._counted:
             return False
-        store = self._run.store
-        nonce = uuid.uuid4().hex.encode()
-        is_first = store.create(key, nonce) or store.read(key) == nonce  # the reply to a write can be lost
+        is_first = self._run.store.is_first_to_create(key)
         self._counted.add(key)
         return is_first
 

@@ -72,9 +72,7 @@ class Saver:
     def is_due(self) -> bool:
         """Whether to save. Every rank gets the same answer. Once true, it stays so until the save."""
         if self._session and not self._objects.accumulating:
-            self._session.poller.longest_step = max(
-                self._session.poller.longest_step, time.monotonic() - self._could_save_at
-            )
+            self._session.poller.note_step(time.monotonic() - self._could_save_at)
             self._could_save_at = time.monotonic()
         self._was_time |= self._ranks.decision(self._is_time)
         if self._was_time:

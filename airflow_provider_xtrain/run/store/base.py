@@ -35,6 +35,11 @@ class Store(ABC):
     def create(self, key: str, data: bytes) -> bool:
         """Write the file only if it is absent. False may also mean that our own write's reply was lost."""
 
+    def is_first_to_create(self, key: str) -> bool:
+        """Create a marker file. This is true for exactly one caller, even if the reply to its write is lost."""
+        nonce = uuid.uuid4().hex.encode()
+        return self.create(key, nonce) or self.read(key) == nonce
+
     @abstractmethod
     def names(self, folder: str = "", after: str = "") -> list[str]:
         """The files and folders directly in a folder that sort after `after`, in order."""

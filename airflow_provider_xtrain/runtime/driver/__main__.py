@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -180,13 +179,6 @@ def _with_checkpoints(result: Json, state: State) -> Json:
     return result
 
 
-def _is_first_start(run: Run, attempt: int) -> bool:
-    """KubeRay starts a RayJob again after Kueue has preempted it. That job would overwrite the first one's files."""
-    key = attempt_path(attempt, "started")
-    nonce = uuid.uuid4().hex.encode()
-    return run.store.create(key, nonce) or run.store.read(key) == nonce
-
-
 def main(run_uri: str, attempt: int) -> int:
     use_log_level_of_environment()
     try:
@@ -207,7 +199,8 @@ def main(run_uri: str, attempt: int) -> int:
     if not run.journal.state.is_live(attempt):
         print(f"Attempt {attempt} ended before its job could start.")
         return FENCED_EXIT_CODE
-    if not _is_first_start(run, attempt):
+    # KubeRay starts a RayJob again after Kueue has preempted it. That job would overwrite the first one's files.
+    if not run.store.is_first_to_create(attempt_path(attempt, "started")):
         print(f"Attempt {attempt} has been started before. A retry of its task resumes the training.")
         while run.journal.read().is_live(attempt) and is_fresh(read_heartbeat(run.store, attempt)):
             time.sleep(2)  # the first job may still be saving, and an outcome would fence it

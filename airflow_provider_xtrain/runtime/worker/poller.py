@@ -26,6 +26,9 @@ class Poller:
         self._sending = threading.Lock()
         self._is_closed = False
 
+    def note_step(self, seconds: float) -> None:
+        self.longest_step = max(self.longest_step, seconds)
+
     def add_line(self, step: int, metrics: Mapping[str, Any]) -> None:
         self._lines.append((step, time.time(), metrics))
 

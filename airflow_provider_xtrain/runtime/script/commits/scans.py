@@ -106,7 +106,7 @@ class FolderScans:
             self._session.poller.start()
         if self._events.shared.begun != self._steps_seen:
             if self._steps_seen:
-                self._session.poller.longest_step = max(self._session.poller.longest_step, now - self._stepped_at)
+                self._session.poller.note_step(now - self._stepped_at)
             self._steps_seen = self._events.shared.begun
             self._stepped_at = now
 
