@@ -11,7 +11,6 @@ from ...run.arguments.script_args import fill_in
 from ...run.values import Json, flatten
 from ..common.process import say
 from ..common.script_folders import ScriptFolder, default_path
-from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..worker.session import WorkerSession
 from ..worker.working_folder import WorkingFolder
@@ -81,8 +80,7 @@ def _open_folder(session: WorkerSession, committed_path: str) -> ScriptFolder:
     try:
         return ScriptFolder(agreed, context.attempt, rank_info.group_id)
     except OSError as error:
-        context.coordinator.call(
-            Progress.warn,
+        session.warn(
             f"a node cannot use the working folder {agreed} ({error.strerror}), so absolute paths that the script has "
             "saved are wrong there. Set TMPDIR in runtime_env to a folder that all nodes have.",
         )
@@ -90,7 +88,7 @@ def _open_folder(session: WorkerSession, committed_path: str) -> ScriptFolder:
 
 
 def agree_on_path(session: WorkerSession, proposed: Path) -> Path:
-    return session.context.coordinator.call(Rendezvous.all_gather, session.rank_info, "path", proposed)[0]
+    return session.all_gather("path", proposed)[0]
 
 
 def _command(session: WorkerSession, rules: FolderRules, start: Start, events: ScriptEvents) -> Command:

@@ -5,7 +5,6 @@ import socket
 from collections import Counter
 
 from ..common.process import say
-from ..coordinator.rendezvous import Rendezvous
 from ..worker.session import WorkerSession
 
 
@@ -17,7 +16,7 @@ def torchrun_variables(session: WorkerSession, host: str) -> dict[str, str]:
     rank_info = session.rank_info
     context = session.context
     port = _free_port(host) if rank_info.rank == 0 else 0
-    ranks = context.coordinator.call(Rendezvous.all_gather, rank_info, "addresses", (host, port, session.node))
+    ranks = session.all_gather("addresses", (host, port, session.node))
     master_host, master_port, _ = ranks[0]
     nodes = [node for _, _, node in ranks]
     sizes = Counter(nodes)

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ...checkpoint.reader import CheckpointReader
 from ...checkpoint.ref import CheckpointRef
@@ -31,6 +31,7 @@ from ..common.user_code import hint_for_missing_file
 from ..coordinator.commits import Commits
 from ..coordinator.group import AFTER_RETURN, OtherRankFailedError
 from ..coordinator.messages import Assignment, RankInfo, RankReport, WorkerLocation
+from ..coordinator.progress import Progress
 from ..coordinator.rendezvous import Rendezvous
 from ..coordinator.resume import Resume
 from ..coordinator.returns import Returns
@@ -48,6 +49,7 @@ from .uploader import StoredCheckpoint, Uploader
 from .working_folder import WorkingFolder
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _current: WorkerSession | None = None
 
@@ -231,6 +233,14 @@ class WorkerSession:
         self._finish_loop = finish
         if self.rank_info.rank == 0:
             self.poller.start()
+
+    def all_gather(self, key: object, value: T) -> list[T]:
+        """Wait until every rank has given its value under this key, and return them all."""
+        return self._call(Rendezvous.all_gather, self.rank_info, key, value)
+
+    def warn(self, line: str) -> None:
+        """The task's log gets the line once, however many ranks send it."""
+        self._call(Progress.warn, line)
 
     def kept(self) -> list[Checkpoint]:
         self.wait()

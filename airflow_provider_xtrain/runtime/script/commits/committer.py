@@ -3,7 +3,6 @@
 import threading
 import time
 from dataclasses import replace
-from typing import TypeVar
 
 from ....checkpoint.disk import describe_size
 from ....checkpoint.listing import Listing
@@ -11,7 +10,6 @@ from ....run.journal.entries import LISTING_FILE, Manifest
 from ....run.values import Json
 from ...common.process import say
 from ...coordinator.messages import Assignment
-from ...coordinator.rendezvous import Rendezvous
 from ...worker.session import WorkerSession
 from ..folder import restore
 from ..folder.artifacts import upload_artifacts
@@ -28,8 +26,6 @@ from .gate import Position
 from .metrics import LoggedMetrics
 from .mistakes import Mistakes
 from .writers import LONGEST_BACKGROUND_WAIT
-
-T = TypeVar("T")
 
 WARN_OF_UNFINISHED_AFTER = 600.0
 
@@ -99,7 +95,7 @@ class Committer:
                 own = self._scan()
             if not self._has_ended and not self._events.shared.reports_itself:
                 own = Changes({name: own.written[name] for name in own.logs}, own.writers)
-            changes = Changes.of_all(self._gather("left", own))
+            changes = Changes.of_all(self._session.all_gather("left", own))
             listing = plan_everything(self._listing, changes, set()).listing
             upload_artifacts(self._session, self._rules, listing, changes.writers)
 
@@ -141,7 +137,7 @@ class Committer:
             for_tune=events.metrics.take_for_tune(),
         )
         events.about_to_be_deleted -= own.about_to_be_deleted
-        return self._gather("findings", own)
+        return self._session.all_gather("findings", own)
 
     def _has_background_writer(self) -> bool:
         """Whether to wait for a thread or a child process of the script, which may still be writing the save."""
@@ -175,7 +171,7 @@ class Committer:
         if moment != "ended":
             is_intact = upload.copy_saved_files()
         step_of_weights = step if has_steps else plan.step
-        answers = self._gather("copied", (is_intact, step_of_weights))
+        answers = self._session.all_gather("copied", (is_intact, step_of_weights))
         if not all(is_intact for is_intact, _ in answers):
             upload.discard()
             return False
@@ -243,7 +239,9 @@ class Committer:
         events.unfinished_since = events.unfinished_since or time.monotonic()
         if time.monotonic() - events.unfinished_since > WARN_OF_UNFINISHED_AFTER:
             names = ", ".join(sorted(changes.open_files - changes.logs)[:5]) or "checkpoint_marker"
-            events.warn(f"a save has been unfinished for 10 minutes. It waits for {names}. List a log in `exclude`.")
+            self._session.warn(
+                f"a save has been unfinished for 10 minutes. It waits for {names}. List a log in `exclude`."
+            )
 
     def _fetch_on_every_node(self, saves: list[str]) -> None:
         if not saves:
@@ -255,7 +253,4 @@ class Committer:
             with self._session.busy(f"Fetching {saves[0]}", sum(item.size for item in wanted.values())) as on_bytes:
                 restore.restore(self._rules, replace(self._listing, items=wanted), self._session.store, on_bytes)
             self._node.mark_restored(wanted)
-        self._gather("fetched", None)
-
-    def _gather(self, key: str, value: T) -> list[T]:
-        return self._session.context.coordinator.call(Rendezvous.all_gather, self._session.rank_info, key, value)
+        self._session.all_gather("fetched", None)

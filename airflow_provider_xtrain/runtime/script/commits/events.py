@@ -7,7 +7,6 @@ from ....run.errors import InputError
 from ....run.failures.outcome import Outcome
 from ....run.logs import ignoring
 from ....run.values import Json
-from ...coordinator.progress import Progress
 from ...coordinator.rendezvous import Rendezvous
 from ...worker.session import WorkerSession
 from ..folder.rules import FolderRules
@@ -137,9 +136,6 @@ class ScriptEvents:
         self.gate.script_ended(by_itself)
         with ignoring(Exception):  # the scans then fail too, and say why
             self.ask_for_scan()
-
-    def warn(self, line: str) -> None:
-        self._session.context.coordinator.call(Progress.warn, line)
 
     def notice_save(self) -> None:
         self.noticed_at = time.time_ns()

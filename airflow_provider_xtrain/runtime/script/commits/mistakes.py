@@ -57,7 +57,7 @@ class Mistakes:
         self._has_committed = True
         if self._spec.checkpoint_glob and not plan.listing.matches:
             names = ", ".join(sorted(plan.saved)[:5])
-            self._events.warn(
+            self._session.warn(
                 f"the script saved {names}, and checkpoint_glob={self._spec.checkpoint_glob!r} matches nothing yet. "
                 "Until it does, a retry gets no resume_args, and the task fails at the end."
             )

@@ -8,7 +8,6 @@ scanned while it runs.
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TypeVar
 
 from ...coordinator.rendezvous import Rendezvous
 from ...worker.session import WorkerSession
@@ -16,8 +15,6 @@ from ..folder.plan import Moment
 from .committer import Committer
 from .events import ScriptEvents
 from .gate import Position
-
-T = TypeVar("T")
 
 LONGEST_PAUSE = 30.0
 """Seconds for which a rank waits at a step for the others. They may be waiting for it in a collective."""
@@ -142,25 +139,22 @@ class FolderScans:
         own = _RankStatus(self._gate.position(), self._wants_pause, is_asked_to_save)
         self._wants_pause = False
         self._save_requests_passed_on = save_requests
-        return self._gather(own)
+        return self._session.all_gather("scan", own)
 
     def _pause_all_ranks(self) -> list[Position]:
         """Returns once all have paused, one has failed, or one has waited too long."""
         self._gate.pause_at_next_step()
-        positions = self._gather(self._gate.position())
+        positions = self._session.all_gather("scan", self._gate.position())
         running = [position for position in positions if position.has_stepped and position.place != "ended"]
         self._gate.pause_at(max((position.next_step for position in running), default=0))
         while True:
-            positions = self._gather(self._gate.position(timeout=0.25))
+            positions = self._session.all_gather("scan", self._gate.position(timeout=0.25))
             if _all_have_paused(positions) or any(position.place == "failed" for position in positions):
                 return positions
             if any(position.waited > LONGEST_PAUSE for position in positions):
                 self._gate.count_from_here()
-                self._events.warn("the ranks did not reach the same optimizer step, so a save's commit is put off.")
+                self._session.warn("the ranks did not reach the same optimizer step, so a save's commit is put off.")
                 return positions
-
-    def _gather(self, value: T) -> list[T]:
-        return self._session.context.coordinator.call(Rendezvous.all_gather, self._session.rank_info, "scan", value)
 
 
 def _all_have_paused(positions: list[Position]) -> bool:

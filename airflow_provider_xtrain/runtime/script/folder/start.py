@@ -12,7 +12,6 @@ from ....run.arguments.script_args import fill_in
 from ....run.errors import InputError
 from ....run.journal.entries import LISTING_FILE, size_of
 from ...common.process import ACCESS, say
-from ...coordinator.progress import Progress
 from ...worker.session import WorkerSession
 from ...worker.start import StartReader
 from . import restore
@@ -120,7 +119,9 @@ class FolderFiller:
         if rules.checkpoint_glob and rules.match_of(path) != path:  # the pattern was changed, or has matched nothing
             path = next(reversed(find_matches(start.listing.items, rules)), "")
         if not path:
-            self._warn("checkpoint_glob matches nothing in the restored folder, so the script gets no resume_args.")
+            self._session.warn(
+                "checkpoint_glob matches nothing in the restored folder, so the script gets no resume_args."
+            )
             if self._spec.resume_from_checkpoint:
                 self._hand_over_warm(CheckpointRef.find(self._spec.resume_from_checkpoint, ACCESS))
             return
@@ -135,7 +136,7 @@ class FolderFiller:
         with reader.reading(size) as on_bytes:
             damaged = restore.restore(self._rules, listing, store, on_bytes)
         for match in damaged:
-            self._warn(f"the older save {match} is damaged in storage, so it is not put back.")
+            self._session.warn(f"the older save {match} is damaged in storage, so it is not put back.")
         self._start.listing = without(listing, damaged)
         if self._session.rank_info.rank == 0:
             total = sum(item.size for item in listing.items.values())
@@ -217,9 +218,6 @@ class FolderFiller:
         if self._rules.match_of(path) != path:
             return ""
         return self._rules.wildcard_text(path)
-
-    def _warn(self, line: str) -> None:
-        self._session.context.coordinator.call(Progress.warn, line)
 
 
 def read_listing(session: WorkerSession) -> Listing:

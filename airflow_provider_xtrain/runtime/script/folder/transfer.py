@@ -20,7 +20,6 @@ from ....run.journal.folder import is_shared_file, shared_files_path
 from ....run.store import Source
 from ....run.values import Json
 from ...coordinator.messages import Assignment
-from ...coordinator.rendezvous import Rendezvous
 from ...worker.session import WorkerSession
 from .changes import Changes, NodeFolder
 from .plan import Plan
@@ -70,8 +69,7 @@ class FolderUpload:
             uploaded, manifest = self._upload(path, assignment.row.step)
         finally:
             self.discard()
-        call = self._session.context.coordinator.call
-        parts = call(Rendezvous.all_gather, self._session.rank_info, ("copied", assignment.call), uploaded)
+        parts = self._session.all_gather(("copied", assignment.call), uploaded)
         listing = self._with_uploads({name: item for part in parts for name, item in part.items()}, earlier)
         listing, copied = self._copy_in_storage(listing, path, assignment.row.step)
         listing = replace(listing, best=self._best_checkpoints(best, earlier, path))

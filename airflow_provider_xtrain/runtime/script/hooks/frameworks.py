@@ -70,7 +70,7 @@ class Frameworks:
         if "://" not in path:
             name = self._rules.name_of(path)
         if name is None and self._session.rank_info.rank == 0:
-            self._events.warn(
+            self._session.warn(
                 "the trainer saves outside its working folder, so its saves are not committed. Give it a relative "
                 "output folder, or set an absolute checkpoint_glob."
             )

@@ -10,7 +10,6 @@ from ray import cloudpickle
 
 from ....run.errors import InputError
 from ...common.after_import import after_import
-from ...coordinator.rendezvous import Rendezvous
 from ...ray_compat.function_utils import using_devices, using_function_utils
 from ...worker.function_utils import SessionFunctionUtils, refusing_fit
 from ...worker.ray_checkpoints import CheckpointReporter
@@ -63,9 +62,8 @@ class _RaysPart:
         self.broadcast_from_rank_zero(None)
 
     def broadcast_from_rank_zero(self, data: Any) -> Any:
-        rank_info = self._session.rank_info
-        own = b"" if rank_info.rank else cloudpickle.dumps(data)
-        by_rank = self._session.context.coordinator.call(Rendezvous.all_gather, rank_info, "broadcast", own)
+        own = b"" if self._session.rank_info.rank else cloudpickle.dumps(data)
+        by_rank = self._session.all_gather("broadcast", own)
         return cloudpickle.loads(by_rank[0])
 
     def get_experiment_name(self) -> str:
