@@ -41,16 +41,17 @@ TORCH = {"ray.train.v2.torch.train_loop_utils": "get_devices_distributed"}
 
 TUNE = {
     "ray.train._internal.checkpoint_manager:_CheckpointManager": "_latest_checkpoint_result register_checkpoint",
-    "ray.train._internal.storage": "StorageContext",
+    "ray.train._internal.storage:StorageContext": "_timestamp",
+    "ray.tune.impl.placeholder": "_id_hash _RefResolver",
     "ray.tune.impl.tuner_internal": "run",
     "ray.train._internal.session": "_TrainingResult get_session",
     "ray.train._internal.session:_TrainSession": "loaded_checkpoint report training_thread",
     "ray.tune:Trainable": "_storage _trial_info",
     "ray.tune.execution.tune_controller:TuneController": """
         _actor_manager _actor_started _actor_to_trial _live_trials _max_pending_trials _maybe_add_actors
-        _maybe_update_trial_queue _pending_trials _process_trial_failure _process_trial_result
+        _maybe_update_trial_queue _pending_trials _placeholder_resolvers _process_trial_failure _process_trial_result
         _requeue_restored_trials _running_trials _schedule_trial_actor _schedule_trial_pause _schedule_trial_restore
-        _schedule_trial_save _remove_actor
+        _schedule_trial_save _remove_actor _restore_trials
         _schedule_trial_stop _scheduler_alg _search_alg _session_str _set_trial_status _stop_experiment_if_needed
         _stopper _stopping_actors _storage _trial_to_actor _trials _wrapped add_trial checkpoint cleanup is_finished
         request_stop_experiment resume save_to_dir stop_trial update_max_pending_trials""",

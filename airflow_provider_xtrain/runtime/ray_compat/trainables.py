@@ -62,8 +62,9 @@ def make_inside(outer: Any, kind: Any, config: Json) -> Any:
     return trainable
 
 
-def restore(trainable: Any, folder: Path, iteration: int) -> None:
-    trainable.restore(_TrainingResult(tune.Checkpoint.from_directory(folder), {"training_iteration": iteration}))
+def restore(trainable: Any, folder: Path, metrics: Json) -> None:
+    """The class takes its counts of iterations, timesteps and episodes from `metrics`."""
+    trainable.restore(_TrainingResult(tune.Checkpoint.from_directory(folder), metrics))
 
 
 def redirect_session(report: Callable[[Json, Any], None], get_checkpoint: Callable[[], Any]) -> Callable[[], None]:

@@ -9,6 +9,7 @@ It keeps three rules:
 
 import copy
 import time
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,8 +28,9 @@ from ray.tune.search.variant_generator import _count_spec_samples
 from ...run.arguments.spec import Sweep
 from ...run.errors import InputError
 from ...run.failures.outcome import Outcome
-from ...run.values import Json, merge, plain
+from ...run.values import Json, plain
 from .trainables import CHECKPOINT_KEY
+from .trial_configs import config_that_ran
 
 SNAPSHOT_AT_LEAST_EVERY = 60.0
 _RESUME = ResumeConfig.ResumeType
@@ -113,6 +115,8 @@ class Controller(TuneController):  # type: ignore[misc]
         self._saved_at = self._saving_took = 0.0
         self._old_actors: dict[Any, float] = {}
         self._requested_selectors: dict[str, dict[str, str]] = {}
+        # Ray names the folder for the searcher's state by the sweep's name and the second, which jobs can share.
+        options["storage"]._timestamp += f"-{uuid.uuid4().hex[:8]}"
         super().__init__(**options)
         Controller.latest = self
 
@@ -160,6 +164,13 @@ class Controller(TuneController):  # type: ignore[misc]
             self.update_max_pending_trials()
             self._hold_what_pbt_may_copy()
 
+    def _restore_trials(self, experiment_state: Json) -> Any:
+        """Ray would go back to the first attempt's folder, and prefer a state there that was never committed."""
+        timestamp = self._storage._timestamp
+        trials = super()._restore_trials(experiment_state)
+        self._storage._timestamp = timestamp
+        return trials
+
     def _requeue_restored_trials(self, trials: list[Any], resume_config: Any) -> None:
         """The journal is newer than any snapshot, so it says which trials failed."""
         statuses = self.hooks.trial_statuses()
@@ -197,11 +208,13 @@ class Controller(TuneController):  # type: ignore[misc]
             self._set_trial_status(trial, Trial.ERROR)
 
     def _add_restored(self, trial: Any, drawn_config: Json | None) -> None:
-        mutated = _plain_leaves(trial.config) if "@perturbed" in trial.experiment_tag else {}
+        stored = trial.config
         if drawn_config is not None:
             trial.config = trial._Trial__unresolved_config = drawn_config
-        self.add_trial(trial)  # this rebuilds the config from the search space, which would undo PBT's changes
-        trial.set_config(merge(trial.config, mutated))
+        self.add_trial(trial)
+        trial.set_config(config_that_ran(trial, stored, self._placeholder_resolvers))
+        trial.create_placement_group_factory()
+        trial.init_local_path()
 
     def add_trial(self, trial: Any) -> None:
         """A restored searcher gives trials the storage and limits of the attempt that saved it. Replace those."""
@@ -409,8 +422,3 @@ def _trial_and_path(pointer: Any) -> tuple[str, str]:
 
 def _view(trial: Any) -> TrialView:
     return TrialView(trial.trial_id, trial.status, trial.config, trial.run_metadata.last_result)
-
-
-def _plain_leaves(config: Json) -> Json:
-    leaves = {key: _plain_leaves(value) if isinstance(value, dict) else value for key, value in config.items()}
-    return {key: value for key, value in leaves.items() if isinstance(value, (dict, bool, int, float, str))}

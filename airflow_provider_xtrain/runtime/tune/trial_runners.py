@@ -126,8 +126,8 @@ def _run_class(trainable: Any, session: WorkerSession) -> TrialRunner:
     saves = type(trainable).save_checkpoint is not tune.Trainable.save_checkpoint
     folder = session.start_folder()
     if folder:
-        iteration = session.started_from.index if session.started_from else 0
-        trainables.restore(trainable, folder, iteration)
+        saved = session.started_from
+        trainables.restore(trainable, folder, {**saved.metrics, "training_iteration": saved.index} if saved else {})
     done = False
     while not done:
         result = trainable.train()
