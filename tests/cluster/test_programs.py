@@ -114,6 +114,17 @@ def test_a_program_restores_its_own_sweep_and_the_trainer_inside_a_trial_resumes
 
 
 @pytest.mark.slow
+def test_a_program_catches_its_callbacks_error_and_its_trials_keep_what_sample_from_drew(program):
+    task = program("drawing.py")
+
+    assert "1 of 2 trials failed" in str(task.fail())
+    task.succeed()
+
+    assert len(task.trace.events("caught")) == 2
+    assert len({(event["scale"], event["width"]) for event in task.trace.events("drawn")}) == 2
+
+
+@pytest.mark.slow
 def test_a_program_without_fit_is_stopped_with_its_task_and_its_folder_is_kept(program):
     task = program("own_actors.py", secret_env={"TOKEN": "hub"})
     task.secrets = {"TOKEN": "very-secret-token"}

@@ -37,11 +37,11 @@ class TrainingEndedError(Exception):
 
 
 class Restarts(ControllerEvents):
-    """The training is cancelled once `cancel_file` exists. The actor runs on the node that calls `fit()`."""
+    """The training is cancelled once one of `cancel_files` exists. The actor is on the node that calls `fit()`."""
 
-    def __init__(self, context: AttemptContext, cancel_file: Path) -> None:
+    def __init__(self, context: AttemptContext, cancel_files: list[Path]) -> None:
         self._context = context
-        self._cancel_file = cancel_file
+        self._cancel_files = cancel_files
         self._ranks: list[tuple[Any, dict[str, str]]] = []
 
     def on_start(self, run_id: str) -> None:
@@ -57,7 +57,7 @@ class Restarts(ControllerEvents):
         self._context.coordinator.call(Rendezvous.record_placement, self._context.trial)
 
     def on_poll(self) -> None:
-        if self._cancel_file.exists():
+        if any(file.exists() for file in self._cancel_files):
             if self._context.spec.keeps_artifacts:
                 get_all([call(actor, keep_artifacts) for actor, _ in self._ranks], timeout=50)
             raise TrainingEndedError(Outcome("stopped", "the training was cancelled"))

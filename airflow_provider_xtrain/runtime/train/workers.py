@@ -45,10 +45,11 @@ class Workers:
         self._coordinator = context.coordinator
         self._job_scratch = context.open_job_scratch()
         self._scratch = Scratch(uuid.uuid4().hex[:8], self._job_scratch.path / "ray")
-        self._cancel_file = cancel_file or self._scratch.path / "cancel"
+        self._cancel_file = self._scratch.path / "cancel"  # creating the caller's would end a Ray program too
+        cancel_files = [file for file in (self._cancel_file, cancel_file) if file]
         self._run_context = trainer.train_run_context
         in_controller = [callback for callback in callbacks if not isinstance(callback, ray.train.UserCallback)]
-        in_controller += [Restarts(context, self._cancel_file), _ExceptionRelay(context)]
+        in_controller += [Restarts(context, cancel_files), _ExceptionRelay(context)]
         run_config = replace(
             trainer.run_config,
             storage_path=str(self._scratch.path),
