@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 from functools import partial
 
 import pytest
@@ -17,6 +18,7 @@ from airflow_provider_xtrain.run.leases.heartbeat import write_heartbeat
 from airflow_provider_xtrain.run.leases.secrets import PAD_VARIABLE, read_secrets, split
 from airflow_provider_xtrain.run.store import Access
 from airflow_provider_xtrain.run.values import plain_metrics
+from airflow_provider_xtrain.runtime.worker.failure import WorkerFailedError
 from tests.unit.test_operator import Instance, defer, finish
 
 SECRET = "hf_first-$HOME-ü"
@@ -160,3 +162,14 @@ def test_a_job_that_prints_its_variables_does_not_put_the_pad_in_its_stored_log(
     printed = f"{PAD_VARIABLE}={job['runtime_env']['env_vars'][PAD_VARIABLE]}\n".encode()
 
     assert b"".join(masking.masked_pieces(Pieces(printed, 100))) == f"{PAD_VARIABLE}=***\n".encode()
+
+
+def test_an_exception_that_holds_a_secret_is_not_kept_for_a_trials_error_file():
+    masking.start_masking([SECRET])
+    error = ValueError(f"401 for https://hub/?token={SECRET}")
+
+    kept = WorkerFailedError.wrap(Outcome.of(error).headline(), error)
+
+    assert SECRET.encode() not in pickle.dumps([kept, kept.unwrap()])
+    assert "401 for https://hub/?token=***" in str(kept.unwrap())
+    assert type(WorkerFailedError.wrap("", ValueError("harmless")).unwrap()) is ValueError

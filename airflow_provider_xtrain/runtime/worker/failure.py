@@ -3,6 +3,7 @@
 from ray import cloudpickle
 
 from ...run.logs import ignoring
+from ...run.masking import mask
 
 
 class WorkerFailedError(Exception):
@@ -14,8 +15,11 @@ class WorkerFailedError(Exception):
 
     @classmethod
     def wrap(cls, headline: str, error: BaseException) -> "WorkerFailedError":
+        """An exception that holds a secret is left out, as a trial's is stored in `error.pkl`."""
         with ignoring(Exception):
-            return cls(headline, cloudpickle.dumps(error))
+            pickled = cloudpickle.dumps(error)
+            if mask(pickled) == pickled:
+                return cls(headline, pickled)
         return cls(headline)
 
     def unwrap(self) -> Exception:
