@@ -117,8 +117,10 @@ def plain(value: Any, depth: int = 0) -> Any:
     """Any value from training code, as strict JSON. NaN and infinities become text, which XCom can hold."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else json.dumps(float(value))
-    if value is None or isinstance(value, int):
+    if value is None or isinstance(value, bool):
         return value
+    if isinstance(value, int):
+        return int(value)  # other processes lack a class such as the user's IntEnum
     if depth <= MAX_DEPTH:
         if isinstance(value, Mapping):
             return {as_text(key): plain(item, depth + 1) for key, item in value.items()}

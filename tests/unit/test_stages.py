@@ -1,5 +1,6 @@
 """What each `fit()` of a Ray program does on a retry, judged without a cluster."""
 
+import enum
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,6 +9,7 @@ import numpy
 import pytest
 from ray import tune
 
+from airflow_provider_xtrain.checkpoint.retention import training_result
 from airflow_provider_xtrain.cli.prune import make_plan
 from airflow_provider_xtrain.lifecycle.reopening import rewind
 from airflow_provider_xtrain.run.arguments.spec import Spec
@@ -16,8 +18,9 @@ from airflow_provider_xtrain.run.decisions.result import record_outcome
 from airflow_provider_xtrain.run.failures.outcome import Outcome
 from airflow_provider_xtrain.run.journal.entries import Checkpoint, Commit, StageEntered, StageFinished
 from airflow_provider_xtrain.run.journal.snapshot import load_snapshot, save_snapshot
+from airflow_provider_xtrain.runtime.common.controller_files import read_value, write_value
 from airflow_provider_xtrain.runtime.program.settings import describe_settings
-from tests.support.runs import claim_entry, new_run
+from tests.support.runs import Job, claim_entry, new_run
 
 FIRST = StageEntered(1, "Tuner", "/runs/a", {"search_space.lr": "Float", "config.epochs": 2}, "code", {})
 SECOND = StageEntered(2, "TorchTrainer", "/runs/b", {"config.lr": 0.1}, "code", {})
@@ -142,3 +145,18 @@ for width in (1, 2):
     first, second = (subprocess.check_output([sys.executable, "-c", program]).split() for _ in range(2))
     assert first == second
     assert first[0] != first[1]
+
+
+def test_a_result_reaches_the_other_processes_without_the_programs_own_classes(tmp_path):
+    class Phase(enum.IntEnum):
+        TRAIN = 1
+
+    def train(session):
+        session.report({"phase": Phase.TRAIN, "is_last": True})
+        return session.last_row
+
+    job = Job(new_run(tmp_path / "run"))
+    (last_row,) = job.train(train)
+    write_value(tmp_path / "report", training_result(job.run.journal.read(), last_row))
+
+    assert repr(read_value(tmp_path / "report")["metrics"]) == "{'phase': 1, 'is_last': True}"
