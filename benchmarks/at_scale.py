@@ -63,7 +63,8 @@ def long_runs(rig):
         for step in range(1, checkpoints + 1):
             files = {"state.pt": {"size": 1, "sha256": "0" * 64}}
             writer.write_commit(Checkpoint(f"attempts/1/checkpoints/{step}", files, {"loss": 1 / step}, step, step))
-        for _ in range(count := megabytes * 10**6 // CHUNK_BYTES):
+        count = megabytes * 10**6 // CHUNK_BYTES
+        for _ in range(count):
             log.append((b"x" * 127 + b"\n") * (CHUNK_BYTES // 128))
         lease = WatcherLease(run.store, 1)
         lease.log_chunk = count

@@ -23,7 +23,8 @@ def measure(rig):
     for files in (0, 100_000):
         with rig.script("steps", files, num_workers=1, max_failures=0) as job:
             (ours,) = wait_for(lambda: job.trace.events("steps"), 600, every=2)
-        with _torchrun(trace := _new_trace(rig), 1, "steps", files):
+        trace = _new_trace(rig)
+        with _torchrun(trace, 1, "steps", files):
             (torchruns,) = wait_for(lambda trace=trace: trace.events("steps"), 600, every=2)
         yield f"A step with {files:,} files, s", {"ours": ours["seconds"], "torchrun": torchruns["seconds"]}
 
@@ -74,11 +75,13 @@ def _torchrun(trace, ranks, *args):
 
 
 def _copy_seconds(folder):
-    (source := folder / "copied").write_bytes(os.urandom(256 << 20))
+    source = folder / "copied"
+    source.write_bytes(os.urandom(256 << 20))
     seconds = []
     for number in range(5):
         began = time.perf_counter()
-        shutil.copyfile(source, copy := folder / f"copy-{number}")
+        copy = folder / f"copy-{number}"
+        shutil.copyfile(source, copy)
         seconds.append(time.perf_counter() - began)
         copy.unlink()
     return median(seconds)

@@ -83,7 +83,8 @@ def resumes(rig):
             return [link.received - earlier for link, earlier in zip(links, before, strict=True)]
 
         for saved_by in (4, 3):
-            job = Job(run := Run.newest(f"s3://{rig.s3.bucket}/resumes-{saved_by}", Access()))
+            run = Run.newest(f"s3://{rig.s3.bucket}/resumes-{saved_by}", Access())
+            job = Job(run)
             succeeded(start_processes(job, saved_by, _train, prepare=partial(_use, [rig.s3.endpoint] * 4)))
             size = run.journal.read().kept()[-1].size / MIB
             if saved_by == 4:

@@ -6,7 +6,8 @@ import sys
 import workloads
 
 name, storage, config = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
-if trials := config.get("trials"):
+trials = config.get("trials")
+if trials:
     from ray import tune
 
     tune.Tuner(

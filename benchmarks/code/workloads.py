@@ -94,7 +94,8 @@ def goodput(config):
     model, step = make_model()
     rank = ray.train.get_context().get_world_rank()
     state = {"model": model.state_dict(), "ballast": torch.rand(64 * MIB // 4), "step": 0}
-    if checkpoint := ray.train.get_checkpoint():
+    checkpoint = ray.train.get_checkpoint()
+    if checkpoint:
         with checkpoint.as_directory() as folder:
             state = torch.load(Path(folder, "state.pt"))
     saved_at = time.monotonic()

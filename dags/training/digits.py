@@ -41,7 +41,8 @@ def train(config):
     loader = ray.train.torch.prepare_data_loader(DataLoader(training_set, batch_size=32, shuffle=True))
 
     done = 0
-    if checkpoint := ray.train.get_checkpoint():
+    checkpoint = ray.train.get_checkpoint()
+    if checkpoint:
         with checkpoint.as_directory() as folder:
             saved = torch.load(Path(folder, "state.pt"), map_location="cpu")
         model.load_state_dict(saved["model"])

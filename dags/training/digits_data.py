@@ -11,7 +11,8 @@ from digits import evaluate, load_data, make_model
 
 
 def load_state():
-    if checkpoint := ray.train.get_checkpoint():
+    checkpoint = ray.train.get_checkpoint()
+    if checkpoint:
         with checkpoint.as_directory() as folder:
             return torch.load(Path(folder, "state.pt"), map_location="cpu")
     return None
@@ -26,7 +27,8 @@ def train(config):
     optimizer = torch.optim.Adam(model.parameters(), lr=config["lr"])
 
     done = 0
-    if saved := load_state():
+    saved = load_state()
+    if saved:
         model.load_state_dict(saved["model"])
         if os.environ["XTRAIN_START"] == "resume":  # a warm start takes the weights alone
             optimizer.load_state_dict(saved["optimizer"])

@@ -37,7 +37,8 @@ def train(config):
     )
     trainer = prepare_trainer(trainer)
     model, loader = Classifier(config["lr"]), DataLoader(load_data()[0], batch_size=32, shuffle=True)
-    if checkpoint := ray.train.get_checkpoint():
+    checkpoint = ray.train.get_checkpoint()
+    if checkpoint:
         with checkpoint.as_directory() as folder:
             trainer.fit(model, loader, ckpt_path=Path(folder, RayTrainReportCallback.CHECKPOINT_NAME))
     else:

@@ -36,7 +36,8 @@ def train(config):
         callbacks=[RayTrainReportCallback()],
     )
     trainer = prepare_trainer(trainer)
-    if checkpoint := ray.train.get_checkpoint():
+    checkpoint = ray.train.get_checkpoint()
+    if checkpoint:
         with checkpoint.as_directory() as folder:
             trainer.train(resume_from_checkpoint=str(Path(folder, RayTrainReportCallback.CHECKPOINT_NAME)))
     else:
