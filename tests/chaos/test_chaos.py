@@ -130,7 +130,8 @@ class Chaos:
 
     def slow_rank(self):
         run, since = self.stepping_run(), time.time()
-        (slow := run.trace.folder / "slow").touch()
+        slow = run.trace.folder / "slow"
+        slow.touch()
         found = self.await_journal(run, lambda state: [one for one in state.stragglers if one["time"] > since])
         slow.unlink()
         assert [straggler["rank"] for straggler in found] == [1]
@@ -156,7 +157,8 @@ class Chaos:
         """Connections are read when a try or a trigger starts, so one of those is made to start again."""
         victim = self.random.choice(["airflow_worker", "triggerer"])
         wait_for(lambda: self.find(victim), 300, every=0.5)
-        (down := self.folder / "secrets/down").touch()
+        down = self.folder / "secrets/down"
+        down.touch()
         with suppress(AssertionError):  # the task may have ended meanwhile
             self.inject("kill", victim, timeout=2)
         self.rest(15)

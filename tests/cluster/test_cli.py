@@ -17,7 +17,8 @@ import ray.train
 
 def main(config):
     done = 0
-    if checkpoint := ray.train.get_checkpoint():
+    checkpoint = ray.train.get_checkpoint()
+    if checkpoint:
         with checkpoint.as_directory() as folder:
             done = int(pathlib.Path(folder, "step").read_text())
     print("beginning after step", done)

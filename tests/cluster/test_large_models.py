@@ -23,7 +23,8 @@ from tests.training.tiny_lm import TinyModel
 def test_a_sharded_model_on_a_stream_is_killed_ends_with_the_same_bits_and_is_exported(
     training, s3, tmp_path, monkeypatch, request
 ):
-    (code := tmp_path / "code").mkdir()
+    code = tmp_path / "code"
+    code.mkdir()
     for file in (ROOT / "dags/training/streamed_lm.py", CODE / "tiny_lm.py"):
         shutil.copy(file, code)
     config = {"lr": 0.01, "steps": 30, "save_every": 5}
@@ -45,7 +46,8 @@ def test_a_sharded_model_on_a_stream_is_killed_ends_with_the_same_bits_and_is_ex
     default_client.cache_clear()
     request.addfinalizer(default_client.cache_clear)
     assert read_metrics(result) == read_metrics(expected)
-    (config_file := tmp_path / "config.json").write_text('{"model_type": "tiny"}')
+    config_file = tmp_path / "config.json"
+    config_file.write_text('{"model_type": "tiny"}')
     assert cli.main(["export", result["run_uri"], str(tmp_path / "out"), "--config", str(config_file)]) == 0
     exported, expected_weights = load_file(tmp_path / "out/model.safetensors"), load_weights(expected)
     torch.testing.assert_close(exported, dict(expected_weights), rtol=0, atol=0)

@@ -30,7 +30,8 @@ TOKEN = secrets.token_hex(16)
 def folder(tmp_path_factory):
     """The working folder of every process, so that none imports the package from the checkout."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder := tmp_path_factory.mktemp("stack"))
+        folder = tmp_path_factory.mktemp("stack")
+        patch.chdir(folder)
         patch.delenv("PYTHONPATH", raising=False)
         yield folder
 

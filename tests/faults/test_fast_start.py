@@ -67,7 +67,8 @@ def test_the_dashboard_lists_the_training_and_its_workers(training, ray):
 def test_workers_get_the_jobs_own_environment_and_are_forked_unless_uv_run_starts_them(
     training, cluster_python, tmp_path, tool
 ):
-    with zipfile.ZipFile(wheel := tmp_path / "only_in_environment-1-py3-none-any.whl", "w") as archive:
+    wheel = tmp_path / "only_in_environment-1-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
         archive.writestr("only_in_environment.py", "")
         info = "only_in_environment-1.dist-info"
         archive.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: only-in-environment\nVersion: 1\n")
@@ -87,7 +88,8 @@ def test_workers_get_the_jobs_own_environment_and_are_forked_unless_uv_run_start
 
 
 def test_a_worker_that_cannot_be_forked_starts_cold_and_the_log_says_why_once(training, tmp_path):
-    (code := shutil.copytree(CODE, tmp_path / "code") / "sitecustomize.py").touch()
+    code = shutil.copytree(CODE, tmp_path / "code") / "sitecustomize.py"
+    code.touch()
     task = training(trainer=NO_TORCH, num_workers=2, code_dir=str(code.parent), config={"steps": 1})
     task.succeed()
 

@@ -14,7 +14,9 @@ from tests.support.waiting import wait_for
 
 
 def parquet(**columns):
-    pyarrow.parquet.write_table(pyarrow.table(columns), sink := io.BytesIO())
+    table = pyarrow.table(columns)
+    sink = io.BytesIO()
+    pyarrow.parquet.write_table(table, sink)
     return sink.getvalue()
 
 
@@ -56,7 +58,8 @@ def test_code_that_needs_a_gpu_to_be_imported_trains(training):
 
 
 def test_a_file_that_hides_a_standard_module_is_named(training, tmp_path):
-    (code := tmp_path / "code").mkdir()
+    code = tmp_path / "code"
+    code.mkdir()
     (code / "tokenize.py").write_text("def words(text): return text.split()")
     (code / "train.py").write_text("def train(config): ...")
 

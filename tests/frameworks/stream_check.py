@@ -46,8 +46,9 @@ def main(name):
     histories = {}
     for per_epoch in (None, 2):
         for die_at in (None, *range(2, 3 * (per_epoch or 4) + 1)):
+            seen = []
             with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-                train(LOADERS[name], folder, seen := [], die_at, per_epoch)
+                train(LOADERS[name], folder, seen, die_at, per_epoch)
                 train(LOADERS[name], folder, seen, None, per_epoch)
             histories.setdefault(str(per_epoch), {})[str(die_at)] = seen
     print(json.dumps(histories))

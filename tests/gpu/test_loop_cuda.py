@@ -92,7 +92,8 @@ def test_batches_arrive_on_the_device_and_its_values_are_logged(tmp_path):
             for batch in loop.batches(DataLoader(range(3))):
                 loop.log(value=batch.sum(), on_device=batch.is_cuda)
 
-    attempt(run := new_run(tmp_path), count)
+    run = new_run(tmp_path)
+    attempt(run, count)
     assert history(run, "value", "on_device") == [{"value": n, "on_device": True} for n in range(3)]
 
 

@@ -17,8 +17,10 @@ MODULES = ["operators", "decorators", "sensors", "hooks", "links", "triggers", "
 @pytest.mark.parametrize("pins", [OLDEST, NEWEST], ids=["oldest", "newest"])
 def test_the_wheel_installs_and_imports(wheel, pins, tmp_path):
     venv.create(tmp_path / "env", with_pip=True)
-    (constraints := tmp_path / "constraints.txt").write_text(pins)
-    pip_install(python := tmp_path / "env/bin/python", "--no-compile", "--constraint", constraints, wheel)
+    constraints = tmp_path / "constraints.txt"
+    constraints.write_text(pins)
+    python = tmp_path / "env/bin/python"
+    pip_install(python, "--no-compile", "--constraint", constraints, wheel)
 
     imports = "\n".join(f"import airflow_provider_xtrain.{name}" for name in MODULES)
     env = os.environ | {"AIRFLOW_HOME": str(tmp_path / "home")}

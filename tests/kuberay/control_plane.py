@@ -106,7 +106,8 @@ class ControlPlane(Servers):
             "users": [{"name": user, "user": {"token": token or self.tokens[user]}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": user, "namespace": namespace}}],
         }
-        (path := self.folder / f"kubeconfig-{secrets.token_hex(4)}").write_text(json.dumps(config))
+        path = self.folder / f"kubeconfig-{secrets.token_hex(4)}"
+        path.write_text(json.dumps(config))
         return str(path)
 
     def pause(self):

@@ -95,14 +95,17 @@ class Kubelet(Controller):
 
     def _start(self, pod):
         name, cluster = pod["metadata"]["name"], pod["metadata"]["labels"]["ray.io/cluster"]
-        if (variables := self._variables(pod)) is None:
+        variables = self._variables(pod)
+        if variables is None:
             return
         options = [*pod["metadata"]["annotations"][OPTIONS_ANNOTATION].split(), SMALL, f"--node-name={name}"]
         if is_head(pod):
             self.rays[cluster] = ray = PodRay(self._folder / cluster, options, variables, self._python)
             ray.start()
             self.services[name] = ray.nodes[0]
-        elif (ray := self.rays.get(cluster)) and self._nodes(ray):  # KubeRay's init container waits for the head
+            return
+        ray = self.rays.get(cluster)
+        if ray and self._nodes(ray):  # KubeRay's init container waits for the head
             with mock.patch.object(ray, "_env", variables):
                 self.services[name] = ray.add_node(*options)
 
@@ -113,9 +116,10 @@ class Kubelet(Controller):
         }
         variables = {name: os.environ[name] for name in _OF_THIS_MACHINE}
         for variable in pod["spec"]["containers"][0].get("env", []):
+            source = variable.get("valueFrom", {}).get("secretKeyRef")
             if variable.get("valueFrom") == {"fieldRef": {"fieldPath": "spec.nodeName"}}:
                 variables[variable["name"]] = pod["spec"]["nodeName"]
-            elif (source := variable.get("valueFrom", {}).get("secretKeyRef")) is None:
+            elif source is None:
                 variables[variable["name"]] = variable.get("value", "").replace("$$", "$")
             elif source["name"] in secrets:
                 variables[variable["name"]] = base64.b64decode(secrets[source["name"]]["data"][source["key"]]).decode()
@@ -136,7 +140,8 @@ class Kubelet(Controller):
             return []
 
     def _kill(self, name):
-        if service := self.services.pop(name, None):
+        service = self.services.pop(name, None)
+        if service:
             kill_all(service)
 
     def _set(self, pod, phase, state, conditions=(), **status):

@@ -36,7 +36,9 @@ class Operator(Controller):
             status = job.setdefault("status", {})
             if job["metadata"].get("deletionTimestamp"):
                 self.kubernetes.patch("rayjobs", job, {"metadata": {"finalizers": []}})
-            elif changes := self._next_status(job, clusters.get(status.get("rayClusterName"))):
+                continue
+            changes = self._next_status(job, clusters.get(status.get("rayClusterName")))
+            if changes:
                 if changes.get("jobDeploymentStatus") in ("Complete", "Failed", "ValidationFailed"):
                     changes["endTime"] = now()
                 if any(status.get(key) != value for key, value in changes.items()):
@@ -45,7 +47,8 @@ class Operator(Controller):
     def _next_status(self, job, cluster):
         spec, status = job["spec"], job["status"]
         stage = status.get("jobDeploymentStatus", "")
-        if problem := _invalid(spec):
+        problem = _invalid(spec)
+        if problem:
             return (
                 None
                 if stage
@@ -85,7 +88,8 @@ class Operator(Controller):
         try:
             if ray is None:
                 raise UnreachableError
-            if (found := ray.jobs.find(spec["jobId"])) is None:
+            found = ray.jobs.find(spec["jobId"])
+            if found is None:
                 body = {"submission_id": spec["jobId"], "entrypoint": spec["entrypoint"], "metadata": spec["metadata"]}
                 ray.jobs.submit(body | {"runtime_env": yaml.safe_load(spec["runtimeEnvYAML"])})
                 return {}
@@ -108,7 +112,8 @@ class Operator(Controller):
         )
 
     def _reconcile_cluster(self, cluster, pods):
-        if failed := [pod for pod in pods if pod["status"]["phase"] == "Failed"]:
+        failed = [pod for pod in pods if pod["status"]["phase"] == "Failed"]
+        if failed:
             return self._delete_failed(cluster, failed[0])
         was_ready = cluster.get("status", {}).get("state") == "ready"
         keeps_no_head = was_ready and cluster["metadata"]["annotations"].get("ray.io/disable-provisioned-head-restart")

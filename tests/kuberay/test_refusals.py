@@ -88,8 +88,10 @@ def test_a_manifest_that_kuberay_refuses_is_removed(training):
 def test_the_log_and_the_tab_say_why_a_cluster_waits_and_a_released_one_goes_at_once(training, arguments, said):
     task = training(**arguments).start()
     task.until(lambda: said in task.log, timeout=60)
-    (run := task.run).journal.read()
-    (reader := RunReader(run)).refresh()
+    run = task.run
+    run.journal.read()
+    reader = RunReader(run)
+    reader.refresh()
     shown = overview(reader, "deferred")
     assert shown["status"] == "waiting"
     assert said in shown["waiting_for"]
@@ -129,7 +131,8 @@ def test_an_attaching_try_moves_the_deadline_and_a_changed_image_replaces_the_cl
 
 
 def test_every_kind_of_generated_manifest_passes_strict_validation(capsys, tmp_path, kubernetes, namespace):
-    (job := tmp_path / "job.json").write_text(
+    job = tmp_path / "job.json"
+    job.write_text(
         json.dumps(
             {
                 "entrypoint": "a:b",

@@ -75,16 +75,19 @@ def test_marking_a_task_failed_removes_a_cluster_that_is_not_up(trigger, kuberne
 
 
 def test_a_time_out_removes_a_cluster_that_is_not_up(trigger):
-    (run := trigger("kuberay_timeout", SLOW_IMAGE)).finish("failed")
+    run = trigger("kuberay_timeout", SLOW_IMAGE)
+    run.finish("failed")
     assert "execution_timeout passed" in run.log()
 
 
 def test_a_wrong_image_spends_no_retry(trigger):
-    (run := trigger("kuberay_deferred", "registry.example/typo:1")).finish("failed")
+    run = trigger("kuberay_deferred", "registry.example/typo:1")
+    run.finish("failed")
     assert run.task()["try_number"] == 1
     assert "The image registry.example/typo:1 cannot be pulled" in run.log()
 
 
 def test_the_decorator_ships_its_function(trigger):
-    (run := trigger("kuberay_decorated")).finish()
+    run = trigger("kuberay_decorated")
+    run.finish()
     assert run.xcom(key="metrics")["lr"] == 0.5

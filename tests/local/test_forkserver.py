@@ -37,7 +37,8 @@ class Node:
         self.library.parent.mkdir()
         self.preload("")
         (folder / "default_worker.py").write_text(WORKER)
-        (temporary := folder / ("long" * 30)).mkdir()
+        temporary = folder / ("long" * 30)
+        temporary.mkdir()
         self.variables = {**os.environ, "TMPDIR": str(temporary), "PYTHONPATH": f"{ROOT}:{self.library.parent}"}
 
     def preload(self, code):
@@ -63,7 +64,8 @@ class Node:
 
 @pytest.fixture
 def node(tmp_path):
-    with (node := Node(tmp_path)).job:
+    node = Node(tmp_path)
+    with node.job:
         yield node
     for process in node.launchers:
         process.kill()
@@ -78,7 +80,8 @@ def is_gone(pid):
 
 
 def test_a_forked_worker_sees_what_a_new_python_would(node, tmp_path):
-    (cwd := tmp_path / "elsewhere").mkdir()
+    cwd = tmp_path / "elsewhere"
+    cwd.mkdir()
     first = node.start()[1]
     forked, cold = (node.start("a b", "$HOME", cwd=cwd, forked=how, AWS_SESSION_TOKEN="x")[1] for how in (True, False))
 
@@ -220,7 +223,8 @@ def test_a_real_jobs_imports_allow_forks_that_draw_ids_of_their_own(node):
 
 
 def test_nothing_is_forked_once_a_library_has_imported_the_users_code(node, tmp_path):
-    (code_dir := tmp_path / "working_dir_files").mkdir()
+    code_dir = tmp_path / "working_dir_files"
+    code_dir.mkdir()
     (code_dir / "colorsys.py").touch()
     node.preload("import colorsys")
 

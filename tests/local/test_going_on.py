@@ -20,7 +20,8 @@ def with_loop(config):
     for _ in loop.epochs(config["epochs"]):
         for batch in loop.batches(torch.utils.data.DataLoader(torch.arange(4.0)[:, None], shuffle=True)):
             optimizer.zero_grad()
-            (loss := model(batch).square().sum()).backward()
+            loss = model(batch).square().sum()
+            loss.backward()
             optimizer.step()
             loop.log(loss=loss, lr=optimizer.param_groups[0]["lr"])
 
@@ -29,7 +30,8 @@ def by_hand(config):
     import ray.train
 
     optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=config["lr"])
-    if checkpoint := ray.train.get_checkpoint():
+    checkpoint = ray.train.get_checkpoint()
+    if checkpoint:
         with checkpoint.as_directory() as folder:
             optimizer.load_state_dict(torch.load(Path(folder, "optimizer.pt")))
     optimizer.step()

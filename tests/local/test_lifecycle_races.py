@@ -58,12 +58,14 @@ def attempt(run, steps):
         is_open = now.result is None and not now.closed
         return claim_entry(SPEC, attempt=len(now.attempts) + 1) if is_open else None
 
-    if claim := run.journal.append(make_claim):
+    claim = run.journal.append(make_claim)
+    if claim:
         writer = RunWriter(run, claim.attempt)
         writer.delete(writer.leftovers())
         first = max((one.step for one in run.journal.state.kept()), default=0) + 1
         for step in range(first, first + steps):
-            run.store.write(f"{(path := f'attempts/{claim.attempt}/checkpoints/{step}')}/model", b"x")
+            path = f"attempts/{claim.attempt}/checkpoints/{step}"
+            run.store.write(f"{path}/model", b"x")
             writer.delete(writer.write_commit(Checkpoint(path, FILES, {}, step, step)))
         run.journal.append_as(claim.attempt, lambda now: Finished(training_result(now, None)))
 
@@ -72,7 +74,8 @@ class Race:
     def __init__(self, folder, seed):
         self.folder, self.uri, self.seed = str(folder), f"{folder}/train/gen-1", seed
         self.protected, self.was_reopened, self.was_deleted = [], False, False
-        attempt(run := Run(self.uri, Access()), 3)
+        run = Run(self.uri, Access())
+        attempt(run, 3)
         self.checkpoints = [run.uri_of(one.path) for one in run.journal.state.kept()]
 
     def rewinds(self, run):
@@ -82,13 +85,15 @@ class Race:
             attempt(run, 4)
 
     def continues(self, run):
-        if attempts := len(run.journal.read().attempts):
+        attempts = len(run.journal.read().attempts)
+        if attempts:
             reopen(run, attempts)
             if run.journal.state.reopenings:
                 attempt(run, 4)
 
     def protects(self, run):
-        protect(uri := self.checkpoints[self.seed % 3], run.access)
+        uri = self.checkpoints[self.seed % 3]
+        protect(uri, run.access)
         self.protected.append(uri)
 
     def prunes(self, run):
@@ -97,7 +102,8 @@ class Race:
         def make_entry(state):
             return Prune([], list(make_plan(state, folders, 1, False).reasons)) if state.attempts else None
 
-        for path in entry.dropped if (entry := run.journal.append(make_entry)) else ():
+        entry = run.journal.append(make_entry)
+        for path in entry.dropped if entry else ():
             delete_checkpoint(run, path)
 
     def deletes(self, run):
@@ -152,7 +158,8 @@ def test_no_kept_checkpoint_is_lost_and_no_run_looks_damaged(tmp_path, seeds, mo
         summaries = summaries_under(race.folder, Access())
         assert [one["status"] for one in summaries] != ["unreadable"], seed
         if summaries:
-            state = (run := Run(race.uri, Access())).journal.read()
+            run = Run(race.uri, Access())
+            state = run.journal.read()
             kept = [run.uri_of(one.path) for one in (*state.kept(), *state.abandoned)]
             for uri in {*kept, *race.protected, race.checkpoints[-1]}:  # the last is the first result's
                 CheckpointRef.find(uri, Access()).download(Access(), None)

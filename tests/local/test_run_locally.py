@@ -23,7 +23,8 @@ def train(config):
     import ray.train
 
     done = 0
-    if config.get("loads", True) and (checkpoint := ray.train.get_checkpoint()):
+    checkpoint = ray.train.get_checkpoint() if config.get("loads", True) else None
+    if checkpoint:
         with checkpoint.as_directory() as folder:
             done = 0 if config.get("forgets_the_step") else int(Path(folder, "step").read_text())
     for step in range(done + 1, 6):
@@ -196,11 +197,12 @@ file = open("step-1.pt", "w")
     "start",
     [
         "threading.Thread(target=save, args=[file]).start()",
-        "(pool := concurrent.futures.ThreadPoolExecutor()).submit(save, file)",
+        "pool = concurrent.futures.ThreadPoolExecutor()\npool.submit(save, file)",
     ],
 )
 def test_a_script_ends_only_when_its_threads_have_saved(tmp_path, start):
-    (script := tmp_path / "train.py").write_text(SAVES_IN_THE_BACKGROUND + start)
+    script = tmp_path / "train.py"
+    script.write_text(SAVES_IN_THE_BACKGROUND + start)
 
     result = run_locally(script=script, checkpoint_glob="step-*")
 

@@ -32,7 +32,8 @@ def test_an_excluded_path_is_neither_committed_nor_kept(task):
 
 
 def test_artifacts_have_the_files_of_all_attempts_and_links_as_links(task):
-    (outside := task.folder / "outside").write_text("not the script's")
+    outside = task.folder / "outside"
+    outside.write_text("not the script's")
     first = (
         SAVES + f"save('early.bin'); os.symlink({str(outside)!r}, 'link'); save('step-1'); save('step-2'); os._exit(1)"
     )
@@ -95,9 +96,11 @@ READS_ITS_INPUTS = "print('read', open('data/rows/a').read(), open('words').read
 
 
 def test_a_node_fetches_inputs_once_and_again_only_if_they_change(task, capfd):
-    (rows := task.folder / "source/rows").mkdir(parents=True)
+    rows = task.folder / "source/rows"
+    rows.mkdir(parents=True)
     (rows / "a").write_text("first")
-    (words := task.folder / "words.txt").write_text("words")
+    words = task.folder / "words.txt"
+    words.write_text("words")
 
     def attempt():
         task.run = new_run(task.folder / os.urandom(4).hex())

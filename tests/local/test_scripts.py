@@ -251,7 +251,8 @@ REPORTS = """
 import pathlib, tempfile
 import ray.train
 start = 0
-if checkpoint := ray.train.get_checkpoint():
+checkpoint = ray.train.get_checkpoint()
+if checkpoint:
     with checkpoint.as_directory() as folder:
         start = int(pathlib.Path(folder, "rank-0").read_text())
 for step in range(start + 1, 5):

@@ -154,7 +154,8 @@ def test_a_changed_schedule_goes_on_as_if_it_had_begun_so(tmp_path, kind, before
 @pytest.mark.parametrize(("names", "rate"), [(["optimizer"], 0.04), (["optimizer", "schedule"], 0.01)])
 def test_a_warm_start_of_the_optimizer_keeps_the_codes_settings(tmp_path, names, rate):
     halving = partial(lr_scheduler.ExponentialLR, gamma=0.5)
-    attempt(first := new_run(tmp_path / "first"), partial(train, AdamW, 2, halving))
+    first = new_run(tmp_path / "first")
+    attempt(first, partial(train, AdamW, 2, halving))
     warm = partial(train, partial(AdamW, lr=0.08, weight_decay=0.3), 1, halving, warm_start=names)
     optimizer = attempt(new_run(tmp_path / "second"), warm, Spec("a:b", resume_from_checkpoint=str(newest(first))))
     group = optimizer.param_groups[0]

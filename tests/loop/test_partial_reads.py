@@ -34,7 +34,9 @@ def counting():
     counts = {}
 
     def read_range(store, key, start, stop, real=FolderStore.read_range):
-        counts.setdefault(key, []).append(len((found := real(store, key, start, stop))[0]))
+        sizes = counts.setdefault(key, [])
+        found = real(store, key, start, stop)
+        sizes.append(len(found[0]))
         return found
 
     with mock.patch.object(FolderStore, "read_range", read_range):
@@ -67,7 +69,8 @@ def _resume():
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    succeeded(attempt_on(2, run := new_run(tmp_path_factory.mktemp("saved")), _save))
+    run = new_run(tmp_path_factory.mktemp("saved"))
+    succeeded(attempt_on(2, run, _save))
     return run
 
 
@@ -99,14 +102,16 @@ def _with_dcp(tmp_path):
 
 
 def test_a_rank_of_dcp_fetches_its_share(tmp_path):
-    succeeded(attempt_on(2, run := new_run(tmp_path / "run"), partial(_with_dcp, tmp_path)))
+    run = new_run(tmp_path / "run")
+    succeeded(attempt_on(2, run, partial(_with_dcp, tmp_path)))
     for fetched, is_right in succeeded(attempt_on(2, run, partial(_with_dcp, tmp_path), own_nodes=True)):
         assert (is_right, fetched < 0.51 * checkpoints(run)[-1].size) == (True, True)
 
 
 def flip_a_byte(path):
     with path.open("r+b") as file:
-        file.seek(at := path.stat().st_size // 2)
+        at = path.stat().st_size // 2
+        file.seek(at)
         os.pwrite(file.fileno(), bytes([file.read(1)[0] ^ 1]), at)
 
 
@@ -126,14 +131,17 @@ def _load_with_dcp(tmp_path):
         dcp.load(state, storage_reader=StorageReader())
         return state["step"].unique().tolist()
     for step in (1, 2):
-        dcp.save({"step": state["step"] + step}, checkpoint_id=(folder := tempfile.mkdtemp(dir=tmp_path)))
+        folder = tempfile.mkdtemp(dir=tmp_path)
+        dcp.save({"step": state["step"] + step}, checkpoint_id=folder)
         current_session().report({}, folder)
     return None
 
 
 def test_damage_that_one_rank_finds_in_mid_load_sends_all_to_the_checkpoint_before(tmp_path):
-    succeeded(attempt_on(2, run := new_run(tmp_path), _two_steps))
-    flip_a_byte((damaged := newest(run)) / "model.part-1.pt")
+    run = new_run(tmp_path)
+    succeeded(attempt_on(2, run, _two_steps))
+    damaged = newest(run)
+    flip_a_byte(damaged / "model.part-1.pt")
     assert succeeded(attempt_on(2, run, _two_steps)) == [(1, [2])] * 2
     assert [run.uri_of(path) for path in run.journal.read().damaged] == [str(damaged)]
 
@@ -149,7 +157,8 @@ def test_the_weights_come_out_whole_without_the_optimizer(saved):
     with counting() as counts:
         state = load_weights({"checkpoint": str(newest(saved))})
     assert sorted(counts) == ["model.part-0.pt", "model.part-1.pt", "model.pt"]
-    (model := make_model(2)).load_state_dict(state)
+    model = make_model(2)
+    model.load_state_dict(state)
     assert is_model(model, 1)
 
 
@@ -173,7 +182,8 @@ def test_a_large_export_is_split_as_transformers_expects(saved, tmp_path, monkey
     folder = export_weights(newest(saved), tmp_path / "out", config={"model_type": "any"})
     index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     assert sorted(set(index.values())) == [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
-    (model := make_model(2)).load_state_dict({key: load_file(folder / file)[key] for key, file in index.items()})
+    model = make_model(2)
+    model.load_state_dict({key: load_file(folder / file)[key] for key, file in index.items()})
     assert is_model(model, 1)
 
 
@@ -199,7 +209,8 @@ def test_a_plain_folder_is_exported_and_a_damaged_checkpoint_is_not(tmp_path):
     assert cli.main(["export", str(tmp_path / "plain/checkpoint-000001"), str(tmp_path / "out")]) == 0
     assert sorted(load_file(tmp_path / "out/model.safetensors")) == ["bias", "weight"]
 
-    attempt(run := new_run(tmp_path / "run"), save)
+    run = new_run(tmp_path / "run")
+    attempt(run, save)
     flip_a_byte(Path(newest(run), "model.pt"))
     with pytest.raises(DamagedCheckpointError):
         load_weights(newest(run))

@@ -84,7 +84,8 @@ def _until_told(folder, **options):
             time.sleep(0.01)
             done = torch.tensor(int((folder / "enough").exists()))
             dist.broadcast(done, 0)
-            if (after := after + int(done)) == 10:
+            after = after + int(done)
+            if after == 10:
                 break
     return loop.step
 

@@ -94,7 +94,8 @@ def test_skipped_samples_are_not_read_again(tmp_path):
                     return
 
     run(Noisy(), die_at=4)
-    run(data := Noisy())
+    data = Noisy()
+    run(data)
     assert data.read == list(range(12, 22))
 
 

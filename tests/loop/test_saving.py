@@ -78,7 +78,8 @@ def test_logged_values_are_those_of_the_moment(tmp_path):
                 tensor += 1
                 array += 1
 
-    attempt(run := new_run(tmp_path), count)
+    run = new_run(tmp_path)
+    attempt(run, count)
     assert history(run, "tensor", "nested") == [{"tensor": n, "nested": {"array": [n]}} for n in (0, 1)]
 
 
@@ -121,7 +122,8 @@ def test_plain_torch_loads_the_weights_of_a_compiled_model(tmp_path):
         Loop({"model": compiled(model)})
         return model[0].bias[0].item()
 
-    attempt(run := new_run(tmp_path), save)
+    run = new_run(tmp_path)
+    attempt(run, save)
     assert attempt(run, load) == 7
     script = (
         "import sys; sys.modules['airflow_provider_xtrain'] = None; import torch\n"
@@ -218,5 +220,6 @@ def test_the_digits_example_learns(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "dags" / "training")
     import digits_loop
 
-    attempt(run := new_run(tmp_path), partial(digits_loop.train, {"epochs": 3, "lr": 0.01, "every_steps": 50}))
+    run = new_run(tmp_path)
+    attempt(run, partial(digits_loop.train, {"epochs": 3, "lr": 0.01, "every_steps": 50}))
     assert checkpoints(run)[-1].metrics["accuracy"] > 0.9

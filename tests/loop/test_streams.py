@@ -94,7 +94,8 @@ def test_a_kill_at_every_step_changes_no_batch_and_no_random_number(tmp_path, ki
 def test_only_a_stream_without_state_is_read_again_and_the_log_says_so(tmp_path, capsys, kind, reads, words):
     with pytest.raises(Killed):
         train(kind(), [], 4, 5, folder=tmp_path)
-    train(stream := kind(), [], steps=5, folder=tmp_path)
+    stream = kind()
+    train(stream, [], steps=5, folder=tmp_path)
     log = capsys.readouterr().out
     assert (stream.reads, words in log, "The resume is exact:" in log) == (reads, True, True)
 
@@ -130,8 +131,9 @@ def test_a_second_phase_goes_on_with_its_loader_or_begins_another(tmp_path, same
 
     expected = phases([])
     assert int(expected[3]) == (4 if same_loader else 51)
+    seen = []
     with pytest.raises(Killed):
-        phases(seen := [], die_at, folder=tmp_path)
+        phases(seen, die_at, folder=tmp_path)
     assert phases(seen, folder=tmp_path) == expected
 
 
@@ -157,7 +159,8 @@ def _uneven(die_at=None):
 
 
 def test_ranks_whose_streams_differ_in_length_end_each_epoch_together(tmp_path):
-    attempt_on(2, run := new_run(tmp_path), partial(_uneven, die_at=3))
+    run = new_run(tmp_path)
+    attempt_on(2, run, partial(_uneven, die_at=3))
     assert succeeded(attempt_on(2, run, _uneven)) == [[2, *[0, 1, 2] * 2], [12, *[10, 11, 12] * 2]]
 
 
@@ -178,7 +181,9 @@ def _sharded(log, die_at=None):
 
 
 def test_another_worker_count_gets_a_warning(tmp_path):
-    attempt_on(2, run := new_run(tmp_path / "run"), partial(_sharded, log := tmp_path / "log", die_at=3))
+    run = new_run(tmp_path / "run")
+    log = tmp_path / "log"
+    attempt_on(2, run, partial(_sharded, log, die_at=3))
     assert int(attempt(run, partial(_sharded, log))[0][1]) == 5  # two ranks had taken two each
     assert "that of 2 workers, and there are 1 now" in log.read_text()
     assert "NOT exact" in log.read_text()
@@ -243,8 +248,9 @@ def test_a_higher_count_loses_no_row_of_a_buffer(tmp_path, first):
 
 
 def test_a_stream_checkpoint_without_the_start_of_its_pass_also_falls_back(tmp_path):
+    seen = []
     with pytest.raises(Killed):
-        train(Buffered(), seen := [], 3, folder=tmp_path)
+        train(Buffered(), seen, 3, folder=tmp_path)
     file = max(tmp_path.glob("*/rank.0.pt"))
     content = torch.load(file, weights_only=False)
     del content["stream"]["start"], content["stream"]["taken"]
@@ -261,8 +267,9 @@ class Unloadable(Plain):
 
 
 def test_a_stream_that_cannot_load_its_own_state_is_skipped(tmp_path):
+    seen = []
     with pytest.raises(Killed):
-        train(Unloadable(), seen := [], 3, folder=tmp_path)
+        train(Unloadable(), seen, 3, folder=tmp_path)
     assert train(Unloadable(), seen, folder=tmp_path) == train(Unloadable(), [])
 
 
@@ -286,7 +293,8 @@ def test_a_count_of_steps_is_a_whole_number(count):
 
 
 def test_epochs_and_steps_do_not_mix():
-    list((loop := Loop({})).epochs(1))
+    loop = Loop({})
+    list(loop.epochs(1))
     with pytest.raises(InputError, match="either epochs"):
         loop.steps([1], 5)
 
@@ -310,8 +318,9 @@ class Restarting:
 
 
 def test_a_stream_that_would_only_finish_the_old_pass_begins_the_next(tmp_path, capsys):
+    seen = []
     with pytest.raises(Killed):
-        train(Restarting(), seen := [], 6, folder=tmp_path)
+        train(Restarting(), seen, 6, folder=tmp_path)
     assert train(Restarting(), seen, folder=tmp_path) == train(Restarting(), [])
     assert "exact only if it was made before the first pass" in capsys.readouterr().out
 
@@ -349,7 +358,8 @@ def test_a_validation_between_saves_reaches_tune_and_the_result_but_no_checkpoin
                 loop.log(validation=loop.step)
         return session.last_row.metrics.get("validation")
 
-    job = Job(run := new_run(tmp_path), Spec("a:b", metric="validation"))
+    run = new_run(tmp_path)
+    job = Job(run, Spec("a:b", metric="validation"))
     assert job.train(validating, trial=trial) == [6 if trial else None]
     assert job.call(Rendezvous.remove_workers, trial)[1].metrics["validation"] == 6
     assert [checkpoint.metrics.get("validation") for checkpoint in checkpoints(run, trial)] == [None, None]
@@ -358,7 +368,8 @@ def test_a_validation_between_saves_reaches_tune_and_the_result_but_no_checkpoin
 
 def test_a_stop_allows_for_long_steps(tmp_path, monkeypatch):
     monkeypatch.setattr(stopping, "STOP_SILENCE", 0)
-    job = Job(run := new_run(tmp_path))
+    run = new_run(tmp_path)
+    job = Job(run)
 
     def slow(session):
         loop, stop = Loop({}), threading.Thread(target=job.call, args=(Stopping.save_before_stop, None))

@@ -31,7 +31,8 @@ def test_a_job_waits_for_its_first_nodes_and_outlives_the_loss_of_one(training, 
 
 
 def test_a_node_keeps_its_checkpoint_for_a_restart_and_nothing_once_the_job_has_ended(training, ray, s3, tmp_path):
-    (disk := tmp_path / "disk").mkdir()
+    disk = tmp_path / "disk"
+    disk.mkdir()
     ray.grow(tmpdir=disk)
     task = training(trainer=NO_TORCH, config={"steps": 4, "exit_after": [2], "wait_after": [3]})
     with Proxy(s3.endpoint) as proxy:

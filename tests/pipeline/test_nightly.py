@@ -50,12 +50,14 @@ def test_three_nights(airflow, s3, tmp_path):
     set_variable("nightly_keep_runs", "2")
     wait_for(lambda: airflow.http.get("/api/v2/dags/nightly").is_success, 240, every=1)
     airflow.api("PATCH", "dags/nightly", json={"is_paused": False})  # its schedule has no run before midnight
-    (first := airflow.run("nightly")).finish()
+    first = airflow.run("nightly")
+    first.finish()
     assert "this one starts fresh" in first.log()
     assert protected() == [first.xcom(key="best_checkpoint")]
 
     set_variable("nightly_lr", "1")
-    (second := airflow.run("nightly")).finish("failed")
+    second = airflow.run("nightly")
+    second.finish("failed")
     assert second.stored().journal.state.source == first.xcom(key="best_checkpoint")
     diverged_at = int(re.search(r"diverged at step (\d+)", second.log())[1])
     _, rewind, run_uri, _, offered = shlex.split(re.findall(r"`(xtrain rewind .*?)`", second.log())[-1])
@@ -72,7 +74,8 @@ def test_three_nights(airflow, s3, tmp_path):
     assert protected() == [second.xcom(key="best_checkpoint")]
 
     set_variable("nightly_lr", "0")
-    (third := airflow.run("nightly")).finish()
+    third = airflow.run("nightly")
+    third.finish()
     assert third.xcom("promote") is False
     assert protected() == [second.xcom(key="best_checkpoint")]
     assert [run["run_uri"] for run in xtrain("list", airflow.storage)] == [third.xcom(key="run_uri"), run_uri]

@@ -202,7 +202,8 @@ def test_a_trackers_files_and_results_are_no_save(task):
 
 
 def test_a_script_that_resumes_by_itself_keeps_its_warm_start(task, capfd):
-    (base := task.folder / "base").mkdir()
+    base = task.folder / "base"
+    base.mkdir()
     (base / "weights").write_text("tuned")
     source = STEPS + "base = open(sys.argv[1] + '/weights').read(); step(); save('adapter.pt', 1); step(); kill_once()"
     arguments = {"resume_from_checkpoint": str(base), "warm_start_args": ["{checkpoint}"]}

@@ -82,7 +82,8 @@ def files_of(**contents):
 def test_the_journal_comes_through_faults_with_each_entry_once(s3, s3_uri, proxy, shaky, kind):
     faults = [proxy.fail(kind, 2, path=path) for path in ("list-type", "000002.json", "000003.json")]
     faults.append(proxy.fail(kind, 2, "PUT", "000001.json"))
-    work(Run(s3_uri, shaky), 3, acknowledged := [])
+    acknowledged = []
+    work(Run(s3_uri, shaky), 3, acknowledged)
     assert [fault.hits for fault in faults] == [2] * 4
     assert len(check_history(s3_uri, s3.access(), acknowledged)) == 1 + len(acknowledged) == 4
 
@@ -219,7 +220,8 @@ def test_credentials_that_are_missing_for_a_moment_are_waited_for(s3, s3_uri, pa
 
 
 def test_both_sides_obey_the_connections_options(s3_uri, proxy, monkeypatch, tmp_path, caplog, own_default_client):
-    (bundle := tmp_path / "ca.pem").write_text("-----BEGIN CERTIFICATE-----\n")
+    bundle = tmp_path / "ca.pem"
+    bundle.write_text("-----BEGIN CERTIFICATE-----\n")
     extra = {
         "endpoint_url": proxy.endpoint,
         "aws_session_token": "temporary",

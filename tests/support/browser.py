@@ -42,7 +42,8 @@ def new_page(browser, width=1500, height=1100, **options):
 
 def screenshot(page, name, **options):
     """Saved only if XTRAIN_SCREENSHOTS names a folder."""
-    if folder := os.environ.get("XTRAIN_SCREENSHOTS"):
+    folder = os.environ.get("XTRAIN_SCREENSHOTS")
+    if folder:
         page.mouse.move(0, 0)
         page.screenshot(path=Path(folder, f"{name}.png"), animations="disabled", **options)
 

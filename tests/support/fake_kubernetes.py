@@ -55,7 +55,8 @@ class FakeKubernetes(LoopbackServer):
         return 200, self.ray_jobs[name]
 
     def _create_ray_job(self, ray_job, is_dry_run):
-        if refusal := self.admit(ray_job):
+        refusal = self.admit(ray_job)
+        if refusal:
             return 403, {"kind": "Status", "message": refusal}
         ray_job["metadata"] |= {"uid": "1", "resourceVersion": "1", "namespace": "default"}
         if not is_dry_run:

@@ -50,12 +50,15 @@ class FakeRay(LoopbackServer):
             return 200, list(self.jobs.values())
         if request == "POST /api/jobs/":
             return self._submit(json.loads(exchange.body))
-        if found := re.fullmatch(r"(GET|PUT) /api/packages/gcs/(.+)", request):
+        found = re.fullmatch(r"(GET|PUT) /api/packages/gcs/(.+)", request)
+        if found:
             if found[1] == "PUT":
                 self.packages[found[2]] = exchange.body
             return (200, "") if found[2] in self.packages else (404, f"Package gcs://{found[2]} does not exist")
-        if found := re.fullmatch(r"GET /api/jobs/([^/]+)|POST /api/jobs/([^/]+)/stop", request):
-            if (job := self.jobs.get(found[1] or found[2])) is None:
+        found = re.fullmatch(r"GET /api/jobs/([^/]+)|POST /api/jobs/([^/]+)/stop", request)
+        if found:
+            job = self.jobs.get(found[1] or found[2])
+            if job is None:
                 return 404, f"Job {found[1] or found[2]} does not exist"
             return 200, job if found[1] else self._stop(job)
         return 404, "404: Not Found"
@@ -65,7 +68,8 @@ class FakeRay(LoopbackServer):
         if job_id in self.jobs:
             return 500, f"ValueError: Job with submission_id {job_id} already exists. Please use a different one."
         job = {**request, "status": self.first_status, "message": None, "driver_exit_code": None}
-        if refusal := self.on_submit and self.on_submit(job):
+        refusal = self.on_submit and self.on_submit(job)
+        if refusal:
             return refusal
         self.jobs[job_id] = job
         return 200, {"job_id": job_id, "submission_id": job_id}

@@ -67,7 +67,8 @@ class Exchange(BaseHTTPRequestHandler):
     def _read_body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":
             length = int(self.headers.get("Content-Length", 0))
-            if len(body := self.rfile.read(length)) < length:
+            body = self.rfile.read(length)
+            if len(body) < length:
                 raise ConnectionError("The client died in mid-request, so nothing is passed on.")
             return body
         body = b""
@@ -171,7 +172,8 @@ class Proxy(LoopbackServer):
         `lose_reply` and `cut_reply` pass the request on first. The other kinds never let it arrive.
         """
         assert kind in FAULTS
-        self._faults.append(fault := Fault(kind, times, method, path))
+        fault = Fault(kind, times, method, path)
+        self._faults.append(fault)
         return fault
 
     def delay(self, seconds, method, path):

@@ -58,7 +58,8 @@ class S3Server:
             raise
 
     def _command(self):
-        if not (weed := find_weed()):
+        weed = find_weed()
+        if not weed:
             return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
         names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
         return [

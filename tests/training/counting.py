@@ -23,7 +23,8 @@ def train(config):
     rank, size = context.get_world_rank(), context.get_world_size()
     who = {"rank": rank, "x": config.get("x"), "is_last": rank == size - 1}
     state = {"step": 0, "total": 0}
-    if checkpoint := ray.train.get_checkpoint():
+    checkpoint = ray.train.get_checkpoint()
+    if checkpoint:
         state = read(checkpoint, "rank-0")
         if os.environ["XTRAIN_START"] == "warm" and not config.get("inherit_step"):
             state["step"] = 0

@@ -21,7 +21,8 @@ def stored_by_itself(config):
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), config["size"]
     step = 0
-    if checkpoint := ray.train.get_checkpoint():
+    checkpoint = ray.train.get_checkpoint()
+    if checkpoint:
         with checkpoint.as_directory() as folder:
             step = int(Path(folder, "step").read_text())
             note(config, "loaded", step=step, rank=rank, files=sorted(os.listdir(folder)))

@@ -35,7 +35,8 @@ def place_of(config, trial):
 
 
 def function(config):
-    state = read(checkpoint, "state") if (checkpoint := tune.get_checkpoint()) else {"step": 0, "path": []}
+    checkpoint = tune.get_checkpoint()
+    state = read(checkpoint, "state") if checkpoint else {"step": 0, "path": []}
     note(
         config,
         "start",
@@ -119,7 +120,8 @@ def telling_optuna(trace):
 def stored(config):
     """The sweep in tests/fixtures, whose first attempt ended at x=2, after step 2."""
     attempt = int(os.environ["XTRAIN_ATTEMPT"])
-    taken_in = read(checkpoint, "state") if (checkpoint := tune.get_checkpoint()) else []
+    checkpoint = tune.get_checkpoint()
+    taken_in = read(checkpoint, "state") if checkpoint else []
     while len(taken_in) < 3:
         if (attempt, config["x"], len(taken_in)) == (1, 2, 2):
             raise ValueError("no step 3")

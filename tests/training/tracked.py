@@ -35,7 +35,8 @@ def with_tensorflow(config):
 
 
 def count(config, work):
-    done = read(checkpoint, "step") if (checkpoint := ray.train.get_checkpoint()) else 0
+    checkpoint = ray.train.get_checkpoint()
+    done = read(checkpoint, "step") if checkpoint else 0
     for step in range(done + 1, 5):
         work(step)
         with folder_with(step=step) as folder:

@@ -46,14 +46,17 @@ def round_trip(run, folder, background=True):
 def test_any_tree_of_files_and_empty_folders_comes_back(tree, background):
     tree = {**tree, "model": b"weights"}
     with tempfile.TemporaryDirectory() as root:
-        write(folder := Path(root, "saved"), tree)
-        assert round_trip(run := new_run(Path(root, "run")), folder, background) == tree
+        folder = Path(root, "saved")
+        write(folder, tree)
+        run = new_run(Path(root, "run"))
+        assert round_trip(run, folder, background) == tree
         assert read(download_checkpoint(run.uri_of(run.journal.read().kept()[0].path), Path(root, "copy"))) == tree
 
 
 def test_links_are_stored_as_content_and_a_loop_of_links_is_not_followed(tmp_path):
     write(tmp_path / "outside", {"vocab": b"v"})
-    write(folder := tmp_path / "saved", {"e1": {"w": b"w"}})
+    folder = tmp_path / "saved"
+    write(folder, {"e1": {"w": b"w"}})
     links = {"best": "e1", "latest": ".", "e1/up": "..", "gone": "nowhere", "shared": "../outside", "last": "e1/w"}
     for name, target in links.items():
         (folder / name).symlink_to(target)
@@ -65,7 +68,8 @@ def test_links_are_stored_as_content_and_a_loop_of_links_is_not_followed(tmp_pat
 @pytest.mark.parametrize("background", [True, False])
 @pytest.mark.parametrize("new", [b"sho", b"other values"])
 def test_a_file_that_changes_while_it_is_read_is_never_committed(tmp_path, monkeypatch, background, new):
-    write(folder := tmp_path / "saved", {"model.pt": b"first values"})
+    folder = tmp_path / "saved"
+    write(folder, {"model.pt": b"first values"})
     os.utime(folder / "model.pt", (1, 1))
     owner, name = (shutil, "copyfile") if background else (FolderStore, "upload")
 
@@ -96,7 +100,8 @@ def test_a_denied_upload_fails_at_once_on_every_rank(tmp_path, monkeypatch):
 
 
 def test_metrics_that_cannot_be_stored_cost_no_commit_and_are_stored_later(tmp_path, monkeypatch):
-    job = Job(run := new_run(tmp_path))
+    run = new_run(tmp_path)
+    job = Job(run)
     with monkeypatch.context() as patch:
         failing(patch, "write", "/metrics/", StorageError("S3 is down"))
         assert job.train(lambda one: report(one, {"step": 1}, model=1)) == [None]
@@ -106,9 +111,11 @@ def test_metrics_that_cannot_be_stored_cost_no_commit_and_are_stored_later(tmp_p
 
 
 def test_a_clean_up_that_fails_costs_no_result(tmp_path, monkeypatch):
-    Job(run := new_run(tmp_path))
+    run = new_run(tmp_path)
+    Job(run)
     failing(monkeypatch, "names", "/checkpoints", StorageError("S3 is down"))
-    assert (job := Job(run)).train(lambda one: report(one, {}, model=1)) == [None]
+    job = Job(run)
+    assert job.train(lambda one: report(one, {}, model=1)) == [None]
     assert job.call(Commits.close, True) is None
 
 
@@ -134,7 +141,8 @@ def test_what_a_rank_gets_back_does_not_grow_with_the_ranks(tmp_path, shared):
         job, sizes = Job(new_run(tmp_path / str(ranks))), []
 
         def call(method, *arguments, real=job.call):
-            sizes.append(len(pickle.dumps(answer := real(method, *arguments))))
+            answer = real(method, *arguments)
+            sizes.append(len(pickle.dumps(answer)))
             return answer
 
         job.call = call
@@ -154,7 +162,8 @@ def test_a_missing_file_of_code_dir_is_pointed_to(tmp_path, monkeypatch):
 
 
 def test_a_rank_cannot_delete_a_shared_folder_while_another_still_copies_it(tmp_path, monkeypatch):
-    write(folder := tmp_path / "shared", {"model": b"weights"})
+    folder = tmp_path / "shared"
+    write(folder, {"model": b"weights"})
     deleted = threading.Event()
 
     def stage_late(*arguments):

@@ -71,7 +71,8 @@ def before_each_upload(monkeypatch, action):
 @pytest.mark.parametrize("background", [True, False])
 def test_every_rank_resumes_with_the_shards_of_all(run, background):
     def train(session):
-        report(session, {"rank": (rank := session.rank_info.rank)}, model="same", **{f"shard{rank}": rank})
+        rank = session.rank_info.rank
+        report(session, {"rank": rank}, model="same", **{f"shard{rank}": rank})
 
     assert Job(run, Spec("a:b", background_upload=background)).train(train, ranks=3) == [None] * 3
     assert run.journal.read().kept()[0].metrics == {"rank": 0}
@@ -105,7 +106,8 @@ def test_the_folder_may_be_overwritten_as_soon_as_report_returns(run, tmp_path, 
     before_each_upload(monkeypatch, lambda _: overwritten.wait(10))
 
     def train(session):
-        (folder := tmp_path / "save").mkdir()
+        folder = tmp_path / "save"
+        folder.mkdir()
         (folder / "model").write_text("reported")
         session.report({}, folder)
         (folder / "model").write_text("later")
@@ -118,7 +120,8 @@ def test_the_folder_may_be_overwritten_as_soon_as_report_returns(run, tmp_path, 
 
 
 def test_a_folder_that_is_given_away_is_uploaded_without_a_copy_and_deleted(run, tmp_path, monkeypatch):
-    (folder := tmp_path / "out").mkdir()
+    folder = tmp_path / "out"
+    folder.mkdir()
     (folder / "model").write_text("weights")
     monkeypatch.delattr(shutil, "copyfile")
     Job(run).train(lambda session: session.report({}, folder, then_delete=True))
@@ -291,7 +294,8 @@ def test_starting_over_gets_a_loud_warning(run, train, warned):
 
 
 def test_a_misspelt_metric_gets_a_warning_and_fails_at_the_end_with_its_checkpoints(run):
-    [outcome] = (job := Job(run, Spec("a:b", metric="los"))).train(saving(1, 2, 3))
+    job = Job(run, Spec("a:b", metric="los"))
+    [outcome] = job.train(saving(1, 2, 3))
     assert "Did you mean 'loss'?" in job.log()
     assert (outcome.permanent, "Did you mean 'loss'?" in outcome.message, kept(run)) == (True, True, [2, 3])
 

@@ -85,7 +85,8 @@ def test_flags_win_over_the_file_and_text_stays_text(tmp_path, understood):
 
 
 def test_paths_in_a_file_start_at_its_folder(tmp_path, understood):
-    (project := tmp_path / "project").mkdir()
+    project = tmp_path / "project"
+    project.mkdir()
     (project / "train.py").touch()
     (project / "job.yaml").write_text("entrypoint: train.py:main\nstorage: runs")
     arguments = understood("project/job.yaml")

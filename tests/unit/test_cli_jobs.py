@@ -67,7 +67,8 @@ class Dashboard(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if (given := self.headers.get("Authorization")) == f"Bearer {TOKEN}":
+        given = self.headers.get("Authorization")
+        if given == f"Bearer {TOKEN}":
             status, answer = self.server.answer(self.command, self.path, body)
         else:
             status, answer = 403 if given else 401, "no"
@@ -174,7 +175,8 @@ def test_the_token_may_come_from_a_file(xtrain, ray, tmp_path, monkeypatch):
 
 
 def test_stop_goes_through_ray_when_it_knows_the_job(xtrain, ray, tmp_path, monkeypatch):
-    claim(run := new_run(tmp_path / "run"), cluster=ray.address)
+    run = new_run(tmp_path / "run")
+    claim(run, cluster=ray.address)
     monkeypatch.setenv("RAY_ADDRESS", "auto")
     ray.statuses["job-1"] = "RUNNING"
     assert xtrain("stop", run.uri, "--json")["through"] == "ray"
@@ -183,7 +185,8 @@ def test_stop_goes_through_ray_when_it_knows_the_job(xtrain, ray, tmp_path, monk
 
 
 def test_stop_fences_the_job_when_its_cluster_does_not_answer(xtrain, tmp_path):
-    claim(run := new_run(tmp_path / "run"))
+    run = new_run(tmp_path / "run")
+    claim(run)
     assert xtrain("stop", run.uri, "--json")["through"] == "storage"
     assert not run.journal.read().is_live(1)
 
@@ -270,7 +273,8 @@ def test_check_gives_the_lifecycle_rule_for_a_versioned_bucket(xtrain, ray, monk
 
 @pytest.mark.parametrize("command", ["verify", "download"])
 def test_a_checkpoint_that_retention_drops_meanwhile_gives_way_to_the_newer(xtrain, tmp_path, monkeypatch, command):
-    job = Job(run := new_run(tmp_path / "run"), Spec("a:b", keep_checkpoints=1))
+    run = new_run(tmp_path / "run")
+    job = Job(run, Spec("a:b", keep_checkpoints=1))
     steps, download = [2, 1], CheckpointRef.download
 
     def save_next():

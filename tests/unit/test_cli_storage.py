@@ -148,7 +148,8 @@ def test_download_takes_the_chosen_checkpoint(xtrain, run, tmp_path, flags, step
 
 def test_download_leaves_nothing_of_a_damaged_checkpoint_and_overwrites_nothing(xtrain, run, tmp_path):
     run.store.write("attempts/2/checkpoints/4/deep/model.txt", b"step X")
-    (target := tmp_path / "model").mkdir()
+    target = tmp_path / "model"
+    target.mkdir()
     assert "was altered" in xtrain("download", run.uri_of("attempts/2/checkpoints/4"), target, code=1)
     assert list(target.iterdir()) == []
     assert "not an empty folder" in xtrain("download", run.uri, tmp_path, code=2)
@@ -202,7 +203,8 @@ def test_prune_plans_again_when_someone_appends_before_it(xtrain, run, monkeypat
     make_plan, calls = prune.make_plan, []
 
     def racing(*arguments):
-        calls.append(plan := make_plan(*arguments))
+        plan = make_plan(*arguments)
+        calls.append(plan)
         if len(calls) == 2:  # the entry is drafted, and not yet in
             run.journal.append(lambda _: Pin("attempts/1/checkpoints/1"))
         return plan

@@ -17,7 +17,8 @@ CLEAN = 'name,size\nZoë,1.5\n"a;b,c",2\n'
 
 
 def read(tmp_path, data, **options):
-    (path := tmp_path / "rows.csv").write_bytes(data)
+    path = tmp_path / "rows.csv"
+    path.write_bytes(data)
     settings = csv_files.reader_options("rows", [str(path)], options)
     return csv_files.tidied(pyarrow.csv.read_csv(path, **settings)).to_pylist()
 

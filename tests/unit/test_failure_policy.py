@@ -14,7 +14,8 @@ PREEMPTED = Outcome("preempted", "its node was drained")
 
 @pytest.fixture
 def run(tmp_path):
-    claim(made := new_run(tmp_path))
+    made = new_run(tmp_path)
+    claim(made)
     return made
 
 

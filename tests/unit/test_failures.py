@@ -150,7 +150,8 @@ def test_the_rank_that_failed_is_named_and_not_a_peer_that_lost_it_first(tmp_pat
     ],
 )
 def test_the_advice_gives_the_verdict_and_what_happens_next(tmp_path, outcome, steps, tries_left, said):
-    claim(run := new_run(tmp_path))
+    run = new_run(tmp_path)
+    claim(run)
     for step in steps:
         commit(run, 1, step)
     record_outcome(run, 1, outcome)

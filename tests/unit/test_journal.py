@@ -126,7 +126,8 @@ def test_a_snapshot_holds_all_that_the_entries_do(run, seed):
         Reopened(1, [f"attempts/1/checkpoints/{step}" for step in range(2, 9)]),
     ]
     for step in range(SNAPSHOT_EVERY):
-        if not run.journal.state.is_live(attempt := len(run.journal.state.attempts)):
+        attempt = len(run.journal.state.attempts)
+        if not run.journal.state.is_live(attempt):
             claim(run, spec)
         elif chance.random() < 0.4:
             commit(run, attempt, step)

@@ -48,7 +48,8 @@ spec:
 def request_of(settings=None, folder=None, variables=None, **arguments):
     kuberay = settings if isinstance(settings, str) else {"image": "lm:1", **(settings or {})}
     given = check_arguments(with_defaults({"entrypoint": "lm:train", "kuberay": kuberay, **arguments}))
-    cluster = ray_cluster_of(given["kuberay"], spec := spec_of(given), folder)
+    spec = spec_of(given)
+    cluster = ray_cluster_of(given["kuberay"], spec, folder)
     return JobRequest(spec, runtime_env=given["runtime_env"], storage_variables=variables or {}, ray_cluster=cluster)
 
 

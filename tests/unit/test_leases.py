@@ -23,7 +23,8 @@ class Scene:
         for _ in range(int(seconds / every)):
             if renewing:
                 renewing.renew()
-            if reason := self.monitor.reason_to_stop():
+            reason = self.monitor.reason_to_stop()
+            if reason:
                 return reason
             self.clock.now += every
         return None
@@ -124,6 +125,7 @@ def test_a_new_watcher_goes_on_where_the_last_one_left_the_log(scene):
 
 
 def test_a_lease_that_only_releases_the_job_never_supersedes_its_watcher(tmp_path):
-    watcher = (scene := Scene(tmp_path)).lease()
+    scene = Scene(tmp_path)
+    watcher = scene.lease()
     WatcherLease(scene.store, 1, released=True)
     assert not watcher.is_superseded()

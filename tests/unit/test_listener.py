@@ -24,7 +24,8 @@ def test_a_job_is_released_if_the_end_of_the_dag_run_cuts_its_task_short(
     tmp_path, monkeypatch, hook, reason, state, releases
 ):
     identity = Identity("dag", "run", "train")
-    claim(run := new_run(task_uri(str(tmp_path), **vars(identity))))
+    run = new_run(task_uri(str(tmp_path), **vars(identity)))
+    claim(run)
     monkeypatch.setattr(plugin, "_BACKGROUND", SimpleNamespace(submit=lambda work: work()))
     monkeypatch.setattr(releasing, "trainings_of", lambda *_: [identity])
     monkeypatch.setattr(releasing, "read_task", lambda **_: Task(identity, state, {"run_uri": run.uri}))

@@ -60,7 +60,8 @@ class Nights:
             attempt, first = len(state.attempts), len(state.kept()) + 1
             write_heartbeat(run.store, attempt, 0, 0, time_spent={"gpu_seconds": 1800})
             for step, loss in enumerate(losses, first):
-                run.store.write(f"{(path := f'attempts/{attempt}/checkpoints/{step}')}/model", b"x")
+                path = f"attempts/{attempt}/checkpoints/{step}"
+                run.store.write(f"{path}/model", b"x")
                 source = state.spec.resume_from_checkpoint or ""
                 saved = Checkpoint(path, {"model": {"size": 1}}, {"loss": loss}, step, step, source=source)
                 run.journal.append_as(attempt, lambda _, saved=saved: Commit(saved, []))
@@ -144,7 +145,8 @@ def test_keep_runs_leaves_what_is_live_pinned_protected_or_about_to_be_retried(n
     record_outcome(nights.start("between-tries"), 1, Outcome("lost", "gone"))
     nights.train("pinned")
     nights.run("pinned").journal.append(lambda state: Pin(state.kept()[0].path))
-    protect_checkpoint(promoted := nights.train("protected"))
+    promoted = nights.train("protected")
+    protect_checkpoint(promoted)
     nights.train("plain")
     nights.train("newest", keep_runs=1)
     assert nights.left() == ["between-tries", "live", "newest", "pinned", "protected"]
@@ -328,7 +330,8 @@ def test_tasks_are_told_apart_by_their_claims_and_the_storages_own_folder_stays(
         return run
 
     runs = [finished(f"{dag}/{night}/2024", "2024") for dag, night in ("a1", "a2", "b2")]
-    claim(failed := Run(str(tmp_path / "team/runs/one/gen-1"), Access()))
+    failed = Run(str(tmp_path / "team/runs/one/gen-1"), Access())
+    claim(failed)
     record_outcome(failed, 1, Outcome("user_error", "no"))
     prune(tmp_path)
 
@@ -337,7 +340,8 @@ def test_tasks_are_told_apart_by_their_claims_and_the_storages_own_folder_stays(
 
 
 def test_the_time_for_which_a_dead_job_went_unnoticed_is_not_counted(tmp_path):
-    claim(run := Run(str(tmp_path / "gen-1"), Access()))
+    run = Run(str(tmp_path / "gen-1"), Access())
+    claim(run)
     write_heartbeat(run.store, 1, 0, 0)
     store_entry(run, kind="outcome", attempt=1, cause="lost", message="", time=time.time() + 86_400)
     assert cost_of(run)["seconds"] < 60

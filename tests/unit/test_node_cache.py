@@ -28,7 +28,8 @@ class Checkpoint:
 
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
-    (folder := tmp_path / "scratch").mkdir()
+    folder = tmp_path / "scratch"
+    folder.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     return folder
 
@@ -150,19 +151,22 @@ def test_a_failed_fall_back_loses_no_history(run):
 
 
 def committed(run):
-    folder = Path(run.uri, (newest := run.journal.read().kept()[-1]).path)
+    newest = run.journal.read().kept()[-1]
+    folder = Path(run.uri, newest.path)
     return {name: (folder / name).read_text() for name in newest.files}, newest.folders
 
 
 def test_folders_that_ranks_store_and_report_in_any_mix_become_one_checkpoint(run, tmp_path):
-    (shared := tmp_path / "shared/empty").mkdir(parents=True)
+    shared = tmp_path / "shared/empty"
+    shared.mkdir(parents=True)
 
     def train(session):
         def upload(*_):
             (shared.parent / f"shard{rank}").write_text(str(rank))
             return Checkpoint(tmp_path / "shared")
 
-        if (rank := session.rank_info.rank) < 2:
+        rank = session.rank_info.rank
+        if rank < 2:
             return CheckpointReporter(session).report({}, Checkpoint(tempfile.mkdtemp()), upload=upload, is_async=True)
         return report(session, {}, local="2") if rank == 2 else session.report({})
 
@@ -188,7 +192,8 @@ def test_a_failed_upload_function_fails_every_rank_as_the_users_error(run, uploa
 
 
 def test_a_stored_file_that_changes_while_it_is_copied_is_not_committed(run, tmp_path, monkeypatch):
-    (folder := tmp_path / "own").mkdir()
+    folder = tmp_path / "own"
+    folder.mkdir()
     (folder / "model").write_text("first")
     real = FolderStore.upload
     monkeypatch.setattr(
@@ -210,9 +215,11 @@ def upload_after(event, folder):
 @pytest.mark.parametrize("then", [shutil.rmtree, lambda folder: (folder / "model").write_text("later")])
 def test_a_folder_may_change_while_its_upload_function_runs_in_the_background(run, tmp_path, then):
     def train(session):
-        (folder := tmp_path / "save").mkdir()
+        folder = tmp_path / "save"
+        folder.mkdir()
         (folder / "model").write_text("reported")
-        upload = upload_after(changed := threading.Event(), tmp_path)
+        changed = threading.Event()
+        upload = upload_after(changed, tmp_path)
         CheckpointReporter(session).report({}, Checkpoint(folder), then_delete=True, upload=upload, is_async=True)
         then(folder)
         changed.set()
@@ -267,7 +274,8 @@ def test_a_folder_that_is_given_away_stays_if_the_code_runs_in_it(run, tmp_path,
 @pytest.mark.parametrize("only_waits", [True, False])
 def test_an_asynchronous_save_is_committed_whole_or_not_at_all(run, tmp_path, only_waits):
     def train(session):
-        (folder := tmp_path / "save").mkdir()
+        folder = tmp_path / "save"
+        folder.mkdir()
         (folder / "model").write_text("wei")
         saved = threading.Event()
         upload = (lambda checkpoint, _: saved.wait(10) and checkpoint) if only_waits else upload_after(saved, tmp_path)
@@ -305,7 +313,8 @@ def test_a_folder_that_is_given_away_to_an_upload_function_is_deleted_after_the_
     def train(session):
         reporter, left = CheckpointReporter(session), []
         for name in ("a", "a", "b"):
-            (folder := tmp_path / "saves" / name).mkdir(parents=True, exist_ok=True)
+            folder = tmp_path / "saves" / name
+            folder.mkdir(parents=True, exist_ok=True)
             (folder / "model").write_text(name)
             reporter.report({}, Checkpoint(folder), then_delete=True, upload=lambda one, _: one, is_async=True)
             left.append([one.name for one in folder.parent.iterdir()])

@@ -128,7 +128,9 @@ def test_a_job_that_succeeds_without_a_result_is_not_green(ray, operator):
 
 
 def test_a_deferred_try_gets_its_result_and_leaves_no_secret(ray, operator, tmp_path):
-    deferred = defer(operator(runtime_env={"env_vars": {"KEY": "marker-secret"}}), ti := Instance())
+    task = operator(runtime_env={"env_vars": {"KEY": "marker-secret"}})
+    ti = Instance()
+    deferred = defer(task, ti)
     finish(*ray.jobs.values())
     result = operator().execute_complete({"ti": ti}, {"handover": deferred.trigger.serialize()[1]})
     stored = [path.read_text() for path in tmp_path.rglob("*.json")]
@@ -138,7 +140,9 @@ def test_a_deferred_try_gets_its_result_and_leaves_no_secret(ray, operator, tmp_
 
 def test_a_try_that_attached_to_a_stopping_job_starts_another_without_failing(ray, operator):
     defer(operator(), Instance())
-    attached = defer(operator(), ti := Instance(try_number=2, max_tries=1))
+    task = operator()
+    ti = Instance(try_number=2, max_tries=1)
+    attached = defer(task, ti)
     (job,) = ray.jobs.values()
     record_outcome(Run(job["metadata"]["xtrain_run_uri"], Access()), 1, Outcome("stopped", "released", watcher=1))
     job["status"], ray.on_submit = "FAILED", finish
@@ -228,7 +232,9 @@ def test_a_none_among_expanded_upstream_values_fails_that_task():
 
 
 def test_a_refused_change_leaves_the_running_job_and_its_sensors_alone(ray, operator, tmp_path):
-    defer(operator(config={"lr": 1}), ti := Instance())
+    task = operator(config={"lr": 1})
+    ti = Instance()
+    defer(task, ti)
     run = Run(ti.pushed["xtrain_run"]["run_uri"], Access())
     write_heartbeat(run.store, 1, 0, 0)
     with pytest.raises(AirflowFailException, match="other settings"):
@@ -241,7 +247,9 @@ def test_a_refused_change_leaves_the_running_job_and_its_sensors_alone(ray, oper
 
 @pytest.mark.parametrize("given", [{}, {"ray_conn_id": "other"}, {"address": True}, {"aws_conn_id": "s3"}])
 def test_a_connection_that_cannot_be_found_costs_a_try_and_never_the_job(ray, operator, monkeypatch, given):
-    defer(operator(), ti := Instance(max_tries=5))
+    task = operator()
+    ti = Instance(max_tries=5)
+    defer(task, ti)
     if "aws_conn_id" not in given:
         monkeypatch.delenv("AIRFLOW_CONN_XTRAIN_DEFAULT")
     with pytest.raises(XTrainError, match="secrets back end is down"):

@@ -29,8 +29,10 @@ def test_a_chunk_that_cannot_be_written_is_written_later_or_counted_as_lost(tmp_
     def down(*_):
         raise StorageError("S3 is down")
 
-    chunks = Chunks((access := Tapped(before=down)).open(str(tmp_path)), 1, "log")
-    (output := Output(chunks)).write(b"one\n")
+    access = Tapped(before=down)
+    chunks = Chunks(access.open(str(tmp_path)), 1, "log")
+    output = Output(chunks)
+    output.write(b"one\n")
     with pytest.raises(StorageError):
         output.flush()
     output.write(b"two\n")

@@ -110,7 +110,8 @@ def test_a_sensor_that_a_release_deferred_gets_its_checkpoint(deferred):
 
 
 def test_a_retry_attaches_to_a_releases_job_and_stores_what_the_release_did(deferred, ray):
-    trigger = defer(deferred.operator, ti := Instance(try_number=2, max_tries=1)).trigger
+    ti = Instance(try_number=2, max_tries=1)
+    trigger = defer(deferred.operator, ti).trigger
     released, (classpath, kwargs) = deferred.rows["operator"], trigger.serialize()
     expected = {**released["kwargs"], "first_mark": 2, "job_page": ti.pushed["_link_RayJobLink"]}
 

@@ -22,11 +22,13 @@ from tests.support.taps import WRITES, Clock, Tapped
 class Scene:
     def __init__(self, folder, **spec):
         self.clock, self.access = Clock(), Tapped()
-        claim(run := new_run(folder), Spec("a:b", **spec))
+        run = new_run(folder)
+        claim(run, Spec("a:b", **spec))
         self.run, self.job = run, Job("RUNNING")
         cluster = SimpleNamespace(find=lambda *_: self.job, clean_up=lambda *_: None)
         self.watcher = Watcher(Watch(run.uri, 1, 2, 25), Run(run.uri, self.access), cluster, len, clock=self.clock)
-        self.monitor = StorageMonitor(own := Run(run.uri, self.access), 1, self.clock)
+        own = Run(run.uri, self.access)
+        self.monitor = StorageMonitor(own, 1, self.clock)
         self.streams = [Chunks(own.store, 1, name) for name in ("log", "metrics")]
         self.due = dict.fromkeys(("watcher", "monitor", "streams"), 0)
         self.let_pass(10)
@@ -57,7 +59,8 @@ class Scene:
 
 
 def test_a_run_that_is_hours_old_makes_about_1400_requests_an_hour(tmp_path):
-    (scene := Scene(tmp_path)).skip_hours()
+    scene = Scene(tmp_path)
+    scene.skip_hours()
     assert scene.let_pass(3600) is None
     counts = Counter("PUT" if method in WRITES else "GET" for method, _ in scene.access.requests)
 
@@ -75,7 +78,8 @@ def test_a_released_job_stops_after_its_grace_however_old_it_is(tmp_path, is_old
 
 
 def test_an_old_job_goes_on_for_a_try_that_attaches_after_a_release(tmp_path):
-    (scene := Scene(tmp_path)).skip_hours()
+    scene = Scene(tmp_path)
+    scene.skip_hours()
     scene.watcher.release()
     assert scene.let_pass(10, watched=False) is None
     cluster = SimpleNamespace(find=lambda *_: scene.job)
@@ -84,20 +88,23 @@ def test_an_old_job_goes_on_for_a_try_that_attaches_after_a_release(tmp_path):
 
 
 def test_an_old_job_goes_on_while_an_earlier_watcher_still_renews(tmp_path):
-    (scene := Scene(tmp_path)).skip_hours()
+    scene = Scene(tmp_path)
+    scene.skip_hours()
     release(scene.run, WatcherLease(scene.run.store, 1))
     assert scene.let_pass(600) is None
     assert scene.let_pass(600, watched=False) <= 2 * 70
 
 
 def test_an_old_job_keeps_a_short_orphan_timeout_and_outlives_it_while_watched(tmp_path):
-    (scene := Scene(tmp_path, orphan_timeout=40)).skip_hours()
+    scene = Scene(tmp_path, orphan_timeout=40)
+    scene.skip_hours()
     assert scene.let_pass(600) is None
     assert scene.let_pass(600, watched=False) <= 2 * 40 + 5
 
 
 def test_the_end_of_an_old_job_is_noticed_at_the_next_poll(tmp_path):
-    (scene := Scene(tmp_path)).skip_hours()
+    scene = Scene(tmp_path)
+    scene.skip_hours()
     scene.run.journal.append_as(1, lambda _: Finished({}))
     scene.job, scene.clock.now = Job("SUCCEEDED"), scene.clock.now + 4
     assert scene.watcher.poll()

@@ -33,7 +33,8 @@ def test_the_best_accuracy_is_kept(tmp_path):
         for step, accuracy in enumerate([0.1, 0.9, 0.5, 0.6, 0.7]):
             report(session, {"step": step, "accuracy": accuracy}, model="weights")
 
-    Job(run := new_run(tmp_path), Spec("a:b", metric="accuracy")).train(train)
+    run = new_run(tmp_path)
+    Job(run, Spec("a:b", metric="accuracy")).train(train)
 
     assert [one.metrics["accuracy"] for one in run.journal.read().kept()] == [0.9, 0.6, 0.7]
 
@@ -43,7 +44,8 @@ def test_another_name_needs_a_mode_unless_its_run_has_begun(tmp_path):
     refusal = decide(State(), "gone", this)
     assert (refusal.action, "Set metric_mode" in refusal.reason) == ("refuse", True)
 
-    Job(run := new_run(tmp_path), Spec("a:b", metric="score", metric_mode="min"))
+    run = new_run(tmp_path)
+    Job(run, Spec("a:b", metric="score", metric_mode="min"))
     assert decide(run.journal.read(), "gone", this).action == "resume"
 
 

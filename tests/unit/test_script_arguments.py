@@ -75,7 +75,8 @@ def test_args_are_rendered_to_text_and_the_placeholder_stays():
 
 @pytest.mark.parametrize("name", ["args", "args.lr", "--lr"])
 def test_changed_args_follow_on_change(ray, tmp_path, name):
-    (script := tmp_path / "code/train.py").parent.mkdir()
+    script = tmp_path / "code/train.py"
+    script.parent.mkdir()
     script.touch()
     given = {"task_id": "train", "script": script, "storage": tmp_path / "runs"}
     defer(XTrainOperator(**given, args=["--lr", 1]), Instance(max_tries=2))
@@ -91,7 +92,8 @@ def test_changed_args_follow_on_change(ray, tmp_path, name):
 
 
 def test_which_folder_is_shipped(tmp_path):
-    (tools := tmp_path / "repo/tools").mkdir(parents=True)
+    tools = tmp_path / "repo/tools"
+    tools.mkdir(parents=True)
     (tools / "train.py").touch()
 
     assert locate_script("repo/tools/train.py", None, tmp_path) == ("train.py", tools)

@@ -32,7 +32,8 @@ def spec_with(**arguments):
 
 
 def could_be_drawn(value, node):
-    if found := as_distribution(node):
+    found = as_distribution(node)
+    if found:
         if found[0] in ("choice", "grid"):
             return any(could_be_drawn(value, option) for option in found[1])
         return isinstance(value, (int, float)) and found[1][0] <= value <= found[1][1]
@@ -83,14 +84,17 @@ def test_pbts_start_values_take_their_mutations_type_and_an_unused_one_is_named(
     mutations = {"decay": {"uniform": [0, 0.1]}, "width": {"randint": [1, 9]}, "lr": {"loguniform": [0.01, 0.1]}}
     scheduler = {"name": "pbt", "hyperparam_mutations": mutations}
     spec = spec_with(search_space={"decay": {"grid": [0, 1]}, "width": 4.0}, scheduler=scheduler, config={"lr": 0.05})
-    search.warn_of_ignored_config(spec, space := search.make_space(spec.sweep))
+    space = search.make_space(spec.sweep)
+    search.warn_of_ignored_config(spec, space)
 
     assert repr(space) == repr({"decay": {"grid_search": [0.0, 1.0]}, "width": 4})
     assert "first 'lr' from hyperparam_mutations" in capsys.readouterr().out
 
 
 def test_a_metric_named_like_a_column_of_the_table_is_kept(tmp_path):
-    claim(run := new_run(tmp_path), spec := spec_with(num_samples=1))
+    run = new_run(tmp_path)
+    spec = spec_with(num_samples=1)
+    claim(run, spec)
     run.journal.append(lambda _: TrialUpdate(Trial("t", "finished", {}, {"error": 0.25, "status": "warm"})))
     (row,) = pyarrow.parquet.read_table(run.uri_of(write_table(run, 1, spec))).to_pylist()
 

@@ -54,7 +54,9 @@ def test_only_the_jobs_record_and_the_storage_together_give_the_values(ray, oper
         "KEY": {"conn_id": "hub", "field": "extra.key"},
         "TRACKER": {"variable": "tracker"},
     }
-    deferred = defer(operator(secret_env=sources), ti := Instance())
+    task = operator(secret_env=sources)
+    ti = Instance()
+    deferred = defer(task, ti)
     (job,) = ray.jobs.values()
 
     values = values_in(job, 1, monkeypatch)

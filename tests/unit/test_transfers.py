@@ -71,7 +71,9 @@ def test_a_transfer_that_fails_or_is_left_gives_its_memory_back():
 @settings(max_examples=20, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.sampled_from([0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK]), max_size=5))
 def test_block_hashes_do_not_depend_on_how_the_file_is_read(sizes):
-    hashes, stream = FileHashes(with_blocks=True), io.BytesIO(data := DATA[: sum(sizes)])
+    hashes = FileHashes(with_blocks=True)
+    data = DATA[: sum(sizes)]
+    stream = io.BytesIO(data)
     for size in sizes:
         hashes.update(stream.read(size))
     assert hashes.block_digests == b"".join(block_digest(data[at : at + BLOCK]) for at in range(0, len(data), BLOCK))
@@ -197,7 +199,8 @@ def test_a_stop_waits_while_the_save_moves_unless_it_has_a_timeout(
 ):
     monkeypatch.setattr(stopping, "STOP_SILENCE", 0.4)
     monkeypatch.setattr(meter, "SILENCE_LIMIT", 60 * is_moving)
-    job = Job(run := new_run(tmp_path))
+    run = new_run(tmp_path)
+    job = Job(run)
 
     def train(session):
         report(session, {}, model=1)

@@ -13,7 +13,8 @@ class FlakySecrets(BaseSecretsBackend):
     def get_conn_value(self, conn_id, **_):
         if (self.folder / "down").exists():
             raise ConnectionError("the secrets back end does not answer")
-        return file.read_text() if (file := self.folder / conn_id).exists() else None
+        file = self.folder / conn_id
+        return file.read_text() if file.exists() else None
 
     def get_variable(self, key, **_):
         return None

@@ -123,7 +123,9 @@ def test_the_manuals_recipe_joins_shards_with_plain_torch(tmp_path):
     (weights, _), _ = succeeded(attempt_on(2, run, partial(train, epochs=1, wrap=sharded)))
     manual = (Path(__file__).parents[3] / "docs" / "loop.md").read_text()
     (recipe,) = [code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "part-" in code]
-    exec(recipe, {"torch": torch, "folder": newest(run), "model": (model := make_model())})
+    folder = newest(run)
+    model = make_model()
+    exec(recipe, {"torch": torch, "folder": folder, "model": model})
     assert same({name: tensor.numpy() for name, tensor in model.state_dict().items()}, weights)
 
 

@@ -30,7 +30,8 @@ waits = 0
 def barrier():
     global waits
     waits += 1
-    (folder := options.trace / f"barrier-{os.environ['MASTER_PORT']}-{waits}").mkdir(parents=True, exist_ok=True)
+    folder = options.trace / f"barrier-{os.environ['MASTER_PORT']}-{waits}"
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / str(rank)).touch()
     while len(os.listdir(folder)) < size:
         if (options.trace / f"ended-{os.environ['MASTER_PORT']}").exists():

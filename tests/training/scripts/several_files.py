@@ -4,7 +4,8 @@ import torch
 from toy import Toy, to_bytes, write
 
 toy = Toy()
-if number := toy.options.resume:
+number = toy.options.resume
+if number:
     own_part = torch.load(toy.out / f"optimizer_{number}_rank{toy.rank}.pt")
     toy.load(torch.load(toy.out / f"resnet50_{number}.pt") | own_part)
 for step in toy.saves():

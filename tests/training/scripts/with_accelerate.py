@@ -29,7 +29,8 @@ accelerator = Accelerator(cpu=True, project_config=ProjectConfiguration("out", a
 torch.manual_seed(accelerator.process_index)
 model = torch.nn.Linear(4, 1)
 model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
-accelerator.register_for_checkpointing(progress := Progress())
+progress = Progress()
+accelerator.register_for_checkpointing(progress)
 if options.resume:
     accelerator.load_state(options.resume)
 print(f"rank {accelerator.process_index} of {accelerator.num_processes} begins after step {progress.step}")

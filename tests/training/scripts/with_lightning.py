@@ -17,7 +17,8 @@ class Model(lightning.LightningModule):
 
     def training_step(self, batch):
         time.sleep(options.seconds)
-        self.log("loss", loss := self.layer(batch).square().mean())
+        loss = self.layer(batch).square().mean()
+        self.log("loss", loss)
         self.log("score", float(self.current_epoch), on_step=False, on_epoch=True)
         return loss
 
