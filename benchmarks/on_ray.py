@@ -41,7 +41,10 @@ def stalls(rig):
         ("report() of a 256 MiB checkpoint, s", "checkpoint", ["seconds"]),
         ("The same with its torch.save, s", "checkpoint", ["seconds", "saving"]),
     ):
-        yield measure, {side: median(sum(map(one.get, parts)) for one in traces[side].events(kind)) for side in SIDES}
+        yield (
+            measure,
+            {side: median(sum(map(event.get, parts)) for event in traces[side].events(kind)) for side in SIDES},
+        )
 
 
 def goodput(rig, minutes=10):

@@ -78,8 +78,8 @@ def training(ray, s3, s3_uri, tmp_path):
         return made[-1]
 
     yield make
-    for one in made:
-        one.abandon()
+    for task in made:
+        task.abandon()
 
 
 @pytest.fixture

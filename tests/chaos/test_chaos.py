@@ -85,7 +85,9 @@ class Chaos:
                 "controller": (".runtime.controller ", "ray::TrainController"),
                 "driver": (".runtime.driver ",),
             }
-            found = [one for one in self.on_cluster() if any(mark in command_of(one) for mark in marks[victim])]
+            found = [
+                process for process in self.on_cluster() if any(mark in command_of(process) for mark in marks[victim])
+            ]
         found = list(filter(None, found))
         return found and [self.random.choice(found)]
 
@@ -132,7 +134,9 @@ class Chaos:
         run, since = self.stepping_run(), time.time()
         slow = run.trace.folder / "slow"
         slow.touch()
-        found = self.await_journal(run, lambda state: [one for one in state.stragglers if one["time"] > since])
+        found = self.await_journal(
+            run, lambda state: [straggler for straggler in state.stragglers if straggler["time"] > since]
+        )
         slow.unlink()
         assert [straggler["rank"] for straggler in found] == [1]
 
@@ -165,7 +169,9 @@ class Chaos:
         down.unlink()
 
     def hang_dashboard(self):
-        processes = [one for one in self.ray.nodes[0].family() if "dashboard/dashboard.py" in command_of(one)]
+        processes = [
+            process for process in self.ray.nodes[0].family() if "dashboard/dashboard.py" in command_of(process)
+        ]
         assert processes
         signal_all(processes, psutil.Process.suspend)
         self.rest(self.random.choice([8, 35]))
@@ -191,7 +197,7 @@ class Chaos:
                 next(
                     node
                     for node, service in self.ray.workers.items()
-                    if service.process.pid in {one.pid for one in processes}
+                    if service.process.pid in {process.pid for process in processes}
                 )
             )
             self.grow()
@@ -241,11 +247,11 @@ def command_of(process):
 
 def leftovers():
     """All processes but Ray's detached autoscaling coordinator, which jobs share, with its launcher and monitor."""
-    shared = [one for one in psutil.process_iter() if "_AutoscalingCoordinatorActor" in command_of(one)]
-    monitors = {one.ppid() for one in shared}
-    launchers = [one for one in psutil.process_iter() if "forkserver.launcher" in command_of(one)]
+    shared = [process for process in psutil.process_iter() if "_AutoscalingCoordinatorActor" in command_of(process)]
+    monitors = {actor.ppid() for actor in shared}
+    launchers = [process for process in psutil.process_iter() if "forkserver.launcher" in command_of(process)]
     spared = launchers if len(launchers) <= len(shared) else []
-    return [one for one in psutil.process_iter() if one.pid not in monitors and one not in spared]
+    return [process for process in psutil.process_iter() if process.pid not in monitors and process not in spared]
 
 
 def signal_all(processes, send):
@@ -303,4 +309,7 @@ def test_the_promise_holds_under_a_seeded_storm_of_faults(tmp_path, s3, cluster_
 
             wait_for(lambda: is_idle(ray), 120)
             ours = ("airflow_provider_xtrain.runtime", "ray::RayTrainWorker", "ray::trial", "ray::Coordinator")
-            wait_for(lambda: not [one for one in leftovers() if any(mark in command_of(one) for mark in ours)], 120)
+            wait_for(
+                lambda: not [process for process in leftovers() if any(mark in command_of(process) for mark in ours)],
+                120,
+            )

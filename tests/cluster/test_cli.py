@@ -50,8 +50,8 @@ def xtrain(place):
 
 
 def test_check_tries_the_storage_from_the_cluster(xtrain, s3, s3_uri):
-    checks = {one["name"]: one for one in xtrain("check", "--storage", s3_uri, "--json")["checks"]}
-    assert [one for one in checks.values() if one["status"] != "ok"] == []
+    checks = {check["name"]: check for check in xtrain("check", "--storage", s3_uri, "--json")["checks"]}
+    assert [check for check in checks.values() if check["status"] != "ok"] == []
     assert "torch" in checks["packages"]["detail"]
     assert "storage from the cluster" in checks
     assert s3.access().open(s3_uri).files() == {}
@@ -68,7 +68,11 @@ def test_a_run_stopped_by_ctrl_c_resumes_and_can_be_inspected(xtrain, place, ray
 
     with subprocess.Popen([*COMMAND, "run", "job.yaml"], preexec_fn=hear_ctrl_c, **place) as first:
         try:
-            wait_for(lambda: first.poll() is not None or any(one.step == 2 for one in run.journal.read().kept()))
+            wait_for(
+                lambda: (
+                    first.poll() is not None or any(checkpoint.step == 2 for checkpoint in run.journal.read().kept())
+                )
+            )
             first.send_signal(signal.SIGINT)
             assert first.wait(120) == 130
         finally:
@@ -78,11 +82,13 @@ def test_a_run_stopped_by_ctrl_c_resumes_and_can_be_inspected(xtrain, place, ray
     result = xtrain("run", "job.yaml", "--json")
     assert (result["run_uri"], result["metrics"]["loss"]) == (run.uri, 0.001 / 4)
     assert xtrain("run", "job.yaml", "--json") == result
-    assert [one["cause"] for one in xtrain("show", run.uri, "--json")["attempts"]] == ["stopped", "finished"]
+    assert [attempt["cause"] for attempt in xtrain("show", run.uri, "--json")["attempts"]] == ["stopped", "finished"]
     assert "beginning after step 2" in xtrain("logs", run.uri, "--attempt=2")
-    assert [(one["run_uri"], one["status"]) for one in xtrain("list", s3_uri, "--json")] == [(run.uri, "finished")]
+    assert [(summary["run_uri"], summary["status"]) for summary in xtrain("list", s3_uri, "--json")] == [
+        (run.uri, "finished")
+    ]
 
     xtrain("prune", run.uri, "--keep=1", "--yes")
-    assert [one["step"] for one in xtrain("verify", run.uri, "--json")["checkpoints"]] == [4]
+    assert [checkpoint["step"] for checkpoint in xtrain("verify", run.uri, "--json")["checkpoints"]] == [4]
     xtrain("download", run.uri, "model")
     assert (tmp_path / "model/step").read_text() == "4"

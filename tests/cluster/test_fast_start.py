@@ -25,11 +25,11 @@ def test_a_forked_worker_cannot_be_told_from_a_cold_one_and_nothing_outlives_its
 
     cold, forked = run("0"), run("1")
 
-    assert ["forkserver" in one["parent"] for one in (*cold, *forked)] == [False, False, True, True]
+    assert ["forkserver" in process["parent"] for process in (*cold, *forked)] == [False, False, True, True]
     assert forked[0]["same"] == forked[1]["same"] == cold[0]["same"]
     assert forked[0]["same"]["threads"] == [2, 2]
     assert not forked[0]["same"]["cuda"]
     assert not set(forked[0]["draws"]) & set(forked[1]["draws"])
     assert forked[0]["variables"].keys() == cold[0]["variables"].keys()
     assert forked[0]["variables"]["GREETING"] == "a $ b"
-    wait_for(lambda: not any(psutil.pid_exists(one[key]) for one in forked for key in ("pid", "server")))
+    wait_for(lambda: not any(psutil.pid_exists(process[key]) for process in forked for key in ("pid", "server")))

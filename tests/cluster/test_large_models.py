@@ -61,14 +61,14 @@ def test_checkpoints_that_the_code_stores_itself_are_copied_and_committed(traini
     with Proxy(s3.endpoint) as proxy:
         proxy.seen, task.variables = [], {"AWS_ENDPOINT_URL_S3": proxy.endpoint}
         task.start().until(lambda: len(task.trace.events("went on")) == 2)  # while both uploads are held
-        assert [one.step for one in task.state.kept()] == [1]
+        assert [checkpoint.step for checkpoint in task.state.kept()] == [1]
         task.trace.open("upload")
         assert task.finish()["metrics"] == {"step": 5}
 
     writes = [(path, headers) for method, path, headers in proxy.seen if method == "PUT" and "/checkpoints/" in path]
     from_s3 = [headers["x-amz-copy-source"] for path, headers in writes if "/000001-" in path or "/000002-" in path]
     assert len(list(filter(None, from_s3))) == len(from_s3) == 6
-    assert [(one["step"], one["files"]) for one in task.trace.events("loaded")] == [
+    assert [(event["step"], event["files"]) for event in task.trace.events("loaded")] == [
         (2, ["shard-0", "shard-1", "step"])
     ] * 2
     storage = task.trace.events("storage")[-1]

@@ -21,7 +21,7 @@ def test_trials_that_raise_twice_are_finished_by_retries_with_no_step_run_twice(
     result = task.succeed()
 
     assert list(steps_by_trial(task).values()) == [[1, 2, 3, 4, 5, 6]] * 2
-    assert [[one.step for one in task.state.kept(trial)] for trial in task.state.trials] == [[5, 6]] * 2
+    assert [[checkpoint.step for checkpoint in task.state.kept(trial)] for trial in task.state.trials] == [[5, 6]] * 2
     assert len([path for path in task.stored_checkpoints() if SWEEP_STATE not in path]) == 4
     assert result["best_config"]["x"] == 1
     assert result["best_config"]["steps"] == 6
@@ -156,7 +156,11 @@ def test_a_stored_sweep_resumes(ray, tmp_path, number):
     task = Training(ray, str(folder), Access(), tmp_path, sweep=True, **STORED_SWEEP)
     trials = task.succeed()["trials"]
 
-    assert {one["params"]["x"]: one["metrics"]["taken_in"] for one in trials} == {1: [1] * 3, 2: [1, 1, 2], 3: [2] * 3}
+    assert {trial["params"]["x"]: trial["metrics"]["taken_in"] for trial in trials} == {
+        1: [1] * 3,
+        2: [1, 1, 2],
+        3: [2] * 3,
+    }
 
 
 @pytest.mark.parametrize("number", [1])
@@ -164,7 +168,7 @@ def test_a_stored_sweep_resumes_with_its_searcher_and_its_scheduler(ray, tmp_pat
     folder = shutil.copytree(ROOT / f"tests/fixtures/format-{number}-search", tmp_path / "task")
     task = Training(ray, str(folder), Access(), tmp_path, sweep=True, **STORED_SEARCH)
     trials = task.succeed()["trials"]
-    taken_in = {one["params"]["x"]: one["metrics"]["taken_in"] for one in trials}
+    taken_in = {trial["params"]["x"]: trial["metrics"]["taken_in"] for trial in trials}
 
     # A new Optuna would try x=1 and x=2 again, and a new ASHA would let x=0.5 go on.
     assert len(taken_in) == len(trials) == 4

@@ -35,8 +35,8 @@ def test_workers_get_what_was_asked_for_and_faults_are_healed_inside_the_job(tra
     assert [restart.cause for restart in task.state.attempt.restarts] == ["crashed"]
     assert result["attempt_count"] == 1
 
-    assert [one.step for one in task.state.kept()] == [2, 5, 6]
-    assert task.stored_checkpoints() == [one.path for one in task.state.kept()]
+    assert [checkpoint.step for checkpoint in task.state.kept()] == [2, 5, 6]
+    assert task.stored_checkpoints() == [checkpoint.path for checkpoint in task.state.kept()]
     assert result["best_checkpoint"] == task.run.uri_of(task.state.kept()[0].path)
     assert "callback: 2 ranks, total 21" in task.log
     spent = in_full(task.run)["time_spent"]

@@ -188,7 +188,7 @@ def test_the_example_fails_once_and_resumes_on_the_cluster(stack, airflow, ray, 
     result = airflow.api("GET", f"{path}/taskInstances/train/xcomEntries/return_value")["value"]
     assert result["run_uri"].startswith("s3://xtrain/runs/digits/")
     assert result["metrics"]["accuracy"] > 0.8
-    assert [one["cause"] for one in xtrain("show", result["run_uri"])["attempts"]] == ["user_error", "finished"]
+    assert [attempt["cause"] for attempt in xtrain("show", result["run_uri"])["attempts"]] == ["user_error", "finished"]
     task = {"run_id": path.rpartition("/")[2], "task_id": "train"}
     assert airflow.http.get("/xtrain/api/dags/digits/training", params=task).json()["run"]["status"] == "finished"
     assert xtrain("verify", result["run_uri"])["sound"]

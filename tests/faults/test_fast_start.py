@@ -37,7 +37,7 @@ def test_a_killed_train_controller_is_replaced_and_its_resources_are_freed(train
     task = training(trainer=NO_TORCH, resources_per_worker={"licence": 2}, config={"steps": 3, "wait_after": [1]})
     task.start().until(lambda: task.trace.events("waiting"))
     family = server_of(task.trace.events("waiting")[0]).children(recursive=True)
-    (controller,) = (one for one in family if one.cmdline()[0].startswith("ray::TrainController"))
+    (controller,) = (process for process in family if process.cmdline()[0].startswith("ray::TrainController"))
     controller.kill()
     task.until(lambda: task.state.attempt.restarts)
     task.trace.open(1)
@@ -54,10 +54,10 @@ def test_the_dashboard_lists_the_training_and_its_workers(training, ray):
 
     def listed():
         runs = ray.jobs._ask("GET", "/api/train/v2/runs/v1").json()["train_runs"]
-        return next(one for one in runs if task.state.run_id[:8] in one["name"])
+        return next(train_run for train_run in runs if task.state.run_id[:8] in train_run["name"])
 
     task.until(lambda: listed()["status"] == "RUNNING")
-    assert [one["pid"] for one in listed()["attempts"][0]["workers"]] == [task.trace.events("waiting")[0]["pid"]]
+    assert [worker["pid"] for worker in listed()["attempts"][0]["workers"]] == [task.trace.events("waiting")[0]["pid"]]
     task.trace.open(1)
     task.finish()
     wait_for(lambda: listed()["status"] == "FINISHED")

@@ -24,7 +24,7 @@ def test_a_long_upload_is_no_stall_shows_its_progress_and_a_stop_waits_for_it(sl
 
     assert "Cause: stopped" in str(slow_save.finish())
     assert "of 20.0 MiB, at " in slow_save.log
-    assert [one.step for one in slow_save.state.kept()] == [1]
+    assert [checkpoint.step for checkpoint in slow_save.state.kept()] == [1]
 
 
 def test_stop_timeout_cuts_the_wait_short(slow_save, ray):

@@ -14,8 +14,8 @@ from tests.support.waiting import wait_for
 
 
 def coordinator_of(ray):
-    living = (one for one in ray.nodes[0].family() if one.status() != "zombie")
-    (found,) = (one for one in living if one.name().startswith("ray::Coordinator"))
+    living = (process for process in ray.nodes[0].family() if process.status() != "zombie")
+    (found,) = (process for process in living if process.name().startswith("ray::Coordinator"))
     return found
 
 
@@ -45,7 +45,7 @@ def test_a_kill_during_a_save_resumes_from_the_save_before(training, ray, s3, vi
     assert result["attempt_count"] == (2 if victim == "driver" else 1)
     assert [start["step"] for start in task.trace.events("start", rank=0)] == [0, 2]
     assert result["metrics"]["total"] == 10
-    assert task.stored_checkpoints() == [one.path for one in task.state.kept()]
+    assert task.stored_checkpoints() == [checkpoint.path for checkpoint in task.state.kept()]
     wait_for(lambda: is_idle(ray))
 
 
@@ -99,7 +99,7 @@ def test_200_mb_of_bad_bytes_leave_memory_bounded_and_the_traceback_shown(traini
     driver = task.start().until(lambda: task.process("driver"))
     peak = 0
     while not task.watcher.poll():
-        peak = max([peak, *(one.memory_info().rss for one in [driver] if one.is_running())])
+        peak = max([peak, *(process.memory_info().rss for process in [driver] if process.is_running())])
 
     assert "OddError: step 1 went wrong" in str(task.finish())
     assert "noise" in task.log
@@ -143,4 +143,4 @@ def test_a_job_that_nobody_watches_stops_at_orphan_timeout(training, ray):
 
     assert "orphan_timeout" in wait_for(lambda: task.state.attempt.outcome).message
     wait_for(lambda: is_idle(ray))
-    assert [one.step for one in task.state.kept()] == [1]
+    assert [checkpoint.step for checkpoint in task.state.kept()] == [1]

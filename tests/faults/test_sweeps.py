@@ -170,7 +170,7 @@ def test_a_trial_that_diverges_fails_alone(sweep):
     task = sweep(entrypoint="ordinary:diverges", search_space={"x": {"grid": [1, 2]}}, max_errored_trials=1)
     result = task.succeed(on_nan="fail")
 
-    assert [(one["status"], one["params"]) for one in result["trials"]] == [
+    assert [(trial["status"], trial["params"]) for trial in result["trials"]] == [
         ("finished", {"x": 1}),
         ("errored", {"x": 2}),
     ]

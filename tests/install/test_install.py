@@ -45,7 +45,7 @@ def test_the_demo_runs_and_leaves_no_process(source, wheel, s3, s3_uri, tmp_path
     assert "verified the checkpoint of step 4" in output
     assert "after 2 attempts" in output
     assert len(family) > 10
-    assert [one for one in family if one.is_running() and one.status() != "zombie"] == []
+    assert [process for process in family if process.is_running() and process.status() != "zombie"] == []
 
 
 def heed_ctrl_c():

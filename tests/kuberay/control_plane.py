@@ -123,17 +123,17 @@ class ControlPlane(Servers):
     def create(self, kind, namespace, body, path=""):
         return self._ask("POST", kind, namespace, path, json=body)
 
-    def patch(self, kind, one, changes, part=""):
-        name, namespace = one["metadata"]["name"], one["metadata"].get("namespace")
+    def patch(self, kind, resource, changes, part=""):
+        name, namespace = resource["metadata"]["name"], resource["metadata"].get("namespace")
         headers = {"Content-Type": "application/merge-patch+json"}
         return self._ask("PATCH", kind, namespace, f"/{name}{part}", content=json.dumps(changes), headers=headers)
 
-    def set_status(self, kind, one, **status):
-        return self.patch(kind, one, {"status": status}, "/status")
+    def set_status(self, kind, resource, **status):
+        return self.patch(kind, resource, {"status": status}, "/status")
 
-    def delete(self, kind, one, **options):
+    def delete(self, kind, resource, **options):
         return self._ask(
-            "DELETE", kind, one["metadata"].get("namespace"), f"/{one['metadata']['name']}", params=options
+            "DELETE", kind, resource["metadata"].get("namespace"), f"/{resource['metadata']['name']}", params=options
         )
 
     def _ask(self, method, kind, namespace, path="", **options):

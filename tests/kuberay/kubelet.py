@@ -112,7 +112,8 @@ class Kubelet(Controller):
     def _variables(self, pod):
         """None while a Secret is missing."""
         secrets = {
-            one["metadata"]["name"]: one for one in self.kubernetes.list("secrets", pod["metadata"]["namespace"])
+            secret["metadata"]["name"]: secret
+            for secret in self.kubernetes.list("secrets", pod["metadata"]["namespace"])
         }
         variables = {name: os.environ[name] for name in _OF_THIS_MACHINE}
         for variable in pod["spec"]["containers"][0].get("env", []):

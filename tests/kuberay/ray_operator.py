@@ -26,7 +26,7 @@ class Operator(Controller):
         self._kubelet = kubelet
 
     def reconcile(self):
-        clusters = {one["metadata"]["name"]: one for one in self.kubernetes.list("rayclusters")}
+        clusters = {cluster["metadata"]["name"]: cluster for cluster in self.kubernetes.list("rayclusters")}
         pods = self.kubernetes.list("pods")
         for name, cluster in clusters.items():
             self._reconcile_cluster(
@@ -183,9 +183,9 @@ def _ended(reason, message, stage="Failed"):
     return {"jobDeploymentStatus": stage, "reason": reason, "message": message}
 
 
-def _owner(one):
-    identity = {key: one["metadata"][key] for key in ("name", "uid")}
-    return {"apiVersion": "ray.io/v1", "kind": one["kind"], "controller": True, **identity}
+def _owner(resource):
+    identity = {key: resource["metadata"][key] for key in ("name", "uid")}
+    return {"apiVersion": "ray.io/v1", "kind": resource["kind"], "controller": True, **identity}
 
 
 def _age(timestamp):

@@ -49,7 +49,7 @@ def now(offset=0):
 
 def is_ready(pod):
     conditions = pod["status"].get("conditions", [])
-    return any((one["type"], one["status"]) == ("Ready", "True") for one in conditions)
+    return any((condition["type"], condition["status"]) == ("Ready", "True") for condition in conditions)
 
 
 def is_head(pod):

@@ -24,7 +24,7 @@ def add_quota(kubernetes, namespace, hard):
 def check(capsys, tmp_path, settings, *flags):
     capsys.readouterr()
     code = cli.main(["check", "--json", "--storage", str(tmp_path), "--kuberay", json.dumps(settings), *flags])
-    return code, {one["name"]: one for one in json.loads(capsys.readouterr().out)["checks"]}
+    return code, {check["name"]: check for check in json.loads(capsys.readouterr().out)["checks"]}
 
 
 @pytest.mark.parametrize(

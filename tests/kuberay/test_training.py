@@ -25,7 +25,7 @@ class CrashError(Exception):
 
 @pytest.fixture
 def pod(kubernetes, namespace):
-    return lambda head: next(one for one in kubernetes.list("pods", namespace) if is_head(one) == head)
+    return lambda head: next(pod for pod in kubernetes.list("pods", namespace) if is_head(pod) == head)
 
 
 def waits_at(task, step):
@@ -40,7 +40,7 @@ def test_a_lost_worker_is_replaced_and_a_lost_head_resumes_on_a_new_cluster(
     waits_at(task.start(), 1)
     (ray_job,), (secret,) = kubernetes.list("rayjobs", namespace), kubernetes.list("secrets", namespace)
     assert secret["metadata"]["ownerReferences"][0]["uid"] == ray_job["metadata"]["uid"]
-    assert not [one for one in (os.environ["AWS_SECRET_ACCESS_KEY"], "a-secret") if one in json.dumps(ray_job)]
+    assert not [value for value in (os.environ["AWS_SECRET_ACCESS_KEY"], "a-secret") if value in json.dumps(ray_job)]
     assert task.trace.events("start")[0]["variables"] == task.secrets
 
     task.start()
@@ -174,8 +174,8 @@ def test_without_airflow_the_pods_end_and_a_later_task_removes_the_rest(training
     kubernetes.set_status("rayjobs", ray_jobs()[task.attempt.job_id], endTime=now(-3600))
     later = training(kuberay={"image": SLOW_IMAGE}).start()
     wait_for(lambda: ray_jobs().keys() == {live.attempt.job_id, later.attempt.job_id})
-    for one in (live, later):
-        one._supervisor.release()
+    for unfinished in (live, later):
+        unfinished._supervisor.release()
 
 
 def test_a_time_out_removes_the_ray_job_and_its_secret(training, kubernetes, namespace):

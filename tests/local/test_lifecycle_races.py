@@ -62,7 +62,7 @@ def attempt(run, steps):
     if claim:
         writer = RunWriter(run, claim.attempt)
         writer.delete(writer.leftovers())
-        first = max((one.step for one in run.journal.state.kept()), default=0) + 1
+        first = max((checkpoint.step for checkpoint in run.journal.state.kept()), default=0) + 1
         for step in range(first, first + steps):
             path = f"attempts/{claim.attempt}/checkpoints/{step}"
             run.store.write(f"{path}/model", b"x")
@@ -76,7 +76,7 @@ class Race:
         self.protected, self.was_reopened, self.was_deleted = [], False, False
         run = Run(self.uri, Access())
         attempt(run, 3)
-        self.checkpoints = [run.uri_of(one.path) for one in run.journal.state.kept()]
+        self.checkpoints = [run.uri_of(checkpoint.path) for checkpoint in run.journal.state.kept()]
 
     def rewinds(self, run):
         if run.journal.read().attempts:
@@ -97,7 +97,7 @@ class Race:
         self.protected.append(uri)
 
     def prunes(self, run):
-        folders = run.checkpoint_folders(one.number for one in run.journal.read().attempts)
+        folders = run.checkpoint_folders(attempt.number for attempt in run.journal.read().attempts)
 
         def make_entry(state):
             return Prune([], list(make_plan(state, folders, 1, False).reasons)) if state.attempts else None
@@ -154,13 +154,13 @@ def test_no_kept_checkpoint_is_lost_and_no_run_looks_damaged(tmp_path, seeds, mo
         race = Race(tmp_path / str(seed), seed)
         refusals = race.run()
 
-        assert not [one for one in refusals if "is missing" in one or "damaged" in one], seed
+        assert not [refusal for refusal in refusals if "is missing" in refusal or "damaged" in refusal], seed
         summaries = summaries_under(race.folder, Access())
-        assert [one["status"] for one in summaries] != ["unreadable"], seed
+        assert [summary["status"] for summary in summaries] != ["unreadable"], seed
         if summaries:
             run = Run(race.uri, Access())
             state = run.journal.read()
-            kept = [run.uri_of(one.path) for one in (*state.kept(), *state.abandoned)]
+            kept = [run.uri_of(checkpoint.path) for checkpoint in (*state.kept(), *state.abandoned)]
             for uri in {*kept, *race.protected, race.checkpoints[-1]}:  # the last is the first result's
                 CheckpointRef.find(uri, Access()).download(Access(), None)
             assert not race.was_deleted, seed

@@ -26,8 +26,8 @@ def test_a_job_waits_for_its_first_nodes_and_outlives_the_loss_of_one(training, 
     assert task.finish()["attempt_count"] == 1
     assert [restart.cause for restart in task.state.attempt.restarts] == ["node_lost"]
     assert task.trace.steps() == [1, 2, 3, 4, 5, 6]
-    assert task.stored_checkpoints() == [one.path for one in task.state.kept()]
-    assert [one.step for one in task.state.kept()] == [5, 6]
+    assert task.stored_checkpoints() == [checkpoint.path for checkpoint in task.state.kept()]
+    assert [checkpoint.step for checkpoint in task.state.kept()] == [5, 6]
 
 
 def test_a_node_keeps_its_checkpoint_for_a_restart_and_nothing_once_the_job_has_ended(training, ray, s3, tmp_path):
@@ -72,7 +72,11 @@ def test_elastic_workers_shrink_and_grow_with_the_cluster(training, ray):
     def train_with(size):
         def has_committed():
             start = next(iter(task.trace.events("start", rank=0)[::-1]), {})
-            return start.get("size") == size and any(one.step > start["step"] for one in task.state.kept()) and start
+            return (
+                start.get("size") == size
+                and any(checkpoint.step > start["step"] for checkpoint in task.state.kept())
+                and start
+            )
 
         return task.until(has_committed)
 

@@ -90,7 +90,9 @@ def test_three_nights(airflow, s3, tmp_path):
     ]
 
     events = map(json.loads, (tmp_path / "lineage.jsonl").read_text().splitlines())
-    last = [one for one in events if (one["job"]["name"], one["eventType"]) == ("nightly.train", "COMPLETE")][-1]
-    assert [[f"{one['namespace']}/{one['name']}" for one in last[side]] for side in ("inputs", "outputs")] == [
-        [night.xcom(key="best_checkpoint")] for night in (second, third)
+    last = [event for event in events if (event["job"]["name"], event["eventType"]) == ("nightly.train", "COMPLETE")][
+        -1
     ]
+    assert [
+        [f"{dataset['namespace']}/{dataset['name']}" for dataset in last[side]] for side in ("inputs", "outputs")
+    ] == [[night.xcom(key="best_checkpoint")] for night in (second, third)]

@@ -96,7 +96,7 @@ def test_tensorboard_scalars_rank_the_checkpoints_and_reach_the_nan_check(task):
     values = {row["step"]: row["val/loss"] for row in read_metrics(task.run.uri)}
     assert math.isnan(values.pop(12))
     assert values == {3: 0.5, 6: 0.25, 9: 0.75}
-    assert {one.step: one.metrics["val/loss"] for one in task.kept}[6] == 0.25
+    assert {checkpoint.step: checkpoint.metrics["val/loss"] for checkpoint in task.kept}[6] == 0.25
     assert task.kept[-1].not_finite == "val/loss"
 
 

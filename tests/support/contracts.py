@@ -21,7 +21,7 @@ def commit(run, attempt, step, keep=2):
     """Append a checkpoint entry that has no files."""
 
     def make_entry(state):
-        dropped = [one.path for one in state.kept()[: 1 - keep or None]]
+        dropped = [checkpoint.path for checkpoint in state.kept()[: 1 - keep or None]]
         return Commit(Checkpoint(f"attempts/{attempt}/checkpoints/{step}", {}, {}, step, step), dropped)
 
     return run.journal.append_as(attempt, make_entry)

@@ -6,5 +6,5 @@ from tests.support.waiting import wait_for
 def assert_stops(run, within=60):
     journal = run.stored().journal
     assert wait_for(lambda: journal.read().attempt.outcome, within, every=1).cause == "stopped"
-    assert [one.step for one in journal.state.kept()] == [1]
+    assert [checkpoint.step for checkpoint in journal.state.kept()] == [1]
     run.finish("failed")

@@ -180,7 +180,7 @@ class ElsewhereNow:
 
 def processes_of(run_uri, attempt, role):
     mark = [f"airflow_provider_xtrain.runtime.{role}", run_uri, str(attempt)]
-    return [one for one in psutil.process_iter(["cmdline"]) if (one.info["cmdline"] or [])[2:5] == mark]
+    return [process for process in psutil.process_iter(["cmdline"]) if (process.info["cmdline"] or [])[2:5] == mark]
 
 
 def is_idle(ray):

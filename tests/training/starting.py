@@ -42,7 +42,7 @@ def describe(config):
         variables=dict(os.environ),
         same={
             "threads": [torch.get_num_threads(), pyarrow.cpu_count()],
-            "pools": sorted({(one["internal_api"], one["num_threads"]) for one in threadpoolctl.threadpool_info()}),
+            "pools": sorted({(pool["internal_api"], pool["num_threads"]) for pool in threadpoolctl.threadpool_info()}),
             "gpus": len(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")),
             "cuda": torch.cuda.is_initialized(),
             "batches": [[int(batch) for batch in loader] for loader in loaders],

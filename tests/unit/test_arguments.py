@@ -29,7 +29,7 @@ def test_templates_may_use_the_rendered_storage():
 
 
 def test_every_field_is_declared_with_a_check():
-    names = {one.name for kind in (Spec, Sweep, TaskOptions) for one in fields(kind)}
+    names = {field.name for kind in (Spec, Sweep, TaskOptions) for field in fields(kind)}
     assert names - {*COMMON_ARGUMENTS, *SWEEP_ARGUMENTS} == {
         "sweep",
         "from_previous",

@@ -37,8 +37,10 @@ def read(path):
 
 
 def round_trip(run, folder, background=True):
-    assert Job(run, Spec("a:b", background_upload=background)).train(lambda one: one.report({}, folder)) == [None]
-    return Job(run).train(lambda one: read(one.start_folder()))[0]
+    assert Job(run, Spec("a:b", background_upload=background)).train(lambda session: session.report({}, folder)) == [
+        None
+    ]
+    return Job(run).train(lambda session: read(session.start_folder()))[0]
 
 
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
@@ -80,7 +82,7 @@ def test_a_file_that_changes_while_it_is_read_is_never_committed(tmp_path, monke
 
     monkeypatch.setattr(owner, name, rewriting)
     run = new_run(tmp_path / "run")
-    [outcome] = Job(run, Spec("a:b", background_upload=background)).train(lambda one: one.report({}, folder))
+    [outcome] = Job(run, Spec("a:b", background_upload=background)).train(lambda session: session.report({}, folder))
     assert (outcome.cause, "model.pt changed" in outcome.message, run.journal.read().kept()) == ("user_error", True, [])
 
 
@@ -95,8 +97,8 @@ def failing(monkeypatch, method, part, error):
 
 def test_a_denied_upload_fails_at_once_on_every_rank(tmp_path, monkeypatch):
     failing(monkeypatch, "upload", "/checkpoints/", InputError("That request needs the permission s3:PutObject."))
-    outcomes = Job(new_run(tmp_path)).train(lambda one: report(one, {}, model=1), ranks=2)
-    assert [(one.remedy, "s3:PutObject" in one.message) for one in outcomes] == [("person", True)] * 2
+    outcomes = Job(new_run(tmp_path)).train(lambda session: report(session, {}, model=1), ranks=2)
+    assert [(outcome.remedy, "s3:PutObject" in outcome.message) for outcome in outcomes] == [("person", True)] * 2
 
 
 def test_metrics_that_cannot_be_stored_cost_no_commit_and_are_stored_later(tmp_path, monkeypatch):
@@ -104,7 +106,7 @@ def test_metrics_that_cannot_be_stored_cost_no_commit_and_are_stored_later(tmp_p
     job = Job(run)
     with monkeypatch.context() as patch:
         failing(patch, "write", "/metrics/", StorageError("S3 is down"))
-        assert job.train(lambda one: report(one, {"step": 1}, model=1)) == [None]
+        assert job.train(lambda session: report(session, {"step": 1}, model=1)) == [None]
     assert len(run.journal.read().kept()) == 1
     job.call(Commits.close, False)
     assert read_metrics(run.uri) == [{"step": 1}]
@@ -115,7 +117,7 @@ def test_a_clean_up_that_fails_costs_no_result(tmp_path, monkeypatch):
     Job(run)
     failing(monkeypatch, "names", "/checkpoints", StorageError("S3 is down"))
     job = Job(run)
-    assert job.train(lambda one: report(one, {}, model=1)) == [None]
+    assert job.train(lambda session: report(session, {}, model=1)) == [None]
     assert job.call(Commits.close, True) is None
 
 
@@ -179,4 +181,4 @@ def test_a_rank_cannot_delete_a_shared_folder_while_another_still_copies_it(tmp_
     run = new_run(tmp_path / "run")
 
     assert Job(run).train(train, ranks=2) == [None, None]
-    assert Job(run).train(lambda one: read(one.start_folder())) == [{"model": b"weights"}]
+    assert Job(run).train(lambda session: read(session.start_folder())) == [{"model": b"weights"}]

@@ -46,7 +46,7 @@ def start_of(session):
 
 
 def kept(run):
-    return [one.step for one in run.journal.read().kept()]
+    return [checkpoint.step for checkpoint in run.journal.read().kept()]
 
 
 def newest(run):
@@ -80,7 +80,9 @@ def test_every_rank_resumes_with_the_shards_of_all(run, background):
 
 
 def test_rank_zero_need_not_be_the_one_that_saves(run):
-    Job(run).train(lambda one: report(one, {}, model="1") if one.rank_info.rank else one.report({}), ranks=2)
+    Job(run).train(
+        lambda session: report(session, {}, model="1") if session.rank_info.rank else session.report({}), ranks=2
+    )
     assert contents(newest(run)) == {"model": "1"}
 
 
@@ -225,7 +227,7 @@ def test_the_best_the_last_two_and_pinned_checkpoints_stay(run):
     run.journal.append(lambda _: Pin(first.path))
     Job(run, RANKED).train(saving(2, 3, 4, 5, 6, losses={2: -math.inf, 3: 0.1, 4: math.nan}))
     assert kept(run) == [1, 3, 5, 6]
-    assert on_disk(run) == {one.path for one in run.journal.read().kept()}
+    assert on_disk(run) == {checkpoint.path for checkpoint in run.journal.read().kept()}
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -239,9 +241,9 @@ def test_retention_never_drops_the_best_or_the_latest(seed):
             scores |= {step: value} if isinstance(value, float) else {}
             some.append(Checkpoint(str(step), {}, {"m": value}, step, step))
             dropped = to_drop(some, spec)
-            some = [one for one in some if one.path not in dropped]
+            some = [checkpoint for checkpoint in some if checkpoint.path not in dropped]
             best = {"min": min, "max": max}[spec.metric_mode](scores, key=scores.get, default=step)
-            assert {step, best} <= {one.step for one in some}
+            assert {step, best} <= {checkpoint.step for checkpoint in some}
             assert min(step + 1, keep or 2) <= len(some) <= max(keep or 3, 2) + 2  # two finite ones at most
 
 
@@ -257,7 +259,7 @@ def test_a_stale_job_commits_nothing_and_deletes_nothing(run):
     [outcome] = stale.train(train)
     stale.call(Commits.close, True)
     assert (outcome.cause, kept(run)) == ("stopped", [2, 3])
-    assert {one.path for one in run.journal.read().kept()} <= on_disk(run)
+    assert {checkpoint.path for checkpoint in run.journal.read().kept()} <= on_disk(run)
 
 
 @pytest.fixture
@@ -285,7 +287,7 @@ def test_a_damaged_warm_start_fails(run, warm):
     assert Job(run, warm).train(saving(1))[0].permanent
 
 
-@pytest.mark.parametrize(("train", "warned"), [(saving(2), False), (lambda one: one.report({}), True)])
+@pytest.mark.parametrize(("train", "warned"), [(saving(2), False), (lambda session: session.report({}), True)])
 def test_starting_over_gets_a_loud_warning(run, train, warned):
     Job(run).train(saving(1))
     job = Job(run)
@@ -310,7 +312,7 @@ def test_a_metric_that_is_computed_every_few_epochs_is_not_taken_for_a_misspelli
 
 
 def test_uneven_reports_fail_and_do_not_hang(run):
-    outcomes = Job(run).train(lambda one: one.report({}) if one.rank_info.rank else None, ranks=2)
+    outcomes = Job(run).train(lambda session: session.report({}) if session.rank_info.rank else None, ranks=2)
     assert "the same number of times" in outcomes[1].message
 
 

@@ -192,12 +192,12 @@ def test_stop_fences_the_job_when_its_cluster_does_not_answer(xtrain, tmp_path):
 
 
 def failures(report):
-    return {one["name"]: one["detail"] for one in report["checks"] if one["status"] == "failed"}
+    return {check["name"]: check["detail"] for check in report["checks"] if check["status"] == "failed"}
 
 
 def test_check_passes_a_valid_set_up_and_leaves_no_files(xtrain, ray, tmp_path):
     report = xtrain("check", "--json")
-    assert [one["name"] for one in report["checks"] if one["status"] == "ok"][-1] == "storage from the cluster"
+    assert [check["name"] for check in report["checks"] if check["status"] == "ok"][-1] == "storage from the cluster"
     assert list((tmp_path / "runs").iterdir()) == []
 
 
@@ -219,7 +219,7 @@ def test_check_names_the_one_thing_to_fix(xtrain, ray, monkeypatch, variable, va
 
 def test_check_warns_of_an_untested_ray(xtrain, ray):
     ray.version = "2.70.0"
-    (finding,) = [one for one in xtrain("check", "--json")["checks"] if one["name"] == "ray version"]
+    (finding,) = [check for check in xtrain("check", "--json")["checks"] if check["name"] == "ray version"]
     assert (finding["status"], "Ray 2.58 to 2.61" in finding["detail"]) == ("warning", True)
 
 
@@ -278,7 +278,9 @@ def test_a_checkpoint_that_retention_drops_meanwhile_gives_way_to_the_newer(xtra
     steps, download = [2, 1], CheckpointRef.download
 
     def save_next():
-        job.train(lambda one: [one.start_folder(), report_checkpoint(one, {"step": steps.pop()}, model="weights")])
+        job.train(
+            lambda session: [session.start_folder(), report_checkpoint(session, {"step": steps.pop()}, model="weights")]
+        )
 
     def overtaken(ref, access, target, on_bytes=None):
         if on_bytes and steps:

@@ -60,8 +60,8 @@ def test_show_lists_each_attempt_with_its_cause(xtrain, run):
     write_heartbeat(run.store, 2, 1.0, 0)
     about = xtrain("show", Path(run.uri).parent, "--json")
     assert (about["run_uri"], about["status"], about["step"]) == (run.uri, "running", 4)
-    assert [(one["cause"], one["rank"]) for one in about["attempts"]] == [("user_error", 1), (None, None)]
-    assert [one["step"] for one in about["checkpoints"] if one["best"]] == [2]
+    assert [(attempt["cause"], attempt["rank"]) for attempt in about["attempts"]] == [("user_error", 1), (None, None)]
+    assert [checkpoint["step"] for checkpoint in about["checkpoints"] if checkpoint["best"]] == [2]
 
 
 def test_show_adds_up_the_attempts_time_and_counts_a_failed_ones_unsaved_training_as_redone(xtrain, run):
@@ -70,7 +70,7 @@ def test_show_adds_up_the_attempts_time_and_counts_a_failed_ones_unsaved_trainin
         write_heartbeat(run.store, attempt, 100, 0, time_spent={"starting": 20, "training": 80, "unsaved": 30})
 
     attempts = xtrain("show", run.uri, "--json")["attempts"]
-    assert [one["time_spent"]["useful_share"] for one in attempts] == [0.5, 0.8]
+    assert [shown["time_spent"]["useful_share"] for shown in attempts] == [0.5, 0.8]
     assert "65% useful: starting 40.0 s, training 130.0 s, redone 30.0 s" in xtrain("show", run.uri)
 
 
@@ -94,7 +94,11 @@ def test_list_finds_runs_at_every_depth_and_goes_past_a_broken_one(xtrain, run, 
     mapped, plain, broken = (new_run(tmp_path / "runs" / path) for path in ("dag/gen-1/map/0", "mine", "broken"))
     claim(mapped), claim(plain)
     (tmp_path / "runs/notes.txt").write_text("not a run")
-    assert {one["run_uri"] for one in xtrain("list", tmp_path / "runs", "--json")} == {run.uri, mapped.uri, plain.uri}
+    assert {summary["run_uri"] for summary in xtrain("list", tmp_path / "runs", "--json")} == {
+        run.uri,
+        mapped.uri,
+        plain.uri,
+    }
     broken.store.write("journal/000001.json", b'{"format": 999}')
     listed = xtrain("list", tmp_path / "runs", code=1)
     assert "unreadable" in listed
@@ -128,7 +132,7 @@ def test_verify_names_altered_and_missing_files_and_changes_nothing(xtrain, run)
     run.store.write("attempts/2/checkpoints/4/deep/model.txt", b"step X")
     run.store.delete("attempts/1/checkpoints/1")
     report = xtrain("verify", run.uri, "--json", code=1)
-    assert [one["sound"] for one in report["checkpoints"]] == [False, True, True, False]
+    assert [checkpoint["sound"] for checkpoint in report["checkpoints"]] == [False, True, True, False]
     assert "was altered" in xtrain("verify", run.uri, code=1)
     assert run.journal.read().length == length
 
@@ -184,10 +188,13 @@ def test_prune_spares_what_a_live_attempt_needs(xtrain, run):
     run.store.write("attempts/1/checkpoints/cut/file", b"never committed")
     run.store.write("attempts/2/checkpoints/uploading/file", b"in flight")
     report = xtrain("prune", run.uri, "--keep=1", "--yes", "--json")
-    assert [(one["reason"], one["bytes"]) for one in report["checkpoints"]] == [("surplus", 6), ("left over", 15)]
+    assert [(checkpoint["reason"], checkpoint["bytes"]) for checkpoint in report["checkpoints"]] == [
+        ("surplus", 6),
+        ("left over", 15),
+    ]
     assert folders(run) == ["2", "3", "4", "uploading"]
     commit(run, 5, loss=0.3)
-    assert [one.step for one in run.journal.read().kept()] == [2, 3, 4, 5]
+    assert [checkpoint.step for checkpoint in run.journal.read().kept()] == [2, 3, 4, 5]
 
 
 def test_prune_releases_pins_unless_told_to_keep_them(xtrain, run):

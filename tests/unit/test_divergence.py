@@ -40,7 +40,7 @@ def train(run, rows, **settings):
 
 
 def steps(run):
-    return [one.step for one in run.journal.state.kept()]
+    return [checkpoint.step for checkpoint in run.journal.state.kept()]
 
 
 def best_step(run):

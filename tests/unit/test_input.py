@@ -154,10 +154,10 @@ def test_ignore_files_work_as_in_git(tmp_path):
 
 
 def test_a_package_is_named_by_its_content_alone(tmp_path):
-    one, two = (tree(tmp_path / name, {"train.py": "1"}) for name in "ab")
-    os.utime(two / "train.py", (0, 0))
-    assert bundle.code_package(one) == bundle.code_package(two)
-    assert bundle.code_package(one).name != bundle.code_package(tree(two, {"train.py": "2"})).name
+    first, second = (tree(tmp_path / name, {"train.py": "1"}) for name in "ab")
+    os.utime(second / "train.py", (0, 0))
+    assert bundle.code_package(first) == bundle.code_package(second)
+    assert bundle.code_package(first).name != bundle.code_package(tree(second, {"train.py": "2"})).name
 
 
 def test_over_the_size_limit_the_largest_files_are_named(tmp_path):

@@ -163,7 +163,7 @@ def test_forwarded_keys_are_only_in_the_secret_and_other_values_stay_text():
     job = ray_job(variables=variables, runtime_env={"env_vars": {"A": "1e3 😀"}})
     secret = manifests.secret(request_of(variables=variables), {"metadata": {"name": "name", "uid": "1"}})
 
-    assert not [one for one in ("key-1", "secret-1") if one in json.dumps(job)]
+    assert not [value for value in ("key-1", "secret-1") if value in json.dumps(job)]
     assert secret["stringData"] == {"AWS_ACCESS_KEY_ID": "key-1", "AWS_SECRET_ACCESS_KEY": "secret-1"}
     for group in groups_of(job["spec"]["rayClusterSpec"]):
         assert {"name": "AWS_REGION", "value": "$$(HOME)"} in container(group)["env"]

@@ -56,7 +56,7 @@ def finish(folder):
 def may_commit(folder, ray):
     """The live jobs that the journal would accept a commit from. It must know every job."""
     states = [Run(str(path), Access()).journal.read() for path in Path(folder).glob("gen-*")]
-    claims = {one.job_id: state.is_live(one.number) for state in states for one in state.attempts}
+    claims = {attempt.job_id: state.is_live(attempt.number) for state in states for attempt in state.attempts}
     assert set(ray.jobs) <= set(claims)
     return [job_id for job_id in ray.live() if claims[job_id]]
 
@@ -107,7 +107,7 @@ def test_a_crash_after_any_write_or_request_ends_with_one_known_job(tmp_path, ra
         if survivors and "request" not in this:
             assert survivors == [attempt.job_id]
         if situation != "nothing":
-            assert [one.step for one in Run(f"{folder}/gen-1", Access()).journal.read().kept()] == [5]
+            assert [checkpoint.step for checkpoint in Run(f"{folder}/gen-1", Access()).journal.read().kept()] == [5]
         assert not (folder / "gen-3").exists()
         if not crashed:
             break
@@ -165,7 +165,7 @@ def test_a_refused_try_changes_nothing(tmp_path, ray):
     first, access = launch(tmp_path, ray), Tapped()
     with pytest.raises(InputError, match=r"config\.lr"):
         launch(tmp_path, ray, NEW_CONFIG, access)
-    assert not [one for one in access.requests if one[0] in WRITES]
+    assert not [request for request in access.requests if request[0] in WRITES]
     assert ray.live() == [first.job_id]
 
 

@@ -122,7 +122,7 @@ def test_a_retry_keeps_the_choice_of_previous(nights, has_earlier):
     assert nights.source("second") == first
     assert (result["attempt_count"], result["gpu_hours"]) == (3, 1.5)
     assert result["seconds"] == pytest.approx(
-        sum(one.ended - one.started for one in nights.run("second").journal.state.attempts), abs=0.1
+        sum(attempt.ended - attempt.started for attempt in nights.run("second").journal.state.attempts), abs=0.1
     )
 
 
@@ -137,7 +137,7 @@ def test_keep_runs_counts_only_finished_runs_and_deletes_old_generations_too(nig
 
     nights.train("6", keep_runs=2)
     assert nights.left() == ["3", "4", "5", "6"]
-    assert [Path(one["run_uri"]).parts[-3] for one in list_runs(str(nights.storage))] == ["6", "5", "4", "3"]
+    assert [Path(summary["run_uri"]).parts[-3] for summary in list_runs(str(nights.storage))] == ["6", "5", "4", "3"]
 
 
 def test_keep_runs_leaves_what_is_live_pinned_protected_or_about_to_be_retried(nights):
@@ -150,7 +150,9 @@ def test_keep_runs_leaves_what_is_live_pinned_protected_or_about_to_be_retried(n
     nights.train("plain")
     nights.train("newest", keep_runs=1)
     assert nights.left() == ["between-tries", "live", "newest", "pinned", "protected"]
-    assert [one["protected"] for one in list_runs(str(nights.folder("protected")))] == [[promoted["checkpoint"]]]
+    assert [summary["protected"] for summary in list_runs(str(nights.folder("protected")))] == [
+        [promoted["checkpoint"]]
+    ]
 
     protect_checkpoint(promoted, undo=True)
     nights.train("next", keep_runs=1)
@@ -228,21 +230,21 @@ def test_an_unclear_age_is_refused(tmp_path, capsys, age):
 def test_prune_removes_a_pin_and_what_a_rewind_abandoned_but_no_protection(nights, capsys, tmp_path):
     nights.train("night", [5, 4, 3, 2, 1], fails=True)
     run = nights.run("night")
-    uris = [run.uri_of(one.path) for one in run.journal.state.kept()]
+    uris = [run.uri_of(checkpoint.path) for checkpoint in run.journal.state.kept()]
     run.journal.append(lambda state: Pin(state.kept()[0].path))
     assert xtrain(capsys, "protect", run.uri, "--step", 4) == {"checkpoint": uris[3], "protected": True}
     assert xtrain(capsys, "rewind", run.uri, "--step", 3)["abandoned"] == uris[3:]
     assert download_checkpoint(uris[4], tmp_path / "abandoned")
 
     pruned = xtrain(capsys, "prune", run.uri, "--keep", 1, "--yes")["checkpoints"]
-    assert [(one["uri"], one["reason"]) for one in pruned] == [
+    assert [(checkpoint["uri"], checkpoint["reason"]) for checkpoint in pruned] == [
         (uris[0], "pinned"),
         (uris[1], "surplus"),
         (uris[4], "abandoned"),
     ]
     assert download_checkpoint(uris[3], tmp_path / "protected")
     xtrain(capsys, "protect", uris[3], "--undo")
-    assert [one["uri"] for one in xtrain(capsys, "prune", run.uri)["checkpoints"]] == [uris[3]]
+    assert [checkpoint["uri"] for checkpoint in xtrain(capsys, "prune", run.uri)["checkpoints"]] == [uris[3]]
 
 
 def test_rewind_refuses_a_live_run_and_a_step_that_is_not_kept(nights, capsys):
@@ -271,7 +273,7 @@ def test_openlineage_gets_the_data_the_source_and_the_model(nights):
     second = nights.train("second", datasets={"train": "gs://ml/data/*.parquet", "own": "data:load"}, **PREVIOUS)
 
     def names(datasets):
-        return [(one.namespace, one.name) for one in datasets]
+        return [(dataset.namespace, dataset.name) for dataset in datasets]
 
     data, complete = ("gs://ml", "data/*.parquet"), nights.task.get_openlineage_facets_on_complete(None)
     assert names(nights.task.get_openlineage_facets_on_start().inputs) == [data]

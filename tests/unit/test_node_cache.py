@@ -139,7 +139,11 @@ def test_code_that_catches_the_damage_does_not_start_from_zero(run):
     Job(run).train(saving(1, 2))
     alter(run, -1)
     assert Job(run, Spec("a:b", max_failures=0)).train(train) == [None]
-    assert [row["step"] for row in read_metrics(run.uri)] == [one.step for one in run.journal.read().kept()] == [1, 2]
+    assert (
+        [row["step"] for row in read_metrics(run.uri)]
+        == [checkpoint.step for checkpoint in run.journal.read().kept()]
+        == [1, 2]
+    )
 
 
 def test_a_failed_fall_back_loses_no_history(run):
@@ -187,7 +191,9 @@ def test_a_failed_upload_function_fails_every_rank_as_the_users_error(run, uploa
         checkpoint = Checkpoint(tempfile.mkdtemp()) if session.rank_info.rank else None
         CheckpointReporter(session).report({}, checkpoint, upload=upload, is_async=True)
 
-    assert [(one.cause, words in one.message) for one in Job(run).train(train, ranks=2)] == [("user_error", True)] * 2
+    assert [(outcome.cause, words in outcome.message) for outcome in Job(run).train(train, ranks=2)] == [
+        ("user_error", True)
+    ] * 2
     assert run.journal.read().kept() == []
 
 
@@ -316,8 +322,10 @@ def test_a_folder_that_is_given_away_to_an_upload_function_is_deleted_after_the_
             folder = tmp_path / "saves" / name
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "model").write_text(name)
-            reporter.report({}, Checkpoint(folder), then_delete=True, upload=lambda one, _: one, is_async=True)
-            left.append([one.name for one in folder.parent.iterdir()])
+            reporter.report(
+                {}, Checkpoint(folder), then_delete=True, upload=lambda checkpoint, _: checkpoint, is_async=True
+            )
+            left.append([path.name for path in folder.parent.iterdir()])
         return left
 
     assert Job(run).train(train) == [[["a"], ["a"], ["b"]]]

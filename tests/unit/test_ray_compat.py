@@ -25,7 +25,7 @@ def private_names(files):
         if isinstance(node, ast.Attribute):
             used.add(node.attr)
         elif isinstance(node, ast.ClassDef):
-            used.update(one.name for one in node.body if isinstance(one, ast.FunctionDef))
+            used.update(member.name for member in node.body if isinstance(member, ast.FunctionDef))
         elif isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("ray"):
             used.update(alias.name for alias in node.names)
     return {name for name in used if name.startswith("_") and not name.startswith("__")} - {"_private"}

@@ -93,5 +93,5 @@ def test_a_function_that_never_loads_has_started_over_and_its_furthest_checkpoin
     job = Job(run)
     job.train(lambda session: [report(session, {"step": step}, model="again") for step in (1, 2, 3)])
 
-    assert [one.step for one in run.journal.read().kept()] == [6, 2, 3]
+    assert [checkpoint.step for checkpoint in run.journal.read().kept()] == [6, 2, 3]
     assert [resume["verdict"] for resume in run.journal.state.resumes] == ["started over"]

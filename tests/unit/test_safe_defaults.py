@@ -36,7 +36,7 @@ def test_the_best_accuracy_is_kept(tmp_path):
     run = new_run(tmp_path)
     Job(run, Spec("a:b", metric="accuracy")).train(train)
 
-    assert [one.metrics["accuracy"] for one in run.journal.read().kept()] == [0.9, 0.6, 0.7]
+    assert [checkpoint.metrics["accuracy"] for checkpoint in run.journal.read().kept()] == [0.9, 0.6, 0.7]
 
 
 def test_another_name_needs_a_mode_unless_its_run_has_begun(tmp_path):

@@ -29,7 +29,9 @@ def run(tmp_path):
 
 
 def save(job, losses):
-    job.train(lambda one: [report(one, {"step": step, "loss": loss}, model=step) for step, loss in losses.items()])
+    job.train(
+        lambda session: [report(session, {"step": step, "loss": loss}, model=step) for step, loss in losses.items()]
+    )
 
 
 def finish(run):
@@ -75,7 +77,7 @@ def test_retention_leaves_what_a_sensor_handed_out(run):
     found = sensor.poke(CONTEXT).xcom_value
     save(job, {3: 0.4, 4: 0.3})
 
-    assert [one.step for one in run.journal.read().kept()] == [2, 4]
+    assert [checkpoint.step for checkpoint in run.journal.read().kept()] == [2, 4]
     assert (download_checkpoint(found) / "model").read_text() == "2"
 
 
@@ -133,7 +135,7 @@ def test_a_misspelt_task_of_the_same_dag_fails_at_once(tmp_path):
 
 def test_a_pin_outlives_its_trials_restart_from_zero(run):
     job = Job(run)
-    job.train(lambda one: report(one, {}, model="pinned"), trial="t")
+    job.train(lambda session: report(session, {}, model="pinned"), trial="t")
     found = find_in_run(run, CheckpointCondition(), None)
     run.journal.append(lambda _: TrialUpdate(Trial("t", "running", {}), reset=True))
 

@@ -28,7 +28,7 @@ def test_a_stored_run_opens(folder, tmp_path):
     run = new_run(folder)
     state = run.journal.read()
     assert [attempt.outcome.cause for attempt in state.attempts] == ["user_error", "stopped"]
-    assert [one.step for one in state.kept()] == [2, 3, 4, 5]
+    assert [checkpoint.step for checkpoint in state.kept()] == [2, 3, 4, 5]
     assert state.pins == [state.kept()[1].path]
     best = download_checkpoint(run.uri_of(state.kept()[0].path), tmp_path / "best")
     assert (best / "shard-1.txt").read_text() == "step 2, rank 1"
@@ -46,7 +46,7 @@ def test_a_stored_run_resumes(folder):
     run = new_run(folder)
     assert decide(run.journal.read(), "gone", Try(SPEC, "new code", 3)).reason.startswith("Resuming from step 5")
     assert Job(run, SPEC).train(train, ranks=2) == ["step 5, rank 0", "step 5, rank 1"]
-    assert [one.step for one in run.journal.read().kept()] == [2, 3, 5, 6]
+    assert [checkpoint.step for checkpoint in run.journal.read().kept()] == [2, 3, 5, 6]
     assert [row["step"] for row in read_metrics(run.uri)] == [1, 2, 3, 4, 5, 6]
 
 
@@ -87,7 +87,10 @@ def test_a_stored_run_that_was_continued_and_rewound_opens_and_resumes(tmp_path)
     run = new_run(shutil.copytree(Path(__file__).parents[1] / "fixtures/format-2", tmp_path / "task"))
     state = run.journal.read()
     assert {entry["format"] for entry in stored_entries(run)} == {1, 2}
-    assert ([one.step for one in state.kept()], [one.step for one in state.abandoned]) == ([1, 2, 3], [5, 6])
+    assert ([checkpoint.step for checkpoint in state.kept()], [checkpoint.step for checkpoint in state.abandoned]) == (
+        [1, 2, 3],
+        [5, 6],
+    )
     assert (state.result, state.diverged) == (None, {})  # it was rewound to before its divergence
     assert state.protected == {state.kept()[0].path: ["user"]}
     assert state.earlier_results[0] == state.kept()[1].path

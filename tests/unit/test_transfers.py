@@ -54,7 +54,7 @@ def test_transfers_together_stay_within_the_memory(size):
             yield number
 
     with ThreadPoolExecutor(5) as pool:
-        assert list(pool.map(lambda one: list(transfer(one)), range(5))) == [list(range(100))] * 5
+        assert list(pool.map(lambda index: list(transfer(index)), range(5))) == [list(range(100))] * 5
     assert max(most) <= max(MEMORY // size, 1)
 
 

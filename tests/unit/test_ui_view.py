@@ -78,7 +78,10 @@ def test_steps_that_were_trained_again_are_apart_from_the_curve(folder):
     assert chart["lines"][0]["y"] == [row.metrics["loss"] for row in surviving(read_lines(run))[""]] == [9, 6]
     assert chart["lost"] == [{"x": [1, 2, 3], "y": [9, 8, 7]}]
     assert labels(shown) == [("Attempt 2: started over", 1)]
-    assert [(one["step"], one["tags"]) for one in shown["checkpoints"]] == [(2, ["latest"]), (1, [])]
+    assert [(checkpoint["step"], checkpoint["tags"]) for checkpoint in shown["checkpoints"]] == [
+        (2, ["latest"]),
+        (1, []),
+    ]
 
 
 def test_each_interruption_is_charged_only_its_own_time(folder):
@@ -134,7 +137,7 @@ def test_a_sweep_that_ray_ran_is_shown_with_its_trials_and_their_curves(folder):
 def test_only_numbers_get_curves_and_those_not_finite_are_gaps(folder):
     metrics = {"val": {"loss": float("nan"), "none": {}}, "huge": 10**400, "name": "x", "flag": True, "list": [1]}
     charts = told(started(folder), [(1, metrics)])["charts"]
-    assert [(one["name"], one["lines"][0]["y"], one["last"]) for one in charts] == [
+    assert [(chart["name"], chart["lines"][0]["y"], chart["last"]) for chart in charts] == [
         ("val/loss", [None], "NaN"),
         ("huge", [None], "Infinity"),
     ]
@@ -258,8 +261,14 @@ def test_a_sweeps_best_checkpoint_is_its_best_trials_as_in_the_result(folder):
         story.append("trial", trial=trial, status="finished", params={}, metrics={"loss": losses[-1]})
     shown = view(story.run)
 
-    assert [(one["trial"], one["step"]) for one in shown["checkpoints"] if "best" in one["tags"]] == [("winner", 1)]
-    assert [(one["trial"], one["step"]) for one in in_full(story.run)["checkpoints"] if one["best"]] == [("winner", 1)]
+    assert [
+        (checkpoint["trial"], checkpoint["step"]) for checkpoint in shown["checkpoints"] if "best" in checkpoint["tags"]
+    ] == [("winner", 1)]
+    assert [
+        (checkpoint["trial"], checkpoint["step"])
+        for checkpoint in in_full(story.run)["checkpoints"]
+        if checkpoint["best"]
+    ] == [("winner", 1)]
     assert shown["best_trial"] == "winner"
 
 

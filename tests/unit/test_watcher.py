@@ -316,7 +316,7 @@ def test_runs_on_a_hung_dashboard_hold_up_neither_other_runs_nor_on_kill(scene, 
             XTrainTrigger(Watch(run.uri, claim(run), 0.01, 300).to_json(), {"address": hung.address}, None)
             for run in runs
         ]
-        tasks = [asyncio.ensure_future(events_of(one)) for one in stuck]
+        tasks = [asyncio.ensure_future(events_of(trigger)) for trigger in stuck]
         await asyncio.to_thread(wait_for, lambda: all(run.store.names("attempts/1/watchers") for run in runs), 20)
         scene.ray.end("job-1")
         events = await asyncio.wait_for(events_of(trigger), 20)

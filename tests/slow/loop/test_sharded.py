@@ -82,7 +82,7 @@ def _loaded(wrap):
     optimizer = torch.optim.AdamW(parallel.parameters())
     Loop({"model": parallel, "optimizer": optimizer})
     state = {"weights": dict(model.named_parameters()), "adam": optimizer.state_dict()["state"]}
-    whole = map_tensors(lambda _, one: getattr(one, "full_tensor", one.clone)().tolist(), state)
+    whole = map_tensors(lambda _, tensor: getattr(tensor, "full_tensor", tensor.clone)().tolist(), state)
     parallel(torch.randn(2, 4)).sum().backward()
     optimizer.step()
     return whole

@@ -114,7 +114,7 @@ def save(step):
 done = 0
 if options.resume:
     files = (
-        [options.resume] if options.resume.is_file() else [one for one in options.resume.rglob("*") if one.is_file()]
+        [options.resume] if options.resume.is_file() else [path for path in options.resume.rglob("*") if path.is_file()]
     )
     (done,) = {int(file.read_text()) for file in files}
     print(f"rank {rank} resumed from {options.resume} with {len(files)} files")
