@@ -41,10 +41,8 @@ def stalls(rig):
         ("report() of a 256 MiB checkpoint, s", "checkpoint", ["seconds"]),
         ("The same with its torch.save, s", "checkpoint", ["seconds", "saving"]),
     ):
-        yield (
-            measure,
-            {side: median(sum(map(event.get, parts)) for event in traces[side].events(kind)) for side in SIDES},
-        )
+        medians = {side: median(sum(map(event.get, parts)) for event in traces[side].events(kind)) for side in SIDES}
+        yield measure, medians
 
 
 def goodput(rig, minutes=10):

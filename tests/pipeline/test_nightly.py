@@ -90,9 +90,8 @@ def test_three_nights(airflow, s3, tmp_path):
     ]
 
     events = map(json.loads, (tmp_path / "lineage.jsonl").read_text().splitlines())
-    last = [event for event in events if (event["job"]["name"], event["eventType"]) == ("nightly.train", "COMPLETE")][
-        -1
-    ]
+    ends = [event for event in events if (event["job"]["name"], event["eventType"]) == ("nightly.train", "COMPLETE")]
+    last = ends[-1]
     assert [
         [f"{dataset['namespace']}/{dataset['name']}" for dataset in last[side]] for side in ("inputs", "outputs")
     ] == [[night.xcom(key="best_checkpoint")] for night in (second, third)]

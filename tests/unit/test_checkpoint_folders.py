@@ -37,9 +37,8 @@ def read(path):
 
 
 def round_trip(run, folder, background=True):
-    assert Job(run, Spec("a:b", background_upload=background)).train(lambda session: session.report({}, folder)) == [
-        None
-    ]
+    outcomes = Job(run, Spec("a:b", background_upload=background)).train(lambda session: session.report({}, folder))
+    assert outcomes == [None]
     return Job(run).train(lambda session: read(session.start_folder()))[0]
 
 

@@ -191,9 +191,8 @@ def test_a_failed_upload_function_fails_every_rank_as_the_users_error(run, uploa
         checkpoint = Checkpoint(tempfile.mkdtemp()) if session.rank_info.rank else None
         CheckpointReporter(session).report({}, checkpoint, upload=upload, is_async=True)
 
-    assert [(outcome.cause, words in outcome.message) for outcome in Job(run).train(train, ranks=2)] == [
-        ("user_error", True)
-    ] * 2
+    outcomes = Job(run).train(train, ranks=2)
+    assert [(outcome.cause, words in outcome.message) for outcome in outcomes] == [("user_error", True)] * 2
     assert run.journal.read().kept() == []
 
 
