@@ -23,7 +23,8 @@ from tests.training.tiny_lm import TinyModel
 def test_a_sharded_model_on_a_stream_is_killed_ends_with_the_same_bits_and_is_exported(
     training, s3, tmp_path, monkeypatch, request
 ):
-    (code := tmp_path / "code").mkdir()
+    code = tmp_path / "code"
+    code.mkdir()
     for file in (ROOT / "dags/training/streamed_lm.py", CODE / "tiny_lm.py"):
         shutil.copy(file, code)
     config = {"lr": 0.01, "steps": 30, "save_every": 5}
@@ -45,7 +46,8 @@ def test_a_sharded_model_on_a_stream_is_killed_ends_with_the_same_bits_and_is_ex
     default_client.cache_clear()
     request.addfinalizer(default_client.cache_clear)
     assert read_metrics(result) == read_metrics(expected)
-    (config_file := tmp_path / "config.json").write_text('{"model_type": "tiny"}')
+    config_file = tmp_path / "config.json"
+    config_file.write_text('{"model_type": "tiny"}')
     assert cli.main(["export", result["run_uri"], str(tmp_path / "out"), "--config", str(config_file)]) == 0
     exported, expected_weights = load_file(tmp_path / "out/model.safetensors"), load_weights(expected)
     torch.testing.assert_close(exported, dict(expected_weights), rtol=0, atol=0)
@@ -59,14 +61,14 @@ def test_checkpoints_that_the_code_stores_itself_are_copied_and_committed(traini
     with Proxy(s3.endpoint) as proxy:
         proxy.seen, task.variables = [], {"AWS_ENDPOINT_URL_S3": proxy.endpoint}
         task.start().until(lambda: len(task.trace.events("went on")) == 2)  # while both uploads are held
-        assert [one.step for one in task.state.kept()] == [1]
+        assert [checkpoint.step for checkpoint in task.state.kept()] == [1]
         task.trace.open("upload")
         assert task.finish()["metrics"] == {"step": 5}
 
     writes = [(path, headers) for method, path, headers in proxy.seen if method == "PUT" and "/checkpoints/" in path]
     from_s3 = [headers["x-amz-copy-source"] for path, headers in writes if "/000001-" in path or "/000002-" in path]
     assert len(list(filter(None, from_s3))) == len(from_s3) == 6
-    assert [(one["step"], one["files"]) for one in task.trace.events("loaded")] == [
+    assert [(event["step"], event["files"]) for event in task.trace.events("loaded")] == [
         (2, ["shard-0", "shard-1", "step"])
     ] * 2
     storage = task.trace.events("storage")[-1]

@@ -37,7 +37,7 @@ def test_a_killed_train_controller_is_replaced_and_its_resources_are_freed(train
     task = training(trainer=NO_TORCH, resources_per_worker={"licence": 2}, config={"steps": 3, "wait_after": [1]})
     task.start().until(lambda: task.trace.events("waiting"))
     family = server_of(task.trace.events("waiting")[0]).children(recursive=True)
-    (controller,) = (one for one in family if one.cmdline()[0].startswith("ray::TrainController"))
+    (controller,) = (process for process in family if process.cmdline()[0].startswith("ray::TrainController"))
     controller.kill()
     task.until(lambda: task.state.attempt.restarts)
     task.trace.open(1)
@@ -54,10 +54,10 @@ def test_the_dashboard_lists_the_training_and_its_workers(training, ray):
 
     def listed():
         runs = ray.jobs._ask("GET", "/api/train/v2/runs/v1").json()["train_runs"]
-        return next(one for one in runs if task.state.run_id[:8] in one["name"])
+        return next(train_run for train_run in runs if task.state.run_id[:8] in train_run["name"])
 
     task.until(lambda: listed()["status"] == "RUNNING")
-    assert [one["pid"] for one in listed()["attempts"][0]["workers"]] == [task.trace.events("waiting")[0]["pid"]]
+    assert [worker["pid"] for worker in listed()["attempts"][0]["workers"]] == [task.trace.events("waiting")[0]["pid"]]
     task.trace.open(1)
     task.finish()
     wait_for(lambda: listed()["status"] == "FINISHED")
@@ -67,7 +67,8 @@ def test_the_dashboard_lists_the_training_and_its_workers(training, ray):
 def test_workers_get_the_jobs_own_environment_and_are_forked_unless_uv_run_starts_them(
     training, cluster_python, tmp_path, tool
 ):
-    with zipfile.ZipFile(wheel := tmp_path / "only_in_environment-1-py3-none-any.whl", "w") as archive:
+    wheel = tmp_path / "only_in_environment-1-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
         archive.writestr("only_in_environment.py", "")
         info = "only_in_environment-1.dist-info"
         archive.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: only-in-environment\nVersion: 1\n")
@@ -87,7 +88,8 @@ def test_workers_get_the_jobs_own_environment_and_are_forked_unless_uv_run_start
 
 
 def test_a_worker_that_cannot_be_forked_starts_cold_and_the_log_says_why_once(training, tmp_path):
-    (code := shutil.copytree(CODE, tmp_path / "code") / "sitecustomize.py").touch()
+    code = shutil.copytree(CODE, tmp_path / "code") / "sitecustomize.py"
+    code.touch()
     task = training(trainer=NO_TORCH, num_workers=2, code_dir=str(code.parent), config={"steps": 1})
     task.succeed()
 

@@ -58,12 +58,14 @@ def attempt(run, steps):
         is_open = now.result is None and not now.closed
         return claim_entry(SPEC, attempt=len(now.attempts) + 1) if is_open else None
 
-    if claim := run.journal.append(make_claim):
+    claim = run.journal.append(make_claim)
+    if claim:
         writer = RunWriter(run, claim.attempt)
         writer.delete(writer.leftovers())
-        first = max((one.step for one in run.journal.state.kept()), default=0) + 1
+        first = max((checkpoint.step for checkpoint in run.journal.state.kept()), default=0) + 1
         for step in range(first, first + steps):
-            run.store.write(f"{(path := f'attempts/{claim.attempt}/checkpoints/{step}')}/model", b"x")
+            path = f"attempts/{claim.attempt}/checkpoints/{step}"
+            run.store.write(f"{path}/model", b"x")
             writer.delete(writer.write_commit(Checkpoint(path, FILES, {}, step, step)))
         run.journal.append_as(claim.attempt, lambda now: Finished(training_result(now, None)))
 
@@ -72,8 +74,9 @@ class Race:
     def __init__(self, folder, seed):
         self.folder, self.uri, self.seed = str(folder), f"{folder}/train/gen-1", seed
         self.protected, self.was_reopened, self.was_deleted = [], False, False
-        attempt(run := Run(self.uri, Access()), 3)
-        self.checkpoints = [run.uri_of(one.path) for one in run.journal.state.kept()]
+        run = Run(self.uri, Access())
+        attempt(run, 3)
+        self.checkpoints = [run.uri_of(checkpoint.path) for checkpoint in run.journal.state.kept()]
 
     def rewinds(self, run):
         if run.journal.read().attempts:
@@ -82,22 +85,25 @@ class Race:
             attempt(run, 4)
 
     def continues(self, run):
-        if attempts := len(run.journal.read().attempts):
+        attempts = len(run.journal.read().attempts)
+        if attempts:
             reopen(run, attempts)
             if run.journal.state.reopenings:
                 attempt(run, 4)
 
     def protects(self, run):
-        protect(uri := self.checkpoints[self.seed % 3], run.access)
+        uri = self.checkpoints[self.seed % 3]
+        protect(uri, run.access)
         self.protected.append(uri)
 
     def prunes(self, run):
-        folders = run.checkpoint_folders(one.number for one in run.journal.read().attempts)
+        folders = run.checkpoint_folders(attempt.number for attempt in run.journal.read().attempts)
 
         def make_entry(state):
             return Prune([], list(make_plan(state, folders, 1, False).reasons)) if state.attempts else None
 
-        for path in entry.dropped if (entry := run.journal.append(make_entry)) else ():
+        entry = run.journal.append(make_entry)
+        for path in entry.dropped if entry else ():
             delete_checkpoint(run, path)
 
     def deletes(self, run):
@@ -148,12 +154,13 @@ def test_no_kept_checkpoint_is_lost_and_no_run_looks_damaged(tmp_path, seeds, mo
         race = Race(tmp_path / str(seed), seed)
         refusals = race.run()
 
-        assert not [one for one in refusals if "is missing" in one or "damaged" in one], seed
+        assert not [refusal for refusal in refusals if "is missing" in refusal or "damaged" in refusal], seed
         summaries = summaries_under(race.folder, Access())
-        assert [one["status"] for one in summaries] != ["unreadable"], seed
+        assert [summary["status"] for summary in summaries] != ["unreadable"], seed
         if summaries:
-            state = (run := Run(race.uri, Access())).journal.read()
-            kept = [run.uri_of(one.path) for one in (*state.kept(), *state.abandoned)]
+            run = Run(race.uri, Access())
+            state = run.journal.read()
+            kept = [run.uri_of(checkpoint.path) for checkpoint in (*state.kept(), *state.abandoned)]
             for uri in {*kept, *race.protected, race.checkpoints[-1]}:  # the last is the first result's
                 CheckpointRef.find(uri, Access()).download(Access(), None)
             assert not race.was_deleted, seed

@@ -96,7 +96,7 @@ def test_tensorboard_scalars_rank_the_checkpoints_and_reach_the_nan_check(task):
     values = {row["step"]: row["val/loss"] for row in read_metrics(task.run.uri)}
     assert math.isnan(values.pop(12))
     assert values == {3: 0.5, 6: 0.25, 9: 0.75}
-    assert {one.step: one.metrics["val/loss"] for one in task.kept}[6] == 0.25
+    assert {checkpoint.step: checkpoint.metrics["val/loss"] for checkpoint in task.kept}[6] == 0.25
     assert task.kept[-1].not_finite == "val/loss"
 
 
@@ -202,7 +202,8 @@ def test_a_trackers_files_and_results_are_no_save(task):
 
 
 def test_a_script_that_resumes_by_itself_keeps_its_warm_start(task, capfd):
-    (base := task.folder / "base").mkdir()
+    base = task.folder / "base"
+    base.mkdir()
     (base / "weights").write_text("tuned")
     source = STEPS + "base = open(sys.argv[1] + '/weights').read(); step(); save('adapter.pt', 1); step(); kill_once()"
     arguments = {"resume_from_checkpoint": str(base), "warm_start_args": ["{checkpoint}"]}

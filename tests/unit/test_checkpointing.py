@@ -46,7 +46,7 @@ def start_of(session):
 
 
 def kept(run):
-    return [one.step for one in run.journal.read().kept()]
+    return [checkpoint.step for checkpoint in run.journal.read().kept()]
 
 
 def newest(run):
@@ -71,7 +71,8 @@ def before_each_upload(monkeypatch, action):
 @pytest.mark.parametrize("background", [True, False])
 def test_every_rank_resumes_with_the_shards_of_all(run, background):
     def train(session):
-        report(session, {"rank": (rank := session.rank_info.rank)}, model="same", **{f"shard{rank}": rank})
+        rank = session.rank_info.rank
+        report(session, {"rank": rank}, model="same", **{f"shard{rank}": rank})
 
     assert Job(run, Spec("a:b", background_upload=background)).train(train, ranks=3) == [None] * 3
     assert run.journal.read().kept()[0].metrics == {"rank": 0}
@@ -79,7 +80,9 @@ def test_every_rank_resumes_with_the_shards_of_all(run, background):
 
 
 def test_rank_zero_need_not_be_the_one_that_saves(run):
-    Job(run).train(lambda one: report(one, {}, model="1") if one.rank_info.rank else one.report({}), ranks=2)
+    Job(run).train(
+        lambda session: report(session, {}, model="1") if session.rank_info.rank else session.report({}), ranks=2
+    )
     assert contents(newest(run)) == {"model": "1"}
 
 
@@ -105,7 +108,8 @@ def test_the_folder_may_be_overwritten_as_soon_as_report_returns(run, tmp_path, 
     before_each_upload(monkeypatch, lambda _: overwritten.wait(10))
 
     def train(session):
-        (folder := tmp_path / "save").mkdir()
+        folder = tmp_path / "save"
+        folder.mkdir()
         (folder / "model").write_text("reported")
         session.report({}, folder)
         (folder / "model").write_text("later")
@@ -118,7 +122,8 @@ def test_the_folder_may_be_overwritten_as_soon_as_report_returns(run, tmp_path, 
 
 
 def test_a_folder_that_is_given_away_is_uploaded_without_a_copy_and_deleted(run, tmp_path, monkeypatch):
-    (folder := tmp_path / "out").mkdir()
+    folder = tmp_path / "out"
+    folder.mkdir()
     (folder / "model").write_text("weights")
     monkeypatch.delattr(shutil, "copyfile")
     Job(run).train(lambda session: session.report({}, folder, then_delete=True))
@@ -222,7 +227,7 @@ def test_the_best_the_last_two_and_pinned_checkpoints_stay(run):
     run.journal.append(lambda _: Pin(first.path))
     Job(run, RANKED).train(saving(2, 3, 4, 5, 6, losses={2: -math.inf, 3: 0.1, 4: math.nan}))
     assert kept(run) == [1, 3, 5, 6]
-    assert on_disk(run) == {one.path for one in run.journal.read().kept()}
+    assert on_disk(run) == {checkpoint.path for checkpoint in run.journal.read().kept()}
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -236,9 +241,9 @@ def test_retention_never_drops_the_best_or_the_latest(seed):
             scores |= {step: value} if isinstance(value, float) else {}
             some.append(Checkpoint(str(step), {}, {"m": value}, step, step))
             dropped = to_drop(some, spec)
-            some = [one for one in some if one.path not in dropped]
+            some = [checkpoint for checkpoint in some if checkpoint.path not in dropped]
             best = {"min": min, "max": max}[spec.metric_mode](scores, key=scores.get, default=step)
-            assert {step, best} <= {one.step for one in some}
+            assert {step, best} <= {checkpoint.step for checkpoint in some}
             assert min(step + 1, keep or 2) <= len(some) <= max(keep or 3, 2) + 2  # two finite ones at most
 
 
@@ -254,7 +259,7 @@ def test_a_stale_job_commits_nothing_and_deletes_nothing(run):
     [outcome] = stale.train(train)
     stale.call(Commits.close, True)
     assert (outcome.cause, kept(run)) == ("stopped", [2, 3])
-    assert {one.path for one in run.journal.read().kept()} <= on_disk(run)
+    assert {checkpoint.path for checkpoint in run.journal.read().kept()} <= on_disk(run)
 
 
 @pytest.fixture
@@ -282,7 +287,7 @@ def test_a_damaged_warm_start_fails(run, warm):
     assert Job(run, warm).train(saving(1))[0].permanent
 
 
-@pytest.mark.parametrize(("train", "warned"), [(saving(2), False), (lambda one: one.report({}), True)])
+@pytest.mark.parametrize(("train", "warned"), [(saving(2), False), (lambda session: session.report({}), True)])
 def test_starting_over_gets_a_loud_warning(run, train, warned):
     Job(run).train(saving(1))
     job = Job(run)
@@ -291,7 +296,8 @@ def test_starting_over_gets_a_loud_warning(run, train, warned):
 
 
 def test_a_misspelt_metric_gets_a_warning_and_fails_at_the_end_with_its_checkpoints(run):
-    [outcome] = (job := Job(run, Spec("a:b", metric="los"))).train(saving(1, 2, 3))
+    job = Job(run, Spec("a:b", metric="los"))
+    [outcome] = job.train(saving(1, 2, 3))
     assert "Did you mean 'loss'?" in job.log()
     assert (outcome.permanent, "Did you mean 'loss'?" in outcome.message, kept(run)) == (True, True, [2, 3])
 
@@ -306,7 +312,7 @@ def test_a_metric_that_is_computed_every_few_epochs_is_not_taken_for_a_misspelli
 
 
 def test_uneven_reports_fail_and_do_not_hang(run):
-    outcomes = Job(run).train(lambda one: one.report({}) if one.rank_info.rank else None, ranks=2)
+    outcomes = Job(run).train(lambda session: session.report({}) if session.rank_info.rank else None, ranks=2)
     assert "the same number of times" in outcomes[1].message
 
 

@@ -28,7 +28,8 @@ class Checkpoint:
 
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
-    (folder := tmp_path / "scratch").mkdir()
+    folder = tmp_path / "scratch"
+    folder.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     return folder
 
@@ -138,7 +139,11 @@ def test_code_that_catches_the_damage_does_not_start_from_zero(run):
     Job(run).train(saving(1, 2))
     alter(run, -1)
     assert Job(run, Spec("a:b", max_failures=0)).train(train) == [None]
-    assert [row["step"] for row in read_metrics(run.uri)] == [one.step for one in run.journal.read().kept()] == [1, 2]
+    assert (
+        [row["step"] for row in read_metrics(run.uri)]
+        == [checkpoint.step for checkpoint in run.journal.read().kept()]
+        == [1, 2]
+    )
 
 
 def test_a_failed_fall_back_loses_no_history(run):
@@ -150,19 +155,22 @@ def test_a_failed_fall_back_loses_no_history(run):
 
 
 def committed(run):
-    folder = Path(run.uri, (newest := run.journal.read().kept()[-1]).path)
+    newest = run.journal.read().kept()[-1]
+    folder = Path(run.uri, newest.path)
     return {name: (folder / name).read_text() for name in newest.files}, newest.folders
 
 
 def test_folders_that_ranks_store_and_report_in_any_mix_become_one_checkpoint(run, tmp_path):
-    (shared := tmp_path / "shared/empty").mkdir(parents=True)
+    shared = tmp_path / "shared/empty"
+    shared.mkdir(parents=True)
 
     def train(session):
         def upload(*_):
             (shared.parent / f"shard{rank}").write_text(str(rank))
             return Checkpoint(tmp_path / "shared")
 
-        if (rank := session.rank_info.rank) < 2:
+        rank = session.rank_info.rank
+        if rank < 2:
             return CheckpointReporter(session).report({}, Checkpoint(tempfile.mkdtemp()), upload=upload, is_async=True)
         return report(session, {}, local="2") if rank == 2 else session.report({})
 
@@ -183,12 +191,14 @@ def test_a_failed_upload_function_fails_every_rank_as_the_users_error(run, uploa
         checkpoint = Checkpoint(tempfile.mkdtemp()) if session.rank_info.rank else None
         CheckpointReporter(session).report({}, checkpoint, upload=upload, is_async=True)
 
-    assert [(one.cause, words in one.message) for one in Job(run).train(train, ranks=2)] == [("user_error", True)] * 2
+    outcomes = Job(run).train(train, ranks=2)
+    assert [(outcome.cause, words in outcome.message) for outcome in outcomes] == [("user_error", True)] * 2
     assert run.journal.read().kept() == []
 
 
 def test_a_stored_file_that_changes_while_it_is_copied_is_not_committed(run, tmp_path, monkeypatch):
-    (folder := tmp_path / "own").mkdir()
+    folder = tmp_path / "own"
+    folder.mkdir()
     (folder / "model").write_text("first")
     real = FolderStore.upload
     monkeypatch.setattr(
@@ -210,9 +220,11 @@ def upload_after(event, folder):
 @pytest.mark.parametrize("then", [shutil.rmtree, lambda folder: (folder / "model").write_text("later")])
 def test_a_folder_may_change_while_its_upload_function_runs_in_the_background(run, tmp_path, then):
     def train(session):
-        (folder := tmp_path / "save").mkdir()
+        folder = tmp_path / "save"
+        folder.mkdir()
         (folder / "model").write_text("reported")
-        upload = upload_after(changed := threading.Event(), tmp_path)
+        changed = threading.Event()
+        upload = upload_after(changed, tmp_path)
         CheckpointReporter(session).report({}, Checkpoint(folder), then_delete=True, upload=upload, is_async=True)
         then(folder)
         changed.set()
@@ -267,7 +279,8 @@ def test_a_folder_that_is_given_away_stays_if_the_code_runs_in_it(run, tmp_path,
 @pytest.mark.parametrize("only_waits", [True, False])
 def test_an_asynchronous_save_is_committed_whole_or_not_at_all(run, tmp_path, only_waits):
     def train(session):
-        (folder := tmp_path / "save").mkdir()
+        folder = tmp_path / "save"
+        folder.mkdir()
         (folder / "model").write_text("wei")
         saved = threading.Event()
         upload = (lambda checkpoint, _: saved.wait(10) and checkpoint) if only_waits else upload_after(saved, tmp_path)
@@ -305,10 +318,13 @@ def test_a_folder_that_is_given_away_to_an_upload_function_is_deleted_after_the_
     def train(session):
         reporter, left = CheckpointReporter(session), []
         for name in ("a", "a", "b"):
-            (folder := tmp_path / "saves" / name).mkdir(parents=True, exist_ok=True)
+            folder = tmp_path / "saves" / name
+            folder.mkdir(parents=True, exist_ok=True)
             (folder / "model").write_text(name)
-            reporter.report({}, Checkpoint(folder), then_delete=True, upload=lambda one, _: one, is_async=True)
-            left.append([one.name for one in folder.parent.iterdir()])
+            reporter.report(
+                {}, Checkpoint(folder), then_delete=True, upload=lambda checkpoint, _: checkpoint, is_async=True
+            )
+            left.append([path.name for path in folder.parent.iterdir()])
         return left
 
     assert Job(run).train(train) == [[["a"], ["a"], ["b"]]]

@@ -82,7 +82,7 @@ def _loaded(wrap):
     optimizer = torch.optim.AdamW(parallel.parameters())
     Loop({"model": parallel, "optimizer": optimizer})
     state = {"weights": dict(model.named_parameters()), "adam": optimizer.state_dict()["state"]}
-    whole = map_tensors(lambda _, one: getattr(one, "full_tensor", one.clone)().tolist(), state)
+    whole = map_tensors(lambda _, tensor: getattr(tensor, "full_tensor", tensor.clone)().tolist(), state)
     parallel(torch.randn(2, 4)).sum().backward()
     optimizer.step()
     return whole
@@ -123,7 +123,9 @@ def test_the_manuals_recipe_joins_shards_with_plain_torch(tmp_path):
     (weights, _), _ = succeeded(attempt_on(2, run, partial(train, epochs=1, wrap=sharded)))
     manual = (Path(__file__).parents[3] / "docs" / "loop.md").read_text()
     (recipe,) = [code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "part-" in code]
-    exec(recipe, {"torch": torch, "folder": newest(run), "model": (model := make_model())})
+    folder = newest(run)
+    model = make_model()
+    exec(recipe, {"torch": torch, "folder": folder, "model": model})
     assert same({name: tensor.numpy() for name, tensor in model.state_dict().items()}, weights)
 
 
