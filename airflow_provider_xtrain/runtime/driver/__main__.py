@@ -142,8 +142,7 @@ class Driver:
             if reason:
                 self._ask_to_stop(reason)
             if self._run.journal.state.attempts[self._attempt - 1].finish_requested:
-                with ignoring(FileNotFoundError):  # the controller is about to start, and the next poll asks it
-                    files.finish.touch()
+                files.finish.touch()  # if the controller has no folder yet, the next poll asks it
         except (FencedError, CredentialsError) as error:
             self._fatal = error
 
@@ -163,7 +162,7 @@ class Driver:
 def _repeat_in_thread(work: Callable[[], None], pause: Callable[[], float]) -> None:
     def repeat() -> None:
         while True:
-            with ignoring(XTrainError):  # if the storage stays down, the training fails at its next commit and says so
+            with ignoring(Exception):  # if the storage stays down, the training fails at its next commit and says so
                 work()
             since = time.monotonic()
             while time.monotonic() - since < pause():
