@@ -96,6 +96,18 @@ def test_trainers_return_and_raise_what_rays_do_and_a_changed_stage_follows_on_c
 
 
 @pytest.mark.slow
+def test_a_stage_that_reads_an_earlier_result_from_a_file_trains_again_when_that_changes(program):
+    task = program("handing_on.py")
+    (task.trace.folder / "steps").write_text("2")
+    task.succeed()
+
+    rewind(task.run, 1, stage=1)
+    (task.trace.folder / "steps").write_text("3")
+
+    assert task.succeed(may_change=["steps"])["metrics"]["step"] == 3
+
+
+@pytest.mark.slow
 def test_a_program_restores_its_own_sweep_and_the_trainer_inside_a_trial_resumes(program, ray):
     task = program("restoring.py")
 

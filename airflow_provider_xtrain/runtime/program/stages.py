@@ -32,11 +32,12 @@ from ..common.process import ACCESS, say
 from ..coordinator.client import CoordinatorClient
 from ..coordinator.coordinator import Coordinator
 from ..worker.context import AttemptContext
-from .folder import upload_with_checksums, versions_in, written_since
+from .folder import Versions, upload_with_checksums, versions_in, written_since
 from .process import ProgramSetup
 
 _VALUE_FILE = "value.pkl"
 _FILES = "files"
+_RESULTS = "ray_results"
 
 
 class ProgramStopped(BaseException):
@@ -67,6 +68,7 @@ class Stages:
         self._failures: dict[int, Outcome] = {}
         """By stage: the failures that fail the task, whatever the program does next."""
         self._raised: BaseException | None = None
+        self._at_first_stage: Versions | None = None
 
     @property
     def state(self) -> State:
@@ -74,13 +76,15 @@ class Stages:
 
     def results_folder(self, number: int) -> Path:
         """The `path` of a stage's result. What the program writes there is among its artifacts."""
-        return self._folder / "ray_results" / f"stage-{number}"
+        return self._folder / _RESULTS / f"stage-{number}"
 
     def run_stage(
         self, wanted: StageEntered, train: Callable[[AttemptContext], StageEnd], even_if_finished: bool = False
     ) -> StageEnd:
         """Train the stage, or load its stored result. Raises the error that `fit()` would raise on plain Ray."""
         self.count = max(self.count, wanted.number)
+        if self._has_written_since_the_first_stage():  # the same code may now read another result from a file
+            wanted = replace(wanted, code="")
         decision = decide_stage(self.state, wanted)
         say(decision.reason)
         if decision.action == "refuse":
@@ -103,6 +107,14 @@ class Stages:
     def program_raised(self, error: BaseException) -> None:
         if error is not self._raised:
             self._report(Outcome.of(error))
+
+    def _has_written_since_the_first_stage(self) -> bool:
+        """The stages' own result folders do not count."""
+        exclude = [*self.task_spec.exclude, _RESULTS]
+        if self._at_first_stage is None:
+            self._at_first_stage = versions_in(self._folder, exclude)
+            return False
+        return bool(written_since(self._at_first_stage, self._folder, exclude))
 
     def _train(self, entry: StageEntered, train: Callable[[AttemptContext], StageEnd]) -> StageEnd:
         coordinator = CoordinatorClient.find(self.setup.coordinator_name)
