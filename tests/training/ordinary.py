@@ -30,7 +30,10 @@ def notes_its_bundles(config):
 with_helpers = tune.with_resources(
     notes_its_bundles, tune.PlacementGroupFactory([{"CPU": 1}, {"GPU": 1, "licence": 1}])
 )
-with_drawn_gpus = tune.with_resources(notes_its_bundles, lambda config: {"cpu": config["cpus"], "gpu": config["gpus"]})
+with_drawn_gpus = tune.with_resources(
+    lambda config: notes_its_bundles(config),  # a function of its own, as Ray stores the resources on it
+    lambda config: {"cpu": config["cpus"], "gpu": config["gpus"]},
+)
 
 
 def fails_in_the_first_attempt(config):
