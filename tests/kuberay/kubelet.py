@@ -118,7 +118,8 @@ class Kubelet(Controller):
         variables = {name: os.environ[name] for name in _OF_THIS_MACHINE}
         for variable in pod["spec"]["containers"][0].get("env", []):
             source = variable.get("valueFrom", {}).get("secretKeyRef")
-            if variable.get("valueFrom") == {"fieldRef": {"fieldPath": "spec.nodeName"}}:
+            field = variable.get("valueFrom", {}).get("fieldRef", {})  # the API server adds an apiVersion to it
+            if field.get("fieldPath") == "spec.nodeName":
                 variables[variable["name"]] = pod["spec"]["nodeName"]
             elif source is None:
                 variables[variable["name"]] = variable.get("value", "").replace("$$", "$")
