@@ -4,18 +4,8 @@ import re
 
 import pytest
 
-from tests.support.scripts import TWO_NODES, texts_in
+from tests.support.scripts import SAVES, TWO_NODES, texts_in
 
-SAVES = """
-import os, pathlib, sys
-def save(path, text):
-    pathlib.Path(path).parent.mkdir(parents=True, exist_ok=True)
-    pathlib.Path(path).write_text(str(text))
-def kill_once():
-    if not os.path.exists(os.environ["KILLED_FILE"]):
-        save(os.environ["KILLED_FILE"], "")
-        os._exit(1)
-"""
 STEPS = f"""{SAVES}
 import time, torch
 weights = torch.nn.Parameter(torch.zeros(1000))

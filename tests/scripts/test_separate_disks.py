@@ -7,7 +7,7 @@ import pytest
 
 from airflow_provider_xtrain.results import read_metrics
 from tests.support.script_kinds import KINDS, undisturbed_weights, weights_in
-from tests.support.scripts import TWO_NODES, texts_in
+from tests.support.scripts import SAVES, TWO_NODES, texts_in
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -119,20 +119,13 @@ def test_a_download_is_uploaded_once_and_an_open_log_puts_off_no_commit(task):
     assert task.listing().items["progress"].size == len("3\n6\n9\n12\n")
 
 
-STEPS = """
-import os, pathlib, sys, threading, time, torch
+STEPS = f"""{SAVES}
+import threading, time, torch
 optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
 def step():
     time.sleep(0.1)
     optimizer.step()
     time.sleep(0.1)
-def save(name, text):
-    pathlib.Path(name).parent.mkdir(parents=True, exist_ok=True)
-    pathlib.Path(name).write_text(str(text))
-def kill_once():
-    if not os.path.exists(os.environ["KILLED_FILE"]):
-        save(os.environ["KILLED_FILE"], "")
-        os._exit(1)
 """
 FIVE_EPOCHS = """
 for epoch in range(int(open(sys.argv[1]).read()) + 1 if sys.argv[1:] else 1, 6):

@@ -21,6 +21,18 @@ from airflow_provider_xtrain.runtime.worker.session import WorkerSession
 from tests.support.runs import Job, new_run, stored_entries
 from tests.support.trainings import CODE
 
+SAVES = """
+import os, pathlib, sys
+def save(path, text):
+    pathlib.Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pathlib.Path(path).write_text(str(text))
+def kill_once():
+    if not os.path.exists(os.environ["KILLED_FILE"]):
+        save(os.environ["KILLED_FILE"], "")
+        os._exit(1)
+"""
+"""The first lines of a script that saves files, and is killed once."""
+
 TWO_NODES, ONE_NODE, ONE_RANK = [0, 1], [0, 0], [0]
 
 
