@@ -134,9 +134,8 @@ class Tuners:
         return stage if is_there and stage.work.trials else None
 
     def _store_definition(self, definition: bytes, number: int) -> None:
-        """One that holds a secret, as a logger's key, is not stored. The program then makes a new Tuner to resume."""
-        text = definition.decode(errors="replace")
-        if mask(text) == text:
+        """A definition with a secret, such as a logger's key, is not stored. A retry then makes a new Tuner."""
+        if mask(definition) == definition:
             self._stages.run.store.write(_definition_path(self._stages.setup.attempt, number), definition)
 
     def _stored_definition(self, stage: Stage) -> bytes | None:
